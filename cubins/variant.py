@@ -1,0 +1,48 @@
+"""One row of the variant table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+_CPP_TYPES = {"f16": "kF16", "bf16": "kBF16", "int8": "kInt8", "f32": "kF32"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    """A kernel and the SMs to compile it for. The traits are those of kernels/common/tile.h."""
+
+    family: str
+    source: str  # below plugin_src/kernels; defines the kernel FMHA_NAME from the traits FMHA_TILE
+    sms: tuple[int, ...]  # machine code; it also runs on later SMs of the same major version
+    ptx_sms: tuple[int, ...] = ()  # PTX, which the driver compiles for any later SM
+    dtype: str = "f32"
+    head_size: int = 0
+    v_head_size: int = 0
+    rows: int = 0
+    keys: int = 0
+    warps: int = 0
+    stages: int = 0
+    scored: bool = False
+    options: int = 0
+
+    @property
+    def name(self) -> str:
+        """The kernel's symbol, which spells all of its traits."""
+        if not self.head_size:
+            return f"fmha_{self.family}"
+        sizes = f"d{self.head_size}"
+        if self.v_head_size != self.head_size:
+            sizes += f"v{self.v_head_size}"
+        return (
+            f"fmha_{self.family}_{self.dtype}_{sizes}_{self.rows}x{self.keys}"
+            f"_w{self.warps}s{self.stages}"
+            + (f"o{self.options}" if self.options else "")
+            + ("_scored" if self.scored else "")
+        )
+
+    @property
+    def tile(self) -> str:
+        """The traits as a C++ expression."""
+        numbers = (self.head_size, self.v_head_size, self.rows, self.keys, self.warps, self.stages)
+        fields = [f"fmha::DType::{_CPP_TYPES[self.dtype]}", *map(str, numbers)]
+        return f"fmha::Tile{{{', '.join(fields)}, {str(self.scored).lower()}, {self.options}}}"

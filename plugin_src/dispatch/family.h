@@ -1,0 +1,34 @@
+// What a kernel family gives the dispatcher and the runner.
+#pragma once
+
+#include <optional>
+
+#include "dispatch/plan.h"
+
+namespace fmha {
+
+// A kernel's single parameter, as bytes.
+struct KernelArgument {
+  alignas(64) unsigned char bytes[1536];
+};
+
+// plan(): the variant has the problem's type, fits its head sizes, is `scored` if that is needed
+// and suits the device's SM. Returns nothing if it still cannot serve. The dispatcher checks that
+// the shared memory fits.
+//
+// bind(): fills the argument. It is called again only when the problem or an address changes.
+// `counter` is a device word that is zero before each launch; a kernel must leave it so.
+
+namespace gen {
+std::optional<Plan> plan(const Variant& variant, const Problem& problem, const Device& device);
+void bind(const Plan& plan, const Problem& problem, const Device& device,
+          const AttentionBuffers& buffers, uint32_t* counter, KernelArgument& argument);
+}  // namespace gen
+
+namespace bert {
+std::optional<Plan> plan(const Variant& variant, const Problem& problem, const Device& device);
+void bind(const Plan& plan, const Problem& problem, const Device& device,
+          const AttentionBuffers& buffers, uint32_t* counter, KernelArgument& argument);
+}  // namespace bert
+
+}  // namespace fmha

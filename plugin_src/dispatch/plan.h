@@ -1,0 +1,42 @@
+// The dispatcher: a pure function from a problem and a device to a launch plan or a refusal.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "dispatch/problem.h"
+#include "dispatch/variant.h"
+
+namespace fmha {
+
+struct Plan {
+  const Variant* variant = nullptr;
+  unsigned blocks = 0;
+  unsigned threads = 0;
+  unsigned sharedBytes = 0;
+  double microseconds = 0;  // the cost model's estimate
+};
+
+// Narrows the choice. Empty strings leave it free.
+struct Preference {
+  std::string family;  // TRT_FMHA_FAMILY: "bert" or "gen"
+  std::string kernel;  // TRT_FMHA_KERNEL: a variant's name
+  int sm = 0;          // TRT_FMHA_SM: choose as if on this older SM, and run its PTX
+
+  static Preference fromEnvironment();
+};
+
+// Throws Error, with the accepted values, if no shapes or GPU could make this problem run. Reads
+// the type, head counts, head sizes and options only, so it serves before lengths are known.
+void checkSupported(const Problem& problem);
+
+// Every plan that can run the problem, cheapest first.
+std::vector<Plan> candidatePlans(const Problem& problem, const Device& device,
+                                 const Preference& preference = {});
+
+// The cheapest plan. On a miss, throws Error listing what was asked and what exists.
+Plan choosePlan(const Problem& problem, const Device& device, const Preference& preference = {});
+
+std::string describe(const Plan& plan);
+
+}  // namespace fmha

@@ -1,0 +1,35 @@
+// Runs problems on the current CUDA context. Every method throws Error on failure.
+#pragma once
+
+#include <memory>
+
+#include "dispatch/problem.h"
+
+namespace fmha {
+
+// Serves one execution context: its calls never overlap. Constructing one touches no GPU.
+// It reads the TRT_FMHA_FAMILY, TRT_FMHA_KERNEL, TRT_FMHA_SM and TRT_FMHA_LOG variables once.
+class AttentionRunner {
+ public:
+  AttentionRunner();
+  ~AttentionRunner();
+
+  // Takes the few bytes of device memory that launches need. Does nothing without a current CUDA
+  // context; run() then catches up.
+  void attach();
+
+  // Plans for the problem, unless it is the previous one, and launches on `stream` (a CUstream).
+  // Launches nothing when the output is empty. Needs no workspace; safe under graph capture.
+  void run(const Problem& problem, const AttentionBuffers& buffers, void* stream);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+void runPackMask(const PackMaskParams& params, void* stream);
+
+// The GPU of the current context.
+Device currentDevice();
+
+}  // namespace fmha

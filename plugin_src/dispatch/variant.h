@@ -1,0 +1,25 @@
+// One compiled kernel. cubins/build.py generates the list from the table in cubins/.
+#pragma once
+
+#include <vector>
+
+#include "kernels/common/tile.h"
+
+namespace fmha {
+
+enum class Family { kGen, kBert, kPackMask };
+
+struct Variant {
+  const char* name;  // also the kernel's symbol; the same for every SM
+  Family family;
+  int sm;
+  bool ptx;  // the image is PTX, which any later SM can compile
+  Tile tile;
+  int registers;  // per thread, as ptxas reported
+  const unsigned char* image;
+};
+
+const std::vector<Variant>& variants();
+const char* nameOf(Family family);
+
+}  // namespace fmha

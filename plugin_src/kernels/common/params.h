@@ -1,0 +1,93 @@
+// What every attention kernel is told about its problem. Plain data, shared by host and device.
+// The meaning of each option is in docs/operators.md.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define FMHA_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define FMHA_HOST_DEVICE inline
+#endif
+
+namespace fmha {
+
+enum class DType : int32_t { kF32, kF16, kBF16, kInt8 };
+
+FMHA_HOST_DEVICE constexpr int sizeOf(DType type) {
+  return type == DType::kF32 ? 4 : type == DType::kInt8 ? 1 : 2;
+}
+
+// In elements. The innermost axis is contiguous.
+struct Strides {
+  int64_t batch = 0;
+  int64_t head = 0;
+  int64_t token = 0;
+};
+
+// Lengths and window sizes stay below this, so sums of a few of them fit in 32 bits.
+constexpr int32_t kMaxLength = 1 << 29;
+
+// FmhaPackMask's format.
+constexpr int kMaskWordBits = 32;
+constexpr int kMaskTile = 64;
+enum MaskTileState : int32_t { kTileHidden = 0, kTileMixed = 1, kTileVisible = 2 };
+
+// Everything that is known from shapes and attributes.
+struct AttentionShape {
+  int32_t batch = 0;
+  int32_t qLen = 0;   // with offsets: the tokens of all sequences
+  int32_t kvLen = 0;  // likewise
+  int32_t heads = 0;
+  int32_t kvHeads = 0;
+  int32_t headSize = 0;
+  int32_t vHeadSize = 0;
+
+  int32_t bottomRight = 1;
+  int32_t windowLeft = -1;   // -1: no limit
+  int32_t windowRight = -1;  // -1: no limit; causal is 0
+  int32_t chunkSize = 0;
+
+  float scale = 1;
+  float softcap = 0;
+  float probScale = 0;
+  float outScale = 1;
+  DType biasType = DType::kF32;
+
+  Strides q, k, v, out;
+  // A broadcast axis has stride 0. For the mask tiles, `token` steps over kMaskTile queries.
+  Strides bias, maskBits, maskTiles;
+  int64_t biasKeyStride = 1;
+  int64_t keyMaskBatchStride = 0;
+};
+
+// Device addresses; an absent input is null. q, k, v and out are 16-byte aligned. For a packed
+// input, q, k and v point at their own parts.
+struct AttentionBuffers {
+  const void* q = nullptr;
+  const void* k = nullptr;
+  const void* v = nullptr;
+  void* out = nullptr;
+  float* lse = nullptr;
+  const int32_t* kvLengths = nullptr;
+  const int32_t* keyMask = nullptr;
+  const uint32_t* maskBits = nullptr;
+  const int32_t* maskTiles = nullptr;
+  const void* bias = nullptr;
+  const float* alibiSlopes = nullptr;
+  const float* sinks = nullptr;
+  const int32_t* qOffsets = nullptr;
+  const int32_t* kvOffsets = nullptr;  // set whenever qOffsets is
+};
+
+// The mask is [matrices, rows, keys], contiguous.
+struct PackMaskParams {
+  const int32_t* mask = nullptr;
+  uint32_t* bits = nullptr;
+  int32_t* tiles = nullptr;
+  int64_t matrices = 0;
+  int32_t rows = 0;
+  int32_t keys = 0;
+};
+
+}  // namespace fmha

@@ -1,0 +1,83 @@
+// Where a sequence lies in its tensors, and which keys its queries may see. Every value that is
+// read from the device is clamped here, so garbage lengths and offsets stay inside the tensors.
+#pragma once
+
+#include "kernels/common/params.h"
+
+namespace fmha {
+
+struct Sequence {
+  int qStart, qLen;    // qStart and kvStart are 0 without offsets
+  int kvStart, kvLen;  // keys from kvLen on are hidden
+};
+
+// A half-open range of keys; empty when end <= begin.
+struct KeyRange {
+  int begin, end;
+};
+
+__device__ __forceinline__ int clampedLoad(const int32_t* address, int limit) {
+  return min(max(__ldg(address), 0), limit);
+}
+
+__device__ __forceinline__ Sequence sequenceOf(const AttentionShape& shape,
+                                               const AttentionBuffers& buffers, int batch) {
+  Sequence sequence{0, shape.qLen, 0, shape.kvLen};
+  if (buffers.qOffsets != nullptr) {
+    sequence.qStart = clampedLoad(buffers.qOffsets + batch, shape.qLen);
+    sequence.kvStart = clampedLoad(buffers.kvOffsets + batch, shape.kvLen);
+    sequence.qLen = max(clampedLoad(buffers.qOffsets + batch + 1, shape.qLen) - sequence.qStart, 0);
+    sequence.kvLen =
+        max(clampedLoad(buffers.kvOffsets + batch + 1, shape.kvLen) - sequence.kvStart, 0);
+  } else if (buffers.kvLengths != nullptr) {
+    sequence.kvLen = clampedLoad(buffers.kvLengths + batch, shape.kvLen);
+  }
+  return sequence;
+}
+
+// What to add to a query's index to get its position among the keys.
+__device__ __forceinline__ int diagonalOf(const AttentionShape& shape, const Sequence& sequence) {
+  return shape.bottomRight ? sequence.kvLen - sequence.qLen : 0;
+}
+
+// The keys that length, window and chunk leave to a query. Both ends grow with the position, so
+// a tile's first and last rows bound it.
+__device__ __forceinline__ KeyRange visibleKeys(const AttentionShape& shape, int position,
+                                                int kvLen) {
+  KeyRange range{0, kvLen};
+  if (shape.windowLeft >= 0) range.begin = max(position - shape.windowLeft, 0);
+  if (shape.windowRight >= 0) range.end = min(position + shape.windowRight + 1, kvLen);
+  if (shape.chunkSize > 0) {
+    const int chunk = position < 0 ? -shape.chunkSize : position - position % shape.chunkSize;
+    range.begin = max(range.begin, chunk);
+    range.end = min(range.end, chunk + shape.chunkSize);
+  }
+  return range;
+}
+
+// Bit n is set if key `first + n` lies in the range.
+__device__ __forceinline__ uint32_t rangeBits(KeyRange range, int first) {
+  const uint32_t fromBegin = __funnelshift_lc(0u, ~0u, max(range.begin - first, 0));
+  const uint32_t fromEnd = __funnelshift_lc(0u, ~0u, max(range.end - first, 0));
+  return fromBegin & ~fromEnd;
+}
+
+// A variable-length batch is cut into `tokens / rows + batch` slots of `rows` queries, with no
+// prefix sum: sequence n owns the slots from `offsets[n] / rows + n` on, which is always enough.
+// A slot whose first row is negative or past its sequence's end has no work.
+struct Slot {
+  int batch, firstRow;
+};
+
+__device__ __forceinline__ Slot locateSlot(const AttentionShape& shape, const int32_t* qOffsets,
+                                           int rows, int slot) {
+  const auto firstSlot = [&](int n) { return clampedLoad(qOffsets + n, shape.qLen) / rows + n; };
+  int low = 0;
+  for (int high = shape.batch; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (firstSlot(middle) <= slot ? low : high) = middle;
+  }
+  return {low, min(slot - firstSlot(low), shape.qLen / rows + 1) * rows};
+}
+
+}  // namespace fmha

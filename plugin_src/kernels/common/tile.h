@@ -1,0 +1,21 @@
+// The compile-time traits of a kernel variant: one row of the table in cubins/. A kernel's source
+// receives its row as FMHA_TILE, and the dispatcher reads the same values at run time.
+#pragma once
+
+#include "kernels/common/params.h"
+
+namespace fmha {
+
+struct Tile {
+  DType type;
+  int headSize;   // the largest that it serves; smaller ones are zero-filled
+  int vHeadSize;  // likewise
+  int rows;       // queries of one block
+  int keys;       // keys of one step
+  int warps;      // that do the maths
+  int stages;     // K and V tiles in flight
+  bool scored;    // can change scores: bias, soft cap, ALiBi, a scale that is not positive
+  int options;    // bits that each family defines in its config.h
+};
+
+}  // namespace fmha

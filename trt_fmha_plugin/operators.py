@@ -1,0 +1,129 @@
+"""The one Python definition of the plugin's ONNX operators (see docs/operators.md)."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trt_fmha_plugin.errors import InputError
+
+DOMAIN = "trt.plugins"
+DOMAIN_VERSION = 1
+PLUGIN_VERSION = "1"
+PLUGIN_NAMESPACE = ""
+SCHEMA = 1
+
+ATTENTION = "FmhaAttention"
+PACK_MASK = "FmhaPackMask"
+
+MASK_WORD_BITS = 32
+MASK_TILE = 64
+
+ATTENTION_INPUTS = (
+    "q",
+    "k",
+    "v",
+    "kv",
+    "qkv",
+    "kv_lengths",
+    "key_mask",
+    "mask_bits",
+    "mask_tiles",
+    "bias",
+    "alibi_slopes",
+    "sinks",
+    "q_offsets",
+    "kv_offsets",
+)
+
+Attribute = int | float | str
+
+
+def common_attributes() -> dict[str, Attribute]:
+    """The attributes that every node of the domain carries."""
+    return {
+        "plugin_version": PLUGIN_VERSION,
+        "plugin_namespace": PLUGIN_NAMESPACE,
+        "schema": SCHEMA,
+    }
+
+
+def check_schema(op_type: str, attributes: Mapping[str, Any]) -> None:
+    """Raises InputError unless this release can read a node with these attributes."""
+    schema = attributes.get("schema")
+    if schema != SCHEMA:
+        raise InputError(
+            f"{op_type} has schema {schema!r}, but this release reads schema {SCHEMA}: "
+            "upgrade trt-fmha-plugin, or rewrite the original model again"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    """The attributes of one FmhaAttention node. The plugin judges whether they are valid."""
+
+    inputs: tuple[str, ...] = ("q", "k", "v")
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    v_head_size: int
+    q_layout: str = "bshd"
+    k_layout: str = "bshd"
+    v_layout: str = "bshd"
+    out_layout: str = "bshd"
+    scale: float
+    causal: bool = False
+    alignment: str = "bottom_right"
+    window_left: int = -1
+    window_right: int = -1
+    chunk_size: int = 0
+    softcap: float = 0.0
+    output_lse: bool = False
+    prob_scale: float = 0.0
+    out_scale: float = 1.0
+
+    def to_attributes(self) -> dict[str, Attribute]:
+        """Every attribute of the node, each in the Python type that ONNX should store."""
+        attributes = common_attributes()
+        for field in dataclasses.fields(self):
+            attributes[field.name] = _WRITERS[str(field.type)](getattr(self, field.name))
+        return attributes
+
+    @classmethod
+    def from_attributes(cls, attributes: Mapping[str, Any]) -> AttentionSpec:
+        """Reads a node's attributes; strings may be bytes, as ONNX stores them."""
+        check_schema(ATTENTION, attributes)
+        values = {}
+        for field in dataclasses.fields(cls):
+            if field.name not in attributes:
+                if field.default is dataclasses.MISSING:
+                    raise InputError(
+                        f"{ATTENTION} lacks the attribute {field.name!r}: "
+                        "rewrite the original model again"
+                    )
+                continue
+            value = attributes[field.name]
+            try:
+                text = value.decode() if isinstance(value, bytes) else value
+                values[field.name] = _READERS[str(field.type)](text)
+            except (AttributeError, TypeError, ValueError) as error:
+                raise InputError(
+                    f"{ATTENTION} attribute {field.name!r} is {value!r}: give a {field.type}"
+                ) from error
+        return cls(**values)
+
+
+_WRITERS: dict[str, Any] = {
+    "int": int,
+    "bool": int,
+    "float": float,
+    "str": str,
+    "tuple[str, ...]": ",".join,
+}
+_READERS: dict[str, Any] = {
+    **_WRITERS,
+    "bool": bool,
+    "tuple[str, ...]": lambda text: tuple(text.split(",")),
+}
