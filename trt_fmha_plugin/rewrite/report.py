@@ -1,0 +1,63 @@
+"""What the rewriter did with each attention block, and why."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass
+
+from onnx import ModelProto
+
+from trt_fmha_plugin.errors import CheckError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    """One Softmax or attention operator of the source model."""
+
+    index: int
+    name: str
+    # "fused"; "unfused" for attention that had to stay; "skipped" by `only` or `skip`; "other"
+    # for a Softmax that weights no values, such as a classifier's.
+    status: str
+
+    num_heads: int | None = None
+    num_kv_heads: int | None = None
+    head_size: int | None = None
+    v_head_size: int | None = None
+    dtype: str | None = None
+    mask: str | None = None
+    family: str | None = None
+    notes: tuple[str, ...] = ()
+
+    blocking_node: str | None = None
+    reason: str | None = None
+
+    @property
+    def fused(self) -> bool:
+        """Whether the block is an FmhaAttention node in the result."""
+        return self.status == "fused"
+
+
+@dataclass(frozen=True)
+class Report:
+    """The rewritten model, its blocks in running order, and warnings about the whole."""
+
+    model: ModelProto = dataclasses.field(repr=False)
+    blocks: tuple[Block, ...]
+    warnings: tuple[str, ...]
+
+    def check(self) -> None:
+        """Raises CheckError if an attention block that was not skipped stayed unfused."""
+        left = [block for block in self.blocks if block.status == "unfused"]
+        if left:
+            raise CheckError(
+                f"{len(left)} attention block(s) stayed unfused; the first is {left[0].index} "
+                f"({left[0].name}), at node {left[0].blocking_node}: {left[0].reason}. "
+                "Skip such blocks, or rewrite without the strict option"
+            )
+
+    def to_json(self) -> str:
+        """The blocks and the warnings as JSON text."""
+        blocks = [{**dataclasses.asdict(block), "fused": block.fused} for block in self.blocks]
+        return json.dumps({"blocks": blocks, "warnings": self.warnings}, indent=2)
