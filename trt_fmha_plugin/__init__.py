@@ -1,0 +1,72 @@
+"""Fused attention for TensorRT: a plugin library, and the tools that put it into ONNX models.
+
+Each name is imported on first use, so that `attention` needs none of the ONNX tooling.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from trt_fmha_plugin.errors import CheckError, FmhaError, InputError, UnavailableError
+
+if TYPE_CHECKING:
+    from trt_fmha_plugin.rewrite import rewrite
+    from trt_fmha_plugin.rewrite.expand import expand
+    from trt_fmha_plugin.runtime.attention import attention
+    from trt_fmha_plugin.runtime.engine import build_engine
+    from trt_fmha_plugin.runtime.library import library_path, register
+    from trt_fmha_plugin.verification import verify
+
+__all__ = [
+    "CheckError",
+    "FmhaError",
+    "InputError",
+    "UnavailableError",
+    "attention",
+    "build_engine",
+    "expand",
+    "library_path",
+    "register",
+    "rewrite",
+    "verify",
+]
+
+_HOMES = {
+    "attention": "runtime.attention",
+    "build_engine": "runtime.engine",
+    "expand": "rewrite.expand",
+    "library_path": "runtime.library",
+    "register": "runtime.library",
+    "rewrite": "rewrite",
+    "verify": "verification",
+}
+
+
+class _CallableRewrite(ModuleType):
+    """The subpackage `rewrite`, which stands for its function of the same name when called."""
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self.rewrite(*arguments, **options)
+
+
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+        return home if isinstance(home, _CallableRewrite) else getattr(home, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing a subpackage binds it here, over any function of its name.
+        if name == "rewrite" and type(value) is ModuleType:
+            value.__class__ = _CallableRewrite
+        super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *__all__})
+
+
+sys.modules[__name__].__class__ = _Package

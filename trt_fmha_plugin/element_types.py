@@ -1,0 +1,119 @@
+"""Element types of a graph's values, read from the operators' signatures.
+
+ONNX's own inference stops at the first operator that it does not know, which ours are, and it
+needs a serialised copy of the weights.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+
+import onnx
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+
+from trt_fmha_plugin import graphs, operators
+
+UNKNOWN = int(TensorProto.UNDEFINED)
+FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+_CONSTANT_TYPES = {"value_float": TensorProto.FLOAT, "value_int": TensorProto.INT64}
+
+Types = Mapping[str, int]
+
+
+class ElementTypes:
+    """Answers for the graphs of one model."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self._opset = graphs.standard_opset(model) or onnx.defs.onnx_opset_version()
+        self._functions = {(f.domain, f.name): f for f in model.functions}
+
+    def of(self, graph: GraphProto | FunctionProto, outer: Types | None = None) -> Types:
+        """The type of each value that `graph` sees, or UNKNOWN. Its nodes must be sorted."""
+        types = ChainMap[str, int]({}, outer or {})  # type: ignore[arg-type]
+        if isinstance(graph, GraphProto):
+            for value in (*graph.input, *graph.value_info, *graph.output):
+                if value.type.tensor_type.elem_type:
+                    types[value.name] = value.type.tensor_type.elem_type
+            types.update({tensor.name: tensor.data_type for tensor in graph.initializer})
+        for node in graph.node:
+            if not all(name in types for name in node.output):
+                for name, found in zip(node.output, self._outputs(node, types), strict=False):
+                    if name:
+                        types.setdefault(name, found)
+        return types
+
+    def _outputs(self, node: NodeProto, types: Types) -> Sequence[int]:
+        inputs = [types.get(name, UNKNOWN) for name in node.input]
+        if function := self._functions.get((node.domain, node.op_type)):
+            inner = self.of(function, dict(zip(function.input, inputs, strict=False)))
+            return [inner.get(name, UNKNOWN) for name in function.output]
+        if graphs.is_plugin(node):
+            return _plugin_outputs(node, inputs)
+        if body := next(graphs.subgraphs(node), None):
+            carried = dict(zip((value.name for value in body.input), inputs, strict=False))
+            inner = self.of(body, ChainMap(carried, types))  # type: ignore[arg-type]
+            results = body.output[len(body.output) - len(node.output) :]
+            return [inner.get(value.name, UNKNOWN) for value in results]
+        if stated := _stated_type(node, inputs):
+            return [stated]
+        schema = _schema(node.op_type, self._opset)
+        if schema is None or node.domain not in graphs.STANDARD_DOMAINS:
+            # Contributed operators return the type of their first floating-point input.
+            return [next((found for found in inputs if found in FLOATS), UNKNOWN)]
+        return _signature_outputs(schema, inputs, len(node.output))
+
+
+def _plugin_outputs(node: NodeProto, inputs: Sequence[int]) -> Sequence[int]:
+    if node.op_type == operators.PACK_MASK:
+        return [TensorProto.INT32] * 2
+    listed = next((a.s for a in node.attribute if a.name == "inputs"), b"q").split(b",")
+    named = dict(zip(listed, inputs, strict=False))
+    return [named.get(b"q", named.get(b"qkv", UNKNOWN)), TensorProto.FLOAT]
+
+
+def _stated_type(node: NodeProto, inputs: Sequence[int]) -> int:
+    """The output type of the operators that choose it by an attribute or a default."""
+    for attribute in node.attribute:
+        if attribute.name in ("to", "dtype", "output_dtype") and attribute.i:
+            return int(attribute.i)
+        if attribute.name == "value" and attribute.HasField("t"):
+            return int(attribute.t.data_type)
+        if attribute.name.rstrip("s") in _CONSTANT_TYPES:
+            return _CONSTANT_TYPES[attribute.name.rstrip("s")]
+    if node.op_type == "ConstantOfShape":
+        return TensorProto.FLOAT
+    if node.op_type == "DequantizeLinear" and len(inputs) > 1:
+        return inputs[1]
+    if node.op_type == "QuantizeLinear":
+        return inputs[2] if len(inputs) > 2 and node.input[2] else TensorProto.UINT8
+    return UNKNOWN
+
+
+@functools.cache
+def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, opset)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def _signature_outputs(schema: onnx.defs.OpSchema, inputs: Sequence[int], count: int) -> list[int]:
+    formal_inputs, formal_outputs = schema.inputs, schema.outputs
+    bound = {
+        formal_inputs[min(index, len(formal_inputs) - 1)].type_str: found
+        for index, found in enumerate(inputs)
+        if found and formal_inputs
+    }
+    outputs = []
+    for index in range(count):
+        formal = formal_outputs[min(index, len(formal_outputs) - 1)]
+        allowed = list(formal.types)
+        if formal.type_str in bound:
+            outputs.append(bound[formal.type_str])
+        elif len(allowed) == 1 and allowed[0].startswith("tensor("):
+            outputs.append(TensorProto.DataType.Value(allowed[0][len("tensor(") : -1].upper()))
+        else:
+            outputs.append(UNKNOWN)
+    return outputs

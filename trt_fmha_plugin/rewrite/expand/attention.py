@@ -1,0 +1,171 @@
+"""FmhaAttention, step by step as docs/operators.md defines it.
+
+Scores are [B, H, S, T], and every other tensor here broadcasts against them.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from trt_fmha_plugin import graphs
+from trt_fmha_plugin.element_types import UNKNOWN, Types
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.operators import ATTENTION_INPUTS, AttentionSpec
+from trt_fmha_plugin.rewrite.expand.builder import Builder, Value
+from trt_fmha_plugin.rewrite.expand.layouts import read_qkv, write_output
+from trt_fmha_plugin.rewrite.expand.packed_mask import unpack_mask
+
+Inputs = Mapping[str, Value]
+
+
+@dataclass(frozen=True)
+class _Places:
+    """Where each query and key stands in its own sequence."""
+
+    position: Value
+    key: Value
+    # Whether the key belongs to the query's sequence; None if all do.
+    belongs: Value | None
+
+
+def expand_attention(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
+    """Returns the output, and lse if the node asks for it."""
+    spec = AttentionSpec.from_attributes(graphs.attributes(node))
+    _check(spec, node)
+    inputs = {
+        role: Value(builder, name) for role, name in zip(spec.inputs, node.input, strict=True)
+    }
+    q, k, v = read_qkv(spec, inputs)
+    element_type = types.get(inputs["q" if "q" in inputs else "qkv"].name, UNKNOWN)
+    if element_type == UNKNOWN:
+        raise InputError("the type of its Q is not known: add a value_info entry for it")
+    if spec.num_heads != spec.num_kv_heads:
+        key_heads = np.arange(spec.num_heads) // (spec.num_heads // spec.num_kv_heads)
+        k, v = k.take(key_heads, axis=1), v.take(key_heads, axis=1)
+
+    keys = k.size(2)
+    places = _places(spec, inputs, q.size(2), keys)
+    scores = _scores(spec, inputs, q @ k.transpose([0, 1, 3, 2]), places)
+    if conditions := list(_conditions(spec, inputs, places, keys)):
+        scores = functools.reduce(operator.and_, conditions).where(scores, -math.inf)
+    probabilities, lse = _softmax(scores, inputs.get("sinks"))
+
+    if element_type == TensorProto.INT8:
+        result = _quantised(probabilities, spec.prob_scale) @ v * spec.out_scale
+        result = result.apply("Round").clamp(-128.0, 127.0)
+    else:
+        result = _weighted_sum(probabilities, v, inputs, places)
+    output = write_output(spec, result).cast(element_type)
+    return [output, lse.squeeze(3)] if spec.output_lse else [output]
+
+
+def _check(spec: AttentionSpec, node: NodeProto) -> None:
+    roles = set(spec.inputs)
+    if not roles <= set(ATTENTION_INPUTS) or len(roles) != len(spec.inputs):
+        raise InputError(f"'inputs' must list different names among {', '.join(ATTENTION_INPUTS)}")
+    if len(node.input) != len(roles) or not all(node.input):
+        raise InputError(f"it must have one input for each of {','.join(spec.inputs)}")
+    if min(spec.num_heads, spec.num_kv_heads, spec.head_size, spec.v_head_size) < 1:
+        raise InputError("head counts and sizes must be positive")
+    if spec.num_heads % spec.num_kv_heads:
+        raise InputError("num_kv_heads must divide num_heads")
+    if spec.alignment not in ("top_left", "bottom_right"):
+        raise InputError(f"alignment is {spec.alignment!r}: give top_left or bottom_right")
+    if "kv_offsets" in roles and "q_offsets" not in roles:
+        raise InputError("kv_offsets needs q_offsets")
+    if "q_offsets" in roles and roles & {"kv_lengths", "key_mask", "mask_bits", "bias"}:
+        raise InputError("offsets do not combine with kv_lengths, key_mask, mask_bits or bias")
+
+
+def _places(spec: AttentionSpec, inputs: Inputs, queries: Value, keys: Value) -> _Places:
+    query, key = queries.indices().unsqueeze(0, 1, 3), keys.indices().unsqueeze(0, 1, 2)
+    belongs = None
+    if "q_offsets" in inputs:
+        q_offsets = inputs["q_offsets"].cast(TensorProto.INT64).clamp(0, queries)
+        kv_offsets = inputs.get("kv_offsets", inputs["q_offsets"])
+        kv_offsets = kv_offsets.cast(TensorProto.INT64).clamp(0, keys)
+        batch = q_offsets.size(0) - 1
+        sequence = (~(q_offsets > query)).cast(TensorProto.INT64).sum(3) - 1
+        # A query outside every sequence gets an empty one.
+        first, last = sequence.clamp(0, batch), (sequence + 1).clamp(0, batch)
+        query, queries = query - q_offsets.take(first), q_offsets.take(last) - q_offsets.take(first)
+        key, keys = key - kv_offsets.take(first), kv_offsets.take(last) - kv_offsets.take(first)
+        belongs = (key > -1) & (key < keys)
+    elif "kv_lengths" in inputs:
+        keys = inputs["kv_lengths"].cast(TensorProto.INT64).clamp(0, keys).unsqueeze(1, 2, 3)
+        belongs = key < keys
+    position = query + (keys - queries) if spec.alignment == "bottom_right" else query
+    return _Places(position, key, belongs)
+
+
+def _scores(spec: AttentionSpec, inputs: Inputs, products: Value, places: _Places) -> Value:
+    scores = products * spec.scale
+    if spec.softcap > 0:
+        scores = (scores / spec.softcap).apply("Tanh") * spec.softcap
+    if "bias" in inputs:
+        scores += inputs["bias"].cast()
+    if "alibi_slopes" in inputs:
+        distance = (places.position - places.key).cast().apply("Abs")
+        scores -= inputs["alibi_slopes"].unsqueeze(0, 2, 3) * distance
+    return scores
+
+
+def _conditions(
+    spec: AttentionSpec, inputs: Inputs, places: _Places, keys: Value
+) -> Iterator[Value]:
+    """What must hold for a key to be visible."""
+    position, key = places.position, places.key
+    if places.belongs is not None:
+        yield places.belongs
+    if "key_mask" in inputs:
+        yield ~inputs["key_mask"].cast(TensorProto.INT64).unsqueeze(1, 2).equals(0)
+    if "mask_bits" in inputs:
+        yield unpack_mask(inputs["mask_bits"], keys)
+    if spec.causal:
+        yield key < position + 1
+    if spec.window_left >= 0:
+        yield key > position - (spec.window_left + 1)
+    if spec.window_right >= 0:
+        yield key < position + (spec.window_right + 1)
+    if spec.chunk_size > 0:
+        yield (position > -1) & (key / spec.chunk_size).equals(position / spec.chunk_size)
+
+
+def _softmax(scores: Value, sinks: Value | None) -> tuple[Value, Value]:
+    """Probabilities and lse. A row with nothing visible gives zeros, where Softmax gives NaN."""
+    peak = scores.max(3)
+    if sinks is not None:
+        sinks = sinks.unsqueeze(0, 2, 3)
+        peak = (sinks > peak).where(sinks, peak)
+    peak = (peak > -math.inf).where(peak, 0.0)
+    weights = (scores - peak).apply("Exp")
+    total = weights.sum(3)
+    if sinks is not None:
+        total += (sinks - peak).apply("Exp")
+    return weights / total.equals(0.0).where(1.0, total), peak + total.apply("Log")
+
+
+def _weighted_sum(probabilities: Value, v: Value, inputs: Inputs, places: _Places) -> Value:
+    """P times V. A zero weight does not stop a NaN, so values outside the sequence are removed."""
+    if places.belongs is None:
+        return probabilities @ v
+    if "kv_lengths" in inputs:
+        return probabilities @ places.belongs.transpose([0, 1, 3, 2]).where(v, 0.0)
+    finite = v.apply("Abs") < math.inf
+    spoilt = places.belongs.cast() @ (~finite).cast() > 0.0
+    return spoilt.where(math.nan, probabilities @ finite.where(v, 0.0))
+
+
+def _quantised(probabilities: Value, step: float) -> Value:
+    if step > 0:
+        return (probabilities / step).apply("Round").clamp(0.0, 127.0) * step
+    largest = probabilities.max(3)
+    row_step = (largest > 0.0).where(largest / 255.0, 1.0)
+    return (probabilities / row_step).apply("Round") * row_step

@@ -1,0 +1,84 @@
+"""Moves tensors between their layouts and FP32 [batch, heads, tokens, size]."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.layout import Layout
+from trt_fmha_plugin.operators import AttentionSpec
+from trt_fmha_plugin.rewrite.expand.builder import Size, Value
+
+# The head count and head size of Q, K or V.
+Part = tuple[int, int]
+
+
+def read_qkv(spec: AttentionSpec, inputs: Mapping[str, Value]) -> list[Value]:
+    """Q, K and V, from whichever inputs hold them."""
+    q = (spec.num_heads, spec.head_size)
+    k = (spec.num_kv_heads, spec.head_size)
+    v = (spec.num_kv_heads, spec.v_head_size)
+    holders = {
+        "qkv": (spec.q_layout, [q, k, v]),
+        "q": (spec.q_layout, [q]),
+        "kv": (spec.k_layout, [k, v]),
+        "k": (spec.k_layout, [k]),
+        "v": (spec.v_layout, [v]),
+    }
+    present = [name for name in holders if name in inputs]
+    if "".join(present) != "qkv":
+        raise InputError("its inputs must hold q,k,v or q,kv or qkv")
+    return [
+        tensor
+        for name in present
+        for tensor in _read(inputs[name].cast(), Layout.parse(holders[name][0]), holders[name][1])
+    ]
+
+
+def write_output(spec: AttentionSpec, result: Value) -> Value:
+    """The result in the layout of the output."""
+    layout = Layout.parse(spec.out_layout)
+    _check(layout, [(spec.num_heads, spec.v_head_size)])
+    known = {"h": spec.num_heads, "d": spec.v_head_size, "p": 1}
+    shape: list[Size] = []
+    for group in layout.groups:
+        factor = math.prod(known.get(letter, 1) for letter in group)
+        axis = 0 if "b" in group else 2 if "s" in group else None
+        shape.append(factor if axis is None else result.size(axis) * factor)
+    letters = _completed(layout).replace("p", "")
+    return result.transpose(["bhsd".index(letter) for letter in letters]).reshape(shape)
+
+
+def _read(tensor: Value, layout: Layout, parts: Sequence[Part]) -> list[Value]:
+    if layout.concatenates:
+        single = Layout((*layout.groups[:-1], "hd"))
+        tensors, start = [], 0
+        for heads, size in parts:
+            columns = tensor.slice(start, start + heads * size, len(layout.groups) - 1)
+            tensors += _read(columns, single, [(heads, size)])
+            start += heads * size
+        return tensors
+
+    _check(layout, parts)
+    known = {"p": len(parts), "h": parts[0][0], "d": parts[0][1]}
+    sizes: dict[str, Size] = {"b": 1, **known}
+    for axis, group in enumerate(layout.groups):
+        for letter in set(group) - set(known):
+            sizes[letter] = tensor.size(axis) / math.prod(known.get(other, 1) for other in group)
+    letters = _completed(layout)
+    stacked = tensor.reshape([sizes[letter] for letter in letters])
+    stacked = stacked.transpose([letters.index(letter) for letter in "pbhsd"])
+    return [stacked.take(part) for part in range(len(parts))]
+
+
+def _completed(layout: Layout) -> str:
+    """The layout's letters, led by those that it leaves out because their size is 1."""
+    return "".join(letter for letter in "pbh" if letter not in layout.letters) + layout.letters
+
+
+def _check(layout: Layout, parts: Sequence[Part]) -> None:
+    if len(parts) > 1 and ("p" not in layout.letters or len(set(parts)) > 1):
+        raise InputError(f"the packed layout {layout} needs a p, and parts of equal size")
+    if parts[0][0] > 1 and "h" not in layout.letters:
+        raise InputError(f"the layout {layout} needs an h for its {parts[0][0]} heads")
