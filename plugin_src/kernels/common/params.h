@@ -18,6 +18,11 @@ FMHA_HOST_DEVICE constexpr int sizeOf(DType type) {
   return type == DType::kF32 ? 4 : type == DType::kInt8 ? 1 : 2;
 }
 
+template <typename Int>
+FMHA_HOST_DEVICE constexpr Int ceilDiv(Int value, Int divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
 // In elements. The innermost axis is contiguous.
 struct Strides {
   int64_t batch = 0;
@@ -79,6 +84,8 @@ struct AttentionBuffers {
   const int32_t* qOffsets = nullptr;
   const int32_t* kvOffsets = nullptr;  // set whenever qOffsets is
 };
+
+constexpr int kPackMaskThreads = 256;
 
 // The mask is [matrices, rows, keys], contiguous.
 struct PackMaskParams {

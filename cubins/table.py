@@ -1,0 +1,28 @@
+"""The one table of kernel variants. Each family lists its rows in a file of its own."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import bert_rows
+import gen_rows
+from variant import Variant
+
+PACK_MASK = Variant(
+    family="pack_mask", source="common/pack_mask.cu", sms=(75, 80, 90, 100, 120), ptx_sms=(75,)
+)
+
+
+def rows() -> list[Variant]:
+    """Every variant. Raises ValueError if two of them have the same traits and SM."""
+    table = [PACK_MASK, *gen_rows.rows(), *bert_rows.rows()]
+    keys = Counter(
+        (row.name, sm, ptx)
+        for row in table
+        for ptx, sms in ((False, row.sms), (True, row.ptx_sms))
+        for sm in sms
+    )
+    repeated = [f"{name} for SM {sm}" for (name, sm, _), count in keys.items() if count > 1]
+    if repeated:
+        raise ValueError(f"the variant table repeats {', '.join(repeated)}: remove one of each")
+    return table

@@ -1,0 +1,62 @@
+#include "dispatch/driver.h"
+
+#include <dlfcn.h>
+
+#include <string>
+
+#include "dispatch/error.h"
+
+namespace fmha {
+namespace {
+
+struct Loaded {
+  Driver functions;
+  std::string problem;  // empty on success
+};
+
+Loaded load() {
+  Loaded loaded;
+  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) {
+    loaded.problem = concat("cannot open the CUDA driver (", dlerror(), ")");
+    return loaded;
+  }
+#define FMHA_QUOTE(name) #name
+#define FMHA_RESOLVE(name)                                                                       \
+  loaded.functions.name = reinterpret_cast<decltype(&::name)>(dlsym(library, FMHA_QUOTE(name))); \
+  if (loaded.functions.name == nullptr) loaded.problem = "the CUDA driver lacks " #name;
+  FMHA_DRIVER_FUNCTIONS(FMHA_RESOLVE)
+#undef FMHA_RESOLVE
+#undef FMHA_QUOTE
+  return loaded;
+}
+
+const Loaded& loaded() {
+  static const Loaded once = load();
+  return once;
+}
+
+}  // namespace
+
+const Driver& driver() {
+  if (!loaded().problem.empty()) {
+    fail(loaded().problem, ": install an NVIDIA driver for CUDA 13 (release 580 or later)");
+  }
+  return loaded().functions;
+}
+
+bool hasCurrentContext() {
+  CUcontext context = nullptr;
+  return loaded().problem.empty() && driver().cuCtxGetCurrent(&context) == CUDA_SUCCESS &&
+         context != nullptr;
+}
+
+void check(CUresult result, const char* action) {
+  if (result == CUDA_SUCCESS) return;
+  const char* text = nullptr;
+  driver().cuGetErrorString(result, &text);
+  fail("could not ", action, ": ", text == nullptr ? "unknown error" : text, " (CUDA error ",
+       static_cast<int>(result), ")");
+}
+
+}  // namespace fmha

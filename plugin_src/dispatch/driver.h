@@ -1,0 +1,56 @@
+// The CUDA driver, opened on first use so that the library loads on a machine without one.
+#pragma once
+
+#include <cuda.h>
+
+namespace fmha {
+
+// cuda.h maps some names to versioned ones; members and symbols both follow that mapping.
+#define FMHA_DRIVER_FUNCTIONS(X)         \
+  X(cuCtxGetCurrent)                     \
+  X(cuCtxGetDevice)                      \
+  X(cuCtxGetId)                          \
+  X(cuDeviceGetAttribute)                \
+  X(cuFuncSetAttribute)                  \
+  X(cuGetErrorString)                    \
+  X(cuLaunchKernel)                      \
+  X(cuMemAlloc)                          \
+  X(cuMemsetD8Async)                     \
+  X(cuModuleGetFunction)                 \
+  X(cuModuleLoadData)                    \
+  X(cuStreamCreate)                      \
+  X(cuStreamDestroy)                     \
+  X(cuStreamSynchronize)                 \
+  X(cuTensorMapEncodeTiled)              \
+  X(cuThreadExchangeStreamCaptureMode)
+
+struct Driver {
+#define FMHA_DECLARE(name) decltype(&::name) name = nullptr;
+  FMHA_DRIVER_FUNCTIONS(FMHA_DECLARE)
+#undef FMHA_DECLARE
+};
+
+// Throws Error if the driver is missing or too old.
+const Driver& driver();
+
+// Whether there is a driver, and this thread has a context.
+bool hasCurrentContext();
+
+// Throws Error unless `result` is success. `action` completes "could not ...".
+void check(CUresult result, const char* action);
+
+// While it lives, this thread may load modules and allocate although a graph is being captured.
+class CaptureExemption {
+ public:
+  CaptureExemption() { exchange_(&mode_); }
+  ~CaptureExemption() { exchange_(&mode_); }
+  CaptureExemption(const CaptureExemption&) = delete;
+  CaptureExemption& operator=(const CaptureExemption&) = delete;
+
+ private:
+  decltype(Driver::cuThreadExchangeStreamCaptureMode) exchange_ =
+      driver().cuThreadExchangeStreamCaptureMode;
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+}  // namespace fmha

@@ -1,0 +1,60 @@
+#include "dispatch/problem.h"
+
+#include <utility>
+
+#include "dispatch/error.h"
+
+namespace fmha {
+
+Device typicalDevice(int sm) {
+  constexpr int kKiB = 1024;
+  constexpr int64_t kMiB = 1 << 20;
+  if (sm < 75) fail("SM ", sm, " is too old: use a GPU of SM 75 (Turing) or later");
+  if (sm < 80) return {sm, 40, 64 * kKiB, 64 * kKiB, 4 * kMiB};        // T4
+  if (sm == 80) return {sm, 108, 163 * kKiB, 164 * kKiB, 40 * kMiB};   // A100
+  if (sm == 87) return {sm, 16, 163 * kKiB, 164 * kKiB, 4 * kMiB};     // AGX Orin
+  if (sm < 89) return {sm, 72, 99 * kKiB, 100 * kKiB, 6 * kMiB};       // A10
+  if (sm == 89) return {sm, 58, 99 * kKiB, 100 * kKiB, 48 * kMiB};     // L4
+  if (sm < 100) return {sm, 132, 227 * kKiB, 228 * kKiB, 50 * kMiB};   // H100
+  if (sm < 120) return {sm, 148, 227 * kKiB, 228 * kKiB, 126 * kMiB};  // B200
+  return {sm, 170, 99 * kKiB, 100 * kKiB, 96 * kMiB};                  // RTX 5090
+}
+
+const char* nameOf(DType type) {
+  switch (type) {
+    case DType::kF16:
+      return "float16";
+    case DType::kBF16:
+      return "bfloat16";
+    case DType::kInt8:
+      return "int8";
+    default:
+      return "float32";
+  }
+}
+
+std::string describe(const Problem& problem) {
+  const AttentionShape& shape = problem.shape;
+  std::string text = concat(nameOf(problem.type), ", batch ", shape.batch, ", ", shape.qLen,
+                            " queries, ", shape.kvLen, " keys, ", shape.heads, "/", shape.kvHeads,
+                            " heads of size ", shape.headSize, "/", shape.vHeadSize);
+  const std::pair<bool, const char*> options[] = {
+      {shape.windowRight == 0, "causal"},
+      {shape.windowLeft >= 0 || shape.windowRight > 0, "window"},
+      {shape.chunkSize > 0, "chunks"},
+      {shape.softcap > 0, "soft cap"},
+      {problem.kvLengths, "key lengths"},
+      {problem.keyMask, "key mask"},
+      {problem.packedMask, "packed mask"},
+      {problem.bias, "bias"},
+      {problem.alibi, "ALiBi"},
+      {problem.sinks, "sinks"},
+      {problem.offsets, "offsets"},
+      {problem.lse, "log-sum-exp"}};
+  for (const auto& [present, name] : options) {
+    if (present) text += concat(", ", name);
+  }
+  return text;
+}
+
+}  // namespace fmha

@@ -1,0 +1,98 @@
+// The running softmax of a lane's two rows, in the layout of mask.cuh.
+#pragma once
+
+#include "kernels/common/mask.cuh"
+
+namespace fmha {
+
+// 2^x on the multiply-add units, for when the special-function unit is the bottleneck. The cubic
+// is within 1.1e-4 of 2^f on [-0.5, 0.5]. Results under 2^-125 are raised to that.
+__device__ __forceinline__ float exp2ByPolynomial(float x) {
+  constexpr float kRounder = 12582912.f;  // 1.5 x 2^23: adding it leaves the integer in the low bits
+  x = fmaxf(x, -125.f);
+  const float rounded = x + kRounder;
+  const float f = x - (rounded - kRounder);
+  const float power = fmaf(fmaf(fmaf(0.05500893f, f, 0.24221096f), f, 0.69328293f), f, 1.f);
+  return __int_as_float(__float_as_int(power) + (__float_as_int(rounded) << 23));
+}
+
+// Plain scores are raw dot products: one FMA scales them and subtracts the maximum, which is kept
+// in units of log2. `kScored` ones are final and may be as low as -3.4e38, where that product
+// would overflow, so the maximum is subtracted first and kept in natural units.
+template <bool kScored>
+struct Softmax {
+  static constexpr float kToLog2 = kScored ? ptx::kLog2e : 1.f;
+  float maximum[2] = {-ptx::kInfinity, -ptx::kInfinity};
+  float sum[2] = {0, 0};  // of this lane's columns
+
+  // Turns the scores of the `live` words into weights, and gives the factors for the output so far.
+  // One score in `kPolynomialEvery` avoids the special-function unit; none may be hidden then.
+  template <int kPolynomialEvery = 0, int kCount>
+  __device__ __forceinline__ void update(float (&scores)[kCount], float scaleLog2, uint32_t live,
+                                         float (&rescale)[2]) {
+    float highest[4] = {-ptx::kInfinity, -ptx::kInfinity, -ptx::kInfinity, -ptx::kInfinity};
+    forLiveScores<kCount>(live, [&](int i) {
+      highest[i % 4] = i < 4 ? scores[i] : fmaxf(highest[i % 4], scores[i]);
+    });
+    float base[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float top = fmaxf(highest[2 * half], highest[2 * half + 1]);
+      top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
+      top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
+      top = fmaxf(maximum[half], kScored ? top : __fmul_rn(top, scaleLog2));
+      base[half] = top == -ptx::kInfinity ? 0.f : top;
+      rescale[half] = ptx::exp2((maximum[half] - base[half]) * kToLog2);
+      maximum[half] = top;
+      sum[half] *= rescale[half];
+    }
+    forLiveScores<kCount>(live, [&](int i) {
+      const float exponent = kScored ? (scores[i] - base[halfOf(i)]) * kToLog2
+                                     : fmaf(scores[i], scaleLog2, -base[halfOf(i)]);
+      if constexpr (kPolynomialEvery > 0) {
+        scores[i] = i % kPolynomialEvery == kPolynomialEvery - 1 ? exp2ByPolynomial(exponent)
+                                                                 : ptx::exp2(exponent);
+      } else {
+        scores[i] = ptx::exp2(exponent);
+      }
+      sum[halfOf(i)] += scores[i];
+    });
+  }
+
+  struct Row {
+    float normaliser;  // the factor for the output: 0 if the row saw no key
+    float lse;
+  };
+
+  // Closes one row. `sink` is a score with no value; -inf for none.
+  __device__ __forceinline__ Row finish(int half, float sink) const {
+    float total = sum[half];
+    total += __shfl_xor_sync(~0u, total, 1);
+    total += __shfl_xor_sync(~0u, total, 2);
+    float top = maximum[half];
+    float share = 1;
+    if (sink != -ptx::kInfinity) {
+      const float sinkScore = kScored ? sink : fmaxf(__fmul_rn(sink, ptx::kLog2e), -3.4e38f);
+      top = fmaxf(top, sinkScore);
+      share = ptx::exp2((maximum[half] - top) * kToLog2);
+      total = fmaf(total, share, ptx::exp2((sinkScore - top) * kToLog2));
+    }
+    return {total == 0 ? 0.f : share * ptx::reciprocal(total),
+            fmaf(top, kScored ? 1.f : ptx::kLn2, __logf(total))};
+  }
+
+ private:
+  template <int kCount, typename Visit>
+  static __device__ __forceinline__ void forLiveScores(uint32_t live, Visit visit) {
+#pragma unroll
+    for (int word = 0; word * kScoresPerWord < kCount; ++word) {
+      if (!(live >> word & 1)) continue;
+#pragma unroll
+      for (int i = 0; i < kScoresPerWord; ++i) {
+        if (word * kScoresPerWord + i < kCount) visit(word * kScoresPerWord + i);
+      }
+    }
+  }
+};
+
+}  // namespace fmha
