@@ -1,0 +1,228 @@
+"""Runs problems through the host, and says compactly what is wrong with a result."""
+
+import functools
+import math
+import os
+import uuid
+from unittest import mock
+
+import pytest
+
+from trt_fmha_plugin.operators import ATTENTION
+from trt_fmha_plugin.runtime import support
+from trt_fmha_plugin.runtime.host import Layer, TensorDesc
+
+from .device import Buffer, is_lost, poisoned, torch, wait
+from .problems import arrange, expect, from_layout, make_tensors
+
+# isort: split
+from trt_fmha_plugin.bench.reference import LIMITS
+
+# Each route's family, and the older SM whose PTX it runs.
+ROUTES = {"via_gen": ("gen", None), "via_bert": ("bert", None), "via_sm75": ("bert", 75)}
+# A fault costs a worker, so a broken kernel or route is given up.
+_FAULTS_PER_KERNEL, _FAULTS_PER_ROUTE = 3, 8
+
+
+@functools.cache
+def device_sm():
+    major, minor = torch.cuda.get_device_capability()
+    return 10 * major + minor
+
+
+@functools.cache
+def _families():
+    return {variant.family for variant in support.variants()}
+
+
+class Call:
+    """One node with its buffers.
+
+    `context` may come from another call of the same node. A `dynamic` one also takes smaller shapes.
+    """
+
+    def __init__(self, op_type, attributes, inputs, context=None, dynamic=False):
+        self.inputs = {name: Buffer(tensor) for name, tensor in inputs.items()}
+        self.shapes = [buffer.shape for buffer in self.inputs.values()]
+        descs = [
+            TensorDesc(str(buffer.dtype).removeprefix("torch."), buffer.shape)
+            for buffer in self.inputs.values()
+        ]
+        self.layer = Layer(op_type, attributes, descs, max_shapes=self.shapes if dynamic else None)
+        self.context = context or self.layer.create_context()
+        self.outputs = [
+            Buffer(poisoned(desc.shape, getattr(torch, desc.dtype)))
+            for desc in self.layer.output_descs(self.shapes)
+        ]
+
+    def poison_outputs(self):
+        for buffer in self.outputs:
+            buffer.write(poisoned(buffer.shape, buffer.dtype))
+
+    def launch(self):
+        self.context.enqueue(
+            self.shapes,
+            [buffer.pointer for buffer in self.inputs.values()],
+            [buffer.pointer for buffer in self.outputs],
+            torch.cuda.current_stream().cuda_stream,
+        )
+
+    def finish(self):
+        """The outputs on the CPU, provided that nothing faulted or wrote beside them."""
+        try:
+            wait()
+        except RuntimeError as error:
+            self.fail(str(error).splitlines()[0])
+        results = [buffer.read() for buffer in self.outputs]
+        for index, (tensor, overruns) in enumerate(results):
+            if overruns:
+                self.fail(
+                    f"wrote bytes {_spans(overruns)} of output {index} ({tensor.nbytes} long)"
+                )
+        return [tensor for tensor, _ in results]
+
+    def fail(self, message):
+        pytest.fail(message, pytrace=False)
+
+
+class Run(Call):
+    """An attention problem on one route."""
+
+    def __init__(self, route, problem, tensors, **options):
+        self.route, self.problem, self.tensors = route, problem, tensors
+        self.spec, inputs = arrange(problem, tensors)
+        with route.environment():
+            plans = route.plans(self.spec, inputs)
+            self.kernel = plans[0].variant.name if plans else "no kernel"
+            route.skip_if_given_up(self.kernel)
+            super().__init__(ATTENTION, self.spec.to_attributes(), inputs, **options)
+
+    def load(self, problem):
+        """Puts another problem of the same shapes into the buffers."""
+        self.problem, self.tensors = problem, self.route.tensors(problem)
+        for name, tensor in arrange(problem, self.tensors)[1].items():
+            self.inputs[name].write(tensor)
+        self.poison_outputs()
+
+    def check(self, first_query=0):
+        """Compares the last launch with the reference."""
+        self._results = self.finish()
+        self.out = from_layout(self._results[0], self.problem)
+        expected = expect(self.problem, self.spec, self.tensors)
+        errors = expected.errors(self.out).cpu()
+        errors[:, :first_query] = 0
+        self._compare("out", errors, self.out, expected.out)
+        if self.spec.output_lse:
+            # An error of the logarithm is the relative error of the sum, so the same limit holds.
+            got, wanted = self._results[1].transpose(1, 2).double(), expected.lse.cpu()
+            assert got.shape == wanted.shape
+            limit = LIMITS.get(self.out.dtype, LIMITS[torch.float16])
+            errors = ((got - wanted).abs() / limit).nan_to_num(math.inf)
+            errors[(got == wanted) | wanted.isnan()] = 0
+            self._compare("lse", errors, got[..., None], wanted[..., None])
+
+    def repeat(self, times):
+        """Further launches give the same bits as the checked one."""
+        for launch in range(2, times + 2):
+            self.poison_outputs()
+            self.launch()
+            for again, first in zip(self.finish(), self._results, strict=True):
+                if changed := int((again.view(torch.uint8) != first.view(torch.uint8)).sum()):
+                    self.check()
+                    self.fail(f"launch {launch} changed {changed} bytes, within the error limit")
+
+    def fail(self, message):
+        if is_lost():
+            self.route.record_fault(self.kernel)
+        super().fail(f"{self.kernel} {self.problem}: {message}")
+
+    def _compare(self, name, errors, got, wanted):
+        wrong = errors > 1
+        if not wrong.any():
+            return
+        got, wanted = got.double(), wanted.cpu()
+        batches, queries, heads = (_spans(axis) for axis in wrong.nonzero().T.tolist())
+        difference = (got - wanted).abs().nan_to_num(math.inf)[wrong]
+        columns = (difference >= difference.amax(-1, keepdim=True) / 4).any(0).nonzero()[:, 0]
+        worst = tuple(int(i) for i in torch.unravel_index(errors.argmax(), errors.shape))
+        first = max(int((got[worst] - wanted[worst]).abs().argmax()) - 1, 0)
+
+        def sample(values):
+            return " ".join(f"{x:.5g}" for x in values[worst][first : first + 4].tolist())
+
+        self.fail(
+            f"{name}: {int(wrong.sum())}/{wrong.numel()} rows wrong "
+            f"({int(got.isnan().any(-1)[wrong].sum())} with NaN or unwritten, "
+            f"{int((got == 0).all(-1)[wrong].sum())} zero; median {errors[wrong].median():.3g}x "
+            f"and worst {errors.max():.3g}x the limit) at b={batches} s={queries} h={heads} "
+            f"d={_spans(columns.tolist())}; (b,s,h)={worst} from d={first} "
+            f"is [{sample(got)}], not [{sample(wanted)}]"
+        )
+
+
+class Route:
+    """A kernel family, or one kernel of it, forced for one type."""
+
+    def __init__(self, name, dtype, fault_log, kernel=None):
+        self.name, self.dtype, self.kernel, self._fault_log = name, dtype, kernel, fault_log
+        self.family, self.sm = ROUTES[name]
+        if self.family not in _families():
+            pytest.skip(f"the library was built without the {self.family} family")
+        if self.family == "gen" and device_sm() != 90:
+            pytest.skip("the gen family needs a Hopper GPU")
+        if dtype == "bfloat16" and device_sm() < 80:
+            pytest.skip("bfloat16 needs SM 80")
+
+    def environment(self):
+        """Contexts created inside it take this route."""
+        values = {"FAMILY": self.family, "KERNEL": self.kernel, "SM": self.sm}
+        return mock.patch.dict(
+            os.environ, {f"TRT_FMHA_{k}": str(v or "") for k, v in values.items()}
+        )
+
+    def plans(self, spec, inputs):
+        shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
+        return [
+            plan
+            for plan in support.plans(spec, self.dtype, shapes, self.sm)
+            if plan.variant.family == self.family and self.kernel in (None, plan.variant.name)
+        ]
+
+    def create_context(self, layer):
+        with self.environment():
+            return layer.create_context()
+
+    def tensors(self, problem):
+        return make_tensors(problem, self.dtype)
+
+    def prepare(self, problem, tensors=None, **options):
+        return Run(self, problem, tensors or self.tensors(problem), **options)
+
+    def check(self, problem, tensors=None, **options):
+        """Runs the problem and compares it with the reference."""
+        run = self.prepare(problem, tensors, **options)
+        run.launch()
+        run.check()
+        return run
+
+    def record_fault(self, kernel):
+        (self._fault_log / f"{self.name}.{kernel}.{uuid.uuid4().hex}").touch()
+
+    def skip_if_given_up(self, kernel):
+        faulted = [path.name.split(".")[1] for path in self._fault_log.glob(f"{self.name}.*")]
+        if len(faulted) >= _FAULTS_PER_ROUTE:
+            pytest.skip(f"{self.name} has faulted too often in this run")
+        if faulted.count(kernel) >= _FAULTS_PER_KERNEL:
+            pytest.skip(f"{kernel} has faulted too often in this run")
+
+
+def _spans(indices, most=6):
+    """Such as 0-63,128."""
+    spans = []
+    for index in sorted(set(indices)):
+        if spans and spans[-1][1] == index - 1:
+            spans[-1][1] = index
+        else:
+            spans.append([index, index])
+    texts = [str(first) if first == last else f"{first}-{last}" for first, last in spans]
+    return ",".join(texts if len(texts) <= most else [*texts[: most - 1], "...", texts[-1]])

@@ -1,0 +1,249 @@
+"""Test problems: their random tensors, their layouts in memory and their expected results."""
+
+import dataclasses
+import itertools
+import math
+from dataclasses import dataclass
+
+import pytest
+
+from trt_fmha_plugin.layout import Layout
+from trt_fmha_plugin.operators import MASK_TILE, MASK_WORD_BITS, AttentionSpec
+
+from .device import SANITIZED, poisoned, torch
+
+# isort: split
+from trt_fmha_plugin.bench.reference import Expected, attend
+
+INT8_STEPS = 32  # per standard deviation
+_CPU_REFERENCE_SCORES = 1 << 18  # below this, the CPU is done before the GPU's launches are
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Problem:
+    """Options without a comment are the operator's."""
+
+    batch: int = 2
+    queries: int = 150  # with offsets: all tokens
+    keys: int | None = None  # None: as many as queries
+    heads: int = 2
+    kv_heads: int | None = None
+    size: int = 64
+    v_size: int | None = None
+    layouts: str = "bshd"  # one for all; or two for q and kv; or three. With a `p`, qkv is packed
+    out_layout: str = "bshd"
+    scale: float | None = None  # on real values, also for INT8
+    causal: bool = False
+    alignment: str = "bottom_right"
+    window_left: int = -1
+    window_right: int = -1
+    chunk_size: int = 0
+    softcap: float = 0.0
+    output_lse: bool = False
+    prob_scale: float = 0.0
+    out_scale: float = 2.0
+    kv_lengths: tuple[int, ...] | None = None
+    key_mask: str | None = None  # a pattern of `_mask`, with "shared " first for a batch of 1
+    mask: str | None = None  # a pattern of `_mask`
+    mask_axes: str = "bst"  # the axes of [b, h, s, t] that are not 1
+    bias: str | None = None  # likewise
+    bias_f32: bool = False
+    alibi: bool = False
+    sinks: bool = False
+    q_offsets: tuple[int, ...] | None = None
+    kv_offsets: tuple[int, ...] | None = None
+    seed: int = 0
+
+    def __repr__(self):
+        values = {field: getattr(self, field.name) for field in dataclasses.fields(self)}
+        changed = [f"{f.name}={value!r}" for f, value in values.items() if value != f.default]
+        return f"Problem({', '.join(changed)})"
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def sizes(self):
+        keys = self.queries if self.keys is None else self.keys
+        return {"b": self.batch, "h": self.heads, "s": self.queries, "t": keys}
+
+
+def cases(**problems):
+    """Parametrises a test over named problems."""
+    return pytest.mark.parametrize("problem", problems.values(), ids=list(problems))
+
+
+def ragged(lengths, kv_lengths=None, *, before=0, after=0, **options):
+    """A variable-length batch, with tokens outside every sequence before and after it."""
+    q_offsets = tuple(itertools.accumulate(lengths, initial=before))
+    if kv_lengths is not None:
+        kv_offsets = tuple(itertools.accumulate(kv_lengths, initial=before))
+        options |= {"kv_offsets": kv_offsets, "keys": kv_offsets[-1] + after}
+    options = {"layouts": "shd", "out_layout": "shd", **options}
+    return Problem(batch=1, queries=q_offsets[-1] + after, q_offsets=q_offsets, **options)
+
+
+def make_tensors(problem, dtype):
+    """The tensors that `attend` takes, on the CPU. What the kernel must not use is poisoned."""
+    p, sizes, dtype = problem, problem.sizes, getattr(torch, dtype)
+    generator = torch.Generator().manual_seed(p.seed)
+
+    def normal(*shape, dtype=torch.float32):
+        values = torch.randn(shape, generator=generator)
+        if dtype == torch.int8:
+            values = (values * INT8_STEPS).round().clamp(-128, 127)
+        return values.to(dtype)
+
+    def broadcast(axes):
+        return [size if axis in axes else 1 for axis, size in sizes.items()]
+
+    kv_shape = (p.batch, sizes["t"], p.kv_heads or p.heads)
+    tensors = {
+        "q": normal(p.batch, p.queries, p.heads, p.size, dtype=dtype),
+        "k": normal(*kv_shape, p.size, dtype=dtype),
+        "v": normal(*kv_shape, p.v_size or p.size, dtype=dtype),
+    }
+    for name in ("kv_lengths", "q_offsets", "kv_offsets"):
+        if getattr(p, name) is not None:
+            tensors[name] = torch.tensor(getattr(p, name), dtype=torch.int32)
+    if p.key_mask:
+        shape = broadcast("t" if p.key_mask.startswith("shared") else "bt")
+        tensors["key_mask"] = _mask(p.key_mask.split()[-1], shape, generator)[:, 0, 0]
+    if p.mask:
+        tensors["mask"] = _mask(p.mask, broadcast(p.mask_axes + "t"), generator)
+    if p.bias is not None:
+        wide = p.bias_f32 or dtype == torch.int8
+        tensors["bias"] = normal(*broadcast(p.bias), dtype=torch.float32 if wide else dtype)
+    if p.alibi:
+        tensors["alibi_slopes"] = 2 ** torch.linspace(-2, -8, p.heads)
+    if p.sinks:
+        tensors["sinks"] = 2 + 2 * normal(p.heads)
+
+    poison = poisoned((), dtype)
+    for name in "kv":
+        for sequence, length in enumerate(p.kv_lengths or ()):
+            tensors[name][sequence, max(length, 0) :] = poison
+    if p.q_offsets:
+        for name in "qkv":
+            offsets = p.q_offsets if name == "q" else p.kv_offsets or p.q_offsets
+            tensors[name][:, : max(offsets[0], 0)] = poison
+            tensors[name][:, max(offsets[-1], 0) :] = poison
+    return tensors
+
+
+def _mask(pattern, shape, generator):
+    """Any value but zero shows a key, so the visible ones vary."""
+    *outer, rows, keys = shape
+    draws = torch.rand(shape, generator=generator)
+    if pattern == "holes":
+        visible = draws < 0.6
+    elif pattern == "sparse":  # many rows see nothing
+        visible = draws < 1 / max(keys, 1)
+    elif pattern in ("left", "right"):  # padding on that side
+        share = torch.rand((*outer, rows, 1), generator=generator)
+        visible = torch.arange(keys) < share * keys
+        visible = visible.flip(-1) if pattern == "left" else visible
+    else:  # "tiles": each is hidden, mixed or visible
+        tiles = (*outer, math.ceil(rows / MASK_TILE), math.ceil(keys / MASK_TILE))
+        share = torch.tensor([0, 0, 0.5, 1])[torch.randint(4, tiles, generator=generator)]
+        share = share.repeat_interleave(MASK_TILE, -1)[..., :keys]
+        visible = draws < share[:, :, torch.arange(rows) // MASK_TILE]
+    values = torch.tensor([1, 1, -1, 2, 256, -(2**31)], dtype=torch.int32)
+    return values[torch.randint(len(values), shape, generator=generator)] * visible
+
+
+def pack_mask(mask):
+    """FmhaPackMask, from its description."""
+    keys = mask.shape[3]
+    visible = (mask != 0).int()
+    pad = torch.nn.functional.pad
+
+    words = pad(visible, (0, -keys % MASK_WORD_BITS)).unflatten(-1, (-1, MASK_WORD_BITS))
+    bits = (words.long() << torch.arange(MASK_WORD_BITS)).sum(-1).int()
+
+    def per_tile(entries):
+        across = pad(entries, (0, -keys % MASK_TILE)).unflatten(3, (-1, MASK_TILE)).sum(4)
+        return torch.stack([band.sum(2) for band in across.split(MASK_TILE, 2)], 2)
+
+    return bits, (per_tile(visible) > 0).int() + (per_tile(1 - visible) == 0).int()
+
+
+def arrange(problem, tensors):
+    """The spec, and the operator's inputs by name as they lie in memory."""
+    p, layouts = problem, problem.layouts.split()
+    if len(layouts) == 1 and "p" not in layouts[0]:
+        layouts *= 3
+    names = {1: ["qkv"], 2: ["q", "kv"], 3: ["q", "k", "v"]}[len(layouts)]
+    inputs = {
+        name: _to_layout([tensors[part] for part in name], Layout.parse(layout))
+        for name, layout in zip(names, layouts, strict=True)
+    }
+    inputs |= {name: t for name, t in tensors.items() if name not in ("q", "k", "v", "mask")}
+    if "mask" in tensors:
+        inputs["mask_bits"], inputs["mask_tiles"] = pack_mask(tensors["mask"])
+
+    int8 = tensors["q"].dtype == torch.int8
+    scale = p.size**-0.5 if p.scale is None else p.scale
+    spec = AttentionSpec(
+        inputs=tuple(inputs),
+        num_heads=p.heads,
+        num_kv_heads=p.kv_heads or p.heads,
+        head_size=p.size,
+        v_head_size=p.v_size or p.size,
+        **dict(zip(("q_layout", "k_layout", "v_layout"), layouts, strict=False)),
+        out_layout=p.out_layout,
+        scale=scale / INT8_STEPS**2 if int8 else scale,
+        causal=p.causal,
+        alignment=p.alignment,
+        window_left=p.window_left,
+        window_right=p.window_right,
+        chunk_size=p.chunk_size,
+        softcap=p.softcap,
+        output_lse=p.output_lse,
+        prob_scale=p.prob_scale if int8 else 0.0,
+        out_scale=p.out_scale if int8 else 1.0,
+    )
+    return spec, inputs
+
+
+def _to_layout(parts, layout):
+    if layout.concatenates:
+        alone = Layout((*layout.groups[:-1], "hd"))
+        return torch.cat([_to_layout([part], alone) for part in parts], -1)
+    stacked = torch.stack(parts)
+    sizes = dict(zip("pbshd", stacked.shape, strict=True))
+    order = [axis for axis in "pbshd" if axis not in layout.letters] + list(layout.letters)
+    return stacked.permute(["pbshd".index(axis) for axis in order]).reshape(layout.shape(sizes))
+
+
+def from_layout(out, problem):
+    """The output as [B, S, H, Dv]."""
+    layout = Layout.parse(problem.out_layout)
+    sizes = problem.sizes | {"d": problem.v_size or problem.size}
+    assert tuple(out.shape) == layout.shape(sizes)
+    order = [axis for axis in "bshd" if axis not in layout.letters] + list(layout.letters)
+    return out.view([sizes[axis] for axis in order]).permute([order.index(a) for a in "bshd"])
+
+
+def expect(problem, spec, tensors):
+    """The reference. `lse` is NaN where it is not defined: outside every sequence."""
+    if math.prod(problem.sizes.values()) > _CPU_REFERENCE_SCORES and not SANITIZED:
+        tensors = {name: tensor.cuda() for name, tensor in tensors.items()}
+    if problem.q_offsets is None:
+        return attend(spec, tensors)
+
+    def sequence(queries, keys):
+        spans = {"q": queries, "k": keys, "v": keys}
+        return attend(spec, tensors | {name: tensors[name][:, s] for name, s in spans.items()})
+
+    def spans(offsets):
+        return [slice(max(a, 0), max(b, 0)) for a, b in itertools.pairwise(offsets)]
+
+    blind = sequence(slice(None), slice(0))
+    whole = Expected(blind.out, torch.full_like(blind.lse, math.nan), blind.allowance)
+    kv_offsets = problem.kv_offsets or problem.q_offsets
+    for queries, keys in zip(spans(problem.q_offsets), spans(kv_offsets), strict=True):
+        part = sequence(queries, keys)
+        for field in dataclasses.fields(Expected):
+            getattr(whole, field.name)[:, queries] = getattr(part, field.name)
+    return whole

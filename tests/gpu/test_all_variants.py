@@ -1,0 +1,80 @@
+"""Every embedded kernel that this GPU runs, forced by name; and the sanitizer's subset.
+
+This file is first in order, so that the workers share the work of compiling the PTX.
+"""
+
+import pytest
+
+from trt_fmha_plugin.runtime import support
+
+from .harness import ROUTES, device_sm
+from .problems import Problem, arrange, ragged
+
+SHORT_TYPES = {"float16": "f16", "bfloat16": "bf16", "int8": "int8"}
+
+
+def _kernels():
+    """Each kernel on each route whose SM has it, which is the SM that a small problem gets."""
+    for path, (family, sm) in ROUTES.items():
+        images = [v for v in support.variants() if v.family == family]
+        usable = [v for v in images if v.sm <= (sm or device_sm())]
+        native = [v for v in usable if not v.ptx and v.sm // 10 == device_sm() // 10]
+        chosen = native or [v for v in usable if v.ptx]
+        newest = max((v.sm for v in chosen), default=None)
+        for variant in chosen:
+            if variant.sm == newest:
+                name = f"{path}-{SHORT_TYPES[variant.dtype]}"
+                yield pytest.param(name, variant, id=f"{name}-{variant.name}")
+
+
+def _paths(base, scored, rows=64, keys=64):
+    """Small problems that reach every branch of a kernel with tiles of this size."""
+    cross = base.but(queries=rows + 7, keys=2 * keys + 11)
+    yield base.but(queries=rows, keys=keys)
+    yield base.but(queries=5, keys=3, size=base.size - 16 or 16, v_size=base.v_size - 16 or 16)
+    yield cross.but(batch=3, causal=True, kv_lengths=(2**31 - 1, keys + 1, -5), output_lse=True)
+    yield cross.but(key_mask="holes", mask="tiles", window_left=keys + 30, sinks=True)
+    yield ragged((3, 0, rows + 1), before=2, after=9, size=base.size, v_size=base.v_size)
+    if scored:
+        yield cross.but(bias="hst", softcap=8.0, alibi=True)
+        yield cross.but(keys=keys + 8, bias="hst")
+        yield cross.but(keys=keys + 4, bias="bt", bias_f32=True)
+
+
+def _with_steps(route, problems):
+    steps = (0.0, 1 / 256) if route.dtype == "int8" else (0.0,)
+    return [problem.but(prob_scale=step) for problem in problems for step in steps]
+
+
+@pytest.mark.parametrize(("route_name", "variant"), list(_kernels()))
+def test_variant(open_route, route_name, variant):
+    """A specialised kernel may decline a problem, but must take one."""
+    route = open_route(route_name, variant.name)
+    base = Problem(batch=1, size=variant.head_size, v_size=variant.v_head_size)
+    busy = base.but(batch=17, heads=16, kv_heads=2, queries=variant.rows + 1, keys=variant.keys + 1)
+    problems = [
+        *_paths(base, variant.scored, variant.rows, variant.keys),
+        base.but(queries=2 * variant.rows, keys=6 * variant.keys, heads=1),
+        busy,
+    ]
+    served = 0
+    for problem in _with_steps(route, problems):
+        tensors = route.tensors(problem)
+        if route.plans(*arrange(problem, tensors)):
+            route.check(problem, tensors)
+            served += 1
+    assert served, f"{variant.name} took none of the problems"
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("size", [32, 128])
+def test_every_path(route, size):
+    for problem in _paths(Problem(batch=1, size=size, v_size=size), scored=True, keys=128):
+        route.check(problem)
+    route.check(Problem(batch=70, heads=4, queries=9, size=size))
+
+
+@pytest.mark.sanitizer
+def test_every_int8_path(int8_route):
+    for problem in _with_steps(int8_route, _paths(Problem(batch=1, v_size=64), scored=True)):
+        int8_route.check(problem)

@@ -1,0 +1,75 @@
+"""Seeded random problems: `--random-problems N --random-seed S`."""
+
+import random
+
+from .problems import Problem, ragged
+
+PATTERNS = ["holes", "left", "right", "sparse", "tiles"]
+
+
+def random_problem(seed, size_step):
+    draw = random.Random(seed)
+
+    def chance(probability):
+        return draw.random() < probability
+
+    def length():
+        edge = draw.choice([16, 64, 128, 192, 256, 384]) + draw.randint(-1, 1)
+        return draw.choice([edge, draw.randint(1, 40), draw.randint(1, 600)])
+
+    def size():
+        return draw.choice([32, 64, 128, draw.randrange(size_step, 257, size_step)])
+
+    def axes(letters):
+        return "".join(letter for letter in letters if chance(0.6))
+
+    batch, kv_heads = draw.randint(1, 4), draw.randint(1, 3)
+    options = {
+        "seed": seed,
+        "heads": kv_heads * draw.choice([1, 1, 2, 3]),
+        "kv_heads": kv_heads,
+        "size": size(),
+        "v_size": size() if chance(0.2) else None,
+        "scale": draw.uniform(-0.3, 0.3) if chance(0.2) else None,
+        "causal": chance(0.4),
+        "alignment": draw.choice(["bottom_right", "top_left"]),
+        "window_left": length() if chance(0.2) else -1,
+        "window_right": length() if chance(0.1) else -1,
+        "chunk_size": length() if chance(0.1) else 0,
+        "softcap": draw.choice([2.0, 30.0]) if chance(0.15) else 0.0,
+        "alibi": chance(0.15),
+        "sinks": chance(0.15),
+        "output_lse": chance(0.3),
+        "prob_scale": draw.choice([0.0, 1 / 127, 1 / 1000]),
+    }
+    if chance(0.2):
+        lengths = [[length() * chance(0.8) for _ in range(batch)] for _ in range(2)]
+        layout = draw.choice(["shd", "hsd", "s(hd)", "shd s(phd)"])
+        return ragged(*lengths[: draw.randint(1, 2)], after=length(), layouts=layout, **options)
+
+    queries = length()
+    keys = length() if chance(0.5) else queries
+    separate = ["bshd", "bhsd", "sbhd", "bs(hd)", "(bh)sd"]
+    layouts = ["bshd", " ".join(draw.choices(separate, k=3)), "bhsd bs(phd)"]
+    return Problem(
+        batch=batch,
+        queries=queries,
+        keys=keys,
+        layouts=draw.choice(layouts + ["bs(phd)"] * (queries == keys)),
+        out_layout=draw.choice(separate),
+        kv_lengths=tuple(draw.randint(0, keys) for _ in range(batch)) if chance(0.3) else None,
+        key_mask=draw.choice(PATTERNS) if chance(0.25) else None,
+        mask=draw.choice(PATTERNS) if chance(0.2) else None,
+        mask_axes=axes("bhs"),
+        bias=axes("bhst") if chance(0.25) else None,
+        bias_f32=chance(0.5),
+        **options,
+    )
+
+
+def test_random_problem(route, random_seed):
+    route.check(random_problem(random_seed, size_step=8))
+
+
+def test_random_int8_problem(int8_route, random_seed):
+    int8_route.check(random_problem(random_seed, size_step=16))

@@ -1,0 +1,1 @@
+"""Times the plugin beside other attention libraries. Only the measuring modules need torch."""

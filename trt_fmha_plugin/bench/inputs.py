@@ -1,0 +1,95 @@
+"""The random tensors of one workload, which the plugin and every peer share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trt_fmha_plugin.bench.reference import attend
+from trt_fmha_plugin.bench.workloads import DTYPES, Workload
+from trt_fmha_plugin.operators import AttentionSpec
+
+_SAMPLED_ROWS = 32
+_INT8_STEPS = 32  # per standard deviation
+_INT8_OUT_SCALE = 2.0
+
+
+class UnsupportedError(Exception):
+    """The plugin or a peer has no way to run the workload."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to run a workload."""
+
+    call: Callable[[Tensor, Tensor], Tensor]  # launches on K and V, and returns the output
+    gain: float = 1.0  # by which the output is scaled
+
+
+class Inputs:
+    """Normal values in [batch, length, heads, size], and the expected result of sampled rows."""
+
+    def __init__(self, workload: Workload, prob_scale: float) -> None:
+        w = self.workload = workload
+        self.dtype = DTYPES[w.dtype]
+        self._generator = torch.Generator("cuda").manual_seed(0)
+        self.q = self._normal(self.dtype, w.batch, w.q_len, w.q_heads, w.head_dim)
+        k = self._normal(self.dtype, w.batch, w.kv_len, w.kv_heads, w.head_dim)
+        keys = [k] + [k.clone() for _ in range(w.copies(k.element_size()) - 1)]
+        if w.latent:
+            self.caches = [(k, k[..., : w.value_size]) for k in keys]
+        else:
+            v = self._normal(self.dtype, w.batch, w.kv_len, w.kv_heads, w.value_size)
+            self.caches = [(k, v.clone()) for k in keys]
+
+        self.lengths: Tensor | None = None
+        self.extras: dict[str, Tensor] = {}  # the plugin's optional inputs
+        if lengths := w.lengths():
+            self.lengths = torch.tensor(lengths, dtype=torch.int32, device="cuda")
+            if w.key_mask:
+                visible = torch.arange(w.kv_len, device="cuda") < self.lengths[:, None]
+                self.extras["key_mask"] = visible.int()
+            else:
+                self.extras["kv_lengths"] = self.lengths
+        if w.bias:
+            dtype = self.dtype if self.q.element_size() == 2 else "float32"
+            self.extras["bias"] = self._normal(dtype, 1, w.q_heads, w.q_len, w.kv_len)
+
+        int8 = self.dtype == "int8"
+        self.spec = AttentionSpec(
+            inputs=("q", "k", "v", *self.extras),
+            num_heads=w.q_heads,
+            num_kv_heads=w.kv_heads,
+            head_size=w.head_dim,
+            v_head_size=w.value_size,
+            scale=w.head_dim**-0.5 / (_INT8_STEPS**2 if int8 else 1),
+            causal=w.causal,
+            window_left=w.window or -1,
+            window_right=-1 if w.causal else w.window or -1,
+            softcap=w.softcap,
+            prob_scale=prob_scale if int8 else 0.0,
+            out_scale=_INT8_OUT_SCALE if int8 else 1.0,
+        )
+        rows = torch.linspace(0, w.q_len - 1, min(w.q_len, _SAMPLED_ROWS), dtype=torch.float64)
+        self._rows = rows.round().long().to("cuda")
+        self._expected = attend(self.spec, self.tensors(*self.caches[0]), self._rows)
+
+    def tensors(self, k: Tensor, v: Tensor) -> dict[str, Tensor]:
+        """The plugin's inputs by name, in order."""
+        return {"q": self.q, "k": k, "v": v, **self.extras}
+
+    def error(self, out: Tensor, gain: float) -> float:
+        """The worst sampled row's error as a multiple of its limit; infinite after any NaN."""
+        values = out.float()
+        if not values.isfinite().all():
+            return float("inf")
+        return float(self._expected.errors(values[:, self._rows] / gain).max())
+
+    def _normal(self, dtype: str, *shape: int) -> Tensor:
+        values = torch.randn(shape, generator=self._generator, device="cuda")
+        if dtype == "int8":
+            values = (values * _INT8_STEPS).round().clamp(-127, 127)
+        return values.to(getattr(torch, dtype))

@@ -1,0 +1,152 @@
+"""FmhaAttention in float64 (docs/operators.md), and the measure of a kernel's error against it.
+
+A row is the output of one query and one head. Its error is the L2 norm of the difference over the
+row's size, and may be twice cuDNN's. Two refinements let an ideal kernel (FP32 scores, with only
+the probabilities and the output rounded) always pass, which tests/bench/test_reference.py checks:
+
+- Rounding errors do not shrink when a row's terms happen to cancel. So its size is its norm or, if
+  larger, the norm that it would have with orthogonal values: sqrt(sum of |p[j] v[j]|^2).
+- A few roundings do not average out. So rows narrower than 64 are pooled with their neighbours
+  (the token's next heads) up to that width, and may reach twice the limit alone.
+
+A row that sees no key must be exactly zero. INT8 is judged per element: see `_int8_slack`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trt_fmha_plugin.operators import AttentionSpec
+
+LIMITS = {torch.float16: 5.6e-4, torch.bfloat16: 4.6e-3, torch.float8_e4m3fn: 4.8e-2}
+_POOLED_WIDTH = 64
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a kernel should give, and how far it may be off."""
+
+    out: Tensor  # [B, S, H, Dv]; for INT8 saturated but not rounded
+    lse: Tensor  # [B, S, H]
+    allowance: Tensor  # the norm of a row's error, [B, S, H, 1]; for INT8 one per element
+
+    def errors(self, out: Tensor) -> Tensor:
+        """Each row's error as a multiple of its limit, [B, S, H]. NaN counts as infinite."""
+        difference = (out.to(self.out) - self.out).abs().nan_to_num(math.inf)
+        if self.allowance.shape == self.out.shape:
+            return _ratio(difference, self.allowance).amax(-1)
+        errors = _ratio(difference.norm(dim=-1), self.allowance[..., 0])
+        pool = min(math.ceil(_POOLED_WIDTH / out.shape[-1]), errors.numel())
+        if pool <= 1:
+            return errors
+        ring = errors.flatten()
+        pooled = torch.cat([ring, ring[: pool - 1]]).square().unfold(0, pool, 1).mean(-1).sqrt()
+        return torch.maximum(errors / 2, torch.minimum(errors, pooled.view_as(errors)))
+
+
+def attend(
+    spec: AttentionSpec, tensors: Mapping[str, Tensor], rows: Tensor | None = None
+) -> Expected:
+    """The result for the queries `rows` (default: all).
+
+    `q`, `k` and `v` are [B, S, H, D] whatever the layouts, `mask` is the input of FmhaPackMask, and
+    the other tensors are the operator's inputs of the same name. Offsets are not read.
+    """
+    q, v = tensors["q"], tensors["v"].double().nan_to_num(0, 0, 0)
+    if rows is None:
+        rows = torch.arange(q.shape[1], device=q.device)
+    scores = _scores(spec, tensors, rows)
+    lse = scores.logsumexp(-1, keepdim=True)
+    if "sinks" in tensors:
+        lse = torch.logaddexp(lse, tensors["sinks"].double().view(1, -1, 1, 1))
+    p = _probabilities(scores, tensors.get("sinks"))
+    if q.dtype == torch.int8:
+        step = spec.prob_scale
+        out = _mix((p / step).round().clamp(max=127) * step if step else p, v)
+        allowance = 0.51 + abs(spec.out_scale) * _int8_slack(p, v, out, step)
+        out = (out * spec.out_scale).clamp(-128, 127)
+    else:
+        out = _mix(p, v)
+        uncancelled = _mix(p.square(), v.square().sum(-1, keepdim=True)).sqrt()
+        size = torch.maximum(out.norm(dim=-1, keepdim=True), uncancelled)
+        # Below the smallest normal number, the type's steps stop shrinking.
+        smallest = torch.finfo(q.dtype).tiny * math.sqrt(v.shape[-1])
+        allowance = LIMITS[q.dtype] * torch.where(size > 0, size.clamp(min=smallest), 0)
+    return Expected(out, lse[..., 0].transpose(1, 2), allowance)
+
+
+def _scores(spec: AttentionSpec, tensors: Mapping[str, Tensor], rows: Tensor) -> Tensor:
+    """[B, H, rows, T], with -inf for a hidden key."""
+    q, k = tensors["q"].double(), tensors["k"].double()
+    queries, keys = q.shape[1], k.shape[1]
+    grouped = q[:, rows].unflatten(2, (spec.num_kv_heads, spec.num_heads // spec.num_kv_heads))
+    x = spec.scale * torch.einsum("bskgd,btkd->bkgst", grouped, k).flatten(1, 2)
+
+    def sampled(name: str) -> Tensor:
+        return tensors[name][:, :, rows] if tensors[name].shape[2] > 1 else tensors[name]
+
+    lengths = tensors.get("kv_lengths", rows.new_tensor([keys])).clamp(0, keys).view(-1, 1, 1, 1)
+    j = torch.arange(keys, device=q.device)
+    pos = rows.view(1, 1, -1, 1) + (lengths - queries if spec.alignment == "bottom_right" else 0)
+    if spec.softcap > 0:
+        x = spec.softcap * torch.tanh(x / spec.softcap)
+    if "bias" in tensors:
+        x = x + sampled("bias").double()
+    if "alibi_slopes" in tensors:
+        x = x - tensors["alibi_slopes"].double().view(1, -1, 1, 1) * (pos - j).abs()
+
+    visible = j < lengths
+    if spec.causal:
+        visible = visible & (j <= pos)
+    if spec.window_left >= 0:
+        visible = visible & (j >= pos - spec.window_left)
+    if spec.window_right >= 0:
+        visible = visible & (j <= pos + spec.window_right)
+    if spec.chunk_size > 0:
+        visible = visible & (j // spec.chunk_size == pos // spec.chunk_size)
+    if "key_mask" in tensors:
+        visible = visible & (tensors["key_mask"][:, None, None] != 0)
+    if "mask" in tensors:
+        visible = visible & (sampled("mask") != 0)
+    return x.masked_fill(~visible, -math.inf)
+
+
+def _probabilities(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """A softmax, not exp(x - lse): beside scores of -3.4e38 even float64 loses log(T)."""
+    extra = scores.new_full((*scores.shape[:3], 1), -math.inf)
+    if sinks is not None:
+        extra[:] = sinks.view(1, -1, 1, 1)
+    return torch.cat([scores, extra], -1).softmax(-1)[..., :-1].nan_to_num(0)
+
+
+def _mix(p: Tensor, v: Tensor) -> Tensor:
+    """[B, H, S, T] times [B, T, Hk, Dv] gives [B, S, H, Dv]."""
+    grouped = p.unflatten(1, (v.shape[2], p.shape[1] // v.shape[2]))
+    return torch.einsum("bkgst,btkd->bskgd", grouped, v).flatten(2, 3)
+
+
+def _int8_slack(p: Tensor, v: Tensor, out: Tensor, step: float) -> Tensor:
+    """How far the rounding of the probabilities may move each element, in steps of V."""
+    if step:
+        # The rounding is prescribed, but FP32 may fall on the other side of a near tie.
+        steps = p / step
+        near_tie = (steps.frac() - 0.5).abs() < steps * LIMITS[torch.float16]
+        return step * _mix(near_tie.double(), v.abs())
+    if not p.numel():
+        return torch.zeros_like(out)
+    # Each probability moves by at most half an 8-bit step: allow six deviations of the sum. The
+    # normaliser may or may not follow, and it also loses the probabilities that become zero.
+    half_step = p.amax(-1, keepdim=True) / (2 * 255)
+    moved = torch.minimum(p, half_step)
+    normaliser = 6 * moved.norm(dim=-1) + (p * (p < half_step)).sum(-1)
+    spread = 6 * _mix(moved.square(), v.square()).sqrt()
+    return spread + out.abs() * normaliser.transpose(1, 2)[..., None]
+
+
+def _ratio(error: Tensor, allowance: Tensor) -> Tensor:
+    return torch.where(error == 0, 0, error / allowance)

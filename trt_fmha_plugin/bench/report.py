@@ -1,0 +1,146 @@
+"""What was measured, as a table, as JSON and as a chart."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trt_fmha_plugin.errors import InputError, UnavailableError
+
+PEER_NAMES = ("cuDNN", "FA3", "FA2")
+
+
+@dataclass
+class Candidate:
+    """One plan for a workload, timed beside the cost model's estimate."""
+
+    kernel: str
+    estimate_us: float
+    us: float | None = None
+    failure: str | None = None
+
+
+@dataclass
+class Result:
+    """One workload. A contender that was not timed, or whose output was wrong, has no time."""
+
+    name: str
+    group: str
+    us: float | None = None
+    peers: dict[str, float] = field(default_factory=dict)
+    kernel: str | None = None
+    error: float | None = None  # of our worst sampled row, as a multiple of its limit
+    unsupported: str | None = None
+    failure: str | None = None
+    peer_failures: dict[str, str] = field(default_factory=dict)
+    candidates: list[Candidate] = field(default_factory=list)
+
+    @property
+    def ratio(self) -> float | None:
+        """The best peer's time over ours."""
+        return min(self.peers.values()) / self.us if self.peers and self.us else None
+
+
+class Table:
+    """Lines of fixed width, so that each can be printed as soon as it is known."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._width = max(len(name) for name in ("workload (us)", *names))
+
+    def header(self) -> str:
+        """The column titles."""
+        return self._line("workload (us)", ["ours", *PEER_NAMES, "ratio"], "kernel")
+
+    def row(self, result: Result) -> str:
+        """Times, and the best peer's over ours."""
+        times = [_number(us) for us in (result.us, *map(result.peers.get, PEER_NAMES))]
+        note = result.kernel or ""
+        if result.failure:
+            note += f" FAILED: {result.failure}"
+        if result.unsupported:
+            note = f"unsupported: {result.unsupported}"
+        return self._line(result.name, [*times, _number(result.ratio, 2)], note)
+
+    def _line(self, name: str, cells: Sequence[str], note: str) -> str:
+        return f"{name:<{self._width}}{''.join(f'{cell:>8}' for cell in cells)}  {note}".rstrip()
+
+
+def candidate_line(candidate: Candidate) -> str:
+    """A plan's time and its estimate."""
+    failure = f" FAILED: {candidate.failure}" if candidate.failure else ""
+    estimate = _number(candidate.estimate_us)
+    return f"  {_number(candidate.us):>7} est {estimate:>7} {candidate.kernel}{failure}"
+
+
+def summary(results: Sequence[Result]) -> list[str]:
+    """Each group's geometric means, then why peers are missing."""
+    lines = []
+    for group in dict.fromkeys(result.group for result in results):
+        rows = [result for result in results if result.group == group]
+        times = [result.us for result in rows if result.us]
+        if not times:
+            continue
+        line = f"{group}: {statistics.geometric_mean(times):.1f} us"
+        line += f" ({len(times)} of {len(rows)} rows)"
+        if ratios := [result.ratio for result in rows if result.ratio]:
+            line += f", {statistics.geometric_mean(ratios):.3f}x the best peer"
+            line += f" ({len(ratios)} rows, lowest {min(ratios):.2f}x)"
+        for peer in PEER_NAMES:
+            if ratios := [r.peers[peer] / r.us for r in rows if r.us and peer in r.peers]:
+                line += f", {peer} {statistics.geometric_mean(ratios):.2f}x"
+        lines.append(line)
+    missing: dict[tuple[str, str], list[str]] = {}
+    for result in results:
+        for failure in result.peer_failures.items():
+            missing.setdefault(failure, []).append(result.name)
+    for (peer, reason), names in missing.items():
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        lines.append(f"{peer} did not run {names[0]}{more}: {reason}")
+    return lines
+
+
+def write_json(results: Sequence[Result], path: Path) -> None:
+    """Replaces the file atomically, so that an interrupted run leaves its finished rows."""
+    partial = path.parent / f"{path.name}.partial"
+    try:
+        partial.write_text(json.dumps([dataclasses.asdict(r) for r in results], indent=1) + "\n")
+        partial.replace(path)
+    except OSError as error:
+        if partial.is_file():
+            partial.unlink()
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def write_chart(results: Sequence[Result], path: Path, device: str) -> None:
+    """One bar for each row that has a ratio; the suffix picks the format."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise UnavailableError("--plot needs matplotlib: pip install matplotlib") from error
+    rows = [(result, ratio) for result in results if (ratio := result.ratio)]
+    if not rows:
+        raise InputError("nothing to plot: no workload was timed beside a peer")
+    figure = Figure(figsize=(8, 1.2 + 0.24 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for group in dict.fromkeys(result.group for result, _ in rows):
+        bars = {n: ratio for n, (result, ratio) in enumerate(rows) if result.group == group}
+        drawn = axes.barh(list(bars), list(bars.values()), label=group)
+        axes.bar_label(drawn, fmt="%.2f", padding=2, fontsize=8)
+    axes.set_yticks(range(len(rows)), [result.name for result, _ in rows], parse_math=False)
+    axes.set_ylim(len(rows), -1)
+    axes.margins(x=0.08)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xlabel(f"best peer's time / ours, {device}")
+    axes.legend()
+    try:
+        figure.savefig(path)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot write {path}: {error}") from error
+
+
+def _number(value: float | None, decimals: int = 1) -> str:
+    return "-" if value is None else f"{value:.{decimals}f}"

@@ -1,0 +1,177 @@
+"""The problems that `bench` times: the built-in table, a user's file or a seeded random sweep."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trt_fmha_plugin.errors import InputError
+
+BUILT_IN = Path(__file__).with_name("workloads.json")
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "int8": "int8", "e4m3": "float8_e4m3fn"}
+
+_COLD_BYTES = 200e6  # several times any L2 cache
+_FEWEST_CALLS, _MOST_CALLS = 4, 48
+_FLOPS_PER_GRAPH = 1e12  # about 2 ms on an H100
+_JSON_TYPES = {"str": (str,), "int": (int,), "bool": (bool,), "float": (int, float)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """One row of a workloads file. Tensors are [batch, length, heads, size]."""
+
+    name: str
+    group: str = "custom"  # "decode" and "mla" read cold caches; in "mla", V is the start of K
+    batch: int
+    q_len: int
+    kv_len: int
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    v_dim: int = 0  # 0: as head_dim
+    dtype: str = ""  # a key of DTYPES; empty: the command's
+    causal: bool = False  # bottom-right
+    padded: bool = False  # key lengths spread evenly from a quarter to full
+    key_mask: bool = False  # the same padding, which the plugin gets as a mask
+    bias: bool = False  # [1, heads, q_len, kv_len]
+    window: int = 0  # keys visible on each side of a query's own; 0: all
+    softcap: float = 0.0
+
+    @property
+    def value_size(self) -> int:
+        """The head size of V."""
+        return self.v_dim or self.head_dim
+
+    @property
+    def latent(self) -> bool:
+        """Whether V is the first columns of K."""
+        return self.group == "mla"
+
+    @property
+    def cold(self) -> bool:
+        """Whether K and V should come from memory, not from the L2 cache."""
+        return self.group in ("decode", "mla")
+
+    def lengths(self) -> list[int] | None:
+        """The keys of each sequence, if padded."""
+        if not (self.padded or self.key_mask):
+            return None
+        shortest = max(self.kv_len // 4, 1)
+        steps = max(self.batch - 1, 1)
+        return [shortest + (self.kv_len - shortest) * n // steps for n in range(self.batch)]
+
+    def copies(self, element_bytes: int) -> int:
+        """How many copies of K and V the calls rotate over."""
+        if not self.cold:
+            return 1
+        width = self.head_dim + (0 if self.latent else self.value_size)
+        size = self.batch * self.kv_len * self.kv_heads * width * element_bytes
+        return min(math.ceil(_COLD_BYTES / size), _MOST_CALLS)
+
+    def calls(self, copies: int) -> int:
+        """The calls in one CUDA graph: many if they are short, and as many for each copy."""
+        pairs = self.batch * self.q_heads * self.q_len * self.kv_len / (2 if self.causal else 1)
+        flops = 2 * pairs * (self.head_dim + self.value_size)
+        calls = min(max(int(_FLOPS_PER_GRAPH / flops), _FEWEST_CALLS), _MOST_CALLS)
+        return max(calls // copies, 1) * copies
+
+
+def load(path: Path = BUILT_IN) -> list[Workload]:
+    """Reads a JSON list of objects with the fields of Workload."""
+    try:
+        rows = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read the workloads in {path}: {error}") from error
+    if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+        raise InputError(f"{path} must hold a JSON list of objects, one for each workload")
+    return [_parse(row, f"workload {number} of {path}") for number, row in enumerate(rows, 1)]
+
+
+def _parse(row: dict[str, Any], where: str) -> Workload:
+    fields = {field.name: field for field in dataclasses.fields(Workload)}
+    for name, value in row.items():
+        if name not in fields:
+            raise InputError(f"{where} has the unknown field {name!r}: use {', '.join(fields)}")
+        kind = str(fields[name].type)
+        if type(value) not in _JSON_TYPES[kind]:
+            raise InputError(f"{where} has {name}={value!r}: give a value of type {kind}")
+        least = 1 if fields[name].default is dataclasses.MISSING else 0
+        if kind in ("int", "float") and not least <= value < 2**31:
+            raise InputError(f"{where} has {name}={value}: give at least {least} and under 2^31")
+    for name, field in fields.items():
+        if field.default is dataclasses.MISSING and name not in row:
+            raise InputError(f"{where} lacks the field {name!r}")
+    workload = Workload(**row)
+    if workload.dtype and workload.dtype not in DTYPES:
+        raise InputError(f"{where} has dtype={workload.dtype!r}: use {', '.join(DTYPES)}")
+    if workload.q_heads % workload.kv_heads:
+        raise InputError(f"{where}: kv_heads must divide q_heads")
+    if workload.latent and workload.value_size > workload.head_dim:
+        raise InputError(f"{where}: in the group mla, v_dim cannot exceed head_dim")
+    return workload
+
+
+def select(
+    workloads: Sequence[Workload], groups: Sequence[str] = (), only: str | None = None
+) -> list[Workload]:
+    """The workloads of these groups (each may be a comma list) whose names match `only`."""
+    known = list(dict.fromkeys(workload.group for workload in workloads))
+    wanted = [name for group in groups for name in group.split(",")] or known
+    for name in wanted:
+        if name not in known:
+            raise InputError(f"there is no group {name!r}: use {', '.join(known)}")
+    try:
+        pattern = re.compile(only or "")
+    except re.error as error:
+        raise InputError(f"{only!r} is not a regular expression: {error}") from error
+    chosen = [w for w in workloads if w.group in wanted and pattern.search(w.name)]
+    if not chosen:
+        raise InputError("no workload is selected: check --group, --only and --workloads")
+    return chosen
+
+
+def sweep(count: int, seed: int) -> list[Workload]:
+    """Random shapes of up to a few milliseconds each, in FP16 and BF16."""
+    draw = random.Random(seed)
+
+    def length() -> int:
+        step = draw.choice([1, 8, 64])
+        return math.ceil(2 ** draw.uniform(5, 13) / step) * step
+
+    workloads: list[Workload] = []
+    while len(workloads) < count:
+        batch, q_len = round(2 ** draw.uniform(0, 7)), length()
+        heads = draw.choice([4, 6, 8, 12, 16, 20, 24, 32])
+        size = draw.choice([32, 40, 48, 64, 64, 64, 72, 80, 96, 128, 128, 160, 192, 256])
+        kind = draw.choice(["plain", "plain", "cross", "causal", "causal", "padded", "bias"])
+        kv_len = length() if kind == "cross" else q_len
+        too_long = 4 * batch * heads * q_len * kv_len * size > _FLOPS_PER_GRAPH
+        too_large = max(batch * max(q_len, kv_len) * size, q_len**2 * (kind == "bias")) * heads
+        if too_long or too_large > 2**26:
+            continue
+        ratio = draw.choice([n for n in (1, 2, 4) if heads % n == 0]) if kind == "causal" else 1
+        dtype = draw.choice(["bf16", "fp16"])
+        workloads.append(
+            Workload(
+                name=f"b{batch}_s{q_len}x{kv_len}_h{heads}_d{size}_{kind}_{dtype}",
+                group="sweep",
+                batch=batch,
+                q_len=q_len,
+                kv_len=kv_len,
+                q_heads=heads,
+                kv_heads=heads // ratio,
+                head_dim=size,
+                dtype=dtype,
+                causal=kind == "causal",
+                padded=kind == "padded",
+                bias=kind == "bias",
+            )
+        )
+    return workloads
