@@ -1,0 +1,76 @@
+cmake_minimum_required(VERSION 3.22)
+project(trt_fmha_plugin LANGUAGES CXX)
+
+set(TENSORRT_ROOT "" CACHE PATH "Use this TensorRT's headers instead of plugin_src/tensorrt/api.h")
+set(TRT_FMHA_NVCC "" CACHE FILEPATH "The nvcc that compiles the kernels (default: search)")
+option(TRT_FMHA_WERROR "Treat C++ warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+include(GNUInstallDirs)
+find_package(Threads REQUIRED)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+
+# nvcc only makes the embedded images; nothing links to CUDA. The one from PyPI comes first.
+set(nvcc "${TRT_FMHA_NVCC}")
+if(NOT nvcc)
+  unset(nvcc)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*(p + '/nvidia/cu13/bin' for p in sys.path if p), sep=';', end='')"
+    OUTPUT_VARIABLE wheel_bins)
+  find_program(nvcc nvcc PATHS ${wheel_bins} NO_DEFAULT_PATH NO_CACHE)
+  find_program(nvcc nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin NO_CACHE)
+endif()
+if(NOT nvcc)
+  message(FATAL_ERROR "nvcc was not found: set TRT_FMHA_NVCC, or run "
+                      "pip install 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*'")
+endif()
+
+# nvcc may be a link or a wrapper, so it is asked where its headers are.
+execute_process(COMMAND "${nvcc}" --dryrun -E -x cu /dev/null ERROR_VARIABLE nvcc_plan OUTPUT_QUIET)
+string(REGEX MATCH "INCLUDES=\"-I([^\"]+)\"" _ "${nvcc_plan}")
+find_path(cuda_include cuda.h HINTS "${CMAKE_MATCH_1}" NO_CACHE REQUIRED)
+message(STATUS "Kernels are compiled by ${nvcc}")
+
+set(variants_source "${PROJECT_BINARY_DIR}/cubins/variants.cpp")
+add_custom_target(cubins
+  COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/cubins/build.py"
+          --nvcc "${nvcc}" --out "${PROJECT_BINARY_DIR}/cubins"
+  BYPRODUCTS "${variants_source}"
+  COMMENT "Compiling the kernels"
+  VERBATIM)
+
+function(add_fmha_library name)
+  set(exports "${PROJECT_SOURCE_DIR}/plugin_src/exports.map")
+  add_library(${name} SHARED ${ARGN})
+  target_include_directories(${name} PRIVATE plugin_src)
+  target_include_directories(${name} SYSTEM PRIVATE "${cuda_include}")
+  if(TENSORRT_ROOT)
+    target_include_directories(${name} SYSTEM PRIVATE "${TENSORRT_ROOT}/include")
+    target_compile_definitions(${name} PRIVATE FMHA_OFFICIAL_HEADERS)
+  endif()
+  target_compile_options(${name} PRIVATE -Wall -Wextra $<$<BOOL:${TRT_FMHA_WERROR}>:-Werror>)
+  target_link_libraries(${name} PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
+  target_link_options(${name} PRIVATE "LINKER:--version-script=${exports}" LINKER:--no-undefined)
+  set_target_properties(${name} PROPERTIES LINK_DEPENDS "${exports}")
+  install(TARGETS ${name})
+endfunction()
+
+file(GLOB plugin_sources CONFIGURE_DEPENDS plugin_src/dispatch/*.cpp plugin_src/tensorrt/*.cpp)
+list(FILTER plugin_sources EXCLUDE REGEX "/companion\\.cpp$")
+add_fmha_library(trt_fmha_plugin ${plugin_sources} "${variants_source}")
+add_dependencies(trt_fmha_plugin cubins)
+
+add_fmha_library(trt_fmha_register plugin_src/tensorrt/companion.cpp)
+target_compile_definitions(trt_fmha_register
+  PRIVATE FMHA_MAIN_LIBRARY="$<TARGET_FILE_NAME:trt_fmha_plugin>")
+
+file(GLOB host_sources CONFIGURE_DEPENDS plugin_src/host/*.cpp)
+add_fmha_library(trt_fmha_host ${host_sources})

@@ -1,0 +1,121 @@
+// An FmhaAttention node: its attributes, and what they and its tensors mean (docs/operators.md).
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "dispatch/problem.h"
+#include "tensorrt/layout.h"
+#include "tensorrt/operator.h"
+
+namespace fmha::trt {
+
+struct AttentionAttributes {
+  std::string inputs = "q,k,v";
+  int32_t numHeads = 0, numKvHeads = 0, headSize = 0, vHeadSize = 0;
+  std::string qLayout = "bshd", kLayout = "bshd", vLayout = "bshd", outLayout = "bshd";
+  float scale = 0;
+  int32_t causal = 0;
+  std::string alignment = "bottom_right";
+  int32_t windowLeft = -1, windowRight = -1, chunkSize = 0;
+  float softcap = 0;
+  int32_t outputLse = 0;
+  float probScale = 0, outScale = 1;
+
+  template <typename Self, typename Visitor>
+  static void visit(Self& self, Visitor& visitor) {
+    visitor("inputs", self.inputs);
+    visitor("num_heads", self.numHeads, kRequired);
+    visitor("num_kv_heads", self.numKvHeads, kRequired);
+    visitor("head_size", self.headSize, kRequired);
+    visitor("v_head_size", self.vHeadSize, kRequired);
+    visitor("q_layout", self.qLayout);
+    visitor("k_layout", self.kLayout);
+    visitor("v_layout", self.vLayout);
+    visitor("out_layout", self.outLayout);
+    visitor("scale", self.scale, kRequired);
+    visitor("causal", self.causal);
+    visitor("alignment", self.alignment);
+    visitor("window_left", self.windowLeft);
+    visitor("window_right", self.windowRight);
+    visitor("chunk_size", self.chunkSize);
+    visitor("softcap", self.softcap);
+    visitor("output_lse", self.outputLse);
+    visitor("prob_scale", self.probScale);
+    visitor("out_scale", self.outScale);
+  }
+};
+
+enum Role {
+  kQ,
+  kK,
+  kV,
+  kKv,
+  kQkv,
+  kKvLengths,
+  kKeyMask,
+  kMaskBits,
+  kMaskTiles,
+  kBias,
+  kAlibiSlopes,
+  kSinks,
+  kQOffsets,
+  kKvOffsets,
+  kRoleCount
+};
+
+// Everything that a launch needs except addresses.
+struct AttentionLaunch {
+  Problem problem;
+  std::array<int64_t, 3> byteOffsets{};  // of Q, K and V in their inputs
+};
+
+// Every method throws Error to refuse.
+class AttentionNode {
+ public:
+  explicit AttentionNode(FieldReader& fields);
+
+  const AttentionAttributes& attributes() const { return attributes_; }
+  int inputCount() const { return static_cast<int>(roles_.size()); }
+
+  // The inputs' types when Q has this one and a bias is FP32.
+  Types inputTypes(nv::DataType type) const;
+  void checkTypes(const Types& inputs) const;
+  Types outputTypes(const Types& inputs) const;
+  std::vector<Shape> outputShapes(const std::vector<Shape>& inputs) const;
+
+  // For known shapes that passed the checks above.
+  AttentionLaunch launchOf(const Types& types, const std::vector<Shape>& inputs) const;
+  AttentionBuffers buffersOf(const AttentionLaunch& launch, const void* const* inputs,
+                             void* const* outputs) const;
+
+ private:
+  // The input that holds Q, K or V.
+  struct Source {
+    Role role;
+    Layout layout;
+    size_t part;
+  };
+
+  struct Sizes {
+    Extent q, kv;
+    Dim sequences;  // the batch, whether it is an axis or comes from offsets
+  };
+
+  bool has(Role role) const { return positions_[role] >= 0; }
+  void readInputs();
+  void readLayouts();
+  Problem problemOf(const Types& types) const;
+  Sizes sizesOf(const std::vector<Shape>& inputs) const;
+  void checkOptionalShapes(const std::vector<Shape>& inputs, const Sizes& sizes) const;
+
+  AttentionAttributes attributes_;
+  std::vector<Role> roles_;
+  std::array<int, kRoleCount> positions_;  // -1 if absent
+  std::array<Source, 3> sources_;
+  Layout outLayout_;
+};
+
+const char* nameOf(Role role);
+
+}  // namespace fmha::trt

@@ -1,0 +1,62 @@
+// Plugin fields: a node's attributes on the way in, and its serialised form on the way out.
+//
+// An operator lists its attributes once, in a `visit(attributes, visitor)` function that calls
+// `visitor(name, member)` or `visitor(name, member, kRequired)`. Both classes here are visitors.
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "tensorrt/api.h"
+
+namespace fmha::trt {
+
+// The version of both the attributes and the serialised fields, which are the same list.
+constexpr int32_t kSchema = 1;
+
+enum Presence { kOptional, kRequired };
+
+// Reads fields that nobody vouches for. Every method throws Error on a fault.
+class FieldReader {
+ public:
+  // Refuses duplicates and an unknown schema. In the runtime phase no field is optional.
+  FieldReader(const nv::PluginFieldCollection* fields, nv::TensorRTPhase phase);
+
+  void operator()(const char* name, int32_t& value, Presence presence = kOptional);
+  void operator()(const char* name, float& value, Presence presence = kOptional);
+  void operator()(const char* name, std::string& value, Presence presence = kOptional);
+
+  // Refuses any field that was not asked for.
+  void finish() const;
+
+ private:
+  const nv::PluginField* take(const char* name, Presence presence);
+
+  std::vector<const nv::PluginField*> unread_;
+  nv::TensorRTPhase phase_;
+};
+
+// Owns a list of fields, starting with the schema.
+class FieldList {
+ public:
+  using Value = std::variant<int32_t, float, std::string>;
+
+  FieldList();
+
+  void operator()(const char* name, Value value, Presence = kOptional);
+
+  // Valid until this object changes. `declarations` has names and types, but no data.
+  const nv::PluginFieldCollection* values();
+  const nv::PluginFieldCollection* declarations();
+
+  // "name=value name=value", exact enough to tell any two lists apart.
+  std::string describe() const;
+
+ private:
+  std::vector<std::pair<const char*, Value>> entries_;
+  std::vector<nv::PluginField> fields_;
+  nv::PluginFieldCollection collection_{};
+};
+
+}  // namespace fmha::trt

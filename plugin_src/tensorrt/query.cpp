@@ -1,0 +1,102 @@
+// The questions that trt_fmha_plugin/runtime/support.py asks of the library. Each function returns
+// 0 and sets `answer` to JSON, or returns 1 and sets it to the reason for a refusal. The text lasts
+// until the thread's next question.
+#include "dispatch/error.h"
+#include "dispatch/plan.h"
+#include "dispatch/runner.h"
+#include "tensorrt/attention_node.h"
+
+namespace fmha::trt {
+namespace {
+
+template <typename Question>
+int32_t ask(const char** answer, Question question) noexcept {
+  thread_local std::string text;
+  int32_t status = 0;
+  try {
+    text = question();
+  } catch (const std::exception& error) {
+    text = error.what();
+    status = 1;
+  }
+  *answer = text.c_str();
+  return status;
+}
+
+const char* numpyName(DType type) {
+  if (type == DType::kF16) return "float16";
+  if (type == DType::kBF16) return "bfloat16";
+  return type == DType::kInt8 ? "int8" : "float32";
+}
+
+std::string jsonOf(const Variant& variant) {
+  const Tile& tile = variant.tile;
+  return concat(std::boolalpha, R"({"name":")", variant.name, R"(","family":")",
+                nameOf(variant.family), R"(","sm":)", variant.sm, R"(,"ptx":)", variant.ptx,
+                R"(,"dtype":")", numpyName(tile.type), R"(","head_size":)", tile.headSize,
+                R"(,"v_head_size":)", tile.vHeadSize, R"(,"rows":)", tile.rows, R"(,"keys":)",
+                tile.keys, R"(,"warps":)", tile.warps, R"(,"stages":)", tile.stages,
+                R"(,"scored":)", tile.scored, R"(,"options":)", tile.options, R"(,"registers":)",
+                variant.registers, "}");
+}
+
+std::string jsonOf(const Plan& plan) {
+  return concat(R"({"variant":)", jsonOf(*plan.variant), R"(,"blocks":)", plan.blocks,
+                R"(,"threads":)", plan.threads, R"(,"shared_bytes":)", plan.sharedBytes,
+                R"(,"microseconds":)", plan.microseconds, "}");
+}
+
+template <typename Item>
+std::string jsonOf(const std::vector<Item>& items) {
+  std::string text;
+  for (const Item& item : items) text += (text.empty() ? "" : ",") + jsonOf(item);
+  return "[" + text + "]";
+}
+
+AttentionNode nodeOf(const nv::PluginFieldCollection* fields) {
+  FieldReader reader(fields, nv::TensorRTPhase::kBUILD);
+  AttentionNode node(reader);
+  reader.finish();
+  return node;
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+extern "C" int32_t trtFmhaVariants(const char** answer) {
+  return ask(answer, [] { return jsonOf(variants()); });
+}
+
+// Whether an FmhaAttention node with these attributes and this type of Q can be built.
+extern "C" int32_t trtFmhaCheck(const char** answer, const nv::PluginFieldCollection* fields,
+                                nv::DataType type) {
+  return ask(answer, [&] {
+    const AttentionNode node = nodeOf(fields);
+    node.checkTypes(node.inputTypes(type));
+    return "null";
+  });
+}
+
+// The plans for such a node with one shape per input, on a typical GPU of `sm`, or with 0 on the
+// GPU of the current context.
+extern "C" int32_t trtFmhaPlans(const char** answer, const nv::PluginFieldCollection* fields,
+                                nv::DataType type, const nv::Dims* dims, int32_t sm) {
+  return ask(answer, [&] {
+    const AttentionNode node = nodeOf(fields);
+    const Types types = node.inputTypes(type);
+    node.checkTypes(types);
+    std::vector<Shape> shapes;
+    for (int index = 0; index < node.inputCount(); ++index) {
+      checkSize(shapes.emplace_back(shapeOf(dims[index])));
+    }
+    for (const Shape& shape : node.outputShapes(shapes)) checkSize(shape);
+    const Device device = sm == 0 ? currentDevice() : typicalDevice(sm);
+    return jsonOf(candidatePlans(node.launchOf(types, shapes).problem, device,
+                                 Preference::fromEnvironment()));
+  });
+}
+
+#pragma GCC visibility pop
+
+}  // namespace fmha::trt

@@ -1,0 +1,113 @@
+"""How attention() reads, copies and allocates the arrays of the caller's framework."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.runtime import _dlpack, cuda
+from trt_fmha_plugin.runtime._dlpack import View
+
+
+class Framework:
+    """Any producer of DLPack arrays. Nothing is known of its allocator, so each call waits."""
+
+    def __init__(self, q: Any, stream: int | None) -> None:
+        self.device = self._device_of("q", q)
+        self._namespace = sys.modules.get(type(q).__module__.partition(".")[0])
+        if hasattr(q, "__array_namespace__"):
+            self._namespace = q.__array_namespace__()
+        if stream is None:
+            cupy = sys.modules.get("cupy")
+            from_cupy = cupy is not None and isinstance(q, cupy.ndarray)
+            stream = cupy.cuda.get_current_stream(self.device).ptr if cupy and from_cupy else 0
+        self.stream = int(stream)
+
+    def view(self, name: str, array: Any) -> View:
+        """Makes the stream wait for whatever still writes the array."""
+        if (device := self._device_of(name, array)) != self.device:
+            raise InputError(f"{name} is on GPU {device}, but q is on GPU {self.device}: move it")
+        return _dlpack.read_capsule(array.__dlpack__(stream=self.stream or _dlpack.LEGACY_STREAM))
+
+    def copy(self, name: str, view: View, dtype: str, *, as_mask: bool = False) -> View:
+        """A contiguous, aligned copy in this type."""
+        raise InputError(
+            f"{name} is {view.dtype} with the shape {list(view.shape)} and the strides "
+            f"{list(view.strides)}, which cannot be read in place: give a contiguous {dtype} copy"
+        )
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> View:
+        """A new contiguous array."""
+        array = cuda.DeviceArray(shape, dtype)
+        strides = _dlpack.dense_strides(shape)
+        return View(array.pointer, dtype, array.dtype.itemsize, shape, strides, array)
+
+    def finish(self, outputs: list[View]) -> list[Any]:
+        """The results as the caller's kind of array, once the launches are made."""
+        cuda.call("cuStreamSynchronize", self.stream)
+        adopt = getattr(self._namespace, "from_dlpack", lambda array: array)
+        return [adopt(view.owner) for view in outputs]
+
+    @staticmethod
+    def _device_of(name: str, array: Any) -> int:
+        if not hasattr(array, "__dlpack_device__"):
+            raise InputError(f"{name} is a {type(array).__name__}: give a GPU array with DLPack")
+        kind, device = array.__dlpack_device__()
+        if kind not in (_dlpack.CUDA, _dlpack.CUDA_MANAGED):
+            raise InputError(f"{name} is not in an NVIDIA GPU's memory: move it there")
+        return int(device)
+
+
+class Torch(Framework):
+    """PyTorch. Its allocator follows its current stream, so nothing waits."""
+
+    def __init__(self, q: Any, stream: int | None) -> None:
+        self._torch = sys.modules["torch"]
+        if not q.is_cuda:
+            raise InputError(f"q is on the device '{q.device}': move it to an NVIDIA GPU")
+        self._torch_device = q.device
+        self.device = q.device.index
+        self.stream = self._torch.cuda.current_stream(self.device).cuda_stream
+        if stream is not None and stream != self.stream:
+            raise InputError(
+                "torch tensors run on torch's current stream: leave out 'stream', and call inside "
+                "'with torch.cuda.stream(...)'"
+            )
+
+    def view(self, name: str, array: Any) -> View:
+        if not isinstance(array, self._torch.Tensor):
+            raise InputError(f"{name} is a {type(array).__name__}: give a torch tensor, like q")
+        if array.device != self._torch_device:
+            raise InputError(
+                f"{name} is on {array.device}, but q is on {self._torch_device}: move it"
+            )
+        dtype = str(array.dtype).removeprefix("torch.")
+        return View(
+            array.data_ptr(), dtype, array.element_size(), tuple(array.shape), array.stride(), array
+        )
+
+    def copy(self, name: str, view: View, dtype: str, *, as_mask: bool = False) -> View:
+        source = view.owner.detach().as_strided(view.shape, view.strides)
+        if as_mask:
+            source = source != 0
+        elif view.dtype == "int64":
+            source = source.clamp(-1, 2**31 - 1)
+        result = self.empty(view.shape, dtype)
+        result.owner.copy_(source)
+        return result
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> View:
+        torch = self._torch
+        return self.view(
+            "", torch.empty(shape, dtype=getattr(torch, dtype), device=self._torch_device)
+        )
+
+    def finish(self, outputs: list[View]) -> list[Any]:
+        return [view.owner for view in outputs]
+
+
+def framework_of(q: Any, stream: int | None) -> Framework:
+    """Imports no framework: one that made ``q`` is loaded already."""
+    torch = sys.modules.get("torch")
+    return (Torch if torch is not None and isinstance(q, torch.Tensor) else Framework)(q, stream)

@@ -1,0 +1,245 @@
+"""The attention kernels as one function on GPU arrays, run through the plugin and the host."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from trt_fmha_plugin import operators
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.operators import AttentionSpec
+from trt_fmha_plugin.runtime import cuda
+from trt_fmha_plugin.runtime._dlpack import View, dense_strides
+from trt_fmha_plugin.runtime._frameworks import Framework, framework_of
+from trt_fmha_plugin.runtime._views import find_source, same_elements
+from trt_fmha_plugin.runtime.host import Context, Layer, TensorDesc
+
+_QKV_TYPES = ("float16", "bfloat16", "int8")
+_REAL_INPUTS = ("bias", "alibi_slopes", "sinks")
+_BROADCAST_RANKS = {"key_mask": 2, "mask": 4, "bias": 4}
+_CHOICE_VARIABLES = ("TRT_FMHA_FAMILY", "TRT_FMHA_KERNEL", "TRT_FMHA_SM")
+
+# A CUDA graph keeps using the device memory of the contexts that it recorded.
+_captured_contexts: set[Context] = set()
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    alignment: str = "bottom_right",
+    window_left: int = -1,
+    window_right: int = -1,
+    chunk_size: int = 0,
+    softcap: float = 0.0,
+    kv_lengths: Any = None,
+    key_mask: Any = None,
+    mask: Any = None,
+    bias: Any = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    q_offsets: Any = None,
+    kv_offsets: Any = None,
+    prob_scale: float = 0.0,
+    out_scale: float = 1.0,
+    output_lse: bool = False,
+    stream: int | None = None,
+) -> Any:
+    """Fused attention, for inference: no gradient is recorded.
+
+    ``q``, ``k`` and ``v`` are FP16, BF16 or INT8 GPU arrays (DLPack) of shape [batch, length,
+    heads, size], or [tokens, heads, size] with ``q_offsets``. K and V may have fewer heads, and V
+    another size. Transposed views and the slices of a packed projection are read in place. Any
+    other view, or an optional input of another type, is copied if it is a torch tensor, and
+    refused otherwise.
+
+    ``scale`` defaults to 1 / sqrt(size), except for INT8. ``mask`` is an on/off mask that
+    broadcasts to [batch, heads, queries, keys], where zero hides a key. The other options are the
+    inputs and attributes of FmhaAttention in docs/operators.md. When the lengths differ, ``causal``
+    aligns the last query with the last key, unless ``alignment`` is "top_left".
+
+    Returns [batch, length, heads, V's size] in the caller's kind of array, and with ``output_lse``
+    also the log-sum-exp as [batch, heads, length].
+
+    With torch the call is asynchronous on the current stream, and can be captured into a CUDA
+    graph. Otherwise it runs on ``stream`` (a handle; by default CuPy's current stream or the
+    default stream) and waits for the result.
+    """
+    framework = framework_of(q, stream)
+    optional = {
+        "kv_lengths": kv_lengths,
+        "key_mask": key_mask,
+        "mask": mask,
+        "bias": bias,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "q_offsets": q_offsets,
+        "kv_offsets": kv_offsets,
+    }
+    with cuda.on_device(framework.device):
+        parts = [framework.view("q", q), framework.view("k", k), framework.view("v", v)]
+        _check_parts(parts, ragged=q_offsets is not None)
+        dtype = parts[0].dtype
+        *batch, _, heads, size = parts[0].shape
+        keys, kv_heads = parts[1].shape[-3:-1]
+        v_size = parts[2].shape[-1]
+        if scale is None and dtype == "int8":
+            raise InputError("INT8 needs 'scale': give the softmax scale x Q's step x K's step")
+
+        inputs, layouts = _place(framework, parts)
+        for name, array in optional.items():
+            if array is not None:
+                inputs[name] = _optional_input(framework, name, array, dtype, keys)
+        # Held until the launches are made, so that its memory is not handed out again.
+        unpacked_mask = inputs.pop("mask", None)
+        if unpacked_mask is not None:
+            inputs["mask_bits"], inputs["mask_tiles"] = _run(framework, None, [unpacked_mask])
+        spec = AttentionSpec(
+            inputs=tuple(inputs),
+            num_heads=heads,
+            num_kv_heads=kv_heads,
+            head_size=size,
+            v_head_size=v_size,
+            q_layout=layouts[0],
+            k_layout=layouts[1],
+            v_layout=layouts[2],
+            out_layout="bshd" if batch else "shd",
+            scale=max(size, 1) ** -0.5 if scale is None else float(scale),
+            causal=bool(causal),
+            alignment=alignment,
+            window_left=_integer("window_left", window_left),
+            window_right=_integer("window_right", window_right),
+            chunk_size=_integer("chunk_size", chunk_size),
+            softcap=float(softcap),
+            output_lse=bool(output_lse),
+            prob_scale=float(prob_scale),
+            out_scale=float(out_scale),
+        )
+        results = framework.finish(_run(framework, spec, list(inputs.values())))
+    return tuple(results) if output_lse else results[0]
+
+
+def _integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InputError(f"{name} is {value!r}: give an integer") from None
+
+
+def _check_parts(parts: list[View], *, ragged: bool) -> None:
+    q, k, v = parts
+    if q.dtype not in _QKV_TYPES or k.dtype != q.dtype or v.dtype != q.dtype:
+        raise InputError(
+            f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}: "
+            f"cast all three to one of {', '.join(_QKV_TYPES)}"
+        )
+    if not (
+        len(q.shape) == len(k.shape) == len(v.shape) == (3 if ragged else 4)
+        and q.shape[:-3] == k.shape[:-3]
+        and q.shape[-1] == k.shape[-1]
+        and k.shape[:-1] == v.shape[:-1]
+    ):
+        batch = "" if ragged else "B, "
+        raise InputError(
+            f"q, k and v have the shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)}: "
+            f"give [{batch}S, H, D], [{batch}T, Hk, D] and [{batch}T, Hk, Dv]"
+        )
+
+
+def _place(framework: Framework, parts: list[View]) -> tuple[dict[str, View], list[str]]:
+    """The node's inputs that hold Q, K and V, and the three layout attributes."""
+    sources = [find_source([part]) for part in parts]
+    names = ["q", "k", "v"]
+    for first, name in enumerate(("qkv", "kv")):
+        if None in sources[first:] and (packed := find_source(parts[first:])):
+            names[first:], sources[first:] = [name], [packed]
+            break
+    inputs, layouts = {}, ["bshd"] * 3
+    for index, (name, source) in enumerate(zip(names, sources, strict=True)):
+        part = parts[index]
+        if source is None:
+            inputs[name] = framework.copy(name, part, part.dtype)
+            layouts[index] = "bshd"[-len(part.shape) :]
+        else:
+            inputs[name] = View(source.pointer, part.dtype, part.itemsize, source.shape, (), parts)
+            layouts[index] = source.layout
+    return inputs, layouts
+
+
+def _optional_input(framework: Framework, name: str, array: Any, q_type: str, keys: int) -> View:
+    """The array as the node takes it: contiguous, of its type, and 1 wide where it broadcasts."""
+    view = framework.view(name, array)
+    real = name in _REAL_INPUTS
+    if real != ("float" in view.dtype):
+        remedy = "floating-point values" if real else "integers or booleans"
+        raise InputError(
+            f"{name} is {view.dtype}: give {remedy} ('mask' is on/off, and 'bias' is additive)"
+        )
+    dtype = "float32" if real else "int32"
+    if name == "bias" and view.dtype == q_type:
+        dtype = q_type
+    if name in _BROADCAST_RANKS:
+        view = _broadcast(view, _BROADCAST_RANKS[name], None if name == "bias" else keys)
+    if view.dtype == dtype and same_elements(view.shape, view.strides, dense_strides(view.shape)):
+        return view
+    return framework.copy(name, view, dtype, as_mask=name.endswith("mask"))
+
+
+def _broadcast(view: View, rank: int, keys: int | None) -> View:
+    """Adds leading axes, and shrinks the expanded ones to 1. A mask's last axis has all keys."""
+    missing = rank - len(view.shape)
+    shape, strides = [1] * missing + list(view.shape), [0] * missing + list(view.strides)
+    if keys is not None and shape[-1] not in (1, keys):
+        raise InputError(f"a mask has the shape {list(view.shape)}: its last axis must be {keys}")
+    shape = [
+        min(size, 1) if stride == 0 else size for size, stride in zip(shape, strides, strict=True)
+    ]
+    if keys is not None and shape[-1] == 1:
+        shape[-1], strides[-1] = keys, 0
+    return dataclasses.replace(view, shape=tuple(shape), strides=tuple(strides))
+
+
+def _run(framework: Framework, spec: AttentionSpec | None, inputs: Sequence[View]) -> list[View]:
+    """Launches FmhaAttention, or FmhaPackMask without a spec, into new arrays."""
+    shapes = tuple(view.shape for view in inputs)
+    context = _context(
+        spec,
+        tuple((view.dtype, len(view.shape)) for view in inputs),
+        framework.device,
+        framework.stream,
+        threading.get_ident(),
+        *map(os.environ.get, _CHOICE_VARIABLES),
+    )
+    context.set_shapes(shapes)
+    outputs = [framework.empty(desc.shape, desc.dtype) for desc in _outputs(context.layer, shapes)]
+    if cuda.is_capturing(framework.stream):
+        _captured_contexts.add(context)
+    context.enqueue(
+        shapes,
+        [view.pointer for view in inputs],
+        [view.pointer for view in outputs],
+        framework.stream,
+    )
+    return outputs
+
+
+@functools.lru_cache(maxsize=256)
+def _context(
+    spec: AttentionSpec | None, inputs: tuple[tuple[str, int], ...], *_user: Any
+) -> Context:
+    """A context serves any shapes, but only one device, stream, thread and choice of kernel."""
+    descs = [TensorDesc(dtype, (-1,) * rank) for dtype, rank in inputs]
+    if spec is None:
+        return Layer(operators.PACK_MASK, operators.common_attributes(), descs).create_context()
+    return Layer(operators.ATTENTION, spec.to_attributes(), descs).create_context()
+
+
+_outputs = functools.lru_cache(maxsize=256)(Layer.output_descs)
