@@ -27,20 +27,17 @@ struct Softmax {
 
   // Turns the scores of the `live` words into weights, and gives the factors for the output so far.
   // One score in `kPolynomialEvery` avoids the special-function unit; none may be hidden then.
-  template <int kPolynomialEvery = 0, int kCount>
+  // With `kIntegerMax` every word must be live.
+  template <int kPolynomialEvery = 0, bool kIntegerMax = false, int kCount>
   __device__ __forceinline__ void update(float (&scores)[kCount], float scaleLog2, uint32_t live,
                                          float (&rescale)[2]) {
-    float highest[4] = {-ptx::kInfinity, -ptx::kInfinity, -ptx::kInfinity, -ptx::kInfinity};
-    forLiveScores<kCount>(live, [&](int i) {
-      highest[i % 4] = i < 4 ? scores[i] : fmaxf(highest[i % 4], scores[i]);
-    });
+    float tops[2];
+    if (!kIntegerMax || !findMaximaAsIntegers(scores, tops)) findMaxima(scores, live, tops);
     float base[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float top = fmaxf(highest[2 * half], highest[2 * half + 1]);
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
-      top = fmaxf(maximum[half], kScored ? top : __fmul_rn(top, scaleLog2));
+      const float top =
+          fmaxf(maximum[half], kScored ? tops[half] : __fmul_rn(tops[half], scaleLog2));
       base[half] = top == -ptx::kInfinity ? 0.f : top;
       rescale[half] = ptx::exp2((maximum[half] - base[half]) * kToLog2);
       maximum[half] = top;
@@ -82,6 +79,42 @@ struct Softmax {
   }
 
  private:
+  template <int kCount>
+  static __device__ __forceinline__ void findMaxima(const float (&scores)[kCount], uint32_t live,
+                                                    float (&tops)[2]) {
+    float highest[4] = {-ptx::kInfinity, -ptx::kInfinity, -ptx::kInfinity, -ptx::kInfinity};
+    forLiveScores<kCount>(live, [&](int i) {
+      highest[i % 4] = i < 4 ? scores[i] : fmaxf(highest[i % 4], scores[i]);
+    });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float top = fmaxf(highest[2 * half], highest[2 * half + 1]);
+      top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
+      tops[half] = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
+    }
+  }
+
+  // Hopper takes the largest of three integers in one instruction, but of two floats only. As
+  // integers, floats keep their order unless both are negative. So the result serves if the row's
+  // maximum, new or old, is not negative. Returns whether that holds in the whole warp.
+  template <int kCount>
+  __device__ __forceinline__ bool findMaximaAsIntegers(const float (&scores)[kCount],
+                                                       float (&tops)[2]) const {
+    const auto bits = [&](int i) { return __float_as_int(scores[i]); };
+    bool serves = true;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int top = max(bits(2 * half), bits(2 * half + 1));
+#pragma unroll
+      for (int i = 4 + 2 * half; i < kCount; i += 4) top = max(max(top, bits(i)), bits(i + 1));
+      top = max(top, __shfl_xor_sync(~0u, top, 1));
+      top = max(top, __shfl_xor_sync(~0u, top, 2));
+      tops[half] = __int_as_float(top);
+      serves &= top >= 0 || maximum[half] >= 0;
+    }
+    return __all_sync(~0u, serves);
+  }
+
   template <int kCount, typename Visit>
   static __device__ __forceinline__ void forLiveScores(uint32_t live, Visit visit) {
 #pragma unroll

@@ -1,0 +1,142 @@
+// Plans and arguments for the gen context kernel.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <new>
+
+#include "dispatch/driver.h"
+#include "dispatch/family.h"
+#include "dispatch/gen_cost.h"
+#include "kernels/gen/config.h"
+
+namespace fmha::gen {
+namespace {
+
+int64_t rowTilesOf(const Tile& tile, const Problem& problem) {
+  const AttentionShape& shape = problem.shape;
+  return problem.offsets ? int64_t{shape.qLen} / tile.rows + shape.batch
+                         : ceilDiv(shape.qLen, tile.rows);
+}
+
+int64_t pairsOf(const Problem& problem) {
+  const AttentionShape& shape = problem.shape;
+  return int64_t{problem.offsets ? std::min(shape.batch, 1) : shape.batch} * shape.heads;
+}
+
+// Tiles of equal length go pair by pair. Causal ones go longest first, over as many pairs as keep
+// their keys in L2, of which a block can use about half.
+int pairsPerSection(const Problem& problem, const Device& device) {
+  const AttentionShape& shape = problem.shape;
+  if (shape.windowRight < 0 || problem.offsets) return 1;
+  const int64_t group = shape.heads / shape.kvHeads;
+  const int64_t kvPairs = pairsOf(problem) / group;
+  const int64_t bytes = int64_t{shape.kvLen + 1} * (shape.headSize + shape.vHeadSize) * 2;
+  const int64_t sections = ceilDiv(kvPairs, std::max<int64_t>(device.l2Bytes * 2 / 5 / bytes, 1));
+  return static_cast<int>(ceilDiv(kvPairs, sections) * group);
+}
+
+Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& device,
+                    uint32_t* counter) {
+  const AttentionShape& shape = problem.shape;
+  const int pairs = static_cast<int>(pairsOf(problem));
+  const int perSection = pairsPerSection(problem, device);
+  Schedule schedule{};
+  schedule.rowTiles = static_cast<int>(rowTilesOf(plan.variant->tile, problem));
+  schedule.tiles = pairs * schedule.rowTiles;
+  if (schedule.tiles == 0) return schedule;
+  schedule.lastSection = (pairs - 1) / perSection;
+  schedule.sectionTiles = Divisor::of(perSection * schedule.rowTiles);
+  schedule.sectionPairs = Divisor::of(perSection);
+  schedule.lastSectionPairs = Divisor::of(pairs - schedule.lastSection * perSection);
+  schedule.heads = Divisor::of(shape.heads);
+  schedule.group = Divisor::of(shape.heads / shape.kvHeads);
+  if (hasUnevenTiles(problem) && schedule.tiles > static_cast<int>(plan.blocks)) {
+    schedule.counter = counter;
+  }
+  return schedule;
+}
+
+struct Operand {
+  const void* data;
+  Strides strides;
+  int batch, heads, tokens, size;
+  int tileRows, tileSize;
+  bool ragged;
+};
+
+// See Params for the axes.
+void encode(TensorMap& map, const Operand& operand) {
+  constexpr int kBytes = 2;
+  const int panel = panelColumns(operand.tileSize);
+  const auto count = [](int value) { return static_cast<cuuint64_t>(std::max(value, 1)); };
+  const cuuint64_t sizes[] = {count(operand.size), count(operand.tokens),
+                              count(operand.ragged ? operand.tokens + 1 : 1), count(operand.heads),
+                              count(operand.batch)};
+  const auto stride = [](int64_t elements, int size) {
+    return static_cast<cuuint64_t>(size > 1 ? elements * kBytes : 16);
+  };
+  const cuuint64_t tokenStride = stride(operand.strides.token, operand.tokens);
+  const cuuint64_t strides[] = {tokenStride, tokenStride,
+                                stride(operand.strides.head, operand.heads),
+                                stride(operand.strides.batch, operand.batch)};
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(panel),
+                            static_cast<cuuint32_t>(operand.tileRows), 1, 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  const uintptr_t start =
+      reinterpret_cast<uintptr_t>(operand.data) - (operand.ragged ? operand.tokens * tokenStride : 0);
+  check(driver().cuTensorMapEncodeTiled(
+            reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
+            reinterpret_cast<void*>(start), sizes, strides, box, steps,
+            CU_TENSOR_MAP_INTERLEAVE_NONE,
+            panel == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describe Q, K or V to the GPU (addresses and strides must be multiples of 16 bytes)");
+}
+
+bool isBiasAligned(const AttentionShape& shape, const void* bias) {
+  return shape.biasType != DType::kF32 && shape.biasKeyStride == 1 &&
+         reinterpret_cast<uintptr_t>(bias) % 16 == 0 &&
+         (shape.bias.batch | shape.bias.head | shape.bias.token) % 8 == 0;
+}
+
+}  // namespace
+
+std::optional<Plan> plan(const Variant& variant, const Problem& problem, const Device& device) {
+  const Tile& tile = variant.tile;
+  const double tiles = static_cast<double>(pairsOf(problem)) * rowTilesOf(tile, problem);
+  if (tiles > std::numeric_limits<int32_t>::max() / 2) return std::nullopt;
+  return Plan{&variant, static_cast<unsigned>(std::clamp<double>(tiles, 1, device.multiprocessors)),
+              static_cast<unsigned>(threadsOf(tile)),
+              static_cast<unsigned>(sharedLayout(tile).total),
+              estimateMicroseconds(tile, problem, device)};
+}
+
+void bind(const Plan& plan, const Problem& problem, const Device& device,
+          const AttentionBuffers& buffers, uint32_t* counter, KernelArgument& argument) {
+  static_assert(sizeof(Params) <= sizeof argument.bytes);
+  const Tile& tile = plan.variant->tile;
+  const AttentionShape& shape = problem.shape;
+  Params& params = *new (argument.bytes) Params{};
+  params.shape = shape;
+  params.buffers = buffers;
+  params.schedule = scheduleOf(plan, problem, device, counter);
+  params.biasAligned = problem.bias && isBiasAligned(shape, buffers.bias);
+  params.scaleLog2 = static_cast<float>(shape.scale / std::log(2.0));
+
+  // With no keys, K and V may be null. Their maps then stand on Q, and only zero fill is loaded.
+  const bool hasKeys = shape.kvLen > 0;
+  const bool ragged = hasKeys && (problem.kvLengths || problem.offsets);
+  const int batch = problem.offsets ? 1 : shape.batch;
+  params.ragged = ragged;
+  encode(params.q, {buffers.q, shape.q, batch, shape.heads, shape.qLen, shape.headSize, tile.rows,
+                    tile.headSize, false});
+  const auto encodeKeyRows = [&](TensorMap& map, const void* data, const Strides& strides, int size,
+                                 int tileSize) {
+    encode(map, {hasKeys ? data : buffers.q, hasKeys ? strides : shape.q, batch, shape.kvHeads,
+                 shape.kvLen, size, tile.keys, tileSize, ragged});
+  };
+  encodeKeyRows(params.k, buffers.k, shape.k, shape.headSize, tile.headSize);
+  encodeKeyRows(params.v, buffers.v, shape.v, shape.vHeadSize, tile.vHeadSize);
+}
+
+}  // namespace fmha::gen

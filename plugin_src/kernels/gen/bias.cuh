@@ -1,0 +1,123 @@
+// The additive bias. Each maths warp copies its own 16 rows to its scratch while Q x K runs. A row
+// may start at any element, which rules out TMA: the copy takes the 16-byte chunks that cover it.
+#pragma once
+
+#include "kernels/common/mask.cuh"
+#include "kernels/gen/pipeline.cuh"
+#include "kernels/ptx/async_copy.cuh"
+#include "kernels/ptx/tma.cuh"
+
+namespace fmha::gen {
+
+class Bias {
+ public:
+  // `scratch` is an offset in shared memory.
+  __device__ __forceinline__ Bias(const Params& params, StepState state, int warp, int scratch,
+                                  int lane)
+      : params_(params),
+        queries_(state.queries()),
+        firstKey_(state.step().firstKey),
+        firstRow_(queries_.firstRow + warp * kWarpRows),
+        scratch_(scratch),
+        lane_(lane) {}
+
+  __device__ __forceinline__ void startCopy() const {
+    __syncwarp();
+    if (params_.shape.biasKeyStride == 0) return;
+    isWide() ? copyRows<4>() : copyRows<2>();
+    ptx::commitCopies();
+  }
+
+  // scores = scores * factor + bias
+  __device__ __forceinline__ void add(float (&scores)[kKeys / 2], float factor) const {
+    ptx::waitCopies<0>();
+    __syncwarp();
+    if (params_.biasAligned) return addMatrices(scores, factor);
+    isWide() ? addElements<float>(scores, factor) : addElements<uint16_t>(scores, factor);
+  }
+
+ private:
+  __device__ __forceinline__ bool isWide() const { return params_.shape.biasType == DType::kF32; }
+  __device__ __forceinline__ bool hasRows() const { return params_.shape.bias.token != 0; }
+
+  // Of the step's first key. Rows past the end repeat the last one.
+  template <int kBytes>
+  __device__ __forceinline__ uintptr_t addressOf(int row) const {
+    const AttentionShape& shape = params_.shape;
+    const int64_t element = queries_.batch * shape.bias.batch + queries_.head * shape.bias.head +
+                            min(firstRow_ + row, queries_.qLen - 1) * shape.bias.token +
+                            firstKey_ * shape.biasKeyStride;
+    return reinterpret_cast<uintptr_t>(params_.buffers.bias) + element * kBytes;
+  }
+
+  template <int kBytes>
+  __device__ __forceinline__ void copyRows() const {
+    constexpr int kPitch = biasPitch(kKeys, kBytes);
+    const int bytes = min(queries_.kvLen - firstKey_, kKeys) * kBytes;
+    if (bytes <= 0) return;
+#pragma unroll
+    for (int rows = 0; rows < kWarpRows; rows += 4) {
+      if (rows > 0 && !hasRows()) break;
+      const int row = rows + lane_ / 8;
+      const int column = lane_ % 8 * 16;
+      const uintptr_t address = addressOf<kBytes>(row);
+      const auto* source = reinterpret_cast<const char*>(address & ~uintptr_t{15}) + column;
+      const int left = bytes + static_cast<int>(address & 15) - column;
+#pragma unroll
+      for (int offset = 0; offset < kPitch; offset += 128) {
+        if (left > offset) {
+          ptx::copyPrefix(sharedAt(scratch_ + row * kPitch + column + offset), source + offset,
+                          min(left - offset, 16));
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void addMatrices(float (&scores)[kKeys / 2], float factor) const {
+    const int row = hasRows() ? lane_ % 16 : 0;
+    const uint32_t address = sharedAt(scratch_ + row * biasPitch(kKeys, 2) + lane_ / 16 * 16);
+#pragma unroll
+    for (int first = 0; first < kKeys / 2; first += 8) {
+      uint32_t pairs[4];
+      ptx::loadMatrices(pairs, address + first * 4);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        scores[first + i] = fmaf(scores[first + i], factor, ptx::unpack<kType>(pairs[i / 2], i % 2));
+      }
+    }
+  }
+
+  static __device__ __forceinline__ float widen(float value) { return value; }
+  static __device__ __forceinline__ float widen(uint16_t value) {
+    return ptx::unpack<kType>(value, 0);
+  }
+
+  template <typename Element>
+  __device__ __forceinline__ void addElements(float (&scores)[kKeys / 2], float factor) const {
+    constexpr int kBytes = sizeof(Element);
+    const int rows[2] = {hasRows() ? lane_ / 4 : 0, hasRows() ? lane_ / 4 + 8 : 0};
+    const uintptr_t addresses[2] = {addressOf<kBytes>(rows[0]), addressOf<kBytes>(rows[1])};
+    if (params_.shape.biasKeyStride == 0) {
+      const float values[2] = {widen(__ldg(reinterpret_cast<const Element*>(addresses[0]))),
+                               widen(__ldg(reinterpret_cast<const Element*>(addresses[1])))};
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) scores[i] = fmaf(scores[i], factor, values[halfOf(i)]);
+      return;
+    }
+    const auto copyOf = [&](int half) {
+      const int offset = rows[half] * biasPitch(kKeys, kBytes) + (addresses[half] & 15);
+      return reinterpret_cast<const Element*>(sharedMemory + scratch_ + offset) + lane_ % 4 * 2;
+    };
+    const Element* copies[2] = {copyOf(0), copyOf(1)};
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      scores[i] = fmaf(scores[i], factor, widen(copies[halfOf(i)][columnOf(i)]));
+    }
+  }
+
+  const Params& params_;
+  const QueryTile queries_;
+  const int firstKey_, firstRow_, scratch_, lane_;
+};
+
+}  // namespace fmha::gen

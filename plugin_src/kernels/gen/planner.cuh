@@ -1,0 +1,163 @@
+// The warp that decides what its block does. It draws query tiles, finds the key tiles that each
+// can see, publishes them as steps, and loads Q and K. No other warp knows of the schedule.
+#pragma once
+
+#include "kernels/common/sequence.cuh"
+#include "kernels/gen/loader.cuh"
+
+namespace fmha::gen {
+
+// With offsets the tensors have no batch axis, so `batch` is 0.
+__device__ __forceinline__ QueryTile locateTile(const Params& params, int tile) {
+  const Schedule& schedule = params.schedule;
+  const int section = schedule.sectionTiles.divide(tile);
+  const int within = tile - section * schedule.sectionTiles.value;
+  const Divisor pairs =
+      section == schedule.lastSection ? schedule.lastSectionPairs : schedule.sectionPairs;
+  const int fromLast = pairs.divide(within);
+  const int pair = section * schedule.sectionPairs.value + within - fromLast * pairs.value;
+  const int rowTile = schedule.rowTiles - 1 - fromLast;
+  const int batch = schedule.heads.divide(pair);
+  const int head = pair - batch * schedule.heads.value;
+  Slot slot{batch, rowTile * kRows};
+  if (params.buffers.qOffsets != nullptr) {
+    slot = locateSlot(params.shape, params.buffers.qOffsets, kRows, rowTile);
+  }
+  const Sequence sequence = sequenceOf(params.shape, params.buffers, slot.batch);
+  return {batch,           head,             slot.firstRow,  sequence.qLen,
+          sequence.qStart, sequence.kvStart, sequence.kvLen, schedule.group.divide(head)};
+}
+
+// A key tile with something to see, unless `firstKey` has reached the end.
+struct KeyTile {
+  int firstKey;
+  uint32_t flags;
+  uint32_t keyWord;  // lane n holds word n of the key mask
+};
+
+// Each of these two says whether its mask leaves any of the tile's keys below `end`.
+__device__ __forceinline__ bool readKeyMask(const Params& params, const QueryTile& queries, int end, KeyTile& tile) {
+  const int lane = ptx::laneNow();
+  const int32_t* mask =
+      params.buffers.keyMask + queries.batch * params.shape.keyMaskBatchStride + tile.firstKey + lane;
+  const int count = min(end - tile.firstKey, kKeys);
+  int32_t values[kStepWords];
+#pragma unroll
+  for (int word = 0; word < kStepWords; ++word) {
+    values[word] = word * 32 + lane < count ? __ldg(mask + word * 32) : 0;
+  }
+  int visible = 0;
+#pragma unroll
+  for (int word = 0; word < kStepWords; ++word) {
+    const uint32_t bits = __ballot_sync(~0u, values[word] != 0);
+    visible += __popc(bits);
+    if (lane == word) tile.keyWord = bits;
+  }
+  if (visible < kKeys) tile.flags |= StepState::kMasked;
+  return visible > 0;
+}
+
+__device__ __forceinline__ bool readMaskTiles(const Params& params, const QueryTile& queries, int end, KeyTile& tile) {
+  static_assert(kRows <= 4 * kMaskTile && kRows % kMaskTile == 0);
+  const int lane = ptx::laneNow();
+  const Strides& strides = params.shape.maskTiles;
+  const int row = queries.firstRow / kMaskTile + lane / 8;
+  const int column = tile.firstKey / kMaskTile + lane % 8;
+  const bool covered = lane / 8 < kRows / kMaskTile && row * kMaskTile < queries.qLen &&
+                       column * kMaskTile < min(tile.firstKey + kKeys, end);
+  int state = kTileHidden;
+  if (covered) {
+    state = __ldg(params.buffers.maskTiles + queries.batch * strides.batch + queries.head * strides.head +
+                  row * strides.token + column);
+  }
+  if (__any_sync(~0u, covered && state != kTileVisible)) {
+    tile.flags |= StepState::kMasked | StepState::kPacked;
+  }
+  return __any_sync(~0u, state != kTileHidden);
+}
+
+__device__ __forceinline__ KeyTile findKeyTile(const Params& params, const QueryTile& queries, int firstKey,
+                                               int end) {
+  for (;; firstKey += kKeys) {
+    KeyTile tile{firstKey, 0, ~0u};
+    if (firstKey >= end) return tile;
+    if (params.buffers.keyMask != nullptr && !readKeyMask(params, queries, end, tile)) continue;
+    if (params.buffers.maskTiles == nullptr || readMaskTiles(params, queries, end, tile)) {
+      return tile;
+    }
+  }
+}
+
+// There is one draw per tile, so the last one wraps the counter back to zero.
+__device__ __forceinline__ int drawTile(const Schedule& schedule, int tile) {
+  if (schedule.counter == nullptr) return tile + gridDim.x;
+  const uint32_t drawn = ptx::laneNow() == 0 ? atomicInc(schedule.counter, schedule.tiles - 1) : 0;
+  return gridDim.x + ptx::uniform(drawn);
+}
+
+__device__ __forceinline__ void publish(const Params& params, StepState state, const KeyTile& tile) {
+  const bool first = state.is(StepState::kFirst);
+  const uint32_t full = kFull(state.stage());
+  ptx::wait(kEmpty(state.stage()), state.parity() ^ 1);
+  if (const int lane = ptx::laneNow(); lane < kStepWords) state.step().keyBits[lane] = tile.keyWord;
+  __syncwarp();
+  if (ptx::electOne()) {
+    state.step().state = state.bits;
+    state.step().firstKey = tile.firstKey;
+    ptx::arrive(planned(state.record()));
+    ptx::arriveExpecting(full, first ? kKBytes + kQBytes : kKBytes);
+    loadKeyRows<kTile.headSize>(params, params.k, state, tile.firstKey,
+                                sharedAt(kLayout.k + state.stage() * kKBytes), full);
+    if (first) {
+      ptx::wait(qEmpty(state.qStage()), state.qParity() ^ 1);
+      loadQueries(params, state);
+    }
+  }
+  __syncwarp();
+}
+
+// Publishes the steps of the query tile at `place`. Returns the place after them.
+__device__ __forceinline__ StepState planSteps(const Params& params, StepState place) {
+  const QueryTile& queries = place.queries();
+  const int diagonal = diagonalOf(params.shape, {0, queries.qLen, 0, queries.kvLen});
+  const int lastRow = min(queries.firstRow + kRows, queries.qLen) - 1;
+  const KeyRange top = visibleKeys(params.shape, queries.firstRow + diagonal, queries.kvLen);
+  const KeyRange bottom = visibleKeys(params.shape, lastRow + diagonal, queries.kvLen);
+  // A tile is published once the next one is known, and with it whether this one is the last.
+  // Rows that see nothing still need their zeros: they get one step, of keys past the end.
+  KeyTile tile{(queries.kvLen + 8) & ~7, 0, 0};
+  place.bits |= StepState::kFirst;
+  // Key tiles start on multiples of 8, which keeps an aligned bias aligned.
+  for (int from = top.begin & ~7;; from = tile.firstKey + kKeys) {
+    const KeyTile next = findKeyTile(params, queries, from, bottom.end);
+    const bool last = next.firstKey >= bottom.end;
+    if (last || tile.firstKey < bottom.end) {
+      const bool cut = tile.firstKey < bottom.begin || tile.firstKey + kKeys > top.end;
+      place.bits |= tile.flags | (cut ? StepState::kMasked : 0) | (last ? StepState::kLast : 0);
+      publish(params, place, tile);
+      place = place.next();
+    }
+    if (last) return place;
+    tile = next;
+  }
+}
+
+__device__ __forceinline__ void runPlanner(const Params& params) {
+  const Schedule& schedule = params.schedule;
+  StepState place = StepState::beforeFirst().next();
+  for (int tile = blockIdx.x; tile < schedule.tiles; tile = drawTile(schedule, tile)) {
+    const QueryTile queries = locateTile(params, tile);
+    if (queries.firstRow < 0 || queries.firstRow >= queries.qLen) continue;
+    if (ptx::laneNow() == 0) place.queries() = queries;
+    __syncwarp();
+    place = planSteps(params, place);
+  }
+  ptx::wait(kEmpty(place.stage()), place.parity() ^ 1);
+  if (ptx::electOne()) {
+    place.step().state = place.bits | StepState::kNothing;
+    ptx::arrive(planned(place.record()));
+    ptx::arrive(kFull(place.stage()));
+  }
+}
+
+}  // namespace fmha::gen
