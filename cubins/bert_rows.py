@@ -1,0 +1,94 @@
+"""The variants of the bert family (mma.sync). kernels/bert/config.h explains the options."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from variant import Variant
+
+TALL_WARPS = 1
+HELD_QUERIES = 2
+HALF_STEPS = 4
+FIXED_STEP = 8
+PADDING_ONLY = 16
+_RESIDENT_UNIT = 32
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A variant without its type and SMs."""
+
+    head_size: int
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    resident: int  # blocks for which a multiprocessor must have registers
+    options: int = 0
+    scored: bool = False
+
+    def variant(self, dtype: str, sms: tuple[int, ...], ptx_sms: tuple[int, ...] = ()) -> Variant:
+        """The row of the table."""
+        fixed_step = FIXED_STEP if dtype == "int8" and self.scored else 0
+        return Variant(
+            family="bert",
+            source="bert/kernel.cu",
+            sms=sms,
+            ptx_sms=ptx_sms,
+            dtype=dtype,
+            head_size=self.head_size,
+            v_head_size=self.head_size,
+            rows=self.rows,
+            keys=self.keys,
+            warps=self.warps,
+            stages=self.stages,
+            scored=self.scored,
+            options=self.options | fixed_step | self.resident * _RESIDENT_UNIT,
+        )
+
+
+# Head size, rows, keys, warps, stages, resident blocks, options.
+
+# These serve every problem in the 99 KB of shared memory that the smallest GPU since Ampere has.
+_GENERAL = (
+    Shape(64, 64, 64, 4, 2, 2, scored=True),
+    Shape(128, 64, 64, 4, 1, 2, scored=True),
+    Shape(256, 64, 32, 4, 1, 2, scored=True),
+)
+
+# Turing has 64 KB and no asynchronous copies.
+_TURING = (
+    Shape(64, 64, 64, 4, 1, 2, scored=True),
+    Shape(128, 64, 32, 4, 1, 2, scored=True),
+    Shape(256, 48, 32, 3, 1, 1, scored=True),
+    Shape(64, 128, 64, 4, 1, 2, TALL_WARPS | PADDING_ONLY),
+)
+
+_ENCODER = PADDING_ONLY | HALF_STEPS
+
+_TUNED_16_BIT = (
+    Shape(32, 128, 64, 4, 2, 3, _ENCODER | TALL_WARPS | HELD_QUERIES),
+    Shape(48, 128, 64, 4, 2, 3, _ENCODER | TALL_WARPS),
+    Shape(64, 16, 128, 4, 2, 2, PADDING_ONLY),
+    Shape(64, 64, 64, 4, 2, 4, _ENCODER | HELD_QUERIES),
+    Shape(64, 128, 64, 4, 2, 2, _ENCODER | TALL_WARPS | HELD_QUERIES),
+    Shape(64, 128, 64, 4, 2, 2, TALL_WARPS | HELD_QUERIES),
+    Shape(80, 128, 64, 4, 2, 2, _ENCODER | TALL_WARPS),
+    Shape(128, 128, 32, 4, 2, 2, TALL_WARPS),
+    Shape(256, 128, 64, 8, 1, 1),
+)
+
+_TUNED_INT8 = (
+    Shape(64, 64, 128, 4, 2, 3, _ENCODER | HELD_QUERIES),
+    Shape(64, 64, 64, 4, 2, 3, HELD_QUERIES),
+)
+
+
+def rows() -> list[Variant]:
+    """Every variant of the family. SM 86, 87 and 89 run the code of SM 80."""
+    table = [shape.variant(dtype, (75,), (75,)) for dtype in ("f16", "int8") for shape in _TURING]
+    for dtype in ("f16", "bf16", "int8"):
+        table += [shape.variant(dtype, (80, 90, 100, 120), (80,)) for shape in _GENERAL]
+        tuned = _TUNED_INT8 if dtype == "int8" else _TUNED_16_BIT
+        table += [shape.variant(dtype, (80, 90)) for shape in tuned]
+    return table

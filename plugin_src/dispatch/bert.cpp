@@ -1,0 +1,91 @@
+// Plans and binds the mma.sync kernels of kernels/bert.
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include "dispatch/bert_cost.h"
+#include "dispatch/family.h"
+#include "kernels/bert/config.h"
+
+namespace fmha::bert {
+namespace {
+
+bool needsWideStrides(const Problem& problem) {
+  const AttentionShape& shape = problem.shape;
+  int64_t widest = 0;
+  for (const Strides& strides : {shape.q, shape.k, shape.v, shape.out}) {
+    widest = std::max({widest, strides.batch, strides.head, strides.token});
+  }
+  return widest > std::numeric_limits<uint32_t>::max() / sizeOf(problem.type);
+}
+
+bool hasFeatures(const Tile& tile, const Problem& problem) {
+  const AttentionShape& shape = problem.shape;
+  const bool fixedStep = problem.type == DType::kInt8 && shape.probScale > 0;
+  const bool paddingOnly = !problem.packedMask && !problem.offsets && !problem.sinks &&
+                           shape.windowLeft < 0 && shape.windowRight < 0 && shape.chunkSize == 0;
+  return (!problem.lse || hasExactSum(tile)) && (!fixedStep || (tile.options & kFixedStep)) &&
+         (paddingOnly || !(tile.options & kPaddingOnly)) &&
+         (hasWideStrides(tile) || !needsWideStrides(problem));
+}
+
+// Tiles of queries for each head; with offsets, the slots of kernels/common/sequence.cuh.
+int64_t tilesOf(const Tile& tile, const Problem& problem) {
+  const int64_t queries = problem.shape.qLen;
+  return problem.offsets ? queries / tile.rows + problem.shape.batch
+                         : (queries + tile.rows - 1) / tile.rows;
+}
+
+int64_t pairsOf(const Problem& problem) {
+  return int64_t{problem.shape.heads} * (problem.offsets ? 1 : problem.shape.batch);
+}
+
+// See Params. Bands pay only where tiles differ in length.
+uint32_t lanesOf(const Problem& problem, const Device& device) {
+  constexpr int64_t kMostLanes = 64;
+  const AttentionShape& shape = problem.shape;
+  if (shape.windowRight < 0) return 1;
+  const int64_t kvBytes =
+      int64_t{shape.kvLen} * (shape.headSize + shape.vHeadSize) * sizeOf(problem.type);
+  const int64_t cachedKvHeads = device.l2Bytes / 3 / std::max<int64_t>(kvBytes, 1);
+  int64_t lanes = std::clamp<int64_t>(cachedKvHeads * (shape.heads / shape.kvHeads), 1, kMostLanes);
+  while (pairsOf(problem) % lanes != 0) --lanes;
+  return static_cast<uint32_t>(lanes);
+}
+
+bool biasInPairs(const AttentionShape& shape, const void* bias) {
+  const Strides& strides = shape.bias;
+  return shape.biasKeyStride == 1 && (strides.batch | strides.head | strides.token) % 2 == 0 &&
+         reinterpret_cast<uintptr_t>(bias) % (2 * sizeOf(shape.biasType)) == 0;
+}
+
+}  // namespace
+
+std::optional<Plan> plan(const Variant& variant, const Problem& problem, const Device& device) {
+  const Tile& tile = variant.tile;
+  if (!hasFeatures(tile, problem)) return std::nullopt;
+  const int64_t tiles = tilesOf(tile, problem);
+  if (tiles > 0 && pairsOf(problem) > std::numeric_limits<int32_t>::max() / tiles) {
+    return std::nullopt;
+  }
+  const Geometry geometry = geometryOf(tile);
+  return Plan{&variant, static_cast<unsigned>(tiles * pairsOf(problem)),
+              static_cast<unsigned>(geometry.threads), static_cast<unsigned>(geometry.sharedBytes),
+              microseconds(variant, problem, device)};
+}
+
+void bind(const Plan& plan, const Problem& problem, const Device& device,
+          const AttentionBuffers& buffers, uint32_t*, KernelArgument& argument) {
+  const AttentionShape& shape = problem.shape;
+  const Params params{Divisor::of(lanesOf(problem, device)),
+                      Divisor::of(static_cast<uint32_t>(tilesOf(plan.variant->tile, problem))),
+                      Divisor::of(shape.heads),
+                      Divisor::of(shape.heads / shape.kvHeads),
+                      buffers,
+                      shape,
+                      biasInPairs(shape, buffers.bias)};
+  static_assert(sizeof params <= sizeof argument.bytes);
+  std::memcpy(argument.bytes, &params, sizeof params);
+}
+
+}  // namespace fmha::bert

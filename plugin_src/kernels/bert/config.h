@@ -1,0 +1,93 @@
+// What the host and the bert kernel agree on: the options, the geometry and the parameter.
+#pragma once
+
+#include "kernels/common/tile.h"
+
+namespace fmha::bert {
+
+// Tile::options. cubins/bert_rows.py has the same values.
+enum Option : int {
+  kTallWarps = 1,      // a warp takes 32 queries rather than 16, and so reads K and V half as often
+  kHeldQueries = 2,    // Q stays in registers
+  kHalfSteps = 4,      // a last step that is at most half full costs half
+  kFixedStep = 8,      // INT8: can round the probabilities to prob_scale, in a second pass
+  kPaddingOnly = 16,   // has lengths and the key mask, but no other mask, offsets or sinks
+  kResidentUnit = 32,  // times the blocks for which a multiprocessor must have registers
+};
+
+constexpr int kWarpSize = 32;
+constexpr int kChunkBytes = 16;  // of one copy, and of one row of an ldmatrix
+
+// How a tile is shared among the warps and laid out in shared memory.
+struct Geometry {
+  int threads;
+  int warpRows;  // queries of one warp
+  int rowWarps;  // warps with different queries
+  int splits;    // warps with the same queries, which share out each step's keys
+  int warpKeys;  // keys of one warp in one step
+  int rowBytes;
+  int pitch;         // an odd number of chunks, so that eight rows meet no bank twice
+  int tileBytes;     // of one step's K, or V
+  int ringStart;     // Q comes first; the output later takes its place
+  int partialBytes;  // of one warp's result, which overwrites the ring if the keys are split
+  int sharedBytes;
+  int residentBlocks;
+};
+
+FMHA_HOST_DEVICE constexpr Geometry geometryOf(const Tile& tile) {
+  Geometry g{};
+  g.threads = tile.warps * kWarpSize;
+  g.warpRows = tile.options & kTallWarps ? 32 : 16;
+  g.rowWarps = tile.rows / g.warpRows;
+  g.splits = tile.warps / g.rowWarps;
+  g.warpKeys = tile.keys / g.splits;
+  g.rowBytes = tile.headSize * sizeOf(tile.type);
+  g.pitch = g.rowBytes + kChunkBytes;
+  g.tileBytes = tile.keys * g.pitch;
+  g.ringStart = tile.rows * g.pitch;
+  // Each of a row's four lanes adds a maximum and a sum to its outputs.
+  g.partialBytes = g.splits > 1 ? g.warpRows * (tile.headSize + 8) * sizeOf(DType::kF32) : 0;
+  const int ringBytes = 2 * tile.stages * g.tileBytes;
+  const int mergeBytes = tile.warps * g.partialBytes;
+  g.sharedBytes = g.ringStart + (ringBytes > mergeBytes ? ringBytes : mergeBytes);
+  g.residentBlocks = tile.options / kResidentUnit;
+  return g;
+}
+
+// Whether the variant also sums the probabilities before they are rounded, as `lse` needs.
+FMHA_HOST_DEVICE constexpr bool hasExactSum(const Tile& tile) {
+  return tile.scored || (tile.options & kFixedStep);
+}
+
+// Whether the variant takes any stride; the others need those of Q, K, V and the output to be
+// below 4 GiB, which halves their address arithmetic.
+FMHA_HOST_DEVICE constexpr bool hasWideStrides(const Tile& tile) { return tile.scored; }
+
+// Divides numbers below 2^31 by a multiplication and a shift.
+struct Divisor {
+  uint32_t value = 1;
+  uint32_t multiplier = 1u << 31;
+  uint32_t shift = 31;
+
+  static Divisor of(uint32_t value) {
+    uint32_t shift = 31;
+    while ((uint64_t{1} << (shift - 31)) < value) ++shift;
+    return {value, static_cast<uint32_t>(((uint64_t{1} << shift) + value - 1) / value), shift};
+  }
+
+  FMHA_HOST_DEVICE uint32_t quotient(uint32_t n) const {
+    return static_cast<uint32_t>(uint64_t{n} * multiplier >> shift);
+  }
+};
+
+// Blocks are numbered by (band, tile of queries from the last, lane). A band is a few adjacent
+// (batch, head) pairs, one for each lane, whose K and V share the cache; within it the tiles that
+// a causal mask leaves longest start first. With offsets, a "tile" is a slot and the batch is 1.
+struct Params {
+  Divisor lanes, tiles, heads, headsPerKvHead;
+  AttentionBuffers buffers;
+  AttentionShape shape;
+  bool biasInPairs;  // every even key's bias is aligned for one load with the next key's
+};
+
+}  // namespace fmha::bert

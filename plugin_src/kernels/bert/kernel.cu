@@ -1,0 +1,120 @@
+// Attention on mma.sync, for every GPU from Turing on. A block takes one tile of one head's
+// queries and walks its keys in steps. Its warps share out the queries; in the variants for small
+// problems they also share out each step's keys, and merge their results at the end.
+#include "kernels/bert/epilogue.cuh"
+#include "kernels/bert/pipeline.cuh"
+#include "kernels/bert/scoring.cuh"
+#include "kernels/bert/visibility.cuh"
+
+namespace fmha::bert {
+
+class Attention {
+ public:
+  __device__ __forceinline__ Attention(const Params& params, const Work& work)
+      : params_(params),
+        work_(work),
+        pipeline_(params, work),
+        visibility_(params, work),
+        queries_(work),
+        softmax_(params.shape) {}
+
+  __device__ __forceinline__ void run() {
+    pipeline_.start(visibility_.firstKey(), visibility_.endKey());
+    visibility_.refine();
+    // A probability can be rounded to a fixed step only once its row's sum is known.
+    bool sumsOnly = (kTile.options & kFixedStep) && params_.shape.probScale > 0;
+    while (true) {
+      sweep(sumsOnly);
+      if (!sumsOnly) break;
+      sumsOnly = false;
+      pipeline_.start(visibility_.firstKey(), visibility_.endKey());
+      softmax_.startSecondPass(params_.shape.probScale, sinkOf(params_, work_));
+    }
+    finish(output_);
+  }
+
+ private:
+  static constexpr int kStepTiles = kGeometry.warpKeys / 8;
+
+  __device__ __forceinline__ void sweep(bool sumsOnly) {
+    const int end = visibility_.endKey();
+    int key = visibility_.firstKey();
+    if (key < end) {
+      pipeline_.awaitKeys(key, end);
+      queries_.hold();
+      FMHA_ROLLED
+      while (true) {
+        const int warpKey = key + work_.split * kGeometry.warpKeys;
+        const MaskTileState state = visibility_.stateOf(warpKey);
+        if (state == kTileHidden) {
+          pipeline_.awaitValues(key, end);
+        } else if ((kTile.options & kHalfSteps) &&
+                   visibility_.warpEndKey() - warpKey <= kGeometry.warpKeys / 2) {
+          step<(kTile.options & kHalfSteps) ? kStepTiles / 2 : kStepTiles>(key, true, sumsOnly);
+        } else {
+          step<kStepTiles>(key, state == kTileMixed, sumsOnly);
+        }
+        key += kTile.keys;
+        if (key >= end) break;
+        pipeline_.awaitKeys(key, end);
+      }
+    }
+    pipeline_.drain();
+  }
+
+  template <int kTiles>
+  __device__ __forceinline__ void step(int key, bool mixed, bool sumsOnly) {
+    const int skipped = work_.split * kGeometry.warpKeys;
+    Fragment<kTiles> scores;
+    queries_.score(scores, pipeline_.keyTile() + skipped * kGeometry.pitch);
+    pipeline_.awaitValues(key, visibility_.endKey());
+    if constexpr (kTile.scored) finishScores(scores, params_, work_, key + skipped);
+    if (mixed) visibility_.hide(scores, key + skipped);
+
+    const int values = pipeline_.valueTile() + skipped * kGeometry.pitch;
+    RowValues rescale;
+    const bool raised = softmax_.raise(scores, rescale);
+    if constexpr (kInt8) {
+      softmax_.weigh(scores);
+      if (!sumsOnly) addInt8Values(output_, softmax_.roundedSums, scores, rescale, values);
+    } else {
+      // Without masks the first step is that of key 0, and has nothing to rescale.
+      if (raised && (kAllMasks || key != 0)) {
+        const auto apply = [&](float& value, int row, int) { value *= rescale[row]; };
+        output_.each(apply);
+        softmax_.roundedSums.each(apply);
+      }
+      softmax_.weigh(scores);
+      addValues(output_, softmax_.roundedSums, scores, values);
+    }
+  }
+
+  template <int kTiles>
+  __device__ __forceinline__ void finish(Fragment<kTiles>& output) {
+    if constexpr (kTiles == kShareTiles) {
+      if (work_.warpRow() < work_.sequence.qLen) writeOutput(output, softmax_, params_, work_);
+    } else {
+      Fragment<kShareTiles> merged = mergeSplits(output, softmax_, work_);
+      finish(merged);
+    }
+  }
+
+  const Params& params_;
+  const Work& work_;
+  Pipeline pipeline_;
+  Visibility visibility_;
+  Queries queries_;
+  Softmax softmax_;
+  Output output_{};
+};
+
+extern "C" __global__ __launch_bounds__(kGeometry.threads, kGeometry.residentBlocks) void FMHA_NAME(
+    const __grid_constant__ Params params) {
+  const Work work = locateWork(params);
+  if (kAllMasks && params.buffers.qOffsets != nullptr) clearUnownedRows(params, work);
+  if (work.empty()) return;
+  loadQueries(params, work);
+  Attention(params, work).run();
+}
+
+}  // namespace fmha::bert

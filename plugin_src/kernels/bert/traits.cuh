@@ -1,0 +1,91 @@
+// The variant being compiled, and the register fragments that follow from it.
+#pragma once
+
+#include "kernels/bert/config.h"
+#include "kernels/common/mask.cuh"
+#include "kernels/ptx/matrix.cuh"
+
+#define FMHA_UNROLL _Pragma("unroll")
+#define FMHA_ROLLED _Pragma("unroll 1")
+
+namespace fmha::bert {
+
+constexpr Tile kTile = FMHA_TILE;
+constexpr Geometry kGeometry = geometryOf(kTile);
+
+constexpr bool kInt8 = kTile.type == DType::kInt8;
+constexpr int kElementBytes = sizeOf(kTile.type);
+constexpr bool kAllMasks = !(kTile.options & kPaddingOnly);
+constexpr bool kExactSum = hasExactSum(kTile);
+// The tensor core sums the rounded probabilities, so a row's weights add up to exactly one.
+constexpr bool kRoundedSum = kInt8 || !kExactSum;
+
+constexpr int kRowTiles = kGeometry.warpRows / 16;
+constexpr int kLaneRows = 2 * kRowTiles;  // see laneRow()
+constexpr int kOutTiles = kTile.headSize / 8;
+constexpr int kDepthBytes = 32;  // of one mma
+constexpr uint32_t kAllLanes = ~0u;
+
+static_assert(kTile.headSize == kTile.vHeadSize && kGeometry.rowBytes % kDepthBytes == 0);
+static_assert(kGeometry.rowWarps * kGeometry.warpRows == kTile.rows);
+static_assert(kGeometry.rowWarps * kGeometry.splits == kTile.warps);
+static_assert(kGeometry.warpKeys * kGeometry.splits == kTile.keys);
+static_assert(kGeometry.warpKeys % kMaskWordBits == 0 && kGeometry.residentBlocks > 0);
+static_assert(kInt8 || !(kTile.options & kFixedStep));
+
+// kTiles tiles of 8 columns, for each 16 of a warp's rows, in the layout of common/mask.cuh.
+template <int kTiles>
+struct Fragment {
+  float values[kRowTiles][4 * kTiles];
+
+  __device__ __forceinline__ float* tile(int rowTile, int n) { return values[rowTile] + 4 * n; }
+
+  // The lane's two adjacent columns of tile n.
+  __device__ __forceinline__ float* pair(int row, int n) { return tile(row / 2, n) + row % 2 * 2; }
+
+  // Calls visit(element, lane row, column less laneColumn()) on each.
+  template <typename Visit>
+  __device__ __forceinline__ void each(Visit visit) {
+    FMHA_UNROLL
+    for (int m = 0; m < kRowTiles; ++m) {
+      FMHA_UNROLL
+      for (int i = 0; i < 4 * kTiles; ++i) visit(values[m][i], 2 * m + halfOf(i), columnOf(i));
+    }
+  }
+};
+
+template <int kCount, typename Visit>
+__device__ __forceinline__ void unrolled(Visit visit) {
+  FMHA_UNROLL
+  for (int i = 0; i < kCount; ++i) visit(i);
+}
+
+// Keeps what is computed from `value` inside a rare branch. Moved out of the main loop, it would
+// occupy registers for the whole of it.
+__device__ __forceinline__ int unhoisted(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// 1.5 x 2^23. Adding an integer of up to 2^22 to its bits adds that to its value, so an INT8
+// accumulator that starts here needs no conversion, which would run at an eighth of the rate.
+constexpr float kRounder = 12582912.f;
+
+using RowValues = float[kLaneRows];
+
+__device__ __forceinline__ int laneIndex() { return threadIdx.x % kWarpSize; }
+__device__ __forceinline__ int laneRow(int row) { return 8 * row + laneIndex() / 4; }
+__device__ __forceinline__ int laneColumn() { return 2 * (threadIdx.x % 4); }
+
+extern __shared__ __align__(128) unsigned char sharedMemory[];
+
+template <typename T>
+__device__ __forceinline__ T& sharedAt(int offset) {
+  return *reinterpret_cast<T*>(sharedMemory + offset);
+}
+
+__device__ __forceinline__ uint32_t sharedAddress(int offset) {
+  return ptx::sharedAddress(sharedMemory) + offset;
+}
+
+}  // namespace fmha::bert

@@ -1,0 +1,72 @@
+// Which queries a block and each of its warps compute.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/bert/traits.cuh"
+#include "kernels/common/sequence.cuh"
+
+namespace fmha::bert {
+
+struct Work {
+  int batch;  // index into the tensors, so 0 with offsets
+  int head, kvHead;
+  int tile;
+  Sequence sequence;
+  int firstRow;  // of the block, within its sequence
+  int rowWarp, split;
+
+  __device__ __forceinline__ bool empty() const {
+    return kAllMasks && (firstRow < 0 || firstRow >= sequence.qLen);
+  }
+  __device__ __forceinline__ int warpRow() const { return firstRow + rowWarp * kGeometry.warpRows; }
+  // Rows past the end stand in for the last one wherever a mask or a bias is read.
+  __device__ __forceinline__ int clampRow(int row) const { return min(row, sequence.qLen - 1); }
+};
+
+__device__ __forceinline__ Work locateWork(const Params& params) {
+  const uint32_t lanes = kAllMasks ? params.lanes.value : 1;
+  const uint32_t bandTile = kAllMasks ? params.lanes.quotient(blockIdx.x) : blockIdx.x;
+  const uint32_t band = params.tiles.quotient(bandTile);
+  const uint32_t pair = blockIdx.x + (band - bandTile) * lanes;
+  Work work;
+  work.batch = params.heads.quotient(pair);
+  work.head = pair - work.batch * params.heads.value;
+  work.kvHead = params.headsPerKvHead.quotient(work.head);
+  work.tile = (band + 1) * params.tiles.value - 1 - bandTile;
+  Slot slot{work.batch, work.tile * kTile.rows};
+  AttentionBuffers buffers = params.buffers;
+  if (!kAllMasks) buffers.qOffsets = nullptr;
+  if (buffers.qOffsets != nullptr) {
+    slot = locateSlot(params.shape, buffers.qOffsets, kTile.rows, work.tile);
+  }
+  work.sequence = sequenceOf(params.shape, buffers, slot.batch);
+  work.firstRow = slot.firstRow;
+  // The shuffle tells the compiler that the warp's branches do not diverge.
+  const unsigned warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+  work.rowWarp = kGeometry.splits > 1 ? warp % kGeometry.rowWarps : warp;
+  work.split = kGeometry.splits > 1 ? warp / kGeometry.rowWarps : 0;
+  return work;
+}
+
+__device__ __forceinline__ int64_t offsetOf(const Strides& strides, int batch, int head,
+                                            int token) {
+  return batch * strides.batch + head * strides.head + token * strides.token;
+}
+
+using Stride = std::conditional_t<hasWideStrides(kTile), uint64_t, uint32_t>;
+
+// Moves an address in Q, K, V or the output by `count` strides.
+template <typename Byte>
+__device__ __forceinline__ Byte* advance(Byte* address, uint32_t count, int64_t stride) {
+  return address + uint64_t{count} * (static_cast<Stride>(stride) * kElementBytes);
+}
+
+template <typename Byte>
+__device__ __forceinline__ Byte* rowAddress(Byte* tensor, const Strides& strides, int batch,
+                                            int head, int token) {
+  return advance(advance(advance(tensor, batch, strides.batch), head, strides.head), token,
+                 strides.token);
+}
+
+}  // namespace fmha::bert

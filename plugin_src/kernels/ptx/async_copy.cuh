@@ -1,0 +1,28 @@
+// cp.async: copies from global to shared memory that pass through no register. SM 80 and later.
+#pragma once
+
+#include <cstdint>
+
+namespace fmha::ptx {
+
+// Copies 16 bytes. If `present` is false, writes zeros and reads nothing.
+__device__ __forceinline__ void copyAsync(uint32_t to, const void* from, bool present) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+      " cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(to),
+      "l"(from), "r"(static_cast<uint32_t>(present))
+      : "memory");
+}
+
+// Closes the group of this thread's copies since the last one. A group may be empty.
+__device__ __forceinline__ void commitCopies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for all of this thread's groups but the latest kPending.
+template <int kPending>
+__device__ __forceinline__ void waitCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace fmha::ptx
