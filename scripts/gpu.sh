@@ -80,7 +80,7 @@ run_build() {
   logged build 1200 cmake -S . -B build/gpu -DCMAKE_INSTALL_LIBDIR=lib \
     -DPython_EXECUTABLE="$(command -v "$python")" "$@" &&
     logged build 1200 cmake --build build/gpu --parallel "$(nproc)" &&
-    logged build 1200 cmake --install build/gpu --prefix trt_fmha_plugin
+    logged build 1200 cmake --install build/gpu --prefix "$PWD/trt_fmha_plugin"
 }
 
 run_test() {
@@ -95,7 +95,7 @@ run_sanitize() {
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 logged sanitize 180 compute-sanitizer \
     --tool "${TRT_FMHA_SANITIZER:-memcheck}" --kernel-name kns=fmha_ --target-processes all \
     --report-api-errors no --show-backtrace device --print-limit 10 --error-exitcode 1 \
-    "${pytest[@]}" -m sanitizer -n 4 --max-worker-restart=4 --timeout=90 "$@"
+    --require-cuda-init no "${pytest[@]}" -m sanitizer -n 4 --max-worker-restart=4 --timeout=90 "$@"
 }
 
 run_bench() {

@@ -7,7 +7,7 @@ import re
 import pytest
 
 _DTYPES = {"f16": "float16", "bf16": "bfloat16", "int8": "int8"}
-_SHOWN_FAILURES = 20
+_SHOWN_FAILURES = 14
 
 
 def pytest_addoption(parser):
@@ -82,7 +82,7 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.section("failures by test and route")
     for reports in list(groups.values())[:_SHOWN_FAILURES]:
         crash = getattr(reports[0].longrepr, "reprcrash", None)
-        message = crash.message if crash else reports[0].longreprtext
+        message = (crash.message if crash else reports[0].longreprtext).partition("\n")[0]
         terminalreporter.line(f"{reports[0].nodeid.partition('::')[2]}: {message[:450]}")
     if groups:
         terminalreporter.line(", ".join(f"{name} x{len(own)}" for name, own in groups.items()))

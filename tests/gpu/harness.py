@@ -38,7 +38,7 @@ def _families():
 class Call:
     """One node with its buffers.
 
-    `context` may come from another call of the same node. A `dynamic` one also takes smaller shapes.
+    `context` may come from another call of the same node. A `dynamic` one takes smaller shapes.
     """
 
     def __init__(self, op_type, attributes, inputs, context=None, dynamic=False):
@@ -91,10 +91,10 @@ class Run(Call):
     def __init__(self, route, problem, tensors, **options):
         self.route, self.problem, self.tensors = route, problem, tensors
         self.spec, inputs = arrange(problem, tensors)
+        plans = route.plans(self.spec, inputs)
+        self.kernel = plans[0].variant.name if plans else "no kernel"
+        route.skip_if_given_up(self.kernel)
         with route.environment():
-            plans = route.plans(self.spec, inputs)
-            self.kernel = plans[0].variant.name if plans else "no kernel"
-            route.skip_if_given_up(self.kernel)
             super().__init__(ATTENTION, self.spec.to_attributes(), inputs, **options)
 
     def load(self, problem):
@@ -182,11 +182,8 @@ class Route:
 
     def plans(self, spec, inputs):
         shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
-        return [
-            plan
-            for plan in support.plans(spec, self.dtype, shapes, self.sm)
-            if plan.variant.family == self.family and self.kernel in (None, plan.variant.name)
-        ]
+        with self.environment():
+            return support.plans(spec, self.dtype, shapes)
 
     def create_context(self, layer):
         with self.environment():

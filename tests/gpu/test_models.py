@@ -17,6 +17,8 @@ def test_model(name, tmp_path):
     assert (
         sum(block.fused for block in report.blocks) == corpus.manifest()[name]["attention_blocks"]
     )
-    for feed in corpus.feeds(name):
-        result = trt_fmha_plugin.verify(corpus.path(name), fused, inputs=feed, backend="host")
-        assert result.passed, result
+    result = trt_fmha_plugin.verify(
+        corpus.path(name), fused, inputs=corpus.feeds(name), backend="host"
+    )
+    assert result.backend == "host"
+    assert result.passed, result.failure

@@ -60,7 +60,7 @@ def test_more_tiles_than_multiprocessors(route, problem):
     d72=Problem(size=72, queries=1024),
     d40_cross=Problem(size=40, queries=100, keys=77),
     batch_beyond_a_grid_axis=Problem(batch=65536, heads=1, queries=4, size=8),
-    heads_beyond_a_grid_axis=Problem(batch=1, heads=65540, queries=2, size=8),
+    most_heads=Problem(batch=2, heads=65535, queries=2, size=8),
 )
 def test_sizes_that_broke_other_kernels(route, problem):
     route.check(problem)

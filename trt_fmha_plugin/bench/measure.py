@@ -73,17 +73,10 @@ class Measurement:
         if inputs.workload.latent:
             raise UnsupportedError("this release cannot read V from K")
         shapes = {name: tuple(t.shape) for name, t in inputs.tensors(*inputs.caches[0]).items()}
-        family = self._family or os.environ.get("TRT_FMHA_FAMILY")
-        kernel, sm = os.environ.get("TRT_FMHA_KERNEL"), os.environ.get("TRT_FMHA_SM")
-        plans = [
-            plan
-            for plan in support.plans(inputs.spec, inputs.dtype, shapes, int(sm) if sm else None)
-            if (not family or plan.variant.family == family)
-            and (not kernel or plan.variant.name == kernel)
-        ]
+        with _environment(TRT_FMHA_FAMILY=self._family):
+            plans = support.plans(inputs.spec, inputs.dtype, shapes)
         if not plans:
-            forced = kernel or family
-            raise UnsupportedError(f"no kernel fits{f' ({forced} is forced)' if forced else ''}")
+            raise UnsupportedError(f"no {self._family or 'embedded'} kernel runs it on this GPU")
         return plans
 
     def _plugin(self, kernel: str | None = None) -> Contender:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import json
 import statistics
 from collections.abc import Iterable, Sequence
@@ -118,13 +119,13 @@ def write_json(results: Sequence[Result], path: Path) -> None:
 def write_chart(results: Sequence[Result], path: Path, device: str) -> None:
     """One bar for each row that has a ratio; the suffix picks the format."""
     try:
-        from matplotlib.figure import Figure
+        figures = importlib.import_module("matplotlib.figure")
     except ImportError as error:
         raise UnavailableError("--plot needs matplotlib: pip install matplotlib") from error
     rows = [(result, ratio) for result in results if (ratio := result.ratio)]
     if not rows:
         raise InputError("nothing to plot: no workload was timed beside a peer")
-    figure = Figure(figsize=(8, 1.2 + 0.24 * len(rows)), layout="constrained")
+    figure = figures.Figure(figsize=(8, 1.2 + 0.24 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for group in dict.fromkeys(result.group for result, _ in rows):
         bars = {n: ratio for n, (result, ratio) in enumerate(rows) if result.group == group}

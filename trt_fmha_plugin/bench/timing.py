@@ -21,7 +21,7 @@ class Recording:
         contender.call(*caches[0])  # loads or compiles the kernel
         self.graph = torch.cuda.CUDAGraph()
         # torch.cuda.graph() would also collect garbage and empty the cache, which takes far longer.
-        self.graph.capture_begin()
+        self.graph.capture_begin(capture_error_mode="relaxed")
         try:
             # Each result is dropped at once, so that all calls write to one buffer, as ours do.
             for cache in caches[:-1]:

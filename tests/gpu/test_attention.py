@@ -1,0 +1,101 @@
+"""`attention()` on torch tensors, with the dispatcher's own choice of kernel."""
+
+import pytest
+
+from trt_fmha_plugin import InputError, attention
+
+from .device import torch, wait
+from .problems import Problem, arrange, cases, expect, make_tensors, ragged
+
+SPEC_OPTIONS = ("causal", "alignment", "window_left", "window_right", "chunk_size", "softcap")
+
+
+def on_gpu(problem, dtype="float16"):
+    return {name: tensor.cuda() for name, tensor in make_tensors(problem, dtype).items()}
+
+
+def assert_right(out, problem, dtype="float16"):
+    wait()
+    tensors = make_tensors(problem, dtype)
+    expected = expect(problem, arrange(problem, tensors)[0], tensors)
+    assert (out.dtype, out.shape) == (tensors["q"].dtype, expected.out.shape)
+    worst = float(expected.errors(out).max())
+    assert worst <= 1, f"{problem}: {worst:.3g}x the error limit"
+    return expected
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@cases(
+    plain=Problem(),
+    grouped=Problem(heads=6, kv_heads=2, keys=290, size=192, v_size=128, causal=True),
+    window=Problem(keys=200, window_left=30, window_right=5, chunk_size=90, alignment="top_left"),
+    masks=Problem(keys=300, kv_lengths=(300, 140), key_mask="holes", mask="tiles"),
+    scores=Problem(bias="hst", softcap=6.0, alibi=True, sinks=True, scale=0.2),
+)
+def test_attention(problem, dtype):
+    options = {name: getattr(problem, name) for name in ("scale", *SPEC_OPTIONS)}
+    assert_right(attention(**on_gpu(problem, dtype), **options), problem, dtype)
+
+
+def test_attention_int8():
+    problem = Problem()
+    spec, _ = arrange(problem, make_tensors(problem, "int8"))
+    out = attention(**on_gpu(problem, "int8"), scale=spec.scale, out_scale=spec.out_scale)
+    assert_right(out, problem, "int8")
+
+
+def test_attention_lse():
+    out, lse = attention(**on_gpu(Problem()), output_lse=True)
+    wanted = assert_right(out, Problem()).lse.transpose(1, 2)
+    torch.testing.assert_close(lse.to(wanted), wanted, atol=5.6e-4, rtol=0)
+
+
+def test_attention_ragged():
+    problem = ragged((5, 0, 129, 64), after=3)
+    tensors = on_gpu(problem)
+    out = attention(*(tensors[name][0] for name in "qkv"), q_offsets=tensors["q_offsets"])
+    assert_right(out[None], problem)
+
+
+VIEWS = {
+    "heads_first": lambda parts: [t.transpose(1, 2).contiguous().transpose(1, 2) for t in parts],
+    "packed": lambda parts: torch.stack(parts, 2).unbind(2),
+    "interleaved": lambda parts: torch.stack(parts, 3).unbind(3),
+    "strided": lambda parts: [t.repeat_interleave(2, -1)[..., ::2] for t in parts],
+    "unaligned": lambda parts: [torch.cat([t[..., :1], t], -1)[..., 1:] for t in parts],
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_attention_on_views(view):
+    assert_right(attention(*VIEWS[view](list(on_gpu(Problem()).values()))), Problem())
+
+
+def test_attention_with_a_boolean_mask():
+    problem = Problem(mask="holes", mask_axes="s")
+    tensors = on_gpu(problem)
+    assert_right(attention(**tensors | {"mask": tensors["mask"][0, 0] != 0}), problem)
+
+
+def test_attention_in_a_graph():
+    problem = Problem(mask="tiles")
+    tensors, graph = on_gpu(problem), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        attention(**tensors)
+        wait()
+        graph.capture_begin()
+        try:
+            out = attention(**tensors)
+        finally:
+            graph.capture_end()
+    for name, tensor in on_gpu(problem.but(seed=1)).items():
+        tensors[name].copy_(tensor)
+    graph.replay()
+    assert_right(out, problem.but(seed=1))
+
+
+def test_attention_names_what_it_refuses():
+    with pytest.raises(InputError, match="float32"):
+        attention(**on_gpu(Problem(), "float32"))
+    with pytest.raises(InputError, match="multiples of 8"):
+        attention(**on_gpu(Problem(size=100)))
