@@ -41,17 +41,17 @@ class Attention final : public Operator {
   std::optional<AttentionRunner> runner_;
 };
 
-void declare(FieldList& fields) {
+void declareAttention(FieldList& fields) {
   const AttentionAttributes defaults;
   AttentionAttributes::visit(defaults, fields);
 }
 
-std::unique_ptr<Operator> create(FieldReader& fields) {
+std::unique_ptr<Operator> createAttention(FieldReader& fields) {
   return std::make_unique<Attention>(std::make_shared<const AttentionNode>(fields));
 }
 
 }  // namespace
 
-const OperatorKind kAttentionKind{"FmhaAttention", declare, create};
+const OperatorKind kAttentionKind{"FmhaAttention", declareAttention, createAttention};
 
 }  // namespace fmha::trt

@@ -54,7 +54,7 @@ void log(Severity severity, const char* subject, const char* message) noexcept {
       delivered = true;
     }
   }
-  if (!delivered) std::fprintf(stderr, "[trt-fmha] %s\n", text);
+  if (!delivered && severity <= Severity::kWARNING) std::fprintf(stderr, "[trt-fmha] %s\n", text);
 }
 
 }  // namespace fmha::trt

@@ -51,11 +51,11 @@ class PackMask final : public Operator {
   PackMaskParams params_;
 };
 
-void declare(FieldList&) {}
-std::unique_ptr<Operator> create(FieldReader&) { return std::make_unique<PackMask>(); }
+void declarePackMask(FieldList&) {}
+std::unique_ptr<Operator> createPackMask(FieldReader&) { return std::make_unique<PackMask>(); }
 
 }  // namespace
 
-const OperatorKind kPackMaskKind{"FmhaPackMask", declare, create};
+const OperatorKind kPackMaskKind{"FmhaPackMask", declarePackMask, createPackMask};
 
 }  // namespace fmha::trt

@@ -274,7 +274,10 @@ nv::IPluginV3* Creator::createPlugin(const char* layerName, const nv::PluginFiel
     FieldReader reader(fields, phase);
     std::unique_ptr<Operator> op = kind_.create(reader);
     reader.finish();
-    plugin = new Plugin(kind_.name, subject, std::move(op));
+    auto made = std::make_unique<Plugin>(kind_.name, subject, std::move(op));
+    log(Severity::kVERBOSE, subject.c_str(),
+        concat("created with ", made->getMetadataString()).c_str());
+    plugin = made.release();
   });
   return plugin;
 }

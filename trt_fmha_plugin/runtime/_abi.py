@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from collections.abc import Mapping, Sequence
 
 from trt_fmha_plugin.errors import InputError
@@ -24,7 +25,7 @@ _DATA_TYPES = {
 _DTYPE_NAMES = {code: name for name, code in _DATA_TYPES.items()}
 
 _FLOAT32, _FLOAT64, _INT32, _CHAR, _INT64 = 1, 2, 5, 6, 10
-_SCALAR_FIELDS = {_FLOAT32: ctypes.c_float, _INT32: ctypes.c_int32}
+_SCALAR_FORMATS = {_FLOAT32: "f", _INT32: "i"}
 
 # The ONNX parser uses these to find the creator, and does not pass them on.
 _LOOKUP_ATTRIBUTES = ("plugin_version", "plugin_namespace")
@@ -109,9 +110,9 @@ def _to_field(name: str, value: Attribute | bytes) -> PluginField:
     if isinstance(value, str | bytes):
         data, kind = to_text(value).encode() + b"\0", _CHAR
     elif isinstance(value, int) and -(2**63) <= value < 2**63:
-        data, kind = bytes(ctypes.c_int64(value)), _INT64
+        data, kind = struct.pack("q", value), _INT64
     elif isinstance(value, float):
-        data, kind = bytes(ctypes.c_double(value)), _FLOAT64
+        data, kind = struct.pack("d", value), _FLOAT64
     else:
         raise InputError(f"attribute {name!r} is {value!r}: give one 32-bit int, float or string")
     buffer = ctypes.create_string_buffer(data)
@@ -124,7 +125,7 @@ def from_fields(collection: PluginFieldCollection) -> dict[str, Attribute]:
         field.name.decode(): (
             field.data[: field.length].rstrip(b"\0").decode()
             if field.type == _CHAR
-            else _SCALAR_FIELDS[field.type].from_buffer_copy(field.data[:4]).value
+            else struct.unpack(_SCALAR_FORMATS[field.type], field.data[:4])[0]
         )
         for field in collection.fields[: collection.count]
     }

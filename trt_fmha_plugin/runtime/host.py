@@ -183,8 +183,8 @@ class Context:
         self.set_shapes(input_shapes)
         _check_count("input addresses", input_pointers, len(self._inputs))
         _check_count("output addresses", output_pointers, len(self._outputs))
-        self._inputs[:] = input_pointers
-        self._outputs[:] = output_pointers
+        self._inputs[:] = list(input_pointers)
+        self._outputs[:] = list(output_pointers)
         workspace = self._workspace and self._workspace.pointer
         reason = _host().trtHostEnqueue(
             self._handle, self._inputs, self._outputs, workspace, int(stream)

@@ -65,8 +65,8 @@ def plans(
 ) -> list[Plan]:
     """The plans that can run this node, cheapest first. Raises InputError if it is invalid.
 
-    ``shapes`` maps each name in ``spec.inputs`` to its shape; a bias is taken to be FP32. The GPU is
-    a typical one of ``sm`` (such as 90), or by default the current one.
+    ``shapes`` maps each name in ``spec.inputs`` to its shape; a bias is taken to be FP32. The GPU
+    is a typical one of ``sm`` (such as 90), or by default the current one.
     """
     if missing := [name for name in spec.inputs if name not in shapes]:
         raise InputError(f"no shape is given for {', '.join(missing)}: give one for every input")

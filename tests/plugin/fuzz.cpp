@@ -1,0 +1,271 @@
+// Takes damaged nodes through the host's whole life cycle, under the sanitizers. The stand-in for
+// the kernels touches the last element that each accepted launch could reach.
+// Usage: fuzz SEED ROUNDS. Prints how many nodes were built and how many launched.
+#include <cstdio>
+#include <random>
+
+#include "dispatch/error.h"
+#include "dispatch/plan.h"
+#include "dispatch/runner.h"
+#include "host/layer.h"
+#include "host/library.h"
+#include "tensorrt/plugin.h"
+
+namespace fmha {
+namespace {
+
+int launched = 0;
+
+void touch(const void* base, int bytes, int64_t batch, int64_t heads, int64_t tokens,
+           Strides strides, int64_t width) {
+  if (batch == 0 || heads == 0 || tokens == 0 || width == 0) return;
+  const int64_t last = (batch - 1) * strides.batch + (heads - 1) * strides.head +
+                       (tokens - 1) * strides.token + width - 1;
+  static_cast<void>(+static_cast<const volatile char*>(base)[(last + 1) * bytes - 1]);
+}
+
+}  // namespace
+
+struct AttentionRunner::State {};
+AttentionRunner::AttentionRunner() = default;
+AttentionRunner::~AttentionRunner() = default;
+void AttentionRunner::attach() {}
+void checkSupported(const Problem&) {}
+void runPackMask(const PackMaskParams&, void*) {}
+
+void AttentionRunner::run(const Problem& p, const AttentionBuffers& b, void*) {
+  const AttentionShape& s = p.shape;
+  const int bytes = sizeOf(p.type), batch = p.offsets ? 1 : s.batch;
+  const auto tiles = [](int count) { return (count + kMaskTile - 1) / kMaskTile; };
+  touch(b.q, bytes, batch, s.heads, s.qLen, s.q, s.headSize);
+  touch(b.k, bytes, batch, s.kvHeads, s.kvLen, s.k, s.headSize);
+  touch(b.v, bytes, batch, s.kvHeads, s.kvLen, s.v, s.vHeadSize);
+  touch(b.out, bytes, batch, s.heads, s.qLen, s.out, s.vHeadSize);
+  if (p.lse) touch(b.lse, 4, 1, 1, 1, {}, int64_t{batch} * s.heads * s.qLen);
+  if (p.kvLengths) touch(b.kvLengths, 4, 1, 1, 1, {}, batch);
+  if (p.keyMask) touch(b.keyMask, 4, batch, 1, 1, {s.keyMaskBatchStride}, s.kvLen);
+  if (p.packedMask) {
+    touch(b.maskBits, 4, batch, s.heads, s.qLen, s.maskBits, (s.kvLen + 31) / 32);
+    touch(b.maskTiles, 4, batch, s.heads, tiles(s.qLen), s.maskTiles, tiles(s.kvLen));
+  }
+  if (p.bias && s.kvLen > 0) {
+    touch(b.bias, sizeOf(s.biasType), batch, s.heads, s.qLen, s.bias,
+          (s.kvLen - 1) * s.biasKeyStride + 1);
+  }
+  if (p.alibi) touch(b.alibiSlopes, 4, 1, 1, 1, {}, s.heads);
+  if (p.sinks) touch(b.sinks, 4, 1, 1, 1, {}, s.heads);
+  if (p.offsets) touch(b.qOffsets, 4, 1, 1, 1, {}, s.batch + 1);
+  if (p.offsets) touch(b.kvOffsets, 4, 1, 1, 1, {}, s.batch + 1);
+  ++launched;
+}
+
+}  // namespace fmha
+
+namespace fuzz {
+
+using nv::DataType;
+using FieldType = nv::PluginFieldType;
+
+std::mt19937 generator;
+
+size_t below(size_t limit) { return generator() % limit; }
+
+template <typename T>
+T pick(std::initializer_list<T> choices) {
+  return choices.begin()[below(choices.size())];
+}
+
+// Its data is a heap block of exactly the promised size, so any over-read is reported.
+struct Field {
+  const char* name;
+  FieldType type;
+  int32_t length;
+  std::vector<char> data;
+};
+
+template <typename T>
+Field number(const char* name, FieldType type, T value) {
+  const char* bytes = reinterpret_cast<const char*>(&value);
+  return {name, type, 1, {bytes, bytes + sizeof value}};
+}
+
+Field integer(const char* name, int32_t value) { return number(name, FieldType::kINT32, value); }
+
+Field text(const char* name, const std::string& value) {
+  const size_t length = value.size() + below(2);
+  return {name,
+          FieldType::kCHAR,
+          static_cast<int32_t>(length),
+          {value.c_str(), value.c_str() + length}};
+}
+
+struct Input {
+  DataType type;
+  std::vector<int64_t> shape;
+};
+
+struct Node {
+  std::vector<Field> fields;
+  std::vector<Input> inputs;
+};
+
+Node validNode() {
+  const auto b = pick<int64_t>({0, 1, 2, 3}), s = pick<int64_t>({0, 1, 5, 65, 65}),
+             t = pick<int64_t>({0, 1, 33, s, s});
+  const DataType half = DataType::kHALF, index = DataType::kINT32, real = DataType::kFLOAT;
+  Node node{{integer("schema", 1), integer("num_heads", 2), integer("num_kv_heads", 2),
+             integer("head_size", 8), integer("v_head_size", 8), integer("causal", below(2)),
+             integer("window_left", 3), integer("chunk_size", 0), integer("output_lse", below(2)),
+             number("scale", FieldType::kFLOAT32, 0.5f), text("alignment", "top_left")},
+            {}};
+  std::string names;
+  const auto add = [&](const char* name, Input input, const char* attribute = nullptr,
+                       const char* layout = nullptr) {
+    names += (names.empty() ? "" : ",") + std::string(name);
+    node.inputs.push_back(input);
+    if (attribute != nullptr) node.fields.push_back(text(attribute, layout));
+  };
+  const size_t form = below(4);
+  int64_t keys = s;
+  if (form == 0) {
+    add("q", {half, {b, s, 2, 8}}, "q_layout", "bshd");
+    add("k", {half, {b * 2, t, 8}}, "k_layout", "(bh)sd");
+    add("v", {half, {t, b, 16}}, "v_layout", "sb(hd)");
+    keys = t;
+  } else if (form == 1) {
+    add("q", {half, {b, s, 16}}, "q_layout", "bs(hd)");
+    add("kv", {half, {b, 2, 2, t, 8}}, "k_layout", "bphsd");
+    keys = t;
+  } else if (form == 2) {
+    add("qkv", {half, {b, s, 48}}, "q_layout", pick({"bs(phd)", "bs(hpd)"}));
+  } else {
+    add("qkv", {half, {s, 48}}, "q_layout", "s(phd)");
+    add("q_offsets", {index, {b + 1}}, "out_layout", "shd");
+    if (below(2)) add("kv_offsets", {index, {b + 1}});
+  }
+  const auto orOne = [](int64_t size) { return below(2) ? size : 1; };
+  if (form != 3) {
+    if (below(3) == 0) add("kv_lengths", {index, {b}});
+    if (below(3) == 0) add("key_mask", {index, {orOne(b), keys}});
+    if (below(3) == 0)
+      add("bias", {pick({real, half}), {orOne(b), orOne(2), orOne(s), orOne(keys)}});
+    if (below(3) == 0) {
+      const int64_t batch = orOne(b), heads = orOne(2), rows = orOne(s);
+      add("mask_bits", {index, {batch, heads, rows, (keys + 31) / 32}});
+      add("mask_tiles", {index, {batch, heads, (rows + 63) / 64, (keys + 63) / 64}});
+    }
+  }
+  if (below(4) == 0) add("alibi_slopes", {real, {2}});
+  if (below(4) == 0) add("sinks", {real, {2}});
+  node.fields.push_back(text("inputs", names));
+  return node;
+}
+
+void damageField(std::vector<Field>& fields) {
+  const size_t index = below(fields.size());
+  Field& field = fields[index];
+  switch (below(9)) {
+    case 0:
+      fields.erase(fields.begin() + index);
+      break;
+    case 1:
+      fields.push_back(Field(field));
+      break;
+    case 2:
+      field.name =
+          pick<const char*>({nullptr, "", "softcap", "out_layout", "window_right", "%s%n"});
+      break;
+    case 3:
+      field = integer(field.name, pick({0, -1, -2, 1, 4, 16, 65535, INT32_MAX, INT32_MIN}));
+      break;
+    case 4: {
+      constexpr size_t kSizes[] = {2, 4, 8, 1, 2, 4, 1, 72, 1, 2, 8, 1};
+      const size_t type = below(std::size(kSizes)), length = pick({0, 1, 1, 2, 2000});
+      field = {field.name, static_cast<FieldType>(type), static_cast<int32_t>(length),
+               std::vector<char>(length * kSizes[type])};
+      for (char& byte : field.data) byte = static_cast<char>(generator());
+      break;
+    }
+    case 5:
+      field.length = pick({-1, INT32_MIN, std::max(field.length, 1) - 1});
+      break;
+    case 6:
+      field.data = std::vector<char>();
+      break;
+    case 7: {
+      std::string layout;
+      for (size_t count = below(7); count > 0; --count) layout += "bshpd(),q"[below(9)];
+      field = text(field.name, layout + pick({"", "d", "sd", "d)"}));
+      break;
+    }
+    default:
+      if (!field.data.empty())
+        field.data[below(field.data.size())] = static_cast<char>(generator());
+  }
+}
+
+void damageInput(Input& input) {
+  if (below(6) == 0) {
+    input.type = pick({DataType::kFLOAT, DataType::kINT8, DataType::kBF16, DataType::kINT32});
+  } else if (below(6) == 0 || input.shape.empty()) {
+    input.shape.resize(below(9), 1);
+  } else {
+    int64_t& size = input.shape[below(input.shape.size())];
+    size = pick<int64_t>({0, 1, size / 2, size / 2 * 2 + 1, fmha::kMaxLength, INT64_MAX});
+  }
+}
+
+// Returns whether the node was built.
+bool attempt(nv::IPluginCreatorV3One& creator, const Node& node) {
+  std::vector<nv::PluginField> fields;
+  for (const Field& f : node.fields) fields.push_back({f.name, f.data.data(), f.type, f.length});
+  const nv::PluginFieldCollection collection{static_cast<int32_t>(fields.size()), fields.data()};
+  std::vector<nv::Dims> shapes;
+  std::vector<nv::DynamicPluginTensorDesc> inputs;
+  for (const Input& input : node.inputs) {
+    nv::Dims dims{static_cast<int32_t>(input.shape.size()), {}};
+    std::copy(input.shape.begin(), input.shape.end(), dims.d);
+    shapes.push_back(dims);
+    for (int64_t& size : dims.d) size = below(2) ? size : -1;
+    inputs.push_back({{dims, input.type, nv::TensorFormat::kLINEAR, -1},
+                      shapes.back(),
+                      shapes.back(),
+                      shapes.back()});
+  }
+
+  const fmha::host::LogCapture log;
+  delete creator.createPlugin(nullptr, &collection, nv::TensorRTPhase::kRUNTIME);
+  bool built = false;
+  try {
+    const fmha::host::Layer layer(creator, collection, inputs);
+    built = true;
+    fmha::host::Context context(layer);
+    context.setShapes(shapes.data());
+    std::deque<std::vector<char>> memory;
+    std::vector<void*> addresses;
+    for (const nv::PluginTensorDesc& tensor : layer.tensorsFor(shapes.data())) {
+      double bytes = fmha::trt::bytesOf(tensor.type);
+      for (int axis = 0; axis < tensor.dims.nbDims; ++axis) bytes *= tensor.dims.d[axis];
+      if (bytes > 1 << 20) return true;
+      addresses.push_back(memory.emplace_back(static_cast<size_t>(bytes)).data());
+    }
+    context.enqueue(addresses.data(), addresses.data() + inputs.size(), nullptr, nullptr);
+  } catch (const fmha::Error&) {
+  }
+  return built;
+}
+
+}  // namespace fuzz
+
+int main(int, char** arguments) {
+  fuzz::generator.seed(std::atoi(arguments[1]));
+  fmha::trt::Creator creator(fmha::trt::kAttentionKind);
+  int built = 0;
+  for (int round = std::atoi(arguments[2]); round > 0; --round) {
+    fuzz::Node node = fuzz::validNode();
+    for (int count = fuzz::pick({0, 0, 1, 2}); count > 0; --count) fuzz::damageField(node.fields);
+    if (fuzz::below(2)) fuzz::damageInput(node.inputs[fuzz::below(node.inputs.size())]);
+    built += fuzz::attempt(creator, node);
+  }
+  std::printf("%d %d\n", built, fmha::launched);
+}

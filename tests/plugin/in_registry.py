@@ -1,0 +1,129 @@
+"""Scenes for a real TensorRT registry. test_registry.py runs each in a process of its own."""
+
+import ctypes
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from trt_fmha_plugin.runtime.library import companion_path, library_path, register
+
+NAMES = ["FmhaAttention", "FmhaPackMask"]
+STORED = json.loads(Path(__file__).with_name("serialized_fields.json").read_text())
+
+
+def import_tensorrt():
+    global trt, registry
+    import tensorrt_lean_libs  # noqa: F401, I001  (it loads the runtime for the bindings)
+    import tensorrt_lean_bindings as trt
+
+    registry = trt.get_plugin_registry()
+
+
+def registered():
+    return sorted(c.name for c in registry.all_creators or () if c.name.startswith("Fmha"))
+
+
+def create(operator, fields, phase):
+    kinds = {int: (np.int32, "INT32"), float: (np.float32, "FLOAT32")}
+    collection = []
+    for name, value in fields:
+        dtype, kind = kinds.get(type(value), (None, "CHAR"))
+        data = np.array([value], dtype) if dtype else np.frombuffer(value.encode(), np.int8)
+        collection.append((data, trt.PluginField(name, data, getattr(trt.PluginFieldType, kind))))
+    fields = trt.PluginFieldCollection([field for _, field in collection])
+    return registry.get_creator(operator, "1", "").create_plugin("layer", fields, phase)
+
+
+def check_plugins():
+    assert registered() == NAMES
+    for stored in STORED:
+        creator = registry.get_creator(stored["operator"], "1", "")
+        assert {field.name for field in creator.field_names} >= set(stored["fields"])
+        for phase in (trt.TensorRTPhase.BUILD, trt.TensorRTPhase.RUNTIME):
+            plugin = create(stored["operator"], stored["fields"].items(), phase)
+            core = plugin.get_capability_interface(trt.PluginCapabilityType.CORE)
+            assert (core.plugin_name, core.plugin_version, core.plugin_namespace) == (
+                stored["operator"],
+                "1",
+                "",
+            )
+            build = plugin.get_capability_interface(trt.PluginCapabilityType.BUILD)
+            assert build.num_outputs == len(stored["outputs"])
+            assert build.format_combination_limit == 100
+
+
+def load_library():
+    import_tensorrt()
+    assert registered() == []
+    handle = registry.load_library(str(library_path()))
+    check_plugins()
+    assert registry.load_library(str(library_path())) is None
+    check_plugins()
+    registry.deregister_library(handle)
+    assert registered() == []
+    assert registry.load_library(str(library_path())) is not None
+    check_plugins()
+
+
+def register_twice():
+    import_tensorrt()
+    register(registry)
+    register(registry)
+    check_plugins()
+
+
+def companion():
+    import_tensorrt()
+    ctypes.CDLL(str(companion_path()))
+    register(registry)
+    check_plugins()
+
+
+def companion_after_register():
+    import_tensorrt()
+    register(registry)
+    ctypes.CDLL(str(companion_path()))
+    check_plugins()
+
+
+def companion_through_a_link(link):
+    import_tensorrt()
+    Path(link).symlink_to(companion_path())
+    ctypes.CDLL(link)
+    check_plugins()
+
+
+def preloaded():
+    import_tensorrt()
+    check_plugins()
+
+
+def refusals():
+    import_tensorrt()
+    register(registry)
+    fields = list(STORED[0]["fields"].items())
+    assert create(NAMES[0], fields[:-1], trt.TensorRTPhase.BUILD) is not None
+    assert create(NAMES[0], fields[:-1], trt.TensorRTPhase.RUNTIME) is None
+    assert create(NAMES[0], [*fields, ("causal", 0)], trt.TensorRTPhase.BUILD) is None
+    assert create(NAMES[1], [], trt.TensorRTPhase.BUILD) is None
+
+
+def beside_the_host():
+    """Each runtime gets the messages of its own calls, whichever loaded the library last."""
+    from trt_fmha_plugin.errors import InputError
+    from trt_fmha_plugin.runtime.host import Layer
+
+    import_tensorrt()
+    for _ in range(2):
+        try:
+            Layer(NAMES[1], {"schema": 7}, [])
+        except InputError as error:
+            print(error)
+        register(registry)
+        assert create(NAMES[1], [("schema", 8)], trt.TensorRTPhase.BUILD) is None
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,66 @@
+// Stands in for the dispatcher, and records each launch as a line of JSON.
+#include "dispatch/error.h"
+#include "dispatch/plan.h"
+#include "dispatch/runner.h"
+
+namespace fmha {
+namespace {
+
+std::string launches;
+
+template <typename Number>
+std::string json(Number value) {
+  return concat(value);
+}
+
+template <typename Element>
+std::string json(Element* address) {
+  return concat(reinterpret_cast<uintptr_t>(address));
+}
+
+std::string json(DType type) { return concat(static_cast<int>(type)); }
+std::string json(Strides s) { return concat("[", s.batch, ",", s.head, ",", s.token, "]"); }
+
+}  // namespace
+
+#define ENTRY(owner, member) "\"" #member "\":" + json(owner.member) + ","
+
+struct AttentionRunner::State {};
+AttentionRunner::AttentionRunner() = default;
+AttentionRunner::~AttentionRunner() = default;
+void AttentionRunner::attach() {}
+void checkSupported(const Problem&) {}
+
+void AttentionRunner::run(const Problem& p, const AttentionBuffers& b, void* stream) {
+  const AttentionShape& s = p.shape;
+  // clang-format off
+  launches += "{\"problem\":{" ENTRY(p, type) ENTRY(p, kvLengths) ENTRY(p, keyMask)
+      ENTRY(p, packedMask) ENTRY(p, bias) ENTRY(p, alibi) ENTRY(p, sinks) ENTRY(p, offsets)
+      "\"lse\":" + json(p.lse) + "},\"shape\":{" ENTRY(s, batch) ENTRY(s, qLen) ENTRY(s, kvLen)
+      ENTRY(s, heads) ENTRY(s, kvHeads) ENTRY(s, headSize) ENTRY(s, vHeadSize)
+      ENTRY(s, bottomRight) ENTRY(s, windowLeft) ENTRY(s, windowRight) ENTRY(s, chunkSize)
+      ENTRY(s, scale) ENTRY(s, softcap) ENTRY(s, probScale) ENTRY(s, outScale) ENTRY(s, biasType)
+      ENTRY(s, q) ENTRY(s, k) ENTRY(s, v) ENTRY(s, out) ENTRY(s, bias) ENTRY(s, maskBits)
+      ENTRY(s, maskTiles) ENTRY(s, biasKeyStride)
+      "\"keyMaskBatchStride\":" + json(s.keyMaskBatchStride) + "},\"buffers\":{" ENTRY(b, q)
+      ENTRY(b, k) ENTRY(b, v) ENTRY(b, out) ENTRY(b, lse) ENTRY(b, kvLengths) ENTRY(b, keyMask)
+      ENTRY(b, maskBits) ENTRY(b, maskTiles) ENTRY(b, bias) ENTRY(b, alibiSlopes) ENTRY(b, sinks)
+      ENTRY(b, qOffsets) "\"kvOffsets\":" + json(b.kvOffsets) + "},\"stream\":" + json(stream) + "}\n";
+  // clang-format on
+}
+
+void runPackMask(const PackMaskParams& p, void* stream) {
+  // clang-format off
+  launches += "{" ENTRY(p, mask) ENTRY(p, bits) ENTRY(p, tiles) ENTRY(p, matrices) ENTRY(p, rows)
+      ENTRY(p, keys) "\"stream\":" + json(stream) + "}\n";
+  // clang-format on
+}
+
+}  // namespace fmha
+
+extern "C" __attribute__((visibility("default"))) const char* takeLaunches() {
+  static std::string taken;
+  taken = std::move(fmha::launches);
+  fmha::launches.clear();
+  return taken.c_str();
+}

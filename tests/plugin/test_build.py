@@ -1,0 +1,185 @@
+"""What the plugin accepts and derives while an engine is built, through the host with no GPU."""
+
+import itertools
+
+import pytest
+
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.operators import ATTENTION, ATTENTION_INPUTS, PACK_MASK, common_attributes
+from trt_fmha_plugin.runtime import support
+from trt_fmha_plugin.runtime.host import Layer, TensorDesc
+
+from .nodes import (
+    BATCH,
+    HEADS,
+    KEYS,
+    OPTIONAL_INPUTS,
+    QUERIES,
+    dynamic_layer,
+    inputs_of,
+    shape_of,
+    shapes_of,
+    spec_of,
+    static_layer,
+)
+
+
+@pytest.mark.parametrize("build", [static_layer, dynamic_layer])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8"])
+@pytest.mark.parametrize("q_layout", ["bshd", "(bh)sd", "s(bhd)", "b(hs)d"])
+@pytest.mark.parametrize("out_layout", ["bhsd", "bs(hd)", "s(bh)d"])
+def test_outputs(build, dtype, q_layout, out_layout):
+    spec = spec_of(q_layout=q_layout, out_layout=out_layout, output_lse=True)
+    inputs = inputs_of(spec, dtype)
+    assert build(spec, inputs).output_descs(shapes_of(inputs)) == [
+        TensorDesc(dtype, shape_of(spec, "out")),
+        TensorDesc("float32", (BATCH, HEADS, QUERIES)),
+    ]
+
+
+def test_outputs_with_offsets():
+    spec = spec_of("q_offsets", output_lse=True)
+    outputs = dynamic_layer(spec).output_descs(shapes_of(inputs_of(spec)))
+    assert [output.shape for output in outputs] == [(QUERIES, HEADS, 32), (1, HEADS, QUERIES)]
+
+
+@pytest.mark.parametrize(
+    ("mask", "bits", "tiles"),
+    [
+        ((2, 3, 65, 33), (2, 3, 65, 2), (2, 3, 2, 1)),
+        ((1, 1, 1, 128), (1, 1, 1, 4), (1, 1, 1, 2)),
+        ((1, 1, 0, 0), (1, 1, 0, 0), (1, 1, 0, 0)),
+    ],
+)
+def test_pack_mask_outputs(mask, bits, tiles):
+    for declared in (mask, (-1,) * 4):
+        layer = Layer(PACK_MASK, common_attributes(), [TensorDesc("int32", declared)])
+        assert layer.output_descs([mask]) == [TensorDesc("int32", bits), TensorDesc("int32", tiles)]
+        layer.create_context().set_shapes([mask])
+
+
+@pytest.mark.parametrize(
+    ("mask", "reason"),
+    [
+        (TensorDesc("bool", (1, 1, 4, 4)), "is BOOL: cast it to INT32"),
+        (TensorDesc("int32", (4, 4)), r"shape \[4, 4\]"),
+    ],
+)
+def test_pack_mask_refusals(mask, reason):
+    with pytest.raises(InputError, match=reason):
+        Layer(PACK_MASK, common_attributes(), [mask])
+
+
+def test_every_combination_of_optional_inputs():
+    assert {"q", "k", "v", "kv", "qkv", *OPTIONAL_INPUTS} == set(ATTENTION_INPUTS)
+    for count in range(len(OPTIONAL_INPUTS) + 1):
+        for names in itertools.combinations(OPTIONAL_INPUTS, count):
+            padded = {"kv_lengths", "key_mask", "mask_bits", "bias"}.intersection(names)
+            valid = ("mask_bits" in names) == ("mask_tiles" in names) and (
+                not padded if "q_offsets" in names else "kv_offsets" not in names
+            )
+            spec = spec_of(*names)
+            assert (support.refusal(spec, "float16") is None) == valid, names
+            if valid:
+                static_layer(spec).create_context().set_shapes(shapes_of(inputs_of(spec)))
+            else:
+                with pytest.raises(InputError, match="attribute 'inputs'"):
+                    static_layer(spec)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "reason"),
+    [
+        ({"schema": 2}, "schema 2.*upgrade"),
+        ({"casual": 1}, "'casual' is unknown"),
+        ({"plugin_version": "2"}, "no plugin FmhaAttention version 2"),
+        ({"plugin_namespace": "other"}, "namespace 'other'"),
+        ({"num_heads": 0}, "'num_heads' is 0"),
+        ({"num_heads": 4.0}, "'num_heads' .* give an integer"),
+        ({"num_heads": 2**40 + 4}, "fits in 32 bits"),
+        ({"num_kv_heads": 3}, "divisor of num_heads"),
+        ({"scale": "1"}, "'scale' .* give a float"),
+        ({"scale": float("nan")}, "finite"),
+        ({"scale": 1e39}, "finite"),
+        ({"causal": 2}, "0 or 1"),
+        ({"output_lse": -1}, "0 or 1"),
+        ({"alignment": "left"}, "bottom_right or top_left"),
+        ({"alignment": 1}, "give a string"),
+        ({"alignment": "top_left\0x"}, "not one string"),
+        ({"window_left": -2}, "'window_left' is -2"),
+        ({"window_right": -2}, "'window_right' is -2"),
+        ({"chunk_size": -1}, "'chunk_size' is -1"),
+        ({"softcap": -1.0}, "'softcap' is -1"),
+        ({"out_scale": 0.0}, "'out_scale' is 0"),
+        ({"out_scale": 2.0}, "for INT8 only"),
+        ({"prob_scale": 0.5}, "for INT8 only"),
+        ({"inputs": ""}, "'' is none of q, k, v"),
+        ({"inputs": "q,k,v,"}, "'' is none of"),
+        ({"inputs": "q,k,k"}, "only once"),
+        ({"inputs": "q,k,kv"}, "exactly one of"),
+        ({"inputs": "qkv,k,v"}, "exactly one of"),
+        ({"inputs": "q,k,v,sinks"}, "has 3 inputs .* call for 4"),
+        ({"q_layout": "bsphd"}, "q_layout 'bsphd' has a p axis"),
+        ({"inputs": "q,kv,sinks"}, "k_layout 'bshd' lacks the p axis"),
+        ({"inputs": "q,kv,sinks", "k_layout": "bphsd"}, "parts of equal head count and size"),
+        ({"inputs": "q,k,v,q_offsets"}, "has a b axis, but offsets"),
+        ({"out_layout": "bsd"}, "lacks an h axis"),
+        ({"out_layout": "shd"}, "lacks a b axis, but the batch is 3"),
+    ],
+)
+def test_wrong_attributes(attributes, reason):
+    with pytest.raises(InputError, match=reason):
+        static_layer(spec_of(), **attributes)
+
+
+def test_an_integer_scale_is_a_number():
+    assert static_layer(spec_of(), scale=2).serialized_fields()["scale"] == 2.0
+
+
+def test_unused_layouts_are_ignored():
+    spec = spec_of(qkv=("qkv",), q_layout="bs(phd)", k_layout="", v_layout="?")
+    assert static_layer(spec).output_count == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "changed", "reason"),
+    [
+        ("float32", {}, "'q' is FP32: cast it to FP16, BF16 or INT8"),
+        ("float16", {"v": "bfloat16"}, "'v' is BF16: cast it to FP16"),
+        ("float16", {"kv_lengths": "int64"}, "'kv_lengths' is INT64: cast it to INT32"),
+        ("float16", {"key_mask": "bool"}, "'key_mask' is BOOL: cast it to INT32"),
+        ("float16", {"sinks": "float16"}, "'sinks' is FP16: cast it to FP32"),
+        ("float16", {"bias": "bfloat16"}, "'bias' is BF16"),
+        ("int8", {"bias": "float16"}, "'bias' is FP16"),
+        ("int8", {"bias": "int8"}, "'bias' is INT8"),
+    ],
+)
+def test_wrong_types(dtype, changed, reason):
+    spec = spec_of("kv_lengths", "key_mask", "sinks", "bias")
+    inputs = inputs_of(spec, dtype)
+    inputs |= {name: TensorDesc(other, inputs[name].shape) for name, other in changed.items()}
+    with pytest.raises(InputError, match=reason):
+        static_layer(spec, inputs)
+
+
+def test_a_bias_before_q_is_judged_without_later_entries():
+    spec = spec_of(qkv=("bias", "q", "k", "v"))
+    bias = {"bias": TensorDesc("bfloat16", (1, 1, 1, KEYS))}
+    assert static_layer(spec, inputs_of(spec, "bfloat16") | bias).output_count == 1
+    with pytest.raises(InputError, match="'q' is FP16: cast it to BF16, the type of 'bias'"):
+        static_layer(spec, inputs_of(spec, "float16") | bias)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float16", 12), ("float16", 264), ("int8", 24)])
+def test_the_query_and_the_build_refuse_alike(dtype, size):
+    spec = spec_of(head_size=size)
+    reason = support.refusal(spec, dtype)
+    assert str(size) in reason
+    with pytest.raises(InputError) as refused:
+        static_layer(spec, inputs_of(spec, dtype))
+    assert reason in str(refused.value)
+
+
+def test_an_unknown_operator():
+    with pytest.raises(InputError, match=f"no plugin Attention .* it has {ATTENTION}"):
+        Layer("Attention", common_attributes(), [])

@@ -1,0 +1,51 @@
+"""What an engine stores, and that Python and C++ define the same operators."""
+
+import dataclasses
+import json
+
+import pytest
+
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.operators import ATTENTION, PACK_MASK, AttentionSpec, common_attributes
+from trt_fmha_plugin.runtime.host import Layer, TensorDesc
+
+from .conftest import HERE
+from .nodes import UNUSUAL, inputs_of, spec_of, static_layer
+
+# Engines in the field hold these. Add to the file; never change an entry.
+STORED = json.loads((HERE / "serialized_fields.json").read_text())
+REQUIRED = [f.name for f in dataclasses.fields(AttentionSpec) if f.default is dataclasses.MISSING]
+
+
+def test_every_attribute_survives():
+    fields = static_layer(UNUSUAL, inputs_of(UNUSUAL, "int8")).serialized_fields()
+    assert AttentionSpec.from_attributes(fields) == UNUSUAL
+    assert fields | common_attributes() == UNUSUAL.to_attributes()
+
+
+def test_defaults_agree():
+    spec = spec_of()
+    given = {name: getattr(spec, name) for name in REQUIRED} | common_attributes()
+    fields = Layer(ATTENTION, given, list(inputs_of(spec).values())).serialized_fields()
+    assert AttentionSpec.from_attributes(fields) == spec
+
+
+@pytest.mark.parametrize("name", [*REQUIRED, "schema"])
+def test_required_attributes_agree(name):
+    attributes = spec_of().to_attributes()
+    del attributes[name]
+    with pytest.raises(InputError, match=f"'{name}' is missing"):
+        Layer(ATTENTION, attributes, list(inputs_of(spec_of()).values()))
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda stored: stored["operator"])
+def test_stored_fields_keep_their_meaning(stored):
+    inputs = [TensorDesc(dtype, tuple(shape)) for dtype, shape in stored["inputs"]]
+    layer = Layer(stored["operator"], stored["fields"], inputs)
+    assert layer.serialized_fields().items() >= stored["fields"].items()
+    outputs = layer.output_descs([tensor.shape for tensor in inputs])
+    assert [[output.dtype, list(output.shape)] for output in outputs] == stored["outputs"]
+
+
+def test_every_operator_has_stored_fields():
+    assert {stored["operator"] for stored in STORED} == {ATTENTION, PACK_MASK}
