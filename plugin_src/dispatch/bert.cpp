@@ -70,7 +70,8 @@ std::optional<Plan> plan(const Variant& variant, const Problem& problem, const D
   }
   const Geometry geometry = geometryOf(tile);
   return Plan{&variant, static_cast<unsigned>(tiles * pairsOf(problem)),
-              static_cast<unsigned>(geometry.threads), static_cast<unsigned>(geometry.sharedBytes),
+              static_cast<unsigned>(geometry.threads),
+              static_cast<unsigned>(sharedBytesOf(tile, problem.shape.kvLen)),
               microseconds(variant, problem, device)};
 }
 

@@ -43,11 +43,11 @@ double keysWalked(const Tile& tile, const Problem& problem, double queries, doub
   return padded ? walked * 2 / 3 : walked;
 }
 
-int residentBlocks(const Variant& variant, const Geometry& geometry, const Device& device) {
-  const int registers = std::max((variant.registers + 7) / 8 * 8, 32) * geometry.threads;
-  return std::max(
-      1, std::min(kRegisters / registers,
-                  device.sharedPerMultiprocessor / (geometry.sharedBytes + kReservedSharedBytes)));
+int residentBlocks(const Variant& variant, int sharedBytes, const Device& device) {
+  const int registers =
+      std::max((variant.registers + 7) / 8 * 8, 32) * variant.tile.warps * kWarpSize;
+  return std::max(1, std::min(kRegisters / registers, device.sharedPerMultiprocessor /
+                                                          (sharedBytes + kReservedSharedBytes)));
 }
 
 }  // namespace
@@ -75,7 +75,8 @@ double microseconds(const Variant& variant, const Problem& problem, const Device
   const double alone = std::max(warp, busy) + steps * kStepLatency + kBlockLatency;
 
   const double rounds = std::ceil(blocks / device.multiprocessors);
-  const double waves = std::ceil(rounds / residentBlocks(variant, geometry, device));
+  const double waves =
+      std::ceil(rounds / residentBlocks(variant, sharedBytesOf(tile, shape.kvLen), device));
   const double bytes = shape.batch * (queries * shape.heads + keys * shape.kvHeads) *
                        (shape.headSize + shape.vHeadSize) * sizeOf(tile.type);
   const double memory =

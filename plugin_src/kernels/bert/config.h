@@ -30,7 +30,6 @@ struct Geometry {
   int tileBytes;     // of one step's K, or V
   int ringStart;     // Q comes first; the output later takes its place
   int partialBytes;  // of one warp's result, which overwrites the ring if the keys are split
-  int sharedBytes;
   int residentBlocks;
 };
 
@@ -47,11 +46,17 @@ FMHA_HOST_DEVICE constexpr Geometry geometryOf(const Tile& tile) {
   g.ringStart = tile.rows * g.pitch;
   // Each of a row's four lanes adds a maximum and a sum to its outputs.
   g.partialBytes = g.splits > 1 ? g.warpRows * (tile.headSize + 8) * sizeOf(DType::kF32) : 0;
-  const int ringBytes = 2 * tile.stages * g.tileBytes;
-  const int mergeBytes = tile.warps * g.partialBytes;
-  g.sharedBytes = g.ringStart + (ringBytes > mergeBytes ? ringBytes : mergeBytes);
   g.residentBlocks = tile.options / kResidentUnit;
   return g;
+}
+
+// Short sequences leave the ring's later stages unused, which makes room for more blocks.
+constexpr int sharedBytesOf(const Tile& tile, int keys) {
+  const Geometry g = geometryOf(tile);
+  const int steps = (keys + tile.keys - 1) / tile.keys;
+  const int ringBytes = 2 * (steps < tile.stages ? steps : tile.stages) * g.tileBytes;
+  const int mergeBytes = tile.warps * g.partialBytes;
+  return g.ringStart + (ringBytes > mergeBytes ? ringBytes : mergeBytes);
 }
 
 // Whether the variant also sums the probabilities before they are rounded, as `lse` needs.
