@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Container, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import onnx
@@ -59,15 +60,32 @@ def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
         yield from walk(function.node)
 
 
+def all_graphs(model: ModelProto) -> list[GraphProto]:
+    """The main graph, and every body in it or in a function."""
+    return [model.graph, *(body for node in all_nodes(model) for body in subgraphs(node))]
+
+
+def all_names(model: ModelProto) -> set[str]:
+    """Every name of a node or a value."""
+    names = {name for node in all_nodes(model) for name in (node.name, *node.output)}
+    return names.union(*map(given_names, all_graphs(model)))
+
+
+def fresh_names(prefix: str, taken: set[str]) -> Iterator[str]:
+    """Numbered names that are not in `taken`, to which each is added."""
+    for number in itertools.count():
+        if (name := f"{prefix}_{number}") not in taken:
+            taken.add(name)
+            yield name
+
+
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
     """Every stored tensor: initializers and attributes, dense and sparse, at any depth."""
-    graphs = [model.graph]
     stored = [a for function in model.functions for a in function.attribute_proto]
     for node in all_nodes(model):
-        graphs += subgraphs(node)
         stored += node.attribute
     sparse = []
-    for graph in graphs:
+    for graph in all_graphs(model):
         yield from graph.initializer
         sparse += graph.sparse_initializer
     for attribute in stored:
@@ -144,10 +162,10 @@ def sort_graph(graph: GraphProto | FunctionProto, outer: Container[str] = ()) ->
         graph.node.extend(nodes[index] for index in order)
 
 
-def inline_plugin_functions(model: ModelProto) -> ModelProto:
-    """A copy of the model in which no local function holds or reaches a plugin node.
+def inline_functions(model: ModelProto, wanted: Callable[[NodeProto], bool]) -> ModelProto:
+    """A copy of the model in which no local function holds or reaches a wanted node.
 
-    Only at a call site are a plugin node's types and attribute references known.
+    Only at a call site are a node's types and attribute references known.
     """
     copy = ModelProto()
     copy.CopyFrom(model)
@@ -156,7 +174,7 @@ def inline_plugin_functions(model: ModelProto) -> ModelProto:
         found := {
             (function.domain, function.name)
             for function in copy.functions
-            if any(is_plugin(n) or (n.domain, n.op_type) in chosen for n in walk(function.node))
+            if any(wanted(n) or (n.domain, n.op_type) in chosen for n in walk(function.node))
         }
         - chosen
     ):

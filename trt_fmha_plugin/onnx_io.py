@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError, EncodeError
+from google.protobuf.message import DecodeError, EncodeError  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto
 
@@ -35,11 +35,7 @@ def load_model(path: StrPath) -> ModelProto:
     model = _parse(path)
     try:
         _check_structure(model)
-        files = {
-            Extent.of(tensor, path.parent).path
-            for tensor in graphs.all_tensors(model)
-            if is_external(tensor)
-        }
+        files = model_files(model, path)[1:]
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     # Download caches link the model and its data into one other folder.
@@ -51,6 +47,12 @@ def load_model(path: StrPath) -> ModelProto:
                 "put the file itself beside the model"
             )
     return model
+
+
+def model_files(model: ModelProto, path: Path) -> list[Path]:
+    """The model's own file, and then its external data files."""
+    external = filter(is_external, graphs.all_tensors(model))
+    return [path, *dict.fromkeys(Extent.of(tensor, path.parent).path for tensor in external)]
 
 
 def open_model(source: ModelSource) -> tuple[ModelProto, Path | None]:
@@ -189,8 +191,8 @@ def _shares_data(path: Path, folder: Path | None, sources: set[Path], data_path:
     if data_path.resolve() in sources:
         return True
     try:
-        present = filter(is_external, graphs.all_tensors(_parse(check_input(path))))
-        return any(Extent.of(tensor, folder).path.resolve() in sources for tensor in present)
+        present = model_files(_parse(check_input(path)), path)
+        return any(file.resolve() in sources for file in present)
     except InputError:
         return False
 

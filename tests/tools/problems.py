@@ -67,7 +67,7 @@ def lay_out(parts, text):
 
 @dataclass
 class Problem:
-    """Q, K and V are [B, H, S, D] here; `extras` holds the other inputs, a custom mask as `mask`."""
+    """Q, K and V are [B, H, S, D] here; `extras` has the other inputs, and `mask` to pack."""
 
     spec: AttentionSpec
     q: np.ndarray

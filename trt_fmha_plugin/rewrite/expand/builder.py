@@ -132,6 +132,15 @@ class Builder:
         """The sizes as one INT64 tensor."""
         return self.op("Concat", *(s if isinstance(s, Value) else [s] for s in sizes), axis=0)
 
+    def copy(self, node: NodeProto, inputs: Sequence[Value]) -> list[Value]:
+        """Appends a copy of `node` with other inputs, and returns its outputs."""
+        copy = NodeProto()
+        copy.CopyFrom(node)
+        copy.input[:] = [value.name for value in inputs]
+        copy.output[:] = [next(self._names) for _ in node.output]
+        self.nodes.append(copy)
+        return [Value(self, name) for name in copy.output]
+
     def name(self, value: Value, name: str) -> None:
         """Makes `value` available under `name`."""
         self.nodes.append(helper.make_node("Identity", [value.name], [name], next(self._names)))

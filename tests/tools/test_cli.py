@@ -1,0 +1,172 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import trt_fmha_plugin
+from tests import corpus
+from trt_fmha_plugin import graphs
+from trt_fmha_plugin.demo import demo_model
+from trt_fmha_plugin.onnx_io import load_model, save_model
+from trt_fmha_plugin.runtime import support
+
+ROOT = Path(trt_fmha_plugin.__file__).parents[1]
+
+
+@pytest.fixture
+def model(tmp_path):
+    save_model(demo_model(), tmp_path / "un modèle.onnx")
+    return tmp_path / "un modèle.onnx"
+
+
+def plugin_nodes(path):
+    return sum(map(graphs.is_plugin, graphs.all_nodes(load_model(path))))
+
+
+def assert_refused(outcome, message):
+    assert outcome.status == 2
+    assert message in outcome.err
+    assert outcome.err.count("\n") == 1
+
+
+def python(script):
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+def test_whole_flow(cli, model, tmp_path):
+    fused, plain, report = (tmp_path / name for name in ("fused.onnx", "plain.onnx", "r.json"))
+    outcome = cli("rewrite", model, "-o", fused, "--strict", "--report", report)
+    assert (outcome.status, outcome.err) == (0, "")
+    assert "2 of 2 attention blocks fused" in outcome.out
+    assert [block["fused"] for block in json.loads(report.read_text())["blocks"]] == [True, True]
+    assert cli("expand", fused, "-o", plain).status == 0
+    assert (plugin_nodes(fused), plugin_nodes(plain)) == (2, 0)
+
+    outcome = cli("verify", model, fused, "--backend", "cpu", "--shapes", "*:2x9")
+    assert outcome.status == 0
+    assert "Back end: cpu" in outcome.out
+    outcome = cli("verify", model, fused, "--backend", "cpu", "--shapes", "*:2x9", "--tolerance", 0)
+    assert outcome.status == 1
+    assert "'hidden_states' differs" in outcome.err
+
+    feed, result = tmp_path / "in.npz", tmp_path / "out.npz"
+    np.savez(feed, input_ids=[[5, 6, 7]], attention_mask=[[1, 1, 0]])
+    assert "Back end:" in cli("run", fused, "--inputs", feed, "-o", result).out
+    assert np.load(result)["hidden_states"].shape == (1, 3, 256)
+    assert "[1, 5, 256]" in cli("run", fused, "--shapes", "input_ids:1x5").out
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [(["--only", "1"], 1), (["--skip", "softmax0"], 1), (["--skip", "0,1"], 0)],
+)
+def test_choosing_blocks(cli, model, tmp_path, options, count):
+    assert cli("rewrite", model, "-o", tmp_path / "x.onnx", "--strict", *options).status == 0
+    assert plugin_nodes(tmp_path / "x.onnx") == count
+
+
+def test_precision_and_packing(cli, model, tmp_path):
+    path = tmp_path / "x.onnx"
+    assert (
+        "bfloat16" in cli("rewrite", model, "-o", path, "--precision", "bf16", "--no-pack-qkv").out
+    )
+    node = next(filter(graphs.is_plugin, load_model(path).graph.node))
+    assert graphs.attributes(node)["inputs"].startswith(b"q,k,v")
+
+
+def test_strict_explains_and_writes_no_model(cli, tmp_path):
+    path = corpus.path("not_probs_output_dy18_eager")
+    outcome = cli("rewrite", path, "-o", tmp_path / "x.onnx", "--strict")
+    assert outcome.status == 1
+    assert "is not fused at node" in outcome.out
+    assert cli("inspect", path).status == 0
+    assert not list(tmp_path.iterdir())
+
+
+def test_names_are_printed_as_text(cli, model):
+    graph = demo_model()
+    next(node for node in graph.graph.node if node.name == "softmax0").name = "[/b][red]:x:\x1b[2J"
+    save_model(graph, model)
+    outcome = cli("inspect", model)
+    assert r"[/b][red]:x:\x1b[2J" in outcome.out
+    assert "\x1b" not in outcome.out
+
+
+@pytest.mark.parametrize("command", ["rewrite", "inspect", "expand", "verify", "build", "run"])
+def test_bad_models_give_one_line(cli, model, tmp_path, command):
+    bad, output = tmp_path / "bad.onnx", tmp_path / "out"
+    arguments = {"inspect": [], "verify": [model]}.get(command, ["-o", output])
+    assert_refused(cli(command, bad, *arguments), "does not exist")
+    assert_refused(cli(command, tmp_path, *arguments), "not a plain file")
+    for data, message in ((b"", "is empty"), (model.read_bytes()[:9999], "truncated")):
+        bad.write_bytes(data)
+        assert_refused(cli(command, bad, *arguments), message)
+    assert not output.exists()
+
+
+def test_wrong_npz(cli, model, tmp_path):
+    feed = tmp_path / "in.npz"
+    for command in (["run", model], ["verify", model, model]):
+        feed.write_text("text")
+        assert_refused(cli(*command, "--inputs", feed), "not an .npz file")
+        np.savez(feed, input_ids=[[1]])
+        assert_refused(cli(*command, "--inputs", feed), "lack 'attention_mask'")
+        np.savez(feed, input_ids=[[10**6]], attention_mask=[[1]])
+        assert_refused(cli(*command, "--inputs", feed), "cannot run these inputs")
+
+
+def test_side_outputs_never_replace_the_model(cli, model):
+    before = model.read_bytes()
+    assert_refused(cli("inspect", model, "--report", model), "also an input")
+    assert_refused(cli("run", model, "-o", model), "also an input")
+    assert model.read_bytes() == before
+
+
+def test_an_unforeseen_error_is_one_line_too(cli, model, monkeypatch):
+    monkeypatch.setattr(graphs, "sort_graph", lambda graph: 1 / 0)
+    assert_refused(cli("inspect", model), "unexpected ZeroDivisionError")
+
+
+def test_kernels(cli):
+    listing = cli("kernels").out
+    assert all(variant.name in listing for variant in support.variants())
+    assert_refused(cli("kernels", "--head-size", 100, "--sm", 90), "100")
+    outcome = cli("kernels", "--queries", 4096, "--head-size", 128, "--causal", "--sm", 90)
+    assert outcome.out.splitlines()[-1].removeprefix("Chosen: ") in listing.split()
+
+
+def test_library_and_doctor(cli, tmp_path, monkeypatch):
+    assert cli("library").out == f"{trt_fmha_plugin.library_path()}\n"
+    outcome = cli("doctor")
+    assert outcome.status == 0
+    assert all(part in outcome.out for part in ("GPU", "Driver", "TensorRT", "Embedded kernels"))
+    monkeypatch.setenv("TRT_FMHA_LIBRARY_DIR", str(tmp_path))
+    assert_refused(cli("library"), "TRT_FMHA_LIBRARY_DIR")
+    assert cli("doctor").status == 1
+
+
+def test_demo(cli, tmp_path):
+    outcome = cli("demo", "--keep", tmp_path / "new")
+    assert outcome.status == 0
+    assert all(text in outcome.out for text in ("2 of 2", "Back end: ", "matches the original"))
+    assert plugin_nodes(tmp_path / "new" / "fused.onnx") == 2
+    assert_refused(cli("demo", "--keep", tmp_path / "new"), "already holds")
+
+
+def test_attention_and_bench_need_no_onnx_tooling():
+    python(
+        "import sys; from trt_fmha_plugin import attention, library_path, register, cli;"
+        "assert not {'onnx', 'onnx_graphsurgeon', 'polygraphy', 'torch'} & set(sys.modules)"
+    )
+
+
+def test_rewrite_stays_callable_after_its_subpackage_is_imported():
+    python(
+        "import trt_fmha_plugin.rewrite.expand as module, trt_fmha_plugin as package;"
+        "from trt_fmha_plugin.demo import demo_model;"
+        "assert package.rewrite(demo_model()).blocks and package.expand is module.expand;"
+        "assert all(callable(getattr(package, name)) for name in package.__all__)"
+    )

@@ -1,0 +1,181 @@
+"""Engine builds: with TensorRT-RTX, which needs no GPU, and with TensorRT where it exists."""
+
+import importlib.util
+import multiprocessing
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import trt_fmha_plugin
+from tests import corpus
+from trt_fmha_plugin import InputError, UnavailableError, library_path
+from trt_fmha_plugin.demo import demo_model
+from trt_fmha_plugin.onnx_io import save_model
+from trt_fmha_plugin.runtime import cuda
+from trt_fmha_plugin.runtime.engine import build_engine, plan_build
+from trt_fmha_plugin.runtime.engine_run import Engine, is_engine
+from trt_fmha_plugin.signature import Sizes, choose_shapes, model_inputs
+
+from . import problems
+from .problems import model_of, value
+
+HAS_TENSORRT = importlib.util.find_spec("tensorrt") is not None
+needs_gpu = pytest.mark.skipif(not cuda.gpu_available(), reason="needs a GPU")
+needs_tensorrt = pytest.mark.skipif(not HAS_TENSORRT, reason="needs the tensorrt package")
+needs_trtexec = pytest.mark.skipif(not shutil.which("trtexec"), reason="needs trtexec")
+
+
+@pytest.fixture(scope="module")
+def rtx():
+    """Calls a function in a process that uses TensorRT-RTX: Polygraphy chooses when imported."""
+    if importlib.util.find_spec("tensorrt_rtx") is None:
+        pytest.skip("needs the tensorrt-rtx package")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, POLYGRAPHY_USE_TENSORRT_RTX="1"):
+            pool.submit(os.getpid).result()
+        yield lambda function, *args, **options: pool.submit(function, *args, **options).result()
+
+
+@pytest.fixture
+def original(tmp_path):
+    save_model(demo_model(), tmp_path / "my model.onnx")
+    return tmp_path / "my model.onnx"
+
+
+@pytest.fixture
+def fused(original):
+    trt_fmha_plugin.rewrite(original, original.with_name("fused é.onnx"), strict=True)
+    return original.with_name("fused é.onnx")
+
+
+def build_with_progress(source, output, **options):
+    steps = []
+    build_engine(source, output, progress=lambda *step: steps.append(step), **options)
+    return steps
+
+
+def test_trtexec_command(fused, tmp_path):
+    engine, cache = tmp_path / "x.engine", tmp_path / "cache"
+    plan = plan_build(fused, engine, max_shapes="*:8x64", timing_cache=cache, embed_plugin=True)
+    assert shlex.split(plan.trtexec) == [
+        "trtexec",
+        f"--onnx={fused}",
+        f"--saveEngine={engine}",
+        "--stronglyTyped",
+        f"--dynamicPlugins={library_path()}",
+        f"--setPluginsToSerialize={library_path()}",
+        "--minShapes=input_ids:1x1,attention_mask:1x1",
+        "--optShapes=input_ids:8x64,attention_mask:8x64",
+        "--maxShapes=input_ids:8x64,attention_mask:8x64",
+        f"--timingCacheFile={cache}",
+        "--skipInference",
+    ]
+
+
+def test_outputs_may_not_replace_the_model(original, tmp_path):
+    for output, cache in ((original, None), (tmp_path / "x", original), (tmp_path / "x",) * 2):
+        with pytest.raises(InputError, match="choose"):
+            build_engine(original, output, timing_cache=cache)
+
+
+def test_without_tensorrt_it_says_how_to_install_it(original, tmp_path, monkeypatch, cli):
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    outcome = cli("build", original, "-o", tmp_path / "x.engine")
+    assert outcome.status == 2
+    assert "pip install tensorrt" in outcome.err
+    assert "trtexec" in outcome.out
+    assert list(tmp_path.iterdir()) == [original]
+
+
+def test_rtx_builds_with_a_suggested_profile_and_a_timing_cache(rtx, original, tmp_path):
+    engine, cache = tmp_path / "out", tmp_path / "cache"
+    for _ in range(2):
+        steps = rtx(build_with_progress, original, engine, timing_cache=cache)
+    assert all(0 <= done <= total for _, done, total in steps)
+    assert steps
+    assert is_engine(engine)
+    assert not is_engine(original)
+    assert cache.stat().st_size > 0
+
+
+def test_rtx_refusals_are_explained(rtx, fused, tmp_path):
+    engine = tmp_path / "x.engine"
+    with pytest.raises(UnavailableError, match="no plugin layers"):
+        rtx(build_engine, fused, engine)
+    node = helper.make_node("Unheard", ["x"], ["y"], domain="trt.plugins")
+    save_model(
+        model_of([node], [value("x", "f", [1])], [value("y", "f", [1])]), tmp_path / "x.onnx"
+    )
+    with pytest.raises(InputError, match="Unheard"):
+        rtx(build_engine, tmp_path / "x.onnx", engine)
+    assert not engine.exists()
+
+
+@pytest.mark.parametrize("name", corpus.names())
+def test_rtx_builds_the_nodes_around_the_plugin(rtx, name, tmp_path):
+    model = trt_fmha_plugin.expand(trt_fmha_plugin.rewrite(corpus.path(name)).model)
+    if any(node.domain == "com.microsoft" for node in model.graph.node):
+        pytest.skip("TensorRT lacks the model's other com.microsoft operators")
+    save_model(model, tmp_path / "x.onnx")
+    largest = choose_shapes(model_inputs(model), Sizes(batch=2, length=64, past=8))
+    rtx(build_engine, tmp_path / "x.onnx", tmp_path / "out", max_shapes=largest)
+    assert is_engine(tmp_path / "out")
+
+
+@pytest.mark.parametrize("seed", [*range(8), "int8"])
+def test_rtx_builds_expanded_nodes(rtx, seed, tmp_path):
+    if seed == "int8":
+        problem, opset = problems.make_problem(np.random.default_rng(0), np.int8), 17
+    else:
+        problem, opset = problems.random_problem(seed)
+    trt_fmha_plugin.expand(problem.model(opset), tmp_path / "x.onnx")
+    shapes = {name: array.shape for name, array in problem.feed().items()}
+    rtx(build_engine, tmp_path / "x.onnx", tmp_path / "out", opt_shapes=shapes)
+    assert is_engine(tmp_path / "out")
+
+
+@needs_tensorrt
+@needs_gpu
+def test_real_engine_matches_the_original(original, fused):
+    result = trt_fmha_plugin.verify(original, fused, backend="tensorrt")
+    assert result.passed, result.failure
+
+
+@needs_tensorrt
+@needs_gpu
+def test_real_engine_serves_every_shape_of_its_profile(original, fused, tmp_path):
+    engine = Engine(build_engine(fused, tmp_path / "x.engine", tf32=False).output)
+    for shape in ((1, 1), (3, 65), (2, 385)):
+        feed = {"input_ids": np.random.default_rng(0).integers(0, 1000, shape)}
+        feed["attention_mask"] = np.ones(shape, np.int64)
+        (expected,) = problems.run(demo_model(), feed)
+        np.testing.assert_allclose(engine.run(feed)["hidden_states"], expected, atol=0.01)
+
+
+@needs_tensorrt
+@needs_gpu
+def test_engine_with_the_plugin_embedded_loads_without_it(fused, tmp_path):
+    build_engine(fused, tmp_path / "x.engine", embed_plugin=True)
+    script = (
+        "import sys; from polygraphy.backend.trt import engine_from_path;"
+        "assert engine_from_path(sys.argv[1]).create_execution_context()"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "x.engine"], check=True)
+
+
+@needs_trtexec
+@needs_gpu
+def test_printed_trtexec_command_builds_an_engine_that_runs(fused, tmp_path):
+    plan = plan_build(fused, tmp_path / "x.engine")
+    subprocess.run(shlex.split(plan.trtexec), check=True)
+    shapes = "--shapes=input_ids:2x77,attention_mask:2x77"
+    load = [f"--loadEngine={plan.output}", f"--dynamicPlugins={library_path()}"]
+    subprocess.run(["trtexec", *load, shapes], check=True)

@@ -1,0 +1,187 @@
+import functools
+
+import numpy as np
+import pytest
+from onnx import ModelProto, helper
+
+import trt_fmha_plugin
+from tests import corpus
+from trt_fmha_plugin import CheckError, InputError, UnavailableError, graphs
+from trt_fmha_plugin.demo import demo_model
+from trt_fmha_plugin.runtime import cuda
+from trt_fmha_plugin.signature import Sizes, choose_shapes, model_inputs
+from trt_fmha_plugin.verification import rows
+from trt_fmha_plugin.verification.feeds import FeedMaker
+from trt_fmha_plugin.verification.probes import is_attention
+
+from .problems import constant
+
+verify = functools.partial(trt_fmha_plugin.verify, backend="cpu")
+
+
+@functools.cache
+def _fused(name, precision):
+    return trt_fmha_plugin.rewrite(corpus.path(name), precision=precision).model.SerializeToString()
+
+
+def fused(name, precision=None):
+    return ModelProto.FromString(_fused(name, precision))
+
+
+def first_node(model):
+    return next(filter(is_attention, model.graph.node))
+
+
+def attribute(model, name):
+    return next(entry for entry in first_node(model).attribute if entry.name == name)
+
+
+def replace_key_mask(model, op_type, *operands):
+    """Passes the first node's key mask through an operator."""
+    node = first_node(model)
+    index = attribute(model, "inputs").s.split(b",").index(b"key_mask")
+    names = [f"operand{n}" for n in range(len(operands))]
+    model.graph.node.extend(map(constant, names, operands))
+    mask, node.input[index] = node.input[index], "wrong"
+    model.graph.node.append(helper.make_node(op_type, [mask, *names], ["wrong"]))
+    graphs.sort_graph(model.graph)
+
+
+@pytest.mark.parametrize("name", corpus.names())
+def test_corpus_passes_on_made_inputs(name):
+    result = verify(corpus.path(name), fused(name))
+    assert result.passed, result.failure
+    assert result.backend == "cpu"
+    assert all(entry.tolerance < 0.05 for entry in result.comparisons)
+
+
+@pytest.mark.parametrize("name", ["bert_dy18_sdpa", "gpt2_past_dy18_sdpa"])
+def test_tolerance_follows_the_precision(name):
+    results = [
+        verify(corpus.path(name), fused(name, precision), inputs=corpus.feeds(name))
+        for precision in ("fp16", "bf16")
+    ]
+    assert all(results)
+    half, brain = (max(entry.tolerance for entry in result.comparisons) for result in results)
+    assert 4 < brain / half < 16
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "field", "change"),
+    [
+        ("bert_dy18_sdpa", "scale", "f", lambda scale: scale * 1.05),
+        ("llama_ts17_eager_fp16", "scale", "f", lambda scale: scale * 1.05),
+        ("mistral_dy18_sdpa", "window_left", "i", lambda window: window + 1),
+        ("mistral_dy18_sdpa", "window_left", "i", lambda window: -1),
+        ("gemma2_dy18_eager", "softcap", "f", lambda cap: 0),
+        ("gpt2_ts14_eager_hf4", "causal", "i", lambda causal: 0),
+        ("gpt2_past_dy18_sdpa", "alignment", "s", lambda corner: b"top_left"),
+        ("bare_causal_ts14", "alignment", "s", lambda corner: b"bottom_right"),
+        ("bare_gqa_dy23", "alignment", "s", lambda corner: b"bottom_right"),
+    ],
+)
+def test_a_wrong_attribute_in_one_layer_is_caught(name, key, field, change):
+    model = fused(name)
+    entry = attribute(model, key)
+    assert change(getattr(entry, field)) != getattr(entry, field)
+    setattr(entry, field, change(getattr(entry, field)))
+    with pytest.raises(CheckError, match="differs"):
+        verify(corpus.path(name), model).check()
+
+
+@pytest.mark.parametrize("name", ["bert_dy18_sdpa", "bert_dy23_sdpa", "gpt2_past_dy18_sdpa"])
+@pytest.mark.parametrize(
+    "fault",
+    [("Max", np.int32(1)), ("Min", np.int32(0)), ("Sub", np.int32(1)), ("CumSum", np.int32(1))],
+    ids=["ignored", "hides all", "inverted", "only left padding"],
+)
+def test_a_wrong_mask_is_caught(name, fault):
+    model = fused(name)
+    replace_key_mask(model, fault[0], np.array(fault[1]))
+    assert not verify(corpus.path(name), model).passed
+
+
+@pytest.mark.parametrize("name", ["gpt2_ts14_eager_hf4", "mistral_dy18_sdpa", "llama_dy23_sdpa"])
+def test_wholly_hidden_positions_are_named_and_no_others(name):
+    feed = {key: array[:2, :8].copy() for key, array in corpus.feed(name, 1).items()}
+    feed["attention_mask"][:] = 1
+    feed["attention_mask"][1, :3] = 0
+    result = verify(corpus.path(name), fused(name), inputs=feed)
+    assert result.passed, result.failure
+    assert (result.comparisons[0].hidden, result.comparisons[0].rows) == (("[1, 0:3]",), 13)
+
+
+def test_nothing_compared_is_no_pass():
+    name = "bert_ts14_eager_hf4"
+    feed = corpus.feed(name)
+    feed["attention_mask"][:] = 0
+    assert "no row could be compared" in verify(corpus.path(name), fused(name), inputs=feed).failure
+
+
+def test_given_tolerance_and_shapes():
+    name = "bert_dy18_sdpa"
+    result = verify(corpus.path(name), fused(name), shapes="input_ids:2x11", tolerance=1e-9)
+    assert {(entry.rows, entry.tolerance) for entry in result.comparisons} == {(22, 1e-9)}
+    assert not result.passed
+
+
+def test_an_unreached_window_is_noted():
+    name = "mistral_dy18_sdpa"
+    result = verify(corpus.path(name), fused(name), shapes="input_ids:1x2")
+    assert "window" in result.notes[-1]
+
+
+def test_a_fused_model_that_cannot_run_fails():
+    model = fused("bert_dy18_sdpa")
+    attribute(model, "head_size").i += 8
+    assert "cannot run" in verify(corpus.path("bert_dy18_sdpa"), model).failure
+
+
+def test_bad_requests():
+    model = demo_model()
+    for options, message in (
+        ({"tolerance": float("nan")}, "tolerance"),
+        ({"backend": "other"}, "unknown back end"),
+        ({"inputs": {"input_ids": np.ones((1, 1), int)}}, "lack 'attention_mask'"),
+        ({"shapes": "input_ids:1x4,attention_mask:1x5"}, "refuses the inputs"),
+    ):
+        with pytest.raises(InputError, match=message):
+            verify(model, model, **options)
+    with pytest.raises(InputError, match="only one of the models"):
+        verify(model, corpus.path("vit_dy18_eager"))
+
+
+def test_a_named_back_end_is_never_replaced(monkeypatch):
+    monkeypatch.setattr(cuda, "gpu_available", lambda: False)
+    model = demo_model()
+    for backend in ("host", "tensorrt"):
+        with pytest.raises(UnavailableError):
+            verify(model, model, backend=backend)
+    result = verify(model, model, backend="auto", shapes="*:1x4")
+    assert result.backend == "cpu"
+    assert "host was not used: no GPU" in result.notes[1]
+
+
+def test_made_inputs_fit_a_decoder():
+    model = corpus.model("gpt2_past_dy18_sdpa")
+    inputs = model_inputs(model)
+    shapes = choose_shapes(inputs, Sizes(batch=3, length=40, past=7))
+    feed = FeedMaker(inputs, model).make(shapes, "left")
+    assert feed["position_ids"].tolist() == [list(range(7, 47))] * 3
+    whole, left, holed = feed["attention_mask"]
+    assert whole.all()
+    assert left[0] == 0 and (np.diff(left) >= 0).all()
+    assert (np.diff(holed) < 0).any() and (np.diff(holed) > 0).any()
+    ids = FeedMaker(model_inputs(demo_model()), demo_model()).make(shapes)["input_ids"]
+    assert ids.min() >= 0 and 900 < ids.max() < 1000
+
+
+def test_row_errors():
+    expected = np.ones((1000, 4), np.float32)
+    expected[:, 0] = -np.inf
+    expected[1, 1] = -3e38
+    actual = expected.copy()
+    actual[1, 2], actual[2, 2], actual[3, 0] = 2, np.nan, 0
+    errors = rows.row_errors(actual, expected)
+    np.testing.assert_allclose(errors[:4], [0, 0.5**0.5, np.inf, np.inf])
+    assert rows.describe_rows(errors > 0) == ("[1:4]",)

@@ -1,0 +1,43 @@
+"""Printing. Names come from files, so nothing here is read as markup or as a terminal's codes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+# In a pipe or a file each row keeps to one line, for grep.
+_UNWRAPPED = 10_000
+
+
+def printable(text: str) -> str:
+    """The text on one line, with escapes for what the terminal cannot or should not get."""
+    escaped = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(text: str = "") -> None:
+    typer.echo(printable(text))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """None is printed as an empty cell."""
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in headings:
+        grid.add_column(heading, overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text("" if cell is None else printable(str(cell))) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else _UNWRAPPED)
+    with console.capture() as capture:
+        console.print(grid)
+    typer.echo("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,121 @@
+"""The commands that read a model and write another: rewrite, inspect and expand."""
+
+import enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trt_fmha_plugin.cli.output import say
+from trt_fmha_plugin.cli.reports import show_blocks
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.files import atomic_write, check_output
+
+
+class Precision(str, enum.Enum):
+    fp16 = "fp16"
+    bf16 = "bf16"
+    int8 = "int8"
+
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")]
+PrecisionOption = Annotated[
+    Precision | None,
+    typer.Option(help="The type of Q, K and V. By default the model's own, and FP16 for FP32."),
+]
+Calibration = Annotated[
+    Path | None, typer.Option(help="An .npz file of typical inputs, to measure INT8 scales on.")
+]
+Strict = Annotated[
+    bool, typer.Option("--strict", help="Exit with 1, writing no model, if a block stays unfused.")
+]
+ReportFile = Annotated[Path | None, typer.Option("--report", help="Also write the table as JSON.")]
+Only = Annotated[
+    list[str] | None,
+    typer.Option(metavar="BLOCK", help="Fuse only these, by number or name; repeat or use commas."),
+]
+Skip = Annotated[list[str] | None, typer.Option(metavar="BLOCK", help="Leave these unfused.")]
+PackQkv = Annotated[bool, typer.Option(help="Join the three projections into one MatMul.")]
+
+
+def rewrite(
+    model: Model,
+    output: Output,
+    precision: PrecisionOption = None,
+    calibration: Calibration = None,
+    strict: Strict = False,
+    report: ReportFile = None,
+    only: Only = None,
+    skip: Skip = None,
+    pack_qkv: PackQkv = True,
+) -> None:
+    """Replace a model's attention by plugin nodes, and list what became of each block."""
+    _rewrite(model, output, precision, calibration, strict, report, only, skip, pack_qkv)
+
+
+def inspect(
+    model: Model,
+    precision: PrecisionOption = None,
+    calibration: Calibration = None,
+    strict: Strict = False,
+    report: ReportFile = None,
+    only: Only = None,
+    skip: Skip = None,
+    pack_qkv: PackQkv = True,
+) -> None:
+    """List what rewrite would do with each block, and write no model."""
+    _rewrite(model, None, precision, calibration, strict, report, only, skip, pack_qkv)
+
+
+def expand(model: Model, output: Output) -> None:
+    """Turn plugin nodes back into standard ONNX, which ONNX Runtime can run."""
+    import trt_fmha_plugin
+
+    trt_fmha_plugin.expand(model, check_output(output))
+    say(f"Wrote {output}")
+
+
+def _rewrite(
+    model: Path,
+    output: Path | None,
+    precision: Precision | None,
+    calibration: Path | None,
+    strict: bool,
+    report_file: Path | None,
+    only: list[str] | None,
+    skip: list[str] | None,
+    pack_qkv: bool,
+) -> None:
+    from trt_fmha_plugin.onnx_io import load_model, model_files, save_model
+    from trt_fmha_plugin.rewrite import rewrite as rewrite_model
+
+    sources = model_files(load_model(model), model)
+    if output:
+        check_output(output, *sources[1:])
+    if report_file:
+        check_output(report_file, *sources)
+        if output and report_file.resolve() == output.resolve():
+            raise InputError(f"{output} is both the model and the report: choose two names")
+    report = rewrite_model(
+        model,
+        precision=precision.value if precision else None,
+        calibration=calibration,
+        pack_qkv=pack_qkv,
+        only=_blocks(only),
+        skip=_blocks(skip),
+    )
+    show_blocks(report)
+    if report_file:
+        with atomic_write(report_file) as file:
+            file.write(f"{report.to_json()}\n".encode())
+    if strict:
+        report.check()
+    if output:
+        save_model(report.model, output, source_dir=model.parent)
+        say(f"Wrote {output}")
+
+
+def _blocks(given: list[str] | None) -> list[int | str]:
+    words = [word for entry in given or () for word in entry.split(",")]
+    return [int(word) if word.isdecimal() else word for word in words]

@@ -1,0 +1,143 @@
+"""What is installed, what is missing, and what to do about it."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trt_fmha_plugin.errors import FmhaError, UnavailableError
+from trt_fmha_plugin.operators import AttentionSpec
+from trt_fmha_plugin.runtime import cuda, library, support
+
+# The kernels are compiled by CUDA 13, which needs driver 580 or later.
+_MIN_DRIVER_CUDA = 13000
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`detail` describes the thing if it is usable, and else says what to do."""
+
+    subject: str
+    usable: bool
+    detail: str
+    # Whether rewriting a model depends on it.
+    essential: bool
+
+
+def examine() -> list[Finding]:
+    """Looks at each thing that some command needs."""
+    checks: list[tuple[str, bool, Callable[[], str]]] = [
+        ("Python", True, lambda: f"{platform.python_version()} on {platform.platform(terse=True)}"),
+        ("Packages", True, _packages),
+        ("Plugin library", True, _libraries),
+        ("Embedded kernels", True, _kernels),
+        ("Driver", False, _driver),
+        ("GPU", False, _gpus),
+        ("TensorRT", False, _tensorrt),
+        ("trtexec", False, _trtexec),
+        ("PyTorch", False, lambda: _version("torch", "only 'bench' needs it: pip install torch")),
+    ]
+    findings = []
+    for subject, essential, check in checks:
+        try:
+            findings.append(Finding(subject, True, check(), essential))
+        except FmhaError as error:
+            findings.append(Finding(subject, False, str(error), essential))
+    return findings
+
+
+def _version(package: str, remedy: str) -> str:
+    # A variant, such as onnxruntime-gpu, supplies the same module.
+    for name in (package, f"{package}-gpu"):
+        for distribution in importlib.metadata.distributions(name=name):
+            return f"{name} {distribution.version}"
+    raise UnavailableError(f"{package} is not installed; {remedy}")
+
+
+def _packages() -> str:
+    names = ("onnx", "onnx-graphsurgeon", "onnxruntime", "polygraphy", "cuda-bindings")
+    return ", ".join(_version(name, f"pip install {name}") for name in names)
+
+
+def _libraries() -> str:
+    library.companion_path()
+    for name in (library.PLUGIN_LIBRARY, library.HOST_LIBRARY):
+        library.load_library(name)
+    return str(library.library_path())
+
+
+def _kernels() -> str:
+    targets: dict[str, set[tuple[int, bool]]] = {}
+    for variant in support.variants():
+        targets.setdefault(variant.family, set()).add((variant.sm, variant.ptx))
+    return "; ".join(
+        f"{family}: SM " + ", ".join(f"{sm} (PTX)" if ptx else str(sm) for sm, ptx in sorted(found))
+        for family, found in targets.items()
+    )
+
+
+def _driver() -> str:
+    if reason := cuda.unavailable_reason():
+        raise UnavailableError(
+            f"{reason}: install NVIDIA's driver, 580 or later, and give a container '--gpus all'"
+        )
+    version = int(cuda.call("cuDriverGetVersion"))
+    text = f"supports CUDA {version // 1000}.{version % 1000 // 10}"
+    if version < _MIN_DRIVER_CUDA:
+        raise UnavailableError(f"{text}, and the kernels need 13.0: install driver 580 or later")
+    return text
+
+
+def _gpus() -> str:
+    if not cuda.gpu_available():
+        raise UnavailableError("none found: rewrite, inspect, expand and verify work without one")
+    attribute = cuda.driver().CUdevice_attribute
+    texts, served = [], False
+    for index in range(cuda.call("cuDeviceGetCount")):
+        device = cuda.call("cuDeviceGet", index)
+        name = cuda.call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
+        major, minor = (
+            cuda.call("cuDeviceGetAttribute", part, device)
+            for part in (
+                attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            )
+        )
+        families = _families(10 * major + minor)
+        served |= bool(families)
+        texts.append(f"{name} (SM {major}{minor}, kernels: {families or 'none'})")
+    if not served:
+        raise UnavailableError(
+            f"{'; '.join(texts)}: SM 75 or later is needed; install again with TRT_FMHA_ARCHS unset"
+        )
+    return "; ".join(texts)
+
+
+def _families(sm: int) -> str:
+    """The kernel families that can run an ordinary problem on this SM."""
+    spec = AttentionSpec(num_heads=1, num_kv_heads=1, head_size=64, v_head_size=64, scale=1.0)
+    try:
+        plans = support.plans(spec, "float16", dict.fromkeys(spec.inputs, (1, 128, 1, 64)), sm)
+    except FmhaError:
+        return ""
+    return ", ".join(sorted({plan.variant.family for plan in plans}))
+
+
+def _tensorrt() -> str:
+    try:
+        from trt_fmha_plugin.runtime import engine_api
+    except ImportError as error:
+        raise UnavailableError(f"{error}: pip install polygraphy") from error
+    version = engine_api.tensorrt().__version__
+    engine_api.require_plugin_layers()
+    library.register()
+    return f"{version}, and it loads the plugin"
+
+
+def _trtexec() -> str:
+    if path := shutil.which("trtexec"):
+        return path
+    raise UnavailableError("not on the PATH; 'trt-fmha build' does without it")

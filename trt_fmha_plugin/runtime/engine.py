@@ -1,0 +1,187 @@
+"""Builds TensorRT engines from ONNX files, through Polygraphy."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from polygraphy.backend import trt as polygraphy_trt
+from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
+from polygraphy.exception import PolygraphyException
+
+from trt_fmha_plugin import graphs
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.files import StrPath, atomic_write, check_output
+from trt_fmha_plugin.onnx_io import load_model, model_files
+from trt_fmha_plugin.runtime import cuda
+from trt_fmha_plugin.runtime.engine_api import explained, require_plugin_layers, tensorrt, uses_rtx
+from trt_fmha_plugin.runtime.engine_profile import Profile, make_profile
+from trt_fmha_plugin.runtime.library import library_path, register
+from trt_fmha_plugin.signature import ShapesLike, format_shapes, model_inputs
+
+# Called with the name of a phase of the build, its finished steps and all its steps.
+Progress = Callable[[str, int, int], None]
+
+# TensorRT-RTX builds without a GPU if it is told which one to build for.
+_RTX_DEFAULT_TARGET = (8, 9)
+
+
+@dataclass(frozen=True)
+class EngineBuild:
+    """A checked request for an engine. Making one needs neither TensorRT nor a GPU."""
+
+    source: Path
+    output: Path
+    profile: Profile
+    has_plugin: bool
+    timing_cache: Path | None
+    embed_plugin: bool
+    tf32: bool
+
+    @property
+    def trtexec(self) -> str:
+        """The trtexec command that builds the same engine."""
+        words = [f"--onnx={self.source}", f"--saveEngine={self.output}", "--stronglyTyped"]
+        if self.has_plugin:
+            words.append(f"--dynamicPlugins={library_path()}")
+            if self.embed_plugin:
+                words.append(f"--setPluginsToSerialize={library_path()}")
+        for point in ("min", "opt", "max"):
+            if shapes := getattr(self.profile, point):
+                words.append(f"--{point}Shapes={format_shapes(shapes)}")
+        if self.timing_cache:
+            words.append(f"--timingCacheFile={self.timing_cache}")
+        if not self.tf32:
+            words.append("--noTF32")
+        return shlex.join(["trtexec", *words, "--skipInference"])
+
+    def run(self, progress: Progress | None = None) -> list[str]:
+        """Builds and writes the engine, and returns TensorRT's warnings."""
+        trt = tensorrt()
+        if self.has_plugin:
+            require_plugin_layers()
+        if not uses_rtx():
+            cuda.driver()  # TensorRT times its kernels on the GPU.
+        with explained(f"build {self.source}") as warnings:
+            # Strong typing keeps the Casts around the plugin, and is all that TensorRT 11 has.
+            builder, network = polygraphy_trt.create_network(strongly_typed=True)
+            if self.has_plugin:
+                register()
+                if self.embed_plugin:
+                    builder.get_plugin_registry().load_library(str(library_path()))
+            parser = _parse(trt, network, self.source)
+            monitor = progress and _monitor(trt, progress)
+            config = self._config(monitor)(builder, network)
+            if self.has_plugin and self.embed_plugin:
+                config.plugins_to_serialize = [str(library_path())]
+            engine = polygraphy_trt.engine_bytes_from_network(
+                (builder, network, parser), config, self.timing_cache and str(self.timing_cache)
+            )
+        with atomic_write(self.output) as file:
+            file.write(engine)
+        return warnings
+
+    def _config(self, monitor: Any) -> Any:
+        profile = polygraphy_trt.Profile()
+        for name, shape in self.profile.opt.items():
+            profile.add(name, self.profile.min[name], shape, self.profile.max[name])
+        cache = self.timing_cache
+        options = {
+            "profiles": [profile],
+            "load_timing_cache": str(cache) if cache and cache.exists() else None,
+            "progress_monitor": monitor,
+        }
+        if uses_rtx():
+            targets = None if cuda.gpu_available() else [_RTX_DEFAULT_TARGET]
+            return CreateConfigRTX(compute_capabilities=targets, **options)
+        return polygraphy_trt.CreateConfig(tf32=self.tf32, **options)
+
+
+def plan_build(
+    source: StrPath,
+    output: StrPath,
+    *,
+    min_shapes: ShapesLike | None = None,
+    opt_shapes: ShapesLike | None = None,
+    max_shapes: ShapesLike | None = None,
+    timing_cache: StrPath | None = None,
+    embed_plugin: bool = False,
+    tf32: bool = True,
+) -> EngineBuild:
+    """Checks the arguments of `build_engine`, and completes the profile."""
+    model, source = load_model(source), Path(source)
+    sources = model_files(model, source)
+    output = check_output(output, *sources)
+    cache = None if timing_cache is None else check_output(timing_cache, *sources)
+    if cache and cache.resolve() == output.resolve():
+        raise InputError(f"{output} is both the engine and the timing cache: choose two names")
+    profile = make_profile(model_inputs(model), min_shapes, opt_shapes, max_shapes)
+    has_plugin = any(map(graphs.is_plugin, graphs.all_nodes(model)))
+    return EngineBuild(source, output, profile, has_plugin, cache, embed_plugin, tf32)
+
+
+def build_engine(
+    source: StrPath,
+    output: StrPath,
+    *,
+    min_shapes: ShapesLike | None = None,
+    opt_shapes: ShapesLike | None = None,
+    max_shapes: ShapesLike | None = None,
+    timing_cache: StrPath | None = None,
+    embed_plugin: bool = False,
+    tf32: bool = True,
+    progress: Progress | None = None,
+) -> EngineBuild:
+    """Builds a strongly typed engine from the ONNX file `source`, and writes it to `output`.
+
+    Shapes are in trtexec's syntax, or mappings; those left out are suggested. `timing_cache` is
+    read if it exists, and updated. With `embed_plugin`, the engine carries the plugin library.
+    """
+    build = plan_build(
+        source,
+        output,
+        min_shapes=min_shapes,
+        opt_shapes=opt_shapes,
+        max_shapes=max_shapes,
+        timing_cache=timing_cache,
+        embed_plugin=embed_plugin,
+        tf32=tf32,
+    )
+    build.run(progress)
+    return build
+
+
+def _parse(trt: Any, network: Any, source: Path) -> Any:
+    """Returns the parser, which owns the weights until the build ends."""
+    logger = polygraphy_trt.get_trt_logger()
+    trt.init_libnvinfer_plugins(logger, "")
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse_from_file(str(source)):
+        raise PolygraphyException("the ONNX parser refused it")
+    return parser
+
+
+def _monitor(trt: Any, progress: Progress) -> Any:
+    class Monitor(trt.IProgressMonitor):
+        def __init__(self) -> None:
+            trt.IProgressMonitor.__init__(self)
+            self.steps: dict[str, int] = {}
+
+        def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+            self.steps[phase] = steps
+            progress(phase, 0, steps)
+
+        def step_complete(self, phase: str, step: int) -> bool:
+            try:
+                progress(phase, step + 1, self.steps[phase])
+            except KeyboardInterrupt:
+                return False  # An exception cannot cross TensorRT; this cancels the build.
+            return True
+
+        def phase_finish(self, phase: str) -> None:
+            progress(phase, self.steps[phase], self.steps[phase])
+
+    return Monitor()

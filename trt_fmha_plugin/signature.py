@@ -1,0 +1,227 @@
+"""A model's inputs: their types and axes, sizes for the dynamic ones, and checks of a feed."""
+
+from __future__ import annotations
+
+import ast
+import fnmatch
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import ModelProto
+
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.files import Arrays
+
+Shapes = dict[str, tuple[int, ...]]
+# trtexec's syntax, such as "input_ids:8x128,attention_mask:8x128", or the same as a mapping.
+ShapesLike = str | Mapping[str, Sequence[int]]
+
+_ARITHMETIC = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.floordiv,
+    ast.FloorDiv: operator.floordiv,
+}
+
+
+@dataclass(frozen=True)
+class Input:
+    """An input. Each axis is a size, or a name that is empty if the model gives none."""
+
+    name: str
+    dtype: np.dtype[Any]
+    axes: tuple[int | str, ...] | None
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.axes is None or any(isinstance(axis, str) for axis in self.axes)
+
+    @property
+    def is_cache(self) -> bool:
+        """Whether it holds the keys or values of earlier tokens."""
+        name = self.name.lower()
+        is_cross = "encoder" in name or "cross" in name
+        return bool(re.search("past|cache", name)) and len(self.axes or ()) >= 3 and not is_cross
+
+    def check_shape(self, shape: Sequence[int]) -> None:
+        if self.axes is not None and (
+            len(shape) != len(self.axes)
+            or any(isinstance(a, int) and a != n for a, n in zip(self.axes, shape, strict=True))
+        ):
+            wanted = ", ".join("?" if axis == "" else str(axis) for axis in self.axes)
+            raise InputError(f"input {self.name!r} has the shape {list(shape)}: give [{wanted}]")
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What to give each kind of dynamic axis."""
+
+    batch: int
+    length: int
+    past: int = 0
+    side: int = 64
+    # Added for each further length with a name of its own, such as the source of cross attention.
+    stagger: int = 0
+
+
+def model_inputs(model: ModelProto) -> list[Input]:
+    """The inputs that a caller must supply."""
+    defaults = {tensor.name for tensor in model.graph.initializer}
+    inputs = []
+    for value in model.graph.input:
+        if value.name in defaults:
+            continue
+        tensor = value.type.tensor_type
+        if not tensor.elem_type:
+            raise InputError(f"input {value.name!r} is not a tensor: only tensors can be fed")
+        axes = tuple(
+            axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param
+            for axis in tensor.shape.dim
+        )
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        inputs.append(Input(value.name, dtype, axes if tensor.HasField("shape") else None))
+    return inputs
+
+
+def check_feed(inputs: Sequence[Input], feed: Mapping[str, Any]) -> Arrays:
+    """The feed in the inputs' own types. Raises InputError if it does not fit them."""
+    names = [entry.name for entry in inputs]
+    for wrong, fault in (
+        (set(names) - set(feed), "lack"),
+        (set(feed) - set(names), "have the unknown"),
+    ):
+        if wrong:
+            raise InputError(f"the inputs {fault} {min(wrong)!r}: give {', '.join(names)}")
+    checked = {}
+    for entry in inputs:
+        array = np.asarray(feed[entry.name])
+        entry.check_shape(array.shape)
+        if array.dtype != entry.dtype:
+            # Floats may be rounded, since .npz files cannot hold BF16. Integers must survive.
+            if (
+                array.dtype.kind not in "biufV"
+                or array.dtype.fields
+                or (
+                    entry.dtype.kind in "biu"
+                    and (
+                        array.dtype.kind not in "biu" or (array.astype(entry.dtype) != array).any()
+                    )
+                )
+            ):
+                raise InputError(f"input {entry.name!r} is {array.dtype}: give {entry.dtype}")
+            array = array.astype(entry.dtype)
+        checked[entry.name] = np.asarray(array, order="C")
+    return checked
+
+
+def parse_shapes(given: ShapesLike, inputs: Sequence[Input]) -> Shapes:
+    """Reads shapes as trtexec does: a name may be in single quotes, and may hold a ``*``."""
+    if isinstance(given, str):
+        entries = [
+            re.fullmatch(r"'?(.+?)'?:([0-9]{1,10}(?:x[0-9]{1,10})*|scalar)", entry.strip())
+            for entry in given.split(",")
+        ]
+        if not all(entries):
+            raise InputError(f"cannot read the shapes {given!r}: write name:8x128,other:8x128")
+        given = {e[1]: [int(n) for n in re.findall("[0-9]+", e[2])] for e in entries if e}
+    shapes = {}
+    for pattern, shape in sorted(given.items(), key=lambda item: "*" not in item[0]):
+        literal = re.sub(r"([\[?])", r"[\1]", pattern)
+        matches = [entry for entry in inputs if fnmatch.fnmatchcase(entry.name, literal)]
+        if not matches:
+            names = ", ".join(entry.name for entry in inputs)
+            raise InputError(f"the model has no input {pattern!r}: its inputs are {names}")
+        for entry in matches:
+            entry.check_shape(shape)
+            shapes[entry.name] = tuple(shape)
+    return shapes
+
+
+def format_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
+    """The shapes in trtexec's syntax."""
+    return ",".join(
+        (f"'{name}'" if ":" in name else name) + ":" + ("x".join(map(str, shape)) or "scalar")
+        for name, shape in shapes.items()
+    )
+
+
+def choose_shapes(inputs: Sequence[Input], sizes: Sizes, given: Shapes | None = None) -> Shapes:
+    """A shape for each input, guessed from the names of its axes where `given` has none."""
+    given = given or {}
+    axes = []
+    for entry in inputs:
+        if entry.axes is None and entry.name not in given:
+            raise InputError(f"input {entry.name!r} has no declared shape: give its shape")
+        axes += [
+            (entry, index, axis, _kind(entry, index, axis))
+            for index, axis in enumerate(entry.axes or ())
+            if isinstance(axis, str)
+        ]
+    # An axis without a name shares its size with the other nameless ones of its kind.
+    known = {axis or kind: given[e.name][i] for e, i, axis, kind in axes if e.name in given}
+    first: dict[str, int] = {}
+    lengths = 0
+    for kind in ("batch", "past", "side", "channels", "length", "mask", "formula"):
+        for key in (axis or kind for _, _, axis, found in axes if found == kind):
+            if kind == "formula":
+                known.setdefault(key, _evaluate(key, known) or sizes.length)
+            elif kind == "mask" and ("past" in first or not key.isidentifier() or key == kind):
+                known.setdefault(key, first.get("past", 0) + first.get("length", sizes.length))
+            elif kind in ("length", "mask") and key not in known:
+                known[key] = first.get("length", sizes.length) + lengths * sizes.stagger
+                lengths += 1
+            elif key not in known:
+                known[key] = first.get(kind, 3 if kind == "channels" else getattr(sizes, kind))
+            first.setdefault(kind, known[key])
+        if kind == "length":
+            # Models for generation may fix the number of new tokens.
+            fixed = (e.axes[-1] for e in inputs if e.name.endswith("input_ids") and e.axes)
+            first.setdefault(kind, next((n for n in fixed if isinstance(n, int)), sizes.length))
+    chosen = {(entry.name, index): known[axis or kind] for entry, index, axis, kind in axes}
+    return {
+        entry.name: tuple(
+            axis if isinstance(axis, int) else chosen[entry.name, index]
+            for index, axis in enumerate(entry.axes or ())
+        )
+        for entry in inputs
+    } | given
+
+
+def _kind(entry: Input, index: int, axis: str) -> str:
+    rank, text = len(entry.axes or ()), axis.lower()
+    is_formula = bool(re.search("[-+*/]", axis))
+    if "mask" in entry.name.lower() and index == rank - 1:
+        return "mask"
+    if is_formula:
+        return "formula"
+    is_length = bool(re.search("seq|len|token|time|past", text))
+    if "batch" in text or (index == 0 and not is_length and "position" not in entry.name):
+        return "batch"
+    if entry.is_cache:
+        return "past"
+    if "channel" in text:
+        return "channels"
+    is_image = rank == 4 and index >= 2 and re.search("pixel|image|sample|latent", entry.name)
+    return "side" if is_image or re.search("height|width", text) else "length"
+
+
+def _evaluate(formula: str, known: Mapping[str, int]) -> int | None:
+    """The value of an axis name such as ``2*half + 1``, if its parts are known."""
+
+    def value(node: ast.expr) -> int:
+        if isinstance(node, ast.BinOp):
+            return int(_ARITHMETIC[type(node.op)](value(node.left), value(node.right)))
+        if isinstance(node, ast.Constant) and isinstance(node.value, int):
+            return node.value
+        return known[getattr(node, "id", "")]
+
+    try:
+        return max(0, value(ast.parse(formula.strip()[:200], mode="eval").body))
+    except (SyntaxError, KeyError, ValueError, ZeroDivisionError):
+        return None

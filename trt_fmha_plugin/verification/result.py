@@ -1,0 +1,66 @@
+"""What `verify` found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from trt_fmha_plugin.errors import CheckError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """One output on one set of inputs. A row is a vector along the output's last axis."""
+
+    case: str
+    output: str
+    # The number of rows compared, the largest relative error among them, and its row.
+    rows: int = 0
+    error: float = float("inf")
+    worst_row: tuple[int, ...] = ()
+    tolerance: float = 0.0
+    # Rows left out, because they depend on a query that sees no key or are NaN in the original.
+    hidden: tuple[str, ...] = ()
+    # Set if the two could not be compared at all.
+    mismatch: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+@dataclass(frozen=True)
+class Verification:
+    """`backend` is what ran the fused model: "tensorrt", "host" or "cpu"."""
+
+    backend: str
+    comparisons: tuple[Comparison, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def failure(self) -> str | None:
+        """Why the check failed, or None."""
+        for entry in self.comparisons:
+            if not entry.passed:
+                fault = entry.mismatch or (
+                    f"row {list(entry.worst_row)} is off by {entry.error:.2g} of its size, and "
+                    f"{entry.tolerance:.2g} is allowed"
+                )
+                return (
+                    f"output {entry.output!r} differs ({entry.case}): {fault}. To find the block, "
+                    "rewrite with only some blocks fused"
+                )
+        if not any(entry.rows for entry in self.comparisons):
+            return "no row could be compared, as all are hidden or NaN: give other inputs"
+        return None
+
+    @property
+    def passed(self) -> bool:
+        return self.failure is None
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def check(self) -> None:
+        """Raises CheckError unless the models agree."""
+        if self.failure:
+            raise CheckError(self.failure)
