@@ -1,0 +1,121 @@
+"""Replaces the attention in an ONNX model by plugin nodes (see docs/models.md)."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterable
+
+from onnx import ModelProto, TensorProto
+
+from trt_fmha_plugin import graphs, operators
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.files import StrPath
+from trt_fmha_plugin.onnx_io import ModelSource, open_model, save_model
+from trt_fmha_plugin.rewrite.blocks import Rewriter, is_candidate
+from trt_fmha_plugin.rewrite.emit import Options
+from trt_fmha_plugin.rewrite.report import Block, Report
+from trt_fmha_plugin.rewrite.scope import Document
+
+__all__ = ["Block", "Report", "rewrite"]
+
+_PRECISIONS = {None: None, "fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
+Selector = int | str
+
+
+def rewrite(
+    source: ModelSource,
+    output: StrPath | None = None,
+    *,
+    precision: str | None = None,
+    strict: bool = False,
+    pack_qkv: bool = True,
+    only: Iterable[Selector] = (),
+    skip: Iterable[Selector] = (),
+    right_padded: bool = False,
+) -> Report:
+    """Fuses every attention block that can be proved equal to a plugin node.
+
+    Args:
+        source: An ONNX file or model. Neither is changed.
+        output: Where to save the result, if anywhere.
+        precision: "fp16" or "bf16" for the nodes. By default a 16-bit model keeps its type, and
+            an FP32 model gets FP16.
+        strict: Raise CheckError, and save nothing, if an attention block stays unfused.
+        pack_qkv: Merge projections of one input into one MatMul.
+        only: Fuse just these blocks, each given by its index or by a name with wildcards.
+        skip: Leave these blocks alone.
+        right_padded: Promise that key masks hide only trailing keys, so they become lengths.
+    """
+    if precision not in _PRECISIONS:
+        raise InputError(f"precision is {precision!r}: choose 'fp16' or 'bf16'")
+    picked, left_out = _selectors(only), _selectors(skip)
+    original, folder = open_model(source)
+    model = _inlined(original)
+    if model is source:
+        model = _copy(original)
+    graphs.sort_graph(model.graph)
+
+    def wanted(index: int, name: str) -> bool:
+        chosen = not picked or any(_matches(selector, index, name) for selector in picked)
+        return chosen and not any(_matches(selector, index, name) for selector in left_out)
+
+    document = Document(model, folder)
+    rewriter = Rewriter(Options(_PRECISIONS[precision], pack_qkv, right_padded), wanted)
+    rewriter.run(document.root)
+    for selector in (*picked, *left_out):
+        if not any(_matches(selector, block.index, block.name) for block in rewriter.blocks):
+            raise InputError(
+                f"no block matches {selector!r}: give an index or a name from 'trt-fmha inspect'"
+            )
+    if rewriter.changed:
+        document.root.write()
+        if all(opset.domain != operators.DOMAIN for opset in model.opset_import):
+            model.opset_import.add(domain=operators.DOMAIN, version=operators.DOMAIN_VERSION)
+    elif original.functions:
+        model = _copy(original)
+    report = Report(model, tuple(rewriter.blocks), tuple(_foreign_operators(model)))
+    if strict:
+        report.check()
+    if output is not None:
+        save_model(model, output, source_dir=folder)
+    return report
+
+
+def _selectors(given: Iterable[Selector]) -> list[Selector]:
+    return [given] if isinstance(given, int | str) else list(given)
+
+
+def _matches(selector: Selector, index: int, name: str) -> bool:
+    text = str(selector)
+    return (
+        text == str(index) if text.isdecimal() else text == name or fnmatch.fnmatchcase(name, text)
+    )
+
+
+def _copy(model: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def _inlined(model: ModelProto) -> ModelProto:
+    """A block may span functions, and its sizes are known only where they are called."""
+    if not model.functions or not any(is_candidate(n.op_type) for n in graphs.all_nodes(model)):
+        return model
+    return graphs.inline_functions(model, lambda _: True)
+
+
+def _foreign_operators(model: ModelProto) -> list[str]:
+    local = {(function.domain, function.name) for function in model.functions}
+    names = {
+        f"{node.domain}.{node.op_type}"
+        for node in graphs.all_nodes(model)
+        if node.domain not in (*graphs.STANDARD_DOMAINS, operators.DOMAIN)
+        and (node.domain, node.op_type) not in local
+    }
+    if not names:
+        return []
+    return [
+        f"TensorRT lacks {', '.join(sorted(names))}: an engine needs plugins for them, "
+        "or an export with standard operators only"
+    ]

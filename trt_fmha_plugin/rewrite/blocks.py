@@ -1,0 +1,169 @@
+"""Takes the candidates of a model one by one, and records what became of each."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+from trt_fmha_plugin import operators
+from trt_fmha_plugin.errors import FmhaError
+from trt_fmha_plugin.rewrite import lower, lower_contrib
+from trt_fmha_plugin.rewrite.builder import Builder
+from trt_fmha_plugin.rewrite.describe import fused_block
+from trt_fmha_plugin.rewrite.emit import DTYPE_NAMES, Emitter, Fusion, Options
+from trt_fmha_plugin.rewrite.lower import Lowering
+from trt_fmha_plugin.rewrite.match import trace, weights_values
+from trt_fmha_plugin.rewrite.report import Block
+from trt_fmha_plugin.rewrite.scope import Blocked, Node, Scope, arg, kind, title
+from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
+from trt_fmha_plugin.rewrite.symbolic.elements import Memory
+from trt_fmha_plugin.rewrite.symbolic.facts import Unknown
+from trt_fmha_plugin.rewrite.symbolic.indexing import Refine
+from trt_fmha_plugin.rewrite.symbolic.poly import Poly
+
+# Operators that hold a whole block. To convert another, add a function that spells it out.
+LOWERINGS: dict[str, Callable[[Lowering], None]] = {
+    "Attention": lower.lower_standard,
+    "com.microsoft.Attention": lower_contrib.lower_attention,
+    "com.microsoft.MultiHeadAttention": lower_contrib.lower_multi_head,
+    "com.microsoft.GroupQueryAttention": lower_contrib.lower_group_query,
+}
+_FUSED = f"{operators.DOMAIN}.{operators.ATTENTION}"
+_MIN_OPSET = 11
+_MAX_SPLITS = 8
+_logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+def is_candidate(op: str) -> bool:
+    """Whether the report lists nodes of this operator."""
+    return op == "Softmax" or "Attention" in op
+
+
+class Rewriter:
+    """Fuses the blocks that `wanted` accepts, by index and name."""
+
+    def __init__(self, options: Options, wanted: Callable[[int, str], bool]) -> None:
+        self.blocks: list[Block] = []
+        self.changed = False
+        self._options = options
+        self._wanted = wanted
+
+    def run(self, scope: Scope, outer: Analysis | None = None) -> None:
+        """Handles a scope, and then its bodies."""
+        if not _holds_candidates(scope):
+            return
+        nodes = [node for node in scope.nodes if is_candidate(node.op)]
+        work = _ScopeWork(scope, outer, self._options)
+        first = len(self.blocks)
+        chosen = [n for index, n in enumerate(nodes, first) if self._wanted(index, title(n))]
+        work.lower([node for node in chosen if kind(node) in LOWERINGS])
+        for index, node in enumerate(nodes, first):
+            self.blocks.append(self._handle(work, index, node))
+        for node in scope.nodes:
+            for body in scope.bodies.get(id(node), {}).values():
+                self.run(body, work.analysis)
+
+    def _handle(self, work: _ScopeWork, index: int, node: Node) -> Block:
+        name = title(node)
+        if kind(node) == _FUSED:
+            spec = operators.AttentionSpec.from_attributes(node.attrs)
+            dtype = DTYPE_NAMES.get(work.analysis[arg(node)].dtype, "float16")
+            return fused_block(index, name, Fusion(spec, dtype, ("it was fused already",)))
+        if not self._wanted(index, name):
+            return Block(index=index, name=name, status="skipped", reason="left out on request")
+        try:
+            fusion = work.fuse(node)
+        except Blocked as blocked:
+            is_attention = kind(node) != "Softmax" or weights_values(work.analysis, node)
+            if not is_attention:
+                reason = "not attention: no product with values follows it"
+                return Block(
+                    index=index, name=name, status="other", blocking_node=name, reason=reason
+                )
+            blocker = title(blocked.node if kind(node) == "Softmax" else node)
+            return Block(
+                index=index, name=name, status="unfused", blocking_node=blocker, reason=str(blocked)
+            )
+        self.changed = True
+        return fused_block(index, name, fusion)
+
+
+class _ScopeWork:
+    def __init__(self, scope: Scope, outer: Analysis | None, options: Options) -> None:
+        self._scope = scope
+        self._outer = outer
+        self._options = options
+        self._builder = Builder(scope)
+        self._memory = Memory()
+        self._lowered: dict[int, str | Blocked] = {}
+        self._analyse()
+
+    def lower(self, nodes: list[Node]) -> None:
+        """Spells out whole-block operators."""
+        if not nodes or self._scope.document.opset < _MIN_OPSET:
+            return
+        for node in nodes:
+            try:
+                self._lowered[id(node)] = _guarded(node, self._lower)
+            except Blocked as blocked:
+                self._lowered[id(node)] = blocked
+        self._scope.index()
+        self._analyse()
+
+    def fuse(self, node: Node) -> Fusion:
+        """Raises Blocked, with the graph as it was."""
+        if self._scope.document.opset < _MIN_OPSET:
+            raise Blocked(node, f"the model's opset is below {_MIN_OPSET}: export with a later one")
+        if kind(node) == "Softmax":
+            return _guarded(node, self._fuse)
+        lowered = self._lowered.get(id(node), Blocked(node, f"{kind(node)} is not converted"))
+        if isinstance(lowered, Blocked):
+            raise lowered
+        try:
+            if lowered not in self._scope.positions:
+                raise Blocked(node, "nothing reads its result")
+            return _guarded(self._scope.producer(lowered), self._fuse)
+        except Blocked:
+            self._scope.restore(node)
+            raise
+
+    def _analyse(self) -> None:
+        self.analysis = Analysis(self._scope, self._outer)
+        self._emitter = Emitter(self._builder, self.analysis, self._options)
+
+    def _lower(self, node: Node) -> str:
+        lowering = Lowering(self._builder, self.analysis, node)
+        LOWERINGS[kind(node)](lowering)
+        self._scope.redefine(lowering.outputs)
+        self._memory.opaque |= lowering.lengths
+        return lowering.softmax
+
+    def _fuse(self, softmax: Node) -> Fusion:
+        splits: dict[str, Poly] = {}
+        while len(splits) <= _MAX_SPLITS:
+            try:
+                return self._emitter.fuse(trace(self.analysis, self._memory, softmax, splits))
+            except Refine as refine:
+                splits[refine.var.label] = refine.inner
+        raise Unknown
+
+
+def _guarded(node: Node, step: Callable[[Node], T]) -> T:
+    """Turns every failure on one block into Blocked, so that the other blocks go on."""
+    try:
+        return step(node)
+    except (Blocked, FmhaError, MemoryError):
+        raise
+    except Unknown:
+        reason = "a shape or type that it needs is unknown: give the inputs fixed feature axes"
+        raise Blocked(node, reason) from None
+    except Exception as error:
+        _logger.debug("fusing %s failed", title(node), exc_info=True)
+        raise Blocked(node, f"internal error, please report it: {error!r}") from error
+
+
+def _holds_candidates(scope: Scope) -> bool:
+    bodies = [body for named in scope.bodies.values() for body in named.values()]
+    return any(is_candidate(node.op) for node in scope.nodes) or any(map(_holds_candidates, bodies))

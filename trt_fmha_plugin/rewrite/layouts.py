@@ -1,0 +1,190 @@
+"""Finds the earliest tensors that the node can read in place, and the latest it can write."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from trt_fmha_plugin.layout import Layout
+from trt_fmha_plugin.rewrite import reading
+from trt_fmha_plugin.rewrite.match import Core
+from trt_fmha_plugin.rewrite.scope import Node, arg, kind, result
+from trt_fmha_plugin.rewrite.symbolic.facts import Unknown
+from trt_fmha_plugin.rewrite.symbolic.indexing import PERMUTATIONS, Element, Indexer, runs
+from trt_fmha_plugin.rewrite.symbolic.poly import Index, Shape, Var, variables_of
+
+Digits = tuple[Var, ...]
+# The variables behind each letter of a layout. A letter of size 1 has none.
+Letters = Mapping[str, Digits]
+_MAX_STOPS = 48
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The role of each variable of a block. `heads` starts with `kv_heads`."""
+
+    batch: Digits
+    heads: Digits
+    kv_heads: Digits
+    query: Digits
+    key: Digits
+    depth: Digits
+    width: Digits
+
+    def letters(self, operand: str) -> Letters:
+        """For "q", "k", "v" or "out"."""
+        is_query = operand in ("q", "out")
+        return {
+            "b": self.batch,
+            "s": self.query if is_query else self.key,
+            "h": self.heads if is_query else self.kv_heads,
+            "d": self.depth if operand in ("q", "k") else self.width,
+        }
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A tensor on the way to or from a product. The product sees its element times `scale`."""
+
+    tensor: str
+    shape: Shape
+    index: Index
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A stop and a layout. Unless it is `direct`, nodes must bring it into that layout."""
+
+    stop: Stop
+    layout: Layout
+    direct: bool
+    # How many nodes of the original graph it saves.
+    saved: int = 0
+
+
+@dataclass(frozen=True)
+class Routes:
+    """The stops of "q", "k", "v" and "out", nearest to the products first, and the best of each."""
+
+    axes: Axes
+    stops: Mapping[str, Sequence[Stop]]
+    best: Mapping[str, Placement]
+
+
+def find_routes(core: Core) -> Routes:
+    """Tries each way to divide the leading axes into batch and heads."""
+    indexer = core.evaluator.indexer
+    stops = {
+        "q": _walk_back(indexer, core.q, scales=True),
+        "k": _walk_back(indexer, core.k, scales=True),
+        "v": _walk_back(indexer, core.v, scales=False),
+        "out": _walk_forward(indexer, core.out),
+    }
+    free = [var for var in core.others if var not in core.query]
+    usual = core.leading or int(len(free) > 1)
+    choices = [free[cut:] for cut in (usual, *range(len(free) + 1))]
+    choices.append([var for var in free if var.extent.size is not None])
+    in_kv = variables_of(stops["k"][-1].index + stops["v"][-1].index)
+    found = []
+    for heads in choices:
+        if all(var.extent.size is not None for var in heads):
+            shared = max((n + 1 for n, var in enumerate(heads) if var in in_kv), default=0)
+            batch = tuple(var for var in free if var not in heads)
+            roles = (core.query, (core.key,), (core.depth,), (core.width,))
+            axes = Axes(batch, tuple(heads), tuple(heads[:shared]), *roles)
+            best = {name: _best(chain, axes.letters(name)) for name, chain in stops.items()}
+            found.append(Routes(axes, stops, best))
+    return max(found, key=lambda routes: sum(place.saved for place in routes.best.values()))
+
+
+def place(stop: Stop, letters: Letters) -> Placement | None:
+    """The layout in which a stop's memory already is, if there is one."""
+    axes = runs(stop.index)
+    if any(run.offset != 0 or run.length != dim for run, dim in zip(axes, stop.shape, strict=True)):
+        return None
+    order = _spell([var for run in axes for var in run.digits], letters)
+    if not order or order[-1] != "d" or set(order) != {x for x in letters if letters[x]}:
+        return None
+    groups = [_spell(run.digits, letters) for run in axes]
+    absent = [letter for letter in "sbh" if not letters[letter]]
+    spare = sorted(absent[: groups.count("")], key="bhs".index)
+    named = [spare.pop(0) if group == "" and spare else group or "" for group in groups]
+    spelt = "".join(named)
+    if all(named) and "s" in spelt and spelt[-1] == "d":
+        if not any("b" in group and "s" in group for group in named):
+            return Placement(stop, Layout(tuple(named)), True)
+    return Placement(stop, Layout((*(x for x in "bs" if x in absent), *order)), False)
+
+
+def _spell(digits: Sequence[Var], letters: Letters) -> str | None:
+    """The letters that a row of variables makes up, each whole."""
+    text, rest = "", tuple(digits)
+    while rest:
+        letter = next((x for x, own in letters.items() if own and rest[: len(own)] == own), None)
+        if letter is None:
+            return None
+        text, rest = text + letter, rest[len(letters[letter]) :]
+    return text
+
+
+def _best(stops: Sequence[Stop], letters: Letters) -> Placement:
+    best = None
+    for saved, stop in enumerate(stops):
+        if (found := place(stop, letters)) is None:
+            continue
+        # Trading the graph's own Reshape for a new one gains nothing.
+        order = [[x for x in p.layout.letters if letters[x]] for p in (best or found, found)]
+        same = best is not None and order[0] == order[1] and best.stop.scale == stop.scale
+        if best is not None and best.direct and same and not found.direct:
+            best = dataclasses.replace(best, saved=saved + 1)
+        else:
+            best = dataclasses.replace(found, saved=saved + 1)
+    allowed = {var for own in letters.values() for var in own}
+    usable = [stop for stop in stops if variables_of(stop.index) <= allowed]
+    return best or Placement(usable[-1], Layout(tuple("bshd")), False)
+
+
+def _walk_back(indexer: Indexer, element: Element, *, scales: bool) -> list[Stop]:
+    analysis, stops, scale = indexer.analysis, list[Stop](), 1.0
+    with contextlib.suppress(Unknown):
+        while len(stops) < _MAX_STOPS:
+            runs(element.index)
+            stops.append(Stop(element.tensor, analysis[element.tensor].dims, element.index, scale))
+            node = analysis.scope.producer(element.tensor)
+            if node is None:
+                break
+            if reading.is_float_cast(analysis, node):
+                element = Element(arg(node), element.index)
+            elif scaled := scales and _scaled_input(indexer, node, element.index):
+                element, scale = scaled[0], scale * scaled[1]
+            else:
+                element = indexer.back(node, element)
+    return stops
+
+
+def _scaled_input(indexer: Indexer, node: Node, index: Index) -> tuple[Element, float] | None:
+    for side in (0, 1):
+        if factor := reading.factor(indexer.analysis, node, side):
+            return indexer.operand(node, 1 - side, index), factor
+    return None
+
+
+def _walk_forward(indexer: Indexer, element: Element) -> list[Stop]:
+    analysis, stops = indexer.analysis, list[Stop]()
+    with contextlib.suppress(Unknown):
+        while len(stops) < _MAX_STOPS:
+            runs(element.index)
+            stops.append(Stop(element.tensor, analysis[element.tensor].dims, element.index))
+            readers = reading.readers(analysis.scope, element.tensor)
+            if len(readers) != 1 or element.tensor in analysis.scope.outputs:
+                break
+            if reading.is_float_cast(analysis, readers[0]):
+                element = Element(result(readers[0]), element.index)
+            elif kind(readers[0]) in PERMUTATIONS:
+                element = indexer.forward(readers[0], element.index)
+            else:
+                break
+    return stops

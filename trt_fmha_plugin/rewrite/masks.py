@@ -1,0 +1,226 @@
+"""Sorts what is added to or selected from the scores into on/off conditions and biases."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass, field
+
+from onnx import TensorProto
+
+from trt_fmha_plugin.rewrite import reading
+from trt_fmha_plugin.rewrite.match import Core
+from trt_fmha_plugin.rewrite.reading import HIDING, Gate, Term
+from trt_fmha_plugin.rewrite.scope import Blocked, Node, arg, kind, result
+from trt_fmha_plugin.rewrite.symbolic.cases import (
+    Cases,
+    Cube,
+    Formula,
+    Literal,
+    compatible,
+)
+from trt_fmha_plugin.rewrite.symbolic.facts import FLOATS, Unknown
+from trt_fmha_plugin.rewrite.symbolic.indexing import Element, runs
+from trt_fmha_plugin.rewrite.symbolic.poly import Load, Poly, Symbol
+from trt_fmha_plugin.rewrite.symbolic.values import RESHAPES, fill_of
+
+_MAX_SPLITS = 8
+# These only move the values of their first input, or for Concat of all.
+_MOVERS = (*RESHAPES, *["Transpose", "Expand", "Tile", "Slice", "Gather", "GatherND", "Cast", "Concat"])
+
+
+@dataclass(frozen=True)
+class Bias:
+    """`factor * value` is added to the scores. `cases` spells out the same product."""
+
+    factor: float
+    value: Poly
+    cases: Cases = field(compare=False)
+
+
+@dataclass
+class Terms:
+    """A key is visible where every literal and every formula holds."""
+
+    literals: list[Literal] = field(default_factory=list)
+    formulas: list[Formula] = field(default_factory=list)
+    biases: list[Bias] = field(default_factory=list)
+    # Where one of these fails, the score becomes the lowest finite number.
+    floors: list[Formula] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def read_terms(core: Core) -> Terms:
+    """Everything that masks or biases the block's scores."""
+    reader = _Reader(core)
+    for gate in core.gates:
+        reader.read_gate(gate)
+    for term in core.added:
+        reader.read_sum(term, _MAX_SPLITS)
+    for gate in core.zeroed:
+        # Zeroing the probability of a key that is hidden anyway only affects empty rows.
+        for cube in reader.partition(gate)[1]:
+            if not any(all(not compatible(cube, c) for c in seen) for seen in reader.visible):
+                raise Blocked(gate.node, "it zeroes probabilities that the mask does not hide")
+    return reader.terms
+
+
+class _Reader:
+    def __init__(self, core: Core) -> None:
+        self.terms = Terms()
+        self.visible: list[Formula] = []
+        self._core = core
+        self._evaluator = core.evaluator
+        self._analysis = core.evaluator.analysis
+
+    def partition(self, gate: Gate) -> tuple[Formula, Formula]:
+        """Where a gate keeps its data, and where it does not."""
+        cases = self._evaluator.operand(gate.node, 0, gate.index)
+        kept = tuple(cube for cube, truth in cases if (truth != 0) == gate.keeps)
+        return kept, tuple(cube for cube, _ in cases if cube not in kept)
+
+    def read_gate(self, gate: Gate) -> None:
+        """Adds the condition of a Where."""
+        visible, hidden = self.partition(gate)
+        if not self._require(visible, hidden, gate.fill):
+            self.terms.floors.append(visible)
+
+    def read_sum(self, term: Term, budget: int) -> None:
+        """Adds a summand of the scores, split so that its on/off parts need no bias."""
+        found = self._evaluator.operand(term.node, term.place, term.index)
+        cases = tuple((cube, _settled(cube, value) * term.factor) for cube, value in found)
+        if self._read_on_off(cases):
+            return
+        element = self._evaluator.indexer.operand(term.node, term.place, term.index)
+        if self._evaluator.indexer.is_exact(term.node, term.place):
+            element = self._smallest(element)
+            node = self._analysis.scope.producer(element.tensor)
+            hides = any(f <= HIDING for _, value in cases for f in value.terms.values())
+            if shifted := _shifted_element(cases):
+                self.terms.biases.append(shifted)
+                return
+            if node and hides and budget and self._split(node, element, term.factor, budget - 1):
+                return
+        self.terms.biases.append(Bias(term.factor, Poly(self._evaluator.load(element)), cases))
+
+    def _split(self, node: Node, element: Element, scale: float, budget: int) -> bool:
+        index, parts = element.index, []
+        if kind(node) in ("Add", "Sub"):
+            parts = [(0, scale), (1, scale if node.op == "Add" else -scale)]
+        for place in (0, 1):
+            if factor := reading.factor(self._analysis, node, place):
+                parts = [(1 - place, scale * factor)]
+        for place in (1, 2) if kind(node) == "Where" else ():
+            gate = reading.gate(self._evaluator, node, place, index, scale)
+            if gate and not parts and self._require(*self.partition(gate), gate.fill):
+                parts = [(3 - place, scale)]
+        for place, factor in parts:
+            self.read_sum(Term(node, place, index, factor), budget)
+        return bool(parts)
+
+    def _smallest(self, element: Element) -> Element:
+        """The same element before any broadcast, reshape or widening."""
+        while node := self._analysis.scope.producer(element.tensor):
+            try:
+                if reading.is_float_cast(self._analysis, node):
+                    types = [self._analysis[name].dtype for name in (arg(node), result(node))]
+                    if types[1] not in (types[0], TensorProto.FLOAT):
+                        break
+                    earlier = Element(arg(node), element.index)
+                else:
+                    earlier = self._evaluator.indexer.back(node, element)
+                runs(earlier.index)
+            except Unknown:
+                break
+            element = earlier
+        return element
+
+    def _read_on_off(self, cases: Cases) -> bool:
+        """Takes a summand that is always either 0 or low enough to hide its key."""
+        visible, hidden, fills, assumed = [], [], [-math.inf], set()
+        for cube, value in cases:
+            loads = value.symbols
+            inputs = [self._mask_inputs(load) for load in loads]
+            if len(loads) > 3 or not all(inputs):
+                return False
+            assumed.update(*inputs)
+            for bits in itertools.product((0, 1), repeat=len(loads)):
+                pairs = list(zip(loads, bits, strict=True))
+                number = value.substitute({load: Poly(bit) for load, bit in pairs}).number or 0
+                chosen = [Literal("!=" if bit else "==", Poly(load)) for load, bit in pairs]
+                if not compatible(cube, chosen):
+                    continue
+                if number == 0:
+                    visible.append(cube.union(chosen))
+                elif number <= HIDING:
+                    hidden.append(cube.union(chosen))
+                    fills.append(number)
+                else:
+                    return False
+        if not self._require(tuple(visible), tuple(hidden), max(fills)):
+            return False
+        self.terms.notes += [
+            f"input {name!r} is taken to hold only 0 and 1" for name in sorted(assumed)
+        ]
+        return True
+
+    def _mask_inputs(self, symbol: Symbol) -> set[str]:
+        """The integer graph inputs whose values an element copies; empty if it may be anything."""
+        if not isinstance(symbol, Load):
+            return set()
+        scope, names, found = self._analysis.scope, [symbol.tensor], set[str]()
+        for _ in range(4 * _MAX_SPLITS):
+            if not names:
+                return found
+            name = names.pop()
+            node, info = scope.producer(name), self._analysis[name]
+            if node is None and not info.weight and scope.owner(name).parent is None:
+                if info.dtype in FLOATS:
+                    break
+                found.add(name)
+            elif node is not None and kind(node) in _MOVERS:
+                names += [t.name for t in node.inputs[: None if node.op == "Concat" else 1]]
+            elif node is None or kind(node) != "ConstantOfShape" or fill_of(node) not in (0, 1):
+                break
+        return set()
+
+    def _require(self, visible: Formula, hidden: Formula, fill: float) -> bool:
+        """Records a condition, unless it blanks whole rows with a finite fill by design."""
+        candidates = sorted({x for cube in visible + hidden for y in cube for x in (y, ~y)})
+        needed = [x for x in candidates if not any(compatible(cube, [~x]) for cube in visible)]
+        finite = fill > -math.inf and not self._core.zeroed
+        if finite and (not visible or any(self._core.key not in x.poly.variables for x in needed)):
+            return False
+        self.visible.append(visible)
+        self.terms.literals += needed
+        if any(compatible(cube, needed) for cube in hidden):
+            self.terms.formulas.append(tuple(cube.difference(needed) for cube in visible))
+        if hidden and fill > reading.lowest(TensorProto.FLOAT16):
+            self.terms.notes.append(f"the fill {fill:g} is taken to hide a key")
+        if hidden and finite and any(_reads_data(cube) for cube in hidden):
+            self.terms.notes.append("a query that sees no key gives zeros, not an average of V")
+        return True
+
+
+def _reads_data(cube: Cube) -> bool:
+    return any(isinstance(symbol, Load) for literal in cube for symbol in literal.poly.symbols)
+
+
+def _settled(cube: Cube, value: Poly) -> Poly:
+    """The value, given the elements that its conditions pin to a number."""
+    for literal in sorted(cube):
+        if literal.relation == "==" and len(symbols := literal.poly.symbols) == 1:
+            slope, rest = literal.poly.split(symbols[0])
+            if slope == 1:
+                value = value.substitute({symbols[0]: -rest})
+    return value
+
+
+def _shifted_element(cases: Cases) -> Bias | None:
+    """`(1 - mask) * fill` for a floating-point mask, in the mask's own shape."""
+    value = cases[0][1]
+    if len(cases) == 1 and len(value.symbols) == 1 and isinstance(load := value.symbols[0], Load):
+        slope, rest = value.split(load)
+        if slope.number is not None and rest == -slope:
+            return Bias(slope.number, Poly(load) - 1, cases)
+    return None

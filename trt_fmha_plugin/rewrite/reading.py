@@ -1,0 +1,105 @@
+"""Small questions about nodes that the matcher, the masks and the layouts all ask."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import ml_dtypes
+import onnx
+
+from trt_fmha_plugin.rewrite.scope import Node, Scope, arg, kind, result
+from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
+from trt_fmha_plugin.rewrite.symbolic.cases import only
+from trt_fmha_plugin.rewrite.symbolic.elements import Evaluator
+from trt_fmha_plugin.rewrite.symbolic.facts import FLOATS, Unknown
+from trt_fmha_plugin.rewrite.symbolic.indexing import PERMUTATIONS
+from trt_fmha_plugin.rewrite.symbolic.poly import Index
+
+# A fill at or below this hides a key. exp() of -104 is 0 in FP32, so the key has no weight unless
+# its score passes every visible one by 9,896.
+HIDING = -10_000.0
+
+
+@dataclass(frozen=True)
+class Term:
+    """An input of a node, where it meets `index` of the node's output, times `factor`."""
+
+    node: Node
+    place: int
+    index: Index
+    factor: float
+
+    @property
+    def tensor(self) -> str:
+        """The input's name."""
+        return arg(self.node, self.place)
+
+
+@dataclass(frozen=True)
+class Gate:
+    """A Where that keeps its data where the condition equals `keeps`, and else writes `fill`."""
+
+    node: Node
+    index: Index
+    keeps: bool
+    fill: float
+
+
+def readers(scope: Scope, name: str) -> list[Node]:
+    """The nodes that need a tensor's values, not just its shape or type."""
+    return [node for node in scope.readers.get(name, ()) if _reads_values(scope, node, name)]
+
+
+def form_readers(scope: Scope, name: str) -> list[Node]:
+    """The Shape and CastLike nodes that read a tensor, or a view of it that serves only them."""
+    found = []
+    for node in scope.readers.get(name, ()):
+        if not _reads_values(scope, node, name):
+            found += form_readers(scope, result(node)) if kind(node) in PERMUTATIONS else [node]
+    return found
+
+
+def _reads_values(scope: Scope, node: Node, name: str, views: int = 2) -> bool:
+    if kind(node) in PERMUTATIONS and views and arg(node) == name:
+        view = result(node)
+        later = scope.readers.get(view, ())
+        return view in scope.outputs or any(_reads_values(scope, n, view, views - 1) for n in later)
+    return kind(node) != "Shape" and (kind(node) != "CastLike" or arg(node) == name)
+
+
+def is_float_cast(analysis: Analysis, node: Node) -> bool:
+    """Whether the node converts between floating-point types."""
+    is_cast = kind(node) in ("Cast", "CastLike")
+    return is_cast and all(analysis[name].dtype in FLOATS for name in (arg(node), result(node)))
+
+
+def factor(analysis: Analysis, node: Node, place: int) -> float | None:
+    """The positive constant by which a Mul or Div scales, if it is the input at `place`."""
+    if kind(node) != "Mul" and (kind(node), place) != ("Div", 1):
+        return None
+    number = analysis[arg(node, place)].number
+    if number is None or not 0 < number < math.inf:
+        return None
+    return number if node.op == "Mul" else 1 / number
+
+
+def constant(evaluator: Evaluator, node: Node, place: int, index: Index) -> float | None:
+    """The one number that an input holds everywhere."""
+    try:
+        return only(evaluator.operand(node, place, index)).number
+    except Unknown:
+        return None
+
+
+def gate(evaluator: Evaluator, node: Node, place: int, index: Index, scale: float) -> Gate | None:
+    """A Where whose input at `place`, times `scale`, hides keys."""
+    fill = constant(evaluator, node, place, index)
+    if fill is None or not fill * scale <= HIDING:
+        return None
+    return Gate(node, index, place == 2, fill * scale)
+
+
+def lowest(dtype: int) -> float:
+    """The lowest finite number of a floating-point type."""
+    return float(ml_dtypes.finfo(onnx.helper.tensor_dtype_to_np_dtype(dtype)).min)

@@ -1,0 +1,1 @@
+"""What can be proved about a graph for every input shape: shapes, small values and elements."""

@@ -1,0 +1,192 @@
+"""Runs the shape and value rules over a scope."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+import onnx
+
+from trt_fmha_plugin.rewrite.scope import Node, Scope, kind
+from trt_fmha_plugin.rewrite.symbolic import shapes, values
+from trt_fmha_plugin.rewrite.symbolic.facts import (
+    FLOATS,
+    WIDE_INTEGERS,
+    Call,
+    Info,
+    Lengths,
+    Unknown,
+    count,
+    poly_array,
+    sizes,
+)
+from trt_fmha_plugin.rewrite.symbolic.poly import Poly, Symbol
+
+# An equality found late can settle a Slice or Reshape met earlier, so the pass is repeated.
+_MAX_PASSES = 4
+# What a rule raises on a node that is malformed, or beyond it.
+_RULE_ERRORS = (Unknown, LookupError, ValueError, ArithmeticError, onnx.checker.ValidationError)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a graph holds a symbol: the length of an axis, or an element of a small tensor."""
+
+    tensor: str
+    position: int
+    is_element: bool
+
+
+class Analysis:
+    """The Info of every tensor that a scope can see."""
+
+    def __init__(self, scope: Scope, outer: Analysis | None = None, passes: int = _MAX_PASSES):
+        self.scope = scope
+        self._outer = outer
+        self.lengths = Lengths(outer.lengths if outer else None)
+        for _ in range(passes):
+            known = len(self.lengths.equal)
+            self._infos: dict[str, tuple[int, Info]] = {}
+            self._sources: dict[Symbol, Source] = {}
+            self._run()
+            if len(self.lengths.equal) == known:
+                break
+
+    def __getitem__(self, name: str) -> Info:
+        version, info = self._infos.get(name, (-1, None))
+        if info is None:
+            info = self._unseen(name)
+        if version != len(self.lengths.equal):
+            info = self._resolved(info)
+            self._infos[name] = (len(self.lengths.equal), info)
+        return info
+
+    def call(self, node: Node) -> Call:
+        """The node with the Info of its inputs."""
+        return Call(node, [self[tensor.name] for tensor in node.inputs], self.lengths)
+
+    def source(self, symbol: Symbol) -> Source | None:
+        """The earliest place that holds a symbol."""
+        outer = self._outer.source(symbol) if self._outer else None
+        return outer or self._sources.get(symbol)
+
+    def _run(self) -> None:
+        for value in self.scope.proto.input:
+            if value.name in self.scope.defaults or value.name not in self.scope.stored:
+                self._record(value.name, self._input(value))
+        for node in self.scope.nodes:
+            if node.outputs and node.outputs[0].name not in self.scope.stored:
+                self._visit(node)
+
+    def _input(self, value: onnx.ValueInfoProto) -> Info:
+        tensor = value.type.tensor_type
+        if not tensor.HasField("shape"):
+            return Info(tensor.elem_type)
+        dims = tuple(
+            Poly(dim.dim_value)
+            if dim.HasField("dim_value") and dim.dim_value >= 0
+            else self.lengths.input_axis((id(self.scope), value.name, axis), dim.dim_param)
+            for axis, dim in enumerate(tensor.shape.dim)
+        )
+        return Info(tensor.elem_type, dims, weight=value.name in self.scope.defaults)
+
+    def _unseen(self, name: str) -> Info:
+        if self._outer is not None and self.scope.owner(name) is not self.scope:
+            return self._outer[name]
+        tensor = self.scope.stored.get(name)
+        if tensor is None:
+            return Info(weight=not name)
+        info = Info(tensor.data_type, tuple(map(Poly, tensor.dims)), weight=True)
+        if values.is_small(info) and self.scope.constant(name) is not None:
+            number = float if info.dtype in FLOATS else int
+            entries = [Poly(number(entry)) for entry in self.scope.read(tensor).flat]
+            return dataclasses.replace(info, value=poly_array(entries, tensor.dims))
+        return info
+
+    def _visit(self, node: Node) -> None:
+        call = self.call(node)
+        infos = self._apply_rules(call)
+        weight = id(node) not in self.scope.bodies and all(info.weight for info in call.inputs)
+        for position, tensor in enumerate(node.outputs):
+            info = infos[position] if position < len(infos) else Info()
+            if info.shape is None or not info.dtype:
+                info = self._with_declared(call, position, info)
+            value = info.value
+            if value is None and position == 0 and node.inputs and values.is_small(info):
+                try:
+                    value = values.fold(call, info)
+                except _RULE_ERRORS:
+                    value = None
+            if tensor.name:
+                self._record(tensor.name, Info(info.dtype, info.shape, value, info.offsets, weight))
+
+    def _apply_rules(self, call: Call) -> list[Info]:
+        try:
+            if id(call.node) in self.scope.bodies:
+                return self._control_flow(call)
+            if rule := shapes.RULES.get(kind(call.node)):
+                return rule(call)
+        except _RULE_ERRORS:
+            pass
+        try:
+            if id(call.node) not in self.scope.bodies:
+                proto = self.scope.proto_of(call.node)
+                return shapes.infer_with_onnx(call, proto, self.scope.document.opset)
+        except _RULE_ERRORS:
+            pass
+        return []
+
+    def _control_flow(self, call: Call) -> list[Info]:
+        if kind(call.node) != "If":
+            raise Unknown
+        bodies = self.scope.bodies[id(call.node)]
+        taken = call.inputs[0].number
+        names = ["else_branch", "then_branch"]
+        branches = [bodies[name] for name in (names if taken is None else [names[bool(taken)]])]
+        analyses = [Analysis(branch, self, passes=1) for branch in branches]
+        infos = []
+        for output in range(len(call.node.outputs)):
+            results = [inner[inner.scope.outputs[output]] for inner in analyses]
+            first, last = results[0], results[-1]
+            if taken is not None:
+                infos.append(Info(first.dtype, first.shape, first.value))
+            elif first.shape is None or last.shape is None or len(first.dims) != len(last.dims):
+                infos.append(Info(first.dtype))
+            else:
+                pairs = enumerate(zip(first.dims, last.dims, strict=True))
+                dims = tuple(a if a == b else call.fresh(axis, output) for axis, (a, b) in pairs)
+                infos.append(Info(first.dtype, dims))
+        return infos
+
+    def _with_declared(self, call: Call, position: int, info: Info) -> Info:
+        """Takes the type and rank from the file. Its lengths may date from before an edit."""
+        declared = self.scope.declared.get(call.node.outputs[position].name)
+        tensor = (declared or onnx.ValueInfoProto()).type.tensor_type
+        shape = info.shape
+        if shape is None and tensor.shape.dim:
+            shape = tuple(call.fresh(axis, position) for axis in range(len(tensor.shape.dim)))
+        return Info(info.dtype or tensor.elem_type, shape)
+
+    def _record(self, name: str, info: Info) -> None:
+        is_scalar = info.shape is not None and len(info.shape) <= 1 and count(info.shape) == 1
+        if info.value is None and is_scalar and info.dtype in WIDE_INTEGERS:
+            unknown = self.lengths.symbol(id(self.scope), name, data=True)
+            info = dataclasses.replace(info, value=poly_array([unknown], sizes(info.dims)))
+        self._infos[name] = (-1, info)
+        info = self[name]
+        for position, dim in enumerate(info.shape or ()):
+            if symbol := dim.symbol:
+                self._sources.setdefault(symbol, Source(name, position, False))
+        if info.value is not None and info.dtype in WIDE_INTEGERS:
+            for position, entry in enumerate(info.value.flat):
+                if symbol := entry.symbol:
+                    self._sources.setdefault(symbol, Source(name, position, True))
+
+    def _resolved(self, info: Info) -> Info:
+        if not self.lengths.equal or info.shape is None:
+            return info
+        resolve, value = self.lengths.resolve, info.value
+        if value is not None:
+            value = poly_array([resolve(entry) for entry in value.flat], value.shape)
+        offsets = info.offsets and tuple(map(resolve, info.offsets))
+        return Info(info.dtype, tuple(map(resolve, info.shape)), value, offsets, info.weight)
