@@ -3,7 +3,7 @@
 TRT_FMHA_ARCHS        the SMs to serve, such as "86;90" (default: all)
 TRT_FMHA_ONLY         a regular expression: only the variants whose names match
 TRT_FMHA_CUBIN_CACHE  where images are kept between builds (default: OUT/cache)
-TRT_FMHA_DEBUG        1 makes a barrier that waits too long trap, and adds line numbers
+TRT_FMHA_DEBUG        1 makes a barrier that waits too long trap
 """
 
 from __future__ import annotations
@@ -38,7 +38,8 @@ def select_jobs(archs: str, only: str) -> list[Job]:
     return [
         job
         for job in jobs
-        if not wanted or any(job.sm <= sm and (job.ptx or job.sm // 10 == sm // 10) for sm in wanted)
+        if not wanted
+        or any(job.sm <= sm and (job.ptx or job.sm // 10 == sm // 10) for sm in wanted)
     ]
 
 

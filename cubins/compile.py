@@ -85,7 +85,7 @@ class Compiler:
         self._nvcc = nvcc
         self._cache = cache
         self._flags = ["-std=c++17", "-O3", "-Werror=all-warnings"]
-        self._flags += ["-DFMHA_DEBUG", "-lineinfo"] if debug else []
+        self._flags += ["-DFMHA_DEBUG"] if debug else []
         self._version = _run([nvcc, "--version"], "--version")
         self._wgmma = wgmma.header()
         cache.mkdir(parents=True, exist_ok=True)

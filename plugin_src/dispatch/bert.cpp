@@ -32,7 +32,7 @@ bool hasFeatures(const Tile& tile, const Problem& problem) {
 // Tiles of queries for each head; with offsets, the slots of kernels/common/sequence.cuh.
 int64_t tilesOf(const Tile& tile, const Problem& problem) {
   const int64_t queries = problem.shape.qLen;
-  return problem.offsets ? queries / tile.rows + problem.shape.batch
+  return problem.offsets ? queries / tile.rows + std::max(problem.shape.batch, 1)
                          : (queries + tile.rows - 1) / tile.rows;
 }
 
@@ -41,7 +41,7 @@ int64_t pairsOf(const Problem& problem) {
 }
 
 // See Params. Bands pay only where tiles differ in length.
-uint32_t lanesOf(const Problem& problem, const Device& device) {
+int32_t lanesOf(const Problem& problem, const Device& device) {
   constexpr int64_t kMostLanes = 64;
   const AttentionShape& shape = problem.shape;
   if (shape.windowRight < 0) return 1;
@@ -50,7 +50,7 @@ uint32_t lanesOf(const Problem& problem, const Device& device) {
   const int64_t cachedKvHeads = device.l2Bytes / 3 / std::max<int64_t>(kvBytes, 1);
   int64_t lanes = std::clamp<int64_t>(cachedKvHeads * (shape.heads / shape.kvHeads), 1, kMostLanes);
   while (pairsOf(problem) % lanes != 0) --lanes;
-  return static_cast<uint32_t>(lanes);
+  return static_cast<int32_t>(lanes);
 }
 
 bool biasInPairs(const AttentionShape& shape, const void* bias) {
@@ -79,7 +79,7 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
           const AttentionBuffers& buffers, uint32_t*, KernelArgument& argument) {
   const AttentionShape& shape = problem.shape;
   const Params params{Divisor::of(lanesOf(problem, device)),
-                      Divisor::of(static_cast<uint32_t>(tilesOf(plan.variant->tile, problem))),
+                      Divisor::of(static_cast<int32_t>(tilesOf(plan.variant->tile, problem))),
                       Divisor::of(shape.heads),
                       Divisor::of(shape.heads / shape.kvHeads),
                       buffers,

@@ -6,22 +6,22 @@
 namespace fmha {
 
 // cuda.h maps some names to versioned ones; members and symbols both follow that mapping.
-#define FMHA_DRIVER_FUNCTIONS(X)         \
-  X(cuCtxGetCurrent)                     \
-  X(cuCtxGetDevice)                      \
-  X(cuCtxGetId)                          \
-  X(cuDeviceGetAttribute)                \
-  X(cuFuncSetAttribute)                  \
-  X(cuGetErrorString)                    \
-  X(cuLaunchKernel)                      \
-  X(cuMemAlloc)                          \
-  X(cuMemsetD8Async)                     \
-  X(cuModuleGetFunction)                 \
-  X(cuModuleLoadData)                    \
-  X(cuStreamCreate)                      \
-  X(cuStreamDestroy)                     \
-  X(cuStreamSynchronize)                 \
-  X(cuTensorMapEncodeTiled)              \
+#define FMHA_DRIVER_FUNCTIONS(X) \
+  X(cuCtxGetCurrent)             \
+  X(cuCtxGetDevice)              \
+  X(cuCtxGetId)                  \
+  X(cuDeviceGetAttribute)        \
+  X(cuFuncSetAttribute)          \
+  X(cuGetErrorString)            \
+  X(cuLaunchKernel)              \
+  X(cuMemAlloc)                  \
+  X(cuMemsetD8Async)             \
+  X(cuModuleGetFunction)         \
+  X(cuModuleLoadData)            \
+  X(cuStreamCreate)              \
+  X(cuStreamDestroy)             \
+  X(cuStreamSynchronize)         \
+  X(cuTensorMapEncodeTiled)      \
   X(cuThreadExchangeStreamCaptureMode)
 
 struct Driver {

@@ -61,7 +61,6 @@ struct Operand {
   Strides strides;
   int batch, heads, tokens, size;
   int tileRows, tileSize;
-  bool ragged;
 };
 
 // See Params for the axes.
@@ -69,24 +68,20 @@ void encode(TensorMap& map, const Operand& operand) {
   constexpr int kBytes = 2;
   const int panel = panelColumns(operand.tileSize);
   const auto count = [](int value) { return static_cast<cuuint64_t>(std::max(value, 1)); };
-  const cuuint64_t sizes[] = {count(operand.size), count(operand.tokens),
-                              count(operand.ragged ? operand.tokens + 1 : 1), count(operand.heads),
+  const cuuint64_t sizes[] = {count(operand.size), count(operand.tokens), count(operand.heads),
                               count(operand.batch)};
   const auto stride = [](int64_t elements, int size) {
     return static_cast<cuuint64_t>(size > 1 ? elements * kBytes : 16);
   };
-  const cuuint64_t tokenStride = stride(operand.strides.token, operand.tokens);
-  const cuuint64_t strides[] = {tokenStride, tokenStride,
+  const cuuint64_t strides[] = {stride(operand.strides.token, operand.tokens),
                                 stride(operand.strides.head, operand.heads),
                                 stride(operand.strides.batch, operand.batch)};
   const cuuint32_t box[] = {static_cast<cuuint32_t>(panel),
-                            static_cast<cuuint32_t>(operand.tileRows), 1, 1, 1};
-  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-  const uintptr_t start =
-      reinterpret_cast<uintptr_t>(operand.data) - (operand.ragged ? operand.tokens * tokenStride : 0);
+                            static_cast<cuuint32_t>(operand.tileRows), 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
   check(driver().cuTensorMapEncodeTiled(
-            reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
-            reinterpret_cast<void*>(start), sizes, strides, box, steps,
+            reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
+            const_cast<void*>(operand.data), sizes, strides, box, steps,
             CU_TENSOR_MAP_INTERLEAVE_NONE,
             panel == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
@@ -125,15 +120,14 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
 
   // With no keys, K and V may be null. Their maps then stand on Q, and only zero fill is loaded.
   const bool hasKeys = shape.kvLen > 0;
-  const bool ragged = hasKeys && (problem.kvLengths || problem.offsets);
   const int batch = problem.offsets ? 1 : shape.batch;
-  params.ragged = ragged;
+  params.ragged = problem.kvLengths || problem.offsets;
   encode(params.q, {buffers.q, shape.q, batch, shape.heads, shape.qLen, shape.headSize, tile.rows,
-                    tile.headSize, false});
+                    tile.headSize});
   const auto encodeKeyRows = [&](TensorMap& map, const void* data, const Strides& strides, int size,
                                  int tileSize) {
     encode(map, {hasKeys ? data : buffers.q, hasKeys ? strides : shape.q, batch, shape.kvHeads,
-                 shape.kvLen, size, tile.keys, tileSize, ragged});
+                 shape.kvLen, size, tile.keys, tileSize});
   };
   encodeKeyRows(params.k, buffers.k, shape.k, shape.headSize, tile.headSize);
   encodeKeyRows(params.v, buffers.v, shape.v, shape.vHeadSize, tile.vHeadSize);

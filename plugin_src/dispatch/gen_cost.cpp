@@ -18,7 +18,8 @@ double estimateMicroseconds(const Tile& tile, const Problem& problem, const Devi
   const double tiles = double(shape.batch) * shape.heads * ceilDiv(shape.qLen, tile.rows);
   const double steps = ceilDiv(shape.kvLen, tile.keys);
   const double clocks = tile.rows * tile.keys * (tile.headSize + tile.vHeadSize + 64) / 2048.0;
-  return 3 + std::ceil(tiles / device.multiprocessors) * steps * clocks / 1700 * (tile.scored ? 1.4 : 1);
+  return 3 + std::ceil(tiles / device.multiprocessors) * steps * clocks / 1700 *
+                 (tile.scored ? 1.4 : 1);
 }
 
 }  // namespace fmha::gen

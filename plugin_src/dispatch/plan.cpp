@@ -161,8 +161,8 @@ Plan choosePlan(const Problem& problem, const Device& device, const Preference& 
   if (!preference.kernel.empty()) forced += concat(", TRT_FMHA_KERNEL=", preference.kernel);
   if (preference.sm != 0) forced += concat(", TRT_FMHA_SM=", preference.sm);
   fail("no kernel runs ", describe(problem), " on SM ", device.sm, " with ", device.sharedPerBlock,
-       " bytes of shared memory", forced, ". Kernels for this type and head size: ",
-       listImages(problem), ". ",
+       " bytes of shared memory", forced,
+       ". Kernels for this type and head size: ", listImages(problem), ". ",
        !forced.empty() ? "Unset the variables above"
        : problem.type == DType::kBF16 && device.sm < 80
            ? "Use float16: bfloat16 needs SM 80"

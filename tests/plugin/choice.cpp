@@ -3,7 +3,6 @@
 
 #include "dispatch/error.h"
 #include "dispatch/family.h"
-#include "kernels/bert/config.h"
 
 namespace {
 
@@ -80,8 +79,4 @@ extern "C" const char* choose(const Question* question, const char* family, cons
     answer = fmha::concat("!", error.what());
   }
   return answer.c_str();
-}
-
-extern "C" uint32_t quotient(uint32_t dividend, uint32_t divisor) {
-  return fmha::bert::Divisor::of(divisor).quotient(dividend);
 }

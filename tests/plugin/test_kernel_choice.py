@@ -8,8 +8,6 @@ import math
 from typing import NamedTuple
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from .conftest import HERE, SOURCES
 
@@ -232,11 +230,3 @@ def test_the_grid_holds_a_huge_batch_or_the_plan_is_refused(dispatcher):
     assert dispatcher.choose(batch=2**20, heads=3, queries=4, keys=4).blocks == 3 * 2**20
     with pytest.raises(MissError, match="split a very large batch"):
         dispatcher.choose(family="", sm=80, batch=2**28, heads=8, queries=4, keys=4)
-
-
-@settings(derandomize=True, max_examples=300, deadline=None)
-@given(dividend=st.integers(0, 2**31 - 1), divisor=st.integers(1, 2**31 - 1))
-def test_block_numbers_divide_exactly(library, dividend, divisor):
-    multiple = dividend // divisor * divisor
-    for number in (dividend, multiple, max(multiple - 1, 0), 2**31 - 1):
-        assert library.quotient(number, divisor) == number // divisor

@@ -1,6 +1,7 @@
 // What the host and the bert kernel agree on: the options, the geometry and the parameter.
 #pragma once
 
+#include "kernels/common/divisor.h"
 #include "kernels/common/tile.h"
 
 namespace fmha::bert {
@@ -26,7 +27,6 @@ struct Geometry {
   int splits;    // warps with the same queries, which share out each step's keys
   int warpKeys;  // keys of one warp in one step
   int rowBytes;
-  int pitch;         // an odd number of chunks, so that eight rows meet no bank twice
   int tileBytes;     // of one step's K, or V
   int ringStart;     // Q comes first; the output later takes its place
   int partialBytes;  // of one warp's result, which overwrites the ring if the keys are split
@@ -41,9 +41,8 @@ FMHA_HOST_DEVICE constexpr Geometry geometryOf(const Tile& tile) {
   g.splits = tile.warps / g.rowWarps;
   g.warpKeys = tile.keys / g.splits;
   g.rowBytes = tile.headSize * sizeOf(tile.type);
-  g.pitch = g.rowBytes + kChunkBytes;
-  g.tileBytes = tile.keys * g.pitch;
-  g.ringStart = tile.rows * g.pitch;
+  g.tileBytes = tile.keys * g.rowBytes;
+  g.ringStart = tile.rows * g.rowBytes;
   // Each of a row's four lanes adds a maximum and a sum to its outputs.
   g.partialBytes = g.splits > 1 ? g.warpRows * (tile.headSize + 8) * sizeOf(DType::kF32) : 0;
   g.residentBlocks = tile.options / kResidentUnit;
@@ -67,23 +66,6 @@ FMHA_HOST_DEVICE constexpr bool hasExactSum(const Tile& tile) {
 // Whether the variant takes any stride; the others need those of Q, K, V and the output to be
 // below 4 GiB, which halves their address arithmetic.
 FMHA_HOST_DEVICE constexpr bool hasWideStrides(const Tile& tile) { return tile.scored; }
-
-// Divides numbers below 2^31 by a multiplication and a shift.
-struct Divisor {
-  uint32_t value = 1;
-  uint32_t multiplier = 1u << 31;
-  uint32_t shift = 31;
-
-  static Divisor of(uint32_t value) {
-    uint32_t shift = 31;
-    while ((uint64_t{1} << (shift - 31)) < value) ++shift;
-    return {value, static_cast<uint32_t>(((uint64_t{1} << shift) + value - 1) / value), shift};
-  }
-
-  FMHA_HOST_DEVICE uint32_t quotient(uint32_t n) const {
-    return static_cast<uint32_t>(uint64_t{n} * multiplier >> shift);
-  }
-};
 
 // Blocks are numbered by (band, tile of queries from the last, lane). A band is a few adjacent
 // (batch, head) pairs, one for each lane, whose K and V share the cache; within it the tiles that

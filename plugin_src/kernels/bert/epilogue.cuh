@@ -8,6 +8,7 @@ namespace fmha::bert {
 // Each warp of a split finishes its own share of the columns.
 constexpr int kShareTiles = kOutTiles / kGeometry.splits;
 static_assert(kShareTiles * kGeometry.splits == kOutTiles && (!kInt8 || kShareTiles % 2 == 0));
+static_assert(kGeometry.splits == 1 || (kRowBytes & (kRowBytes - 1)) == 0, "see moved()");
 static_assert(kGeometry.splits == 1 || !(kExactSum && kRoundedSum), "one kind of sum is merged");
 
 __device__ __forceinline__ char* outputRow(const Params& params, const Work& work, int token) {
@@ -22,21 +23,6 @@ __device__ __forceinline__ float& lseOf(const Params& params, const Work& work, 
 
 __device__ __forceinline__ const float* sinkOf(const Params& params, const Work& work) {
   return kAllMasks && params.buffers.sinks != nullptr ? params.buffers.sinks + work.head : nullptr;
-}
-
-// Slot n of a variable-length batch clears what no sequence owns of the n-th tile of tokens.
-__device__ __forceinline__ void clearUnownedRows(const Params& params, const Work& work) {
-  const AttentionShape& shape = params.shape;
-  if (work.tile > shape.qLen / kTile.rows) return;
-  const int begin = clampedLoad(params.buffers.qOffsets, shape.qLen);
-  const int end = clampedLoad(params.buffers.qOffsets + shape.batch, shape.qLen);
-  static_assert(kTile.rows <= kGeometry.threads);
-  const int token = work.tile * kTile.rows + threadIdx.x;
-  if (threadIdx.x >= kTile.rows || token >= shape.qLen || (token >= begin && token < end)) return;
-  uint4* chunks = reinterpret_cast<uint4*>(outputRow(params, work, token));
-  FMHA_ROLLED
-  for (int i = 0; i * kChunkBytes < shape.vHeadSize * kElementBytes; ++i) chunks[i] = uint4{};
-  if (params.buffers.lse != nullptr) lseOf(params, work, token) = -ptx::kInfinity;
 }
 
 // The pipeline must be drained. All warps of the block call this.
@@ -97,14 +83,14 @@ __device__ __forceinline__ uint32_t toInt8(float value, float factor) {
   return __float_as_uint(fmaf(fraction, 255.f, kRounder - 128));
 }
 
-// Puts one of the lane's rows, times `factor`, at `offset` in shared memory.
+// Puts one of the lane's rows, times `factor`, in shared memory. `place` is its first in row 0.
 template <int kTiles>
 __device__ __forceinline__ void stageRow(Fragment<kTiles>& output, int row, float factor,
-                                         int offset) {
+                                         uint32_t place) {
   constexpr int kTilesPerChunk = kInt8 ? 2 : 1;
   unrolled<kTiles / kTilesPerChunk>([&](int chunk) {
     const float* pair = output.pair(row, chunk * kTilesPerChunk);
-    uint32_t& word = sharedAt<uint32_t>(offset + chunk * kChunkBytes + 2 * laneColumn());
+    uint32_t& word = sharedAt<uint32_t>(moved(place, 8 * row, chunk * kChunkBytes));
     if constexpr (kInt8) {
       const float* odd = output.pair(row, 2 * chunk + 1);
       const auto twoBytes = [&](int i) {
@@ -123,7 +109,7 @@ __device__ __forceinline__ void writeOutput(Fragment<kShareTiles>& output, Softm
   const AttentionShape& shape = params.shape;
   constexpr int kChunks = kShareTiles * 8 * kElementBytes / kChunkBytes;
   const int firstByte = work.split * kChunks * kChunkBytes;
-  const int staging = work.rowWarp * kGeometry.warpRows * kGeometry.pitch + firstByte;
+  const int staging = work.rowWarp * kGeometry.warpRows * kRowBytes;
   const int firstToken = work.sequence.qStart + work.warpRow();
   const int rows = work.sequence.qLen - work.warpRow();
 
@@ -132,7 +118,7 @@ __device__ __forceinline__ void writeOutput(Fragment<kShareTiles>& output, Softm
     const float sum = kRoundedSum ? *softmax.roundedSums.pair(row, 0) : closed.sum;
     float factor = sum == 0 ? 0.f : closed.share * ptx::reciprocal(sum);
     if constexpr (kInt8) factor = (softmax.secondPass ? shape.probScale : factor) * shape.outScale;
-    stageRow(output, row, factor, staging + laneRow(row) * kGeometry.pitch);
+    stageRow(output, row, factor, staging + placeOf(laneRow(0), firstByte + 2 * laneColumn()));
     if (kExactSum && params.buffers.lse != nullptr && work.split == 0 && laneColumn() == 0 &&
         laneRow(row) < rows) {
       lseOf(params, work, firstToken + laneRow(row)) = closed.lse;
@@ -141,19 +127,20 @@ __device__ __forceinline__ void writeOutput(Fragment<kShareTiles>& output, Softm
   __syncwarp();
 
   // The lanes cover a power of two of chunks in each row, so that each keeps its column.
-  constexpr int kSpan = kChunks > 16  ? 32
-                        : kChunks > 8 ? 16
-                        : kChunks > 4 ? 8
-                        : kChunks > 2 ? 4
-                                      : 2;
-  constexpr int kRowsAtOnce = kWarpSize / kSpan;
-  const int column = laneIndex() % kSpan * kChunkBytes;
-  const int topRow = laneIndex() / kSpan;
+  constexpr int kLanesInRow = kChunks > 16  ? 32
+                              : kChunks > 8 ? 16
+                              : kChunks > 4 ? 8
+                              : kChunks > 2 ? 4
+                                            : 2;
+  constexpr int kRowsAtOnce = kWarpSize / kLanesInRow;
+  const int column = laneIndex() % kLanesInRow * kChunkBytes;
+  const int topRow = laneIndex() / kLanesInRow;
   if (column >= min(kChunks * kChunkBytes, shape.vHeadSize * kElementBytes - firstByte)) return;
   char* address = outputRow(params, work, firstToken + topRow) + firstByte + column;
   unrolled<kGeometry.warpRows / kRowsAtOnce>([&](int pass) {
     const int row = topRow + pass * kRowsAtOnce;
-    const uint4 chunk = sharedAt<uint4>(staging + row * kGeometry.pitch + column);
+    const uint32_t place = placeOf(topRow + pass * kRowsAtOnce % 8, firstByte + column);
+    const uint4 chunk = sharedAt<uint4>(moved(staging + place, pass * kRowsAtOnce / 8 * 8, 0));
     if (row < rows) {
       *reinterpret_cast<uint4*>(advance(address, pass * kRowsAtOnce, shape.out.token)) = chunk;
     }

@@ -5,6 +5,7 @@
 #include "kernels/bert/pipeline.cuh"
 #include "kernels/bert/scoring.cuh"
 #include "kernels/bert/visibility.cuh"
+#include "kernels/common/uncovered.cuh"
 
 namespace fmha::bert {
 
@@ -66,12 +67,12 @@ class Attention {
   __device__ __forceinline__ void step(int key, bool mixed, bool sumsOnly) {
     const int skipped = work_.split * kGeometry.warpKeys;
     Fragment<kTiles> scores;
-    queries_.score(scores, pipeline_.keyTile() + skipped * kGeometry.pitch);
+    queries_.score(scores, pipeline_.keyTile() + skipped * kRowBytes);
     pipeline_.awaitValues(key, visibility_.endKey());
     if constexpr (kTile.scored) finishScores(scores, params_, work_, key + skipped);
     if (mixed) visibility_.hide(scores, key + skipped);
 
-    const int values = pipeline_.valueTile() + skipped * kGeometry.pitch;
+    const int values = pipeline_.valueTile() + skipped * kRowBytes;
     RowValues rescale;
     const bool raised = softmax_.raise(scores, rescale);
     if constexpr (kInt8) {
@@ -110,8 +111,11 @@ class Attention {
 
 extern "C" __global__ __launch_bounds__(kGeometry.threads, kGeometry.residentBlocks) void FMHA_NAME(
     const __grid_constant__ Params params) {
+  if (kAllMasks && params.buffers.qOffsets != nullptr) {
+    clearUncoveredRows(params.shape, params.buffers, kElementBytes, threadIdx.x, kGeometry.threads);
+    if (params.shape.batch == 0) return;
+  }
   const Work work = locateWork(params);
-  if (kAllMasks && params.buffers.qOffsets != nullptr) clearUnownedRows(params, work);
   if (work.empty()) return;
   loadQueries(params, work);
   Attention(params, work).run();

@@ -2,13 +2,16 @@
 // sequence's end and columns past the head size are never read; they become zeros.
 #pragma once
 
+#include "kernels/bert/shared.cuh"
 #include "kernels/bert/work.cuh"
 #include "kernels/ptx/async_copy.cuh"
 
 namespace fmha::bert {
 
 constexpr int kRowChunks = kGeometry.rowBytes / kChunkBytes;
-constexpr int kPassRows = kGeometry.threads / kRowChunks;  // that the block copies at once
+// The rows that the block copies at once: if possible, whole periods of placeOf().
+constexpr int kRowsInReach = kGeometry.threads / kRowChunks;
+constexpr int kPassRows = kRowsInReach < 16 ? kRowsInReach : kRowsInReach / 8 * 8;
 
 // One thread's column of chunks in one head of a tensor.
 class Source {
@@ -32,12 +35,12 @@ class Source {
 
   template <int kRows, typename Visit>
   static __device__ __forceinline__ void eachSlot(Visit visit) {
-    if (kGeometry.threads % kRowChunks != 0 && row() >= kPassRows) return;
+    if (kPassRows * kRowChunks < kGeometry.threads && row() >= kPassRows) return;
     FMHA_UNROLL
     for (int pass = 0; pass * kPassRows < kRows; ++pass) {
       const int passRow = pass * kPassRows;
       if (passRow + kPassRows <= kRows || passRow + row() < kRows) {
-        visit(pass, (passRow + row()) * kGeometry.pitch + column());
+        visit(pass, moved(placeOf(passRow % 8 + row(), column()), passRow / 8 * 8, 0));
       }
     }
   }

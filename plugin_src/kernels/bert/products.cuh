@@ -1,6 +1,7 @@
 // A warp's two matrix products, Q x K and P x V, on tiles in shared memory.
 #pragma once
 
+#include "kernels/bert/shared.cuh"
 #include "kernels/bert/work.cuh"
 #include "kernels/ptx/mma.cuh"
 
@@ -26,14 +27,14 @@ __device__ __forceinline__ void multiply(float* sums, const uint32_t (&a)[4], ui
 
 // This lane's part in loading 16 rows of 32 bytes as (top left, bottom left, top right, ...).
 __device__ __forceinline__ int laneOffsetDownFirst() {
-  return laneIndex() % 16 * kGeometry.pitch + laneIndex() / 16 * kChunkBytes;
+  return placeOf(laneIndex() % 16, laneIndex() / 16 * kChunkBytes);
 }
 
 class Queries {
  public:
   __device__ __forceinline__ explicit Queries(const Work& work)
-      : address_(sharedAddress(work.rowWarp * kGeometry.warpRows * kGeometry.pitch +
-                               laneOffsetDownFirst())) {}
+      : address_(
+            sharedAddress(work.rowWarp * kGeometry.warpRows * kRowBytes + laneOffsetDownFirst())) {}
 
   // Call once, when Q has arrived.
   __device__ __forceinline__ void hold() {
@@ -44,14 +45,14 @@ class Queries {
   template <int kTiles>
   __device__ __forceinline__ void score(Fragment<kTiles>& scores, int keys) {
     const int lane = laneIndex();
-    const uint32_t address = sharedAddress(keys + (lane % 8 + lane / 16 * 8) * kGeometry.pitch +
-                                           lane / 8 % 2 * kChunkBytes);
+    const uint32_t address =
+        sharedAddress(keys + placeOf(lane % 8 + lane / 16 * 8, lane / 8 % 2 * kChunkBytes));
     scores.each([](float& score, int, int) { score = kEmptyAccumulator; });
     unrolled<kDepths>([&](int depth) {
       if constexpr (!kHeld) load(depth);
       unrolled<kTiles / 2>([&](int n) {
         uint32_t b[4];
-        ptx::loadMatrices(b, address + 16 * n * kGeometry.pitch + depth * kDepthBytes);
+        ptx::loadMatrices(b, moved(address, 16 * n, depth * kDepthBytes));
         unrolled<kRowTiles>([&](int m) {
           multiply<true>(scores.tile(m, 2 * n), fragments_[depth][m], b[0], b[1]);
           multiply<true>(scores.tile(m, 2 * n + 1), fragments_[depth][m], b[2], b[3]);
@@ -66,8 +67,7 @@ class Queries {
 
   __device__ __forceinline__ void load(int depth) {
     unrolled<kRowTiles>([&](int m) {
-      ptx::loadMatrices(fragments_[depth][m],
-                        address_ + 16 * m * kGeometry.pitch + depth * kDepthBytes);
+      ptx::loadMatrices(fragments_[depth][m], moved(address_, 16 * m, depth * kDepthBytes));
     });
   }
 
@@ -90,7 +90,7 @@ __device__ __forceinline__ void addValues(Output& output, Fragment<1>& sums,
     });
     unrolled<kOutTiles / 2>([&](int n) {
       uint32_t b[4];
-      ptx::loadMatricesTransposed(b, address + 16 * depth * kGeometry.pitch + n * kDepthBytes);
+      ptx::loadMatricesTransposed(b, moved(address, 16 * depth, n * kDepthBytes));
       unrolled<kRowTiles>([&](int m) {
         multiply<false>(output.tile(m, 2 * n), a[m], b[0], b[1]);
         multiply<false>(output.tile(m, 2 * n + 1), a[m], b[2], b[3]);
@@ -142,13 +142,13 @@ __device__ __forceinline__ void addInt8Values(Output& output, Fragment<1>& sums,
   });
   unrolled<kLaneRows>([&](int row) { fold(*sums.pair(row, 0), *stepSums.pair(row, 0), row); });
 
-  const uint32_t address = sharedAddress(values + laneIndex() * kGeometry.pitch);
+  const uint32_t address = sharedAddress(values + placeOf(laneIndex(), 0));
   unrolled<kOutTiles / 2>([&](int n) {
     Fragment<2> step;
     step.each(clear);
     unrolled<kDepths>([&](int depth) {
       uint32_t b[4];
-      ptx::loadMatricesTransposed(b, address + 32 * depth * kGeometry.pitch + n * kChunkBytes);
+      ptx::loadMatricesTransposed(b, moved(address, 32 * depth, n * kChunkBytes));
       unrolled<2>([&](int odd) {
         const uint32_t b0 = __byte_perm(b[0], b[1], odd ? kOddBytes : kEvenBytes);
         const uint32_t b1 = __byte_perm(b[2], b[3], odd ? kOddBytes : kEvenBytes);

@@ -3,7 +3,6 @@
 
 #include "kernels/bert/config.h"
 #include "kernels/common/mask.cuh"
-#include "kernels/ptx/matrix.cuh"
 
 #define FMHA_UNROLL _Pragma("unroll")
 #define FMHA_ROLLED _Pragma("unroll 1")
@@ -76,16 +75,5 @@ using RowValues = float[kLaneRows];
 __device__ __forceinline__ int laneIndex() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ int laneRow(int row) { return 8 * row + laneIndex() / 4; }
 __device__ __forceinline__ int laneColumn() { return 2 * (threadIdx.x % 4); }
-
-extern __shared__ __align__(128) unsigned char sharedMemory[];
-
-template <typename T>
-__device__ __forceinline__ T& sharedAt(int offset) {
-  return *reinterpret_cast<T*>(sharedMemory + offset);
-}
-
-__device__ __forceinline__ uint32_t sharedAddress(int offset) {
-  return ptx::sharedAddress(sharedMemory) + offset;
-}
 
 }  // namespace fmha::bert

@@ -11,7 +11,6 @@ namespace fmha::bert {
 struct Work {
   int batch;  // index into the tensors, so 0 with offsets
   int head, kvHead;
-  int tile;
   Sequence sequence;
   int firstRow;  // of the block, within its sequence
   int rowWarp, split;
@@ -26,19 +25,19 @@ struct Work {
 
 __device__ __forceinline__ Work locateWork(const Params& params) {
   const uint32_t lanes = kAllMasks ? params.lanes.value : 1;
-  const uint32_t bandTile = kAllMasks ? params.lanes.quotient(blockIdx.x) : blockIdx.x;
-  const uint32_t band = params.tiles.quotient(bandTile);
+  const uint32_t bandTile = kAllMasks ? params.lanes.divide(blockIdx.x) : blockIdx.x;
+  const uint32_t band = params.tiles.divide(bandTile);
   const uint32_t pair = blockIdx.x + (band - bandTile) * lanes;
   Work work;
-  work.batch = params.heads.quotient(pair);
+  work.batch = params.heads.divide(pair);
   work.head = pair - work.batch * params.heads.value;
-  work.kvHead = params.headsPerKvHead.quotient(work.head);
-  work.tile = (band + 1) * params.tiles.value - 1 - bandTile;
-  Slot slot{work.batch, work.tile * kTile.rows};
+  work.kvHead = params.headsPerKvHead.divide(work.head);
+  const int tile = (band + 1) * params.tiles.value - 1 - bandTile;
+  Slot slot{work.batch, tile * kTile.rows};
   AttentionBuffers buffers = params.buffers;
   if (!kAllMasks) buffers.qOffsets = nullptr;
   if (buffers.qOffsets != nullptr) {
-    slot = locateSlot(params.shape, buffers.qOffsets, kTile.rows, work.tile);
+    slot = locateSlot(params.shape, buffers.qOffsets, kTile.rows, tile);
   }
   work.sequence = sequenceOf(params.shape, buffers, slot.batch);
   work.firstRow = slot.firstRow;

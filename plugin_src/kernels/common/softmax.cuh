@@ -8,7 +8,8 @@ namespace fmha {
 // 2^x on the multiply-add units, for when the special-function unit is the bottleneck. The cubic
 // is within 1.1e-4 of 2^f on [-0.5, 0.5]. Results under 2^-125 are raised to that.
 __device__ __forceinline__ float exp2ByPolynomial(float x) {
-  constexpr float kRounder = 12582912.f;  // 1.5 x 2^23: adding it leaves the integer in the low bits
+  constexpr float kRounder =
+      12582912.f;  // 1.5 x 2^23: adding it leaves the integer in the low bits
   x = fmaxf(x, -125.f);
   const float rounded = x + kRounder;
   const float f = x - (rounded - kRounder);

@@ -16,9 +16,9 @@ __device__ __forceinline__ void clearUncoveredRows(const AttentionShape& shape,
     const int row = n < begin ? n : n + (end - begin);
 #pragma unroll 1
     for (int head = thread; head < shape.heads; head += threads) {
-      auto* out = reinterpret_cast<uint4*>(static_cast<char*>(buffers.out) +
-                                           (row * shape.out.token + head * shape.out.head) *
-                                               elementBytes);
+      auto* out =
+          reinterpret_cast<uint4*>(static_cast<char*>(buffers.out) +
+                                   (row * shape.out.token + head * shape.out.head) * elementBytes);
 #pragma unroll 1
       for (int chunk = 0; chunk * 16 < shape.vHeadSize * elementBytes; ++chunk) out[chunk] = {};
       if (buffers.lse != nullptr) buffers.lse[int64_t{head} * shape.qLen + row] = -ptx::kInfinity;

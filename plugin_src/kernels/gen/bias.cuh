@@ -82,7 +82,8 @@ class Bias {
       ptx::loadMatrices(pairs, address + first * 4);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        scores[first + i] = fmaf(scores[first + i], factor, ptx::unpack<kType>(pairs[i / 2], i % 2));
+        scores[first + i] =
+            fmaf(scores[first + i], factor, ptx::unpack<kType>(pairs[i / 2], i % 2));
       }
     }
   }

@@ -7,9 +7,9 @@
 namespace fmha::gen {
 
 // Tile::options. cubins/gen_rows.py repeats them.
-constexpr int kPingPong = 1;       // warpgroups take turns to start their products
-constexpr int kIntegerMax = 2;     // see Softmax
-constexpr int kSumByProduct = 4;   // a column of ones beside V makes the row sums
+constexpr int kPingPong = 1;        // warpgroups take turns to start their products
+constexpr int kIntegerMax = 2;      // see Softmax
+constexpr int kSumByProduct = 4;    // a column of ones beside V makes the row sums
 constexpr int kPolynomialUnit = 8;  // times n: one exponential in n is a polynomial
 
 constexpr int kSharedLimit = 227 * 1024;
@@ -61,7 +61,7 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int
   layout.queryTiles = layout.scratch + tile.warps * scratchPerWarp;
   layout.steps = layout.queryTiles + kQueryTileRing * static_cast<int>(sizeof(QueryTile));
   layout.barriers = layout.steps + 2 * tile.stages * static_cast<int>(sizeof(Step));
-  layout.total = layout.barriers + (6 * tile.stages + qStages) * 8;
+  layout.total = layout.barriers + (7 * tile.stages + qStages) * 8;
   return layout;
 }
 
@@ -91,16 +91,13 @@ struct alignas(64) TensorMap {
   unsigned char opaque[128];
 };
 
-// The maps have the axes (column, token, end, head, batch). If `ragged`, those of K and V start
-// kvLen tokens before their tensor, and `end` steps over tokens as well: key j of a sequence is at
-// token = j + kvLen - length and end = start + length. So TMA itself zero-fills from the sequence's
-// length on, and a NaN there never meets a zero weight. Otherwise `end` has size 1.
+// The maps have the axes (column, token, head, batch).
 struct Params {
   TensorMap q, k, v;
   AttentionShape shape;
   AttentionBuffers buffers;
   Schedule schedule;
-  int32_t ragged;
+  int32_t ragged;       // a sequence's keys may end before the tensor does
   int32_t biasAligned;  // 16-bit, and every row starts on 16 bytes
   float scaleLog2;
 };

@@ -29,8 +29,10 @@ extern "C" __global__ void __launch_bounds__(fmha::gen::threadsOf(fmha::gen::kTi
       runPlanner(params);
     } else if (warp == 1) {
       runValueLoader(params);
+    } else if (warp == 2) {
+      if (params.ragged) runScrubber();
     } else if (params.buffers.qOffsets != nullptr) {
-      clearUncoveredRows(params.shape, params.buffers, sizeOf(kType), threadIdx.x - 64, 64);
+      clearUncoveredRows(params.shape, params.buffers, sizeOf(kType), lane, 32);
     }
   } else {
     if constexpr (kGroups > 1) ptx::growRegisters<kMathsRegisters>();

@@ -7,7 +7,8 @@
 namespace fmha::gen {
 
 __device__ __forceinline__ float* lseAt(const Params& params, const QueryTile& queries, int row) {
-  return params.buffers.lse + (int64_t{queries.batch} * params.shape.heads + queries.head) * params.shape.qLen +
+  return params.buffers.lse +
+         (int64_t{queries.batch} * params.shape.heads + queries.head) * params.shape.qLen +
          queries.qStart + row;
 }
 
@@ -63,7 +64,8 @@ __device__ __forceinline__ void storeRows(const Params& params, const QueryTile&
   const AttentionBuffers& buffers = params.buffers;
   const int firstRow = queries.firstRow + warp * kWarpRows;
   const int rows = queries.qLen - firstRow;
-  const float sink = buffers.sinks != nullptr ? __ldg(buffers.sinks + queries.head) : -ptx::kInfinity;
+  const float sink =
+      buffers.sinks != nullptr ? __ldg(buffers.sinks + queries.head) : -ptx::kInfinity;
   float normaliser[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

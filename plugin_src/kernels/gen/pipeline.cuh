@@ -3,7 +3,8 @@
 // Step n uses K and V stage n % kStages, and step record n % (2 * kStages).
 //   planned   planner -> V loader   the record is written
 //   kFull     planner -> maths      the record is written, and K (with Q, if first) has arrived
-//   vFull     V loader -> maths     V has arrived
+//   vLanded   V loader -> scrubber  V has arrived, in a ragged problem
+//   vFull     either   -> maths     V is ready
 //   kEmpty, vEmpty, qEmpty          every maths warp has finished with the buffer
 // When the planner starts on step n, Q x K of step n - 1 - kStages is done, so the query tiles
 // of at most kStages + 2 earlier steps are still to be stored: their ring outlasts them.
@@ -62,7 +63,9 @@ struct StepState {
   __device__ __forceinline__ uint32_t record() const { return bits >> kRecordShift; }
   __device__ __forceinline__ uint32_t parity() const { return bits >> 31; }
   __device__ __forceinline__ uint32_t stage() const { return record() % kStages; }
-  __device__ __forceinline__ uint32_t tiles() const { return (bits >> kTileShift) % kQueryTileRing; }
+  __device__ __forceinline__ uint32_t tiles() const {
+    return (bits >> kTileShift) % kQueryTileRing;
+  }
   __device__ __forceinline__ uint32_t qStage() const { return tiles() % kLayout.qStages; }
   __device__ __forceinline__ uint32_t qParity() const { return tiles() / kLayout.qStages % 2; }
 
@@ -84,15 +87,16 @@ __device__ __forceinline__ uint32_t barrierAt(int n) { return sharedAt(kLayout.b
 __device__ __forceinline__ uint32_t planned(int record) { return barrierAt(record); }
 __device__ __forceinline__ uint32_t kFull(int stage) { return barrierAt(2 * kStages + stage); }
 __device__ __forceinline__ uint32_t vFull(int stage) { return barrierAt(3 * kStages + stage); }
-__device__ __forceinline__ uint32_t kEmpty(int stage) { return barrierAt(4 * kStages + stage); }
-__device__ __forceinline__ uint32_t vEmpty(int stage) { return barrierAt(5 * kStages + stage); }
-__device__ __forceinline__ uint32_t qEmpty(int stage) { return barrierAt(6 * kStages + stage); }
+__device__ __forceinline__ uint32_t vLanded(int stage) { return barrierAt(4 * kStages + stage); }
+__device__ __forceinline__ uint32_t kEmpty(int stage) { return barrierAt(5 * kStages + stage); }
+__device__ __forceinline__ uint32_t vEmpty(int stage) { return barrierAt(6 * kStages + stage); }
+__device__ __forceinline__ uint32_t qEmpty(int stage) { return barrierAt(7 * kStages + stage); }
 
 // One warp calls this, before the block's first barrier.
 __device__ __forceinline__ void initBarriers(int lane) {
-  static_assert(6 * kStages + kLayout.qStages <= 32);
-  if (lane < 6 * kStages + kLayout.qStages) {
-    ptx::initBarrier(barrierAt(lane), lane < 4 * kStages ? 1 : kTile.warps);
+  static_assert(7 * kStages + kLayout.qStages <= 32);
+  if (lane < 7 * kStages + kLayout.qStages) {
+    ptx::initBarrier(barrierAt(lane), lane < 5 * kStages ? 1 : kTile.warps);
   }
   ptx::fenceAsyncProxy();
 }

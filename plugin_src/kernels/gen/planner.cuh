@@ -24,8 +24,10 @@ __device__ __forceinline__ QueryTile locateTile(const Params& params, int tile) 
     slot = locateSlot(params.shape, params.buffers.qOffsets, kRows, rowTile);
   }
   const Sequence sequence = sequenceOf(params.shape, params.buffers, slot.batch);
-  return {batch,           head,             slot.firstRow,  sequence.qLen,
-          sequence.qStart, sequence.kvStart, sequence.kvLen, schedule.group.divide(head)};
+  return {batch,           head,
+          slot.firstRow,   sequence.qLen,
+          sequence.qStart, sequence.kvStart,
+          sequence.kvLen,  schedule.group.divide(head)};
 }
 
 // A key tile with something to see, unless `firstKey` has reached the end.
@@ -36,10 +38,11 @@ struct KeyTile {
 };
 
 // Each of these two says whether its mask leaves any of the tile's keys below `end`.
-__device__ __forceinline__ bool readKeyMask(const Params& params, const QueryTile& queries, int end, KeyTile& tile) {
+__device__ __forceinline__ bool readKeyMask(const Params& params, const QueryTile& queries, int end,
+                                            KeyTile& tile) {
   const int lane = ptx::laneNow();
-  const int32_t* mask =
-      params.buffers.keyMask + queries.batch * params.shape.keyMaskBatchStride + tile.firstKey + lane;
+  const int32_t* mask = params.buffers.keyMask + queries.batch * params.shape.keyMaskBatchStride +
+                        tile.firstKey + lane;
   const int count = min(end - tile.firstKey, kKeys);
   int32_t values[kStepWords];
 #pragma unroll
@@ -57,7 +60,8 @@ __device__ __forceinline__ bool readKeyMask(const Params& params, const QueryTil
   return visible > 0;
 }
 
-__device__ __forceinline__ bool readMaskTiles(const Params& params, const QueryTile& queries, int end, KeyTile& tile) {
+__device__ __forceinline__ bool readMaskTiles(const Params& params, const QueryTile& queries,
+                                              int end, KeyTile& tile) {
   static_assert(kRows <= 4 * kMaskTile && kRows % kMaskTile == 0);
   const int lane = ptx::laneNow();
   const Strides& strides = params.shape.maskTiles;
@@ -67,8 +71,8 @@ __device__ __forceinline__ bool readMaskTiles(const Params& params, const QueryT
                        column * kMaskTile < min(tile.firstKey + kKeys, end);
   int state = kTileHidden;
   if (covered) {
-    state = __ldg(params.buffers.maskTiles + queries.batch * strides.batch + queries.head * strides.head +
-                  row * strides.token + column);
+    state = __ldg(params.buffers.maskTiles + queries.batch * strides.batch +
+                  queries.head * strides.head + row * strides.token + column);
   }
   if (__any_sync(~0u, covered && state != kTileVisible)) {
     tile.flags |= StepState::kMasked | StepState::kPacked;
@@ -76,8 +80,8 @@ __device__ __forceinline__ bool readMaskTiles(const Params& params, const QueryT
   return __any_sync(~0u, state != kTileHidden);
 }
 
-__device__ __forceinline__ KeyTile findKeyTile(const Params& params, const QueryTile& queries, int firstKey,
-                                               int end) {
+__device__ __forceinline__ KeyTile findKeyTile(const Params& params, const QueryTile& queries,
+                                               int firstKey, int end) {
   for (;; firstKey += kKeys) {
     KeyTile tile{firstKey, 0, ~0u};
     if (firstKey >= end) return tile;
@@ -95,7 +99,8 @@ __device__ __forceinline__ int drawTile(const Schedule& schedule, int tile) {
   return gridDim.x + ptx::uniform(drawn);
 }
 
-__device__ __forceinline__ void publish(const Params& params, StepState state, const KeyTile& tile) {
+__device__ __forceinline__ void publish(const Params& params, StepState state,
+                                        const KeyTile& tile) {
   const bool first = state.is(StepState::kFirst);
   const uint32_t full = kFull(state.stage());
   ptx::wait(kEmpty(state.stage()), state.parity() ^ 1);
@@ -106,7 +111,7 @@ __device__ __forceinline__ void publish(const Params& params, StepState state, c
     state.step().firstKey = tile.firstKey;
     ptx::arrive(planned(state.record()));
     ptx::arriveExpecting(full, first ? kKBytes + kQBytes : kKBytes);
-    loadKeyRows<kTile.headSize>(params, params.k, state, tile.firstKey,
+    loadKeyRows<kTile.headSize>(params.k, state, tile.firstKey,
                                 sharedAt(kLayout.k + state.stage() * kKBytes), full);
     if (first) {
       ptx::wait(qEmpty(state.qStage()), state.qParity() ^ 1);

@@ -39,7 +39,8 @@ __device__ __forceinline__ void wait(uint32_t barrier, uint32_t parity) {
 #else
   asm volatile(
       "{ .reg .pred p;\n"
-      "retry: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra retry; }" ::"r"(barrier),
+      "retry: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra retry; }" ::"r"(
+          barrier),
       "r"(parity)
       : "memory");
 #endif

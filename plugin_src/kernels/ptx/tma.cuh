@@ -12,11 +12,11 @@ __device__ __forceinline__ void prefetchTensorMap(const void* map) {
 // Copies one box to shared memory, with zeros for what lies outside the tensor, and counts its
 // bytes on the barrier.
 __device__ __forceinline__ void loadBox(uint32_t destination, const void* map, uint32_t barrier,
-                                        int c0, int c1, int c2, int c3, int c4) {
+                                        int c0, int c1, int c2, int c3) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(destination),
-      "l"(map), "r"(barrier), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4)
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(destination),
+      "l"(map), "r"(barrier), "r"(c0), "r"(c1), "r"(c2), "r"(c3)
       : "memory");
 }
 
