@@ -69,6 +69,8 @@ def rewrite(
             )
     if rewriter.changed:
         document.root.write()
+        # Before version 4, every initializer had to be an input as well.
+        model.ir_version = max(model.ir_version, 4)
         if all(opset.domain != operators.DOMAIN for opset in model.opset_import):
             model.opset_import.add(domain=operators.DOMAIN, version=operators.DOMAIN_VERSION)
     elif original.functions:

@@ -48,12 +48,9 @@ def choose_mask(terms: Terms, axes: Axes, length_tensors: set[str], known: Lengt
     for literal in literals:
         lengths = literal.poly + position(axes.key) + 1
         load = lengths.symbol
-        if literal.relation == ">=" and isinstance(load, Load) and load.tensor in length_tensors:
-            if load.variables <= set(axes.batch):
-                options += [
-                    ("bottom_right", lengths - queries, lengths),
-                    ("top_left", ZERO, lengths),
-                ]
+        is_length = isinstance(load, Load) and load.tensor in length_tensors
+        if is_length and literal.relation == ">=" and lengths.variables <= set(axes.batch):
+            options += [("bottom_right", lengths - queries, lengths), ("top_left", ZERO, lengths)]
     options += [("bottom_right", keys - queries, None), ("top_left", ZERO, None)]
     # Each layer's cache is an input of its own, while the mask is built from the first one's.
     used = [symbol for literal in literals for symbol in literal.poly.symbols]

@@ -113,9 +113,9 @@ def place(stop: Stop, letters: Letters) -> Placement | None:
     spare = sorted(absent[: groups.count("")], key="bhs".index)
     named = [spare.pop(0) if group == "" and spare else group or "" for group in groups]
     spelt = "".join(named)
-    if all(named) and "s" in spelt and spelt[-1] == "d":
-        if not any("b" in group and "s" in group for group in named):
-            return Placement(stop, Layout(tuple(named)), True)
+    mixed = any("b" in group and "s" in group for group in named)
+    if all(named) and "s" in spelt and spelt[-1] == "d" and not mixed:
+        return Placement(stop, Layout(tuple(named)), True)
     return Placement(stop, Layout((*(x for x in "bs" if x in absent), *order)), False)
 
 

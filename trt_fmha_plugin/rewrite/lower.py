@@ -18,6 +18,8 @@ from trt_fmha_plugin.rewrite.symbolic.facts import Unknown, sizes
 
 INT64, BOOL = TensorProto.INT64, TensorProto.BOOL
 END = 2**63 - 1
+_STANDARD = {"is_causal", "kv_num_heads", "q_num_heads", "scale", "softcap", "softmax_precision"}
+_STANDARD |= {"qk_matmul_output_mode", "left_window_size", "right_window_size"}
 
 
 @dataclass(frozen=True)
@@ -116,14 +118,15 @@ class Lowering:
         self.keep(self.build.op("Less", self.build.range(self.tokens(k)), limit), fill)
         return limit
 
-    def keep_causal(self, q: Heads, k: Heads, shift: Value, window: int = -1) -> None:
-        """Query i sees the keys up to i + shift; with a window, only the last so many."""
+    def keep_window(self, q: Heads, k: Heads, shift: Value, left: int, right: int) -> None:
+        """Query i sees so many keys on each side of key i + shift; -1 is no limit."""
         build = self.build
         rows = build.op("Add", build.unsqueeze(build.range(self.tokens(q)), [1]), shift)
         columns = build.range(self.tokens(k))
-        self.keep(build.at_least(rows, columns))
-        if window > 0:
-            self.keep(build.op("Greater", columns, build.op("Sub", rows, window)))
+        if right >= 0:
+            self.keep(build.at_least(build.op("Add", rows, right), columns))
+        if left >= 0:
+            self.keep(build.at_least(columns, build.op("Sub", rows, left)))
 
     def attend(self, q: Heads, k: Heads, v: Heads, sinks: str = "") -> Heads:
         """Scale, cap, the masks recorded so far, Softmax, and the product with V."""
@@ -157,18 +160,9 @@ class Lowering:
 
 
 def lower_standard(it: Lowering) -> None:
-    """The Attention operator of opsets 23 and 24."""
+    """The Attention operator of opsets 23 to 25."""
     node, build = it.node, it.build
-    known = {
-        "is_causal",
-        "kv_num_heads",
-        "q_num_heads",
-        "qk_matmul_output_mode",
-        "scale",
-        "softcap",
-    }
-    for name in sorted(set(node.attrs) - known - {"softmax_precision"}):
-        it.refuse(node.attrs[name] != -1, f"the attribute {name}")
+    it.refuse(set(node.attrs) - _STANDARD or arg(node, 7), "an unknown attribute or input")
     it.refuse(it.is_used(3), "the scores as an output")
     it.refuse(node.attrs.get("scale") == 0, "a scale of 0")
     flat = it.rank(arg(node)) == 3
@@ -182,8 +176,8 @@ def lower_standard(it: Lowering) -> None:
     if arg(node, 6):
         it.refuse(arg(node, 4), "both a past and valid lengths")
         shift = build.op("Sub", it.keep_first(arg(node, 6), k), it.tokens(q))
-    if node.attrs.get("is_causal"):
-        it.keep_causal(q, k, shift)
+    right = 0 if node.attrs.get("is_causal") else node.attrs.get("right_window_size", -1)
+    it.keep_window(q, k, shift, node.attrs.get("left_window_size", -1), right)
     if mask := arg(node, 3):
         info = it.analysis[mask]
         is_bool = info.dtype == BOOL
@@ -203,9 +197,9 @@ def lower_standard(it: Lowering) -> None:
 
 
 def _covers_keys(it: Lowering, mask: str) -> bool:
-    """Whether the mask is as long as the keys, or like other dynamic lengths taken to be."""
+    """Whether the mask is as long as the keys, going by declared names where nothing else tells."""
     keys = it.analysis[arg(it.node, 1)].dims[-2]
     if past := arg(it.node, 4):
         keys += it.analysis[past].dims[2]
     length = it.analysis[mask].dims[-1]
-    return length == keys or (it.analysis.scope.producer(mask) is not None and length.size is None)
+    return length == keys.substitute(it.analysis.lengths.namesakes(keys, length.symbols))

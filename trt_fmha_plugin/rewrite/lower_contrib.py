@@ -58,7 +58,7 @@ def lower_group_query(it: Lowering) -> None:
     """GroupQueryAttention, whose cache holds a different number of tokens for each sequence."""
     node, build, attrs = it.node, it.build, it.node.attrs
     known = "num_heads kv_num_heads scale softcap local_window_size do_rotary rotary_interleaved"
-    _check(it, f"{known} smooth_softmax", inputs=12, outputs=3)
+    _check(it, f"{known} smooth_softmax causal", inputs=12, outputs=3)
     counts = [attrs["num_heads"], attrs["kv_num_heads"], attrs["kv_num_heads"]]
     if arg(node, 1):
         q, k, v = (it.split(arg(node, n), counts[n], it.size(arg(node, n), 2)) for n in range(3))
@@ -77,7 +77,9 @@ def lower_group_query(it: Lowering) -> None:
     if arg(node, 3):
         k, v = (_append(it, arg(node, 3 + n), part, start, total) for n, part in enumerate((k, v)))
     limit = it.keep_first(build.op("Add", start, new), k)
-    it.keep_causal(q, k, build.op("Sub", limit, new), attrs.get("local_window_size", -1))
+    if attrs.get("causal", 1):
+        window = attrs.get("local_window_size", -1)
+        it.keep_window(q, k, build.op("Sub", limit, new), window - 1 if window > 0 else -1, 0)
     if arg(node, 10):
         it.refuse(arg(node, 3), "both a cache and an attention bias")
         it.add(arg(node, 10))
@@ -91,7 +93,7 @@ def _check(it: Lowering, attributes: str, *, inputs: int, outputs: int) -> None:
     """Refuses whatever the lowering does not read."""
     node = it.node
     for name in sorted(set(node.attrs) - set(attributes.split())):
-        default = 1 if name == "causal" else "NONE" if name.endswith("quant_type") else 0
+        default = "NONE" if name.endswith("quant_type") else 0
         it.refuse(
             node.attrs[name] != default and "epsilon" not in name, f"{name}={node.attrs[name]}"
         )
@@ -122,7 +124,7 @@ def _mask(it: Lowering, mask: str, bias: str, q: Heads, k: Heads, past: str | in
     if bias:
         it.add(bias)
     if it.node.attrs.get("unidirectional"):
-        it.keep_causal(q, k, past)
+        it.keep_window(q, k, past, -1, 0)
     if not mask:
         return
     rank = it.rank(mask)

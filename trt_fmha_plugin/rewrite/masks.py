@@ -20,13 +20,13 @@ from trt_fmha_plugin.rewrite.symbolic.cases import (
     compatible,
 )
 from trt_fmha_plugin.rewrite.symbolic.facts import FLOATS, Unknown
-from trt_fmha_plugin.rewrite.symbolic.indexing import Element, runs
+from trt_fmha_plugin.rewrite.symbolic.indexing import PERMUTATIONS, Element, runs
 from trt_fmha_plugin.rewrite.symbolic.poly import Load, Poly, Symbol
-from trt_fmha_plugin.rewrite.symbolic.values import RESHAPES, fill_of
+from trt_fmha_plugin.rewrite.symbolic.values import fill_of
 
 _MAX_SPLITS = 8
 # These only move the values of their first input, or for Concat of all.
-_MOVERS = (*RESHAPES, *["Transpose", "Expand", "Tile", "Slice", "Gather", "GatherND", "Cast", "Concat"])
+_MOVERS = (*PERMUTATIONS, "Expand", "Tile", "Slice", "Gather", "GatherND", "Cast", "Concat")
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,11 @@ def read_terms(core: Core) -> Terms:
         reader.read_gate(gate)
     for term in core.added:
         reader.read_sum(term, _MAX_SPLITS)
-    for gate in core.zeroed:
-        # Zeroing the probability of a key that is hidden anyway only affects empty rows.
+    for gate in (*core.blanked, *core.zeroed):
+        # Zeroing the score or probability of a key that is hidden anyway only affects empty rows.
         for cube in reader.partition(gate)[1]:
             if not any(all(not compatible(cube, c) for c in seen) for seen in reader.visible):
-                raise Blocked(gate.node, "it zeroes probabilities that the mask does not hide")
+                raise Blocked(gate.node, "it zeroes keys that the mask does not hide")
     return reader.terms
 
 
@@ -75,7 +75,10 @@ class _Reader:
 
     def partition(self, gate: Gate) -> tuple[Formula, Formula]:
         """Where a gate keeps its data, and where it does not."""
-        cases = self._evaluator.operand(gate.node, 0, gate.index)
+        cases = self._evaluator.operand(gate.node, gate.place, gate.index)
+        cases = self._two_valued(cases)
+        if not cases or any(truth not in (0, 1) for _, truth in cases):
+            raise Blocked(gate.node, "it multiplies by a tensor that differs by key")
         kept = tuple(cube for cube, truth in cases if (truth != 0) == gate.keeps)
         return kept, tuple(cube for cube, _ in cases if cube not in kept)
 
@@ -137,32 +140,33 @@ class _Reader:
 
     def _read_on_off(self, cases: Cases) -> bool:
         """Takes a summand that is always either 0 or low enough to hide its key."""
-        visible, hidden, fills, assumed = [], [], [-math.inf], set()
+        notes = list(self.terms.notes)
+        numbers = [(cube, value.number or 0) for cube, value in self._two_valued(cases)]
+        visible = tuple(cube for cube, number in numbers if number == 0)
+        hidden = {cube: number for cube, number in numbers if number <= HIDING}
+        complete = 0 < len(numbers) == len(visible) + len(hidden)
+        if complete and self._require(visible, (*hidden,), max(hidden.values(), default=-math.inf)):
+            return True
+        self.terms.notes = notes
+        return False
+
+    def _two_valued(self, cases: Cases) -> Cases:
+        """Constant cases, by trying 0 and 1 for integer mask inputs; empty if data remains."""
+        found = []
         for cube, value in cases:
             loads = value.symbols
             inputs = [self._mask_inputs(load) for load in loads]
             if len(loads) > 3 or not all(inputs):
-                return False
-            assumed.update(*inputs)
+                return ()
+            for name in sorted(set[str]().union(*inputs)):
+                self.terms.notes.append(f"input {name!r} is taken to hold only 0 and 1")
             for bits in itertools.product((0, 1), repeat=len(loads)):
                 pairs = list(zip(loads, bits, strict=True))
-                number = value.substitute({load: Poly(bit) for load, bit in pairs}).number or 0
                 chosen = [Literal("!=" if bit else "==", Poly(load)) for load, bit in pairs]
-                if not compatible(cube, chosen):
-                    continue
-                if number == 0:
-                    visible.append(cube.union(chosen))
-                elif number <= HIDING:
-                    hidden.append(cube.union(chosen))
-                    fills.append(number)
-                else:
-                    return False
-        if not self._require(tuple(visible), tuple(hidden), max(fills)):
-            return False
-        self.terms.notes += [
-            f"input {name!r} is taken to hold only 0 and 1" for name in sorted(assumed)
-        ]
-        return True
+                if compatible(cube, chosen):
+                    number = value.substitute({load: Poly(bit) for load, bit in pairs})
+                    found.append((cube.union(chosen), number))
+        return tuple(found)
 
     def _mask_inputs(self, symbol: Symbol) -> set[str]:
         """The integer graph inputs whose values an element copies; empty if it may be anything."""

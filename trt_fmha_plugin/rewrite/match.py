@@ -41,7 +41,8 @@ class Core:
     softcap: float = 0.0
     added: list[Term] = field(default_factory=list)
     gates: list[Gate] = field(default_factory=list)
-    # Conditions that zero probabilities.
+    # Conditions that zero scores, and that zero probabilities.
+    blanked: list[Gate] = field(default_factory=list)
     zeroed: list[Gate] = field(default_factory=list)
     # Tensors that scale the scores alike for every key.
     gains: list[Term] = field(default_factory=list)
@@ -162,10 +163,10 @@ def _score_step(core: Core, node: Node, element: Element) -> Element:
         return indexer.back(node, element)
     if reading.is_float_cast(analysis, node):
         return Element(arg(node), index)
-    if op == "Concat" and core.sink is None and _has_sink(analysis, core.softmax):
-        if index[node.attrs["axis"]] == Poly(core.key):
-            core.sink = Term(node, 1, index, 1.0)
-            return Element(arg(node), index)
+    appends = op == "Concat" and index[node.attrs["axis"]] == Poly(core.key)
+    if appends and not (core.sink or core.added) and _has_sink(analysis, core.softmax):
+        core.sink = Term(node, 1, index, 1.0)
+        return Element(arg(node), index)
     places = _SCORE_INPUTS[op]
     place = max(places, key=lambda p: _depth_of_product(analysis, arg(node, p)))
     other = 3 - place if op == "Where" else 1 - place
@@ -199,11 +200,12 @@ def _read_factor(core: Core, node: Node, place: int, index: Index) -> None:
         return
     gain = core.evaluator.indexer.operand(node, place, index)
     constant = core.evaluator.analysis[gain.tensor].number is not None
-    if constant or core.key in variables_of(gain.index):
-        raise Blocked(
-            node, "it scales the scores by a factor that is not positive, or differs by key"
-        )
-    core.gains.append(Term(node, place, index, 1.0))
+    if core.key not in variables_of(gain.index) and not constant:
+        core.gains.append(Term(node, place, index, 1.0))
+    elif node.op == "Mul" and not constant:
+        core.blanked.append(Gate(node, index, True, 0.0, place))
+    else:
+        raise Blocked(node, "it scales the scores by a factor that is not a positive constant")
 
 
 def _row_maximum(core: Core, subtract: Node, index: Index) -> Node | None:
@@ -306,7 +308,9 @@ def _probability_step(core: Core, node: Node, element: Element, tests: list[Node
     if op == "Dropout":
         unchanged = indexer.drops_nothing(node, result(node))
     elif op == "Mul":
-        unchanged = reading.factor(analysis, node, 1 - place) == 1
+        number = analysis[arg(node, 1 - place)].number
+        unchanged = number in (1, None)
+        core.zeroed += [Gate(node, index, True, 0.0, 1 - place)] if number is None else []
     elif op == "Where" and place and reading.constant(core.evaluator, node, 3 - place, index) == 0:
         guards = [test for test in tests if result(test) == arg(node) and place == 2]
         core.interior += guards

@@ -38,12 +38,13 @@ class Term:
 
 @dataclass(frozen=True)
 class Gate:
-    """A Where that keeps its data where the condition equals `keeps`, and else writes `fill`."""
+    """A node that keeps its data where the input at `place` equals `keeps`, else gives `fill`."""
 
     node: Node
     index: Index
     keeps: bool
     fill: float
+    place: int = 0
 
 
 def readers(scope: Scope, name: str) -> list[Node]:

@@ -88,6 +88,8 @@ class Scope:
         self.document = document
         self.proto = proto
         self.parent = parent
+        # The node whose body this is.
+        self.holder: Node | None = None
         self.outputs = [value.name for value in proto.output]
         self.declared = {v.name: v for v in (*proto.value_info, *proto.output, *proto.input)}
         self.stored = {tensor.name: tensor for tensor in proto.initializer}
@@ -109,6 +111,7 @@ class Scope:
             for attribute in node_proto.attribute:
                 if attribute.HasField("g"):
                     body = Scope(document, node.attrs[attribute.name], attribute.g, self)
+                    body.holder = node
                     self.bodies.setdefault(id(node), {})[attribute.name] = body
         self.index()
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from trt_fmha_plugin.rewrite.scope import Node, Scope, kind
+from trt_fmha_plugin.rewrite.scope import Node, Scope, arg, kind
 from trt_fmha_plugin.rewrite.symbolic import shapes, values
 from trt_fmha_plugin.rewrite.symbolic.facts import (
     FLOATS,
@@ -45,11 +45,11 @@ class Analysis:
         self._outer = outer
         self.lengths = Lengths(outer.lengths if outer else None)
         for _ in range(passes):
-            known = len(self.lengths.equal)
+            known = len(self.lengths.equal), len(self.lengths.nonempty)
             self._infos: dict[str, tuple[int, Info]] = {}
             self._sources: dict[Symbol, Source] = {}
             self._run()
-            if len(self.lengths.equal) == known:
+            if (len(self.lengths.equal), len(self.lengths.nonempty)) == known:
                 break
 
     def __getitem__(self, name: str) -> Info:
@@ -71,17 +71,19 @@ class Analysis:
         return outer or self._sources.get(symbol)
 
     def _run(self) -> None:
-        for value in self.scope.proto.input:
+        for position, value in enumerate(self.scope.proto.input):
             if value.name in self.scope.defaults or value.name not in self.scope.stored:
-                self._record(value.name, self._input(value))
+                self._record(value.name, self._input(value, position))
         for node in self.scope.nodes:
             if node.outputs and node.outputs[0].name not in self.scope.stored:
                 self._visit(node)
 
-    def _input(self, value: onnx.ValueInfoProto) -> Info:
-        tensor = value.type.tensor_type
+    def _input(self, value: onnx.ValueInfoProto, position: int) -> Info:
+        tensor, holder = value.type.tensor_type, self.scope.holder
         if not tensor.HasField("shape"):
-            return Info(tensor.elem_type)
+            if self._outer is None or holder is None or kind(holder) != "Loop" or position < 2:
+                return Info(tensor.elem_type)
+            return self._of_rank(self._outer[arg(holder, position)], value.name)
         dims = tuple(
             Poly(dim.dim_value)
             if dim.HasField("dim_value") and dim.dim_value >= 0
@@ -89,6 +91,12 @@ class Analysis:
             for axis, dim in enumerate(tensor.shape.dim)
         )
         return Info(tensor.elem_type, dims, weight=value.name in self.scope.defaults)
+
+    def _of_rank(self, first: Info, name: str) -> Info:
+        """A value that a Loop carries keeps its type and rank, while its lengths may change."""
+        axes = range(len(first.shape or ()))
+        dims = tuple(self.lengths.symbol(id(self.scope), name, axis) for axis in axes)
+        return Info(first.dtype, first.shape and dims)
 
     def _unseen(self, name: str) -> Info:
         if self._outer is not None and self.scope.owner(name) is not self.scope:
@@ -137,6 +145,9 @@ class Analysis:
         return []
 
     def _control_flow(self, call: Call) -> list[Info]:
+        if kind(call.node) == "Loop":
+            pairs = zip(call.inputs[2:], call.node.outputs, strict=False)
+            return [self._of_rank(first, tensor.name) for first, tensor in pairs]
         if kind(call.node) != "If":
             raise Unknown
         bodies = self.scope.bodies[id(call.node)]
@@ -153,8 +164,8 @@ class Analysis:
             elif first.shape is None or last.shape is None or len(first.dims) != len(last.dims):
                 infos.append(Info(first.dtype))
             else:
-                pairs = enumerate(zip(first.dims, last.dims, strict=True))
-                dims = tuple(a if a == b else call.fresh(axis, output) for axis, (a, b) in pairs)
+                axes = enumerate(zip(first.dims, last.dims, strict=True))
+                dims = tuple(a if a == b else call.fresh(axis, output) for axis, (a, b) in axes)
                 infos.append(Info(first.dtype, dims))
         return infos
 
@@ -165,7 +176,8 @@ class Analysis:
         shape = info.shape
         if shape is None and tensor.shape.dim:
             shape = tuple(call.fresh(axis, position) for axis in range(len(tensor.shape.dim)))
-        return Info(info.dtype or tensor.elem_type, shape)
+        alike = call.inputs if kind(call.node) in ("MatMul", *values.ARITHMETIC) else ()
+        return Info(info.dtype or max([tensor.elem_type, *(x.dtype for x in alike)]), shape)
 
     def _record(self, name: str, info: Info) -> None:
         is_scalar = info.shape is not None and len(info.shape) <= 1 and count(info.shape) == 1

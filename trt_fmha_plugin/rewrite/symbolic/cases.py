@@ -117,6 +117,9 @@ def compare(poly: Poly, relation: str) -> Cases:
     if relation == "==":
         if (poly - 1).never_negative() or (-poly - 1).never_negative():
             return just(ZERO)
+        for side in (poly, -poly):
+            if side.never_negative():
+                return _split(Literal(">=", -side))
         common = math.gcd(*terms.values()) * (1 if terms[max(terms)] > 0 else -1)
         return _split(Literal("==", poly.divide(Poly(common)) or poly))
     if poly.never_negative() or (-poly - 1).never_negative():

@@ -19,7 +19,16 @@ from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
 from trt_fmha_plugin.rewrite.symbolic.cases import Cases, bind, compare, just, negate, only, select
 from trt_fmha_plugin.rewrite.symbolic.facts import FLOATS, HALVES, WIDE_INTEGERS, Unknown, sizes
 from trt_fmha_plugin.rewrite.symbolic.indexing import Element, Indexer, runs
-from trt_fmha_plugin.rewrite.symbolic.poly import ONE, ZERO, Floor, Index, Load, Poly, Var
+from trt_fmha_plugin.rewrite.symbolic.poly import (
+    ONE,
+    ZERO,
+    Floor,
+    Index,
+    Load,
+    Poly,
+    Var,
+    variables_of,
+)
 
 _MAX_DEPTH = 48
 _MAX_TABLE = 2**27
@@ -96,9 +105,9 @@ class Evaluator:
             raise Unknown
         if (number := info.number) is not None:
             return just(Poly(number))
-        if info.value is not None and info.dtype in WIDE_INTEGERS:
-            if all(entry.size is not None for entry in index):
-                return just(info.value[sizes(index)])
+        fixed = all(entry.size is not None for entry in index)
+        if fixed and info.value is not None and info.dtype in WIDE_INTEGERS:
+            return just(info.value[sizes(index)])
         if self.analysis.scope.constant(name) is not None:
             return self._table(name)(index)
         node = self.analysis.scope.producer(name)
@@ -191,6 +200,24 @@ class Evaluator:
         kept = compare((index[-1] - index[-2] - shift) * sign, ">=")
         return select(kept, self(Element(arg(node), index)), _FALSE)
 
+    def _cumulative_sum(self, node: Node, index: Index) -> Cases:
+        """The sum of one number, as in positions counted from a mask of ones."""
+        call = self.analysis.call(node)
+        axis = sizes(call.values(1))[0] % len(index)
+        dim = call.dims()[axis]
+        anywhere = (*index[:axis], Poly(Var("sum", dim)), *index[axis + 1 :])
+        step = only(self._whole(anywhere)(Element(arg(node), anywhere))).number
+        if step is None or node.attrs.get("reverse"):
+            raise Unknown
+        total = (index[axis] + 1 - node.attrs.get("exclusive", 0)) * step
+        return _cast(total, call.inputs[0].dtype)
+
+    def _whole(self, index: Index) -> Evaluator:
+        """An evaluator for variables that the block does not know, and so cannot split."""
+        inner = Evaluator(Indexer(self.analysis, variables_of(index)), self.memory)
+        inner._depth = self._depth
+        return inner
+
     def _concat(self, node: Node, index: Index) -> Cases:
         call = self.analysis.call(node)
         axis = call.axis()
@@ -242,10 +269,7 @@ class Evaluator:
         if depth != len(outer) or node.attrs.get("reduction", "none") != "none":
             raise Unknown
         probe = tuple(ZERO if d == 1 else Poly(Var(f"scatter{a}", d)) for a, d in enumerate(outer))
-        exact = Evaluator(
-            Indexer(self.analysis, [v for e in probe for v in e.variables]), self.memory
-        )
-        exact._depth = self._depth
+        exact = self._whole(probe)
         for axis, dim in enumerate(outer):
             whole = dim == self.analysis[arg(node)].dims[axis]
             covered = whole or (dim - 1 - index[axis]).never_negative()
@@ -273,6 +297,7 @@ _RULES: dict[str, Callable[[Evaluator, Node, Index], Cases]] = {
     "ConstantOfShape": lambda _, node, __: just(values.fill_of(node)),
     "Range": Evaluator._range,
     "Trilu": Evaluator._trilu,
+    "CumSum": Evaluator._cumulative_sum,
     "Concat": Evaluator._concat,
     "Gather": Evaluator._gather,
     "GatherND": Evaluator._gather_nd,

@@ -66,6 +66,13 @@ class Lengths:
         self._names: dict[Symbol, str] = outer._names if outer else {}
         # What a body enforces holds only while it runs.
         self.equal: dict[Symbol, Poly] = dict(outer.equal) if outer else {}
+        # Lengths without which a Softmax has nothing to do.
+        self.nonempty: set[Symbol] = set(outer.nonempty) if outer else set()
+
+    def never_negative(self, poly: Poly) -> bool:
+        """Whether a length is proved to be 0 or more while there is attention to compute."""
+        shifted = {symbol: Poly(symbol) + 1 for symbol in poly.symbols if symbol in self.nonempty}
+        return poly.substitute(shifted).never_negative()
 
     def symbol(self, *origin: Hashable, signed: bool = False, data: bool = False) -> Poly:
         """The same symbol whenever `origin` is the same."""

@@ -23,7 +23,7 @@ _FAR = 10**9
 _TESTS = "Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor Not IsNaN IsInf"
 _ELEMENTWISE = """Add Sub Mul Div Mod Pow Min Max Sum Where Neg Abs Sqrt Reciprocal Floor Ceil Sign
     Exp Log Erf Tanh Sigmoid Relu Gelu Sin Cos Identity"""
-_LIKE_INPUT = "Softmax Trilu CumSum ScatterND Clip Dropout LayerNormalization RMSNormalization"
+_LIKE_INPUT = "Trilu CumSum ScatterND Clip Dropout LayerNormalization RMSNormalization"
 _CONTRIBUTED_LIKE_INPUT = """BiasGelu FastGelu Gelu QuickGelu SkipLayerNormalization BiasAdd
     SkipSimplifiedLayerNormalization RotaryEmbedding GroupNorm"""
 
@@ -54,6 +54,12 @@ def _elementwise(call: Call) -> list[Info]:
 def _like_input(call: Call) -> list[Info]:
     same = Info(call.inputs[0].dtype, call.inputs[0].shape)
     return [same, Info(), Info(), same] if call.node.op.startswith("Skip") else [same]
+
+
+@_rule("Softmax")
+def _softmax(call: Call) -> list[Info]:
+    call.lengths.nonempty.update(dim.symbol for dim in call.inputs[0].shape or () if dim.symbol)
+    return _like_input(call)
 
 
 @_rule("Cast CastLike")
@@ -228,7 +234,7 @@ def _window(call: Call, dim: Poly, start: Poly, stop: Poly, step: int) -> tuple[
         to_end = (stop.size or 0) >= _FAR or (stop - dim).never_negative()
         last = dim if to_end else dim + stop if (stop.size or 0) < 0 else stop
         first = dim + start if (start.size or 0) < 0 else start
-        if all(gap.never_negative() for gap in (first, last - first, dim - last)):
+        if all(map(call.lengths.never_negative, (first, last - first, dim - last))):
             return first, last - first
         # Clamping may shorten it. A later node often proves the length that was meant.
         length = call.lengths.symbol("slice", dim, start, stop)
