@@ -60,7 +60,7 @@ _GENERAL = (
 _TURING = (
     Shape(64, 64, 64, 4, 1, 2, scored=True),
     Shape(128, 64, 32, 4, 1, 2, scored=True),
-    Shape(256, 48, 32, 3, 1, 1, scored=True),
+    Shape(256, 64, 32, 4, 1, 1, scored=True),
     Shape(64, 128, 64, 4, 1, 2, TALL_WARPS | PADDING_ONLY),
 )
 
@@ -74,12 +74,12 @@ _TUNED_16_BIT = (
     Shape(64, 128, 64, 4, 2, 2, _ENCODER | TALL_WARPS | HELD_QUERIES),
     Shape(64, 128, 64, 4, 2, 2, TALL_WARPS | HELD_QUERIES),
     Shape(80, 128, 64, 4, 2, 2, _ENCODER | TALL_WARPS),
-    Shape(128, 128, 32, 4, 2, 2, TALL_WARPS),
+    Shape(128, 128, 64, 8, 2, 1, HELD_QUERIES),
     Shape(256, 128, 64, 8, 1, 1),
 )
 
 _TUNED_INT8 = (
-    Shape(64, 64, 128, 4, 2, 3, _ENCODER | HELD_QUERIES),
+    Shape(64, 64, 128, 4, 2, 2, _ENCODER | HELD_QUERIES),
     Shape(64, 64, 64, 4, 2, 3, HELD_QUERIES),
 )
 

@@ -78,14 +78,19 @@ template <int kRows>
 struct Transfer {
   static_assert(kTile.stages == 1);
   static constexpr int kPasses = (kRows + kPassRows - 1) / kPassRows;
-  static constexpr bool kWaits = kPasses <= 8;
+  static constexpr bool kWaits = kPasses + kOutTiles <= 24;
   uint4 chunks[kPasses];
 
   __device__ __forceinline__ void start(const Source& source, int first, int end, int tile) {
-    source.each<kRows>(first, end, [&](int pass, int offset, const char* address, bool present) {
-      chunks[pass] = present ? __ldg(reinterpret_cast<const uint4*>(address)) : uint4{};
-      if (!kWaits) sharedAt<uint4>(tile + offset) = chunks[pass];
-    });
+    constexpr int kAtOnce = kWaits ? kRows : 16;
+    FMHA_ROLLED
+    for (int row = 0; row < kRows; row += kAtOnce) {
+      const auto copy = [&](int pass, int offset, const char* address, bool present) {
+        chunks[pass] = present ? __ldg(reinterpret_cast<const uint4*>(address)) : uint4{};
+        if (!kWaits) sharedAt<uint4>(tile + row * kRowBytes + offset) = chunks[pass];
+      };
+      source.each<kAtOnce>(first + row, end, copy);
+    }
   }
   __device__ __forceinline__ void land(int tile) {
     if (!kWaits) return;

@@ -75,6 +75,11 @@ class Queries {
   uint32_t fragments_[kDepths][kRowTiles][4];
 };
 
+// Stops ptxas from starting more columns than there are registers for.
+__device__ __forceinline__ void limitLookahead() {
+  if (kOutTiles > 16 && (kInt8 || __CUDA_ARCH__ < 800)) __syncwarp();
+}
+
 // output += weights x V, and sums += weights x 1.
 template <int kTiles>
 __device__ __forceinline__ void addValues(Output& output, Fragment<1>& sums,
@@ -95,6 +100,7 @@ __device__ __forceinline__ void addValues(Output& output, Fragment<1>& sums,
         multiply<false>(output.tile(m, 2 * n), a[m], b[0], b[1]);
         multiply<false>(output.tile(m, 2 * n + 1), a[m], b[2], b[3]);
       });
+      if (n % 4 == 3) limitLookahead();
     });
   });
 }
@@ -159,8 +165,7 @@ __device__ __forceinline__ void addInt8Values(Output& output, Fragment<1>& sums,
     step.each([&](float& sum, int row, int column) {
       fold(output.pair(row, 2 * n + column / 8)[column % 2], sum, row);
     });
-    // Stops ptxas from starting more columns than there are registers for.
-    if (kOutTiles > 16) __syncwarp();
+    limitLookahead();
   });
 }
 
