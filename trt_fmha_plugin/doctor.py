@@ -49,6 +49,12 @@ def examine() -> list[Finding]:
     return findings
 
 
+def own_version() -> str:
+    """This package's name and version."""
+    installed = importlib.metadata.distributions(name="trt-fmha-plugin")
+    return f"trt-fmha-plugin {next((d.version for d in installed), '(not installed)')}"
+
+
 def _version(package: str, remedy: str) -> str:
     # A variant, such as onnxruntime-gpu, supplies the same module.
     for name in (package, f"{package}-gpu"):
@@ -59,7 +65,8 @@ def _version(package: str, remedy: str) -> str:
 
 def _packages() -> str:
     names = ("onnx", "onnx-graphsurgeon", "onnxruntime", "polygraphy", "cuda-bindings")
-    return ", ".join(_version(name, f"pip install {name}") for name in names)
+    versions = (_version(name, f"pip install {name}") for name in names)
+    return ", ".join((own_version(), *versions))
 
 
 def _libraries() -> str:

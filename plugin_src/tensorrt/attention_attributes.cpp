@@ -125,9 +125,10 @@ void AttentionNode::readLayouts() {
   outLayout_ = read("out_layout", a.outLayout, {{a.numHeads, a.vHeadSize}});
 }
 
-Types AttentionNode::inputTypes(DataType type) const {
+Types AttentionNode::inputTypes(DataType type, DataType biasType) const {
   Types types;
   for (const Role role : roles_) types.push_back(holdsQkv(role) ? type : usualType(role));
+  if (has(kBias)) types[positions_[kBias]] = biasType;
   return types;
 }
 

@@ -78,8 +78,8 @@ class AttentionNode {
   const AttentionAttributes& attributes() const { return attributes_; }
   int inputCount() const { return static_cast<int>(roles_.size()); }
 
-  // The inputs' types when Q has this one and a bias is FP32.
-  Types inputTypes(nv::DataType type) const;
+  // The inputs' types when Q and a bias have these.
+  Types inputTypes(nv::DataType type, nv::DataType biasType) const;
   void checkTypes(const Types& inputs) const;
   Types outputTypes(const Types& inputs) const;
   std::vector<Shape> outputShapes(const std::vector<Shape>& inputs) const;

@@ -68,12 +68,12 @@ extern "C" int32_t trtFmhaVariants(const char** answer) {
   return ask(answer, [] { return jsonOf(variants()); });
 }
 
-// Whether an FmhaAttention node with these attributes and this type of Q can be built.
+// Whether an FmhaAttention node with these attributes and these types of Q and bias can be built.
 extern "C" int32_t trtFmhaCheck(const char** answer, const nv::PluginFieldCollection* fields,
-                                nv::DataType type) {
+                                nv::DataType type, nv::DataType biasType) {
   return ask(answer, [&] {
     const AttentionNode node = nodeOf(fields);
-    node.checkTypes(node.inputTypes(type));
+    node.checkTypes(node.inputTypes(type, biasType));
     return "null";
   });
 }
@@ -81,10 +81,11 @@ extern "C" int32_t trtFmhaCheck(const char** answer, const nv::PluginFieldCollec
 // The plans for such a node with one shape per input, on a typical GPU of `sm`, or with 0 on the
 // GPU of the current context.
 extern "C" int32_t trtFmhaPlans(const char** answer, const nv::PluginFieldCollection* fields,
-                                nv::DataType type, const nv::Dims* dims, int32_t sm) {
+                                nv::DataType type, const nv::Dims* dims, int32_t sm,
+                                nv::DataType biasType) {
   return ask(answer, [&] {
     const AttentionNode node = nodeOf(fields);
-    const Types types = node.inputTypes(type);
+    const Types types = node.inputTypes(type, biasType);
     node.checkTypes(types);
     std::vector<Shape> shapes;
     for (int index = 0; index < node.inputCount(); ++index) {

@@ -2,8 +2,6 @@
 
 import ctypes
 import json
-import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -16,11 +14,8 @@ SOURCES = HERE.parents[1] / "plugin_src"
 
 
 @pytest.fixture(scope="session")
-def compile_with_plugin(tmp_path_factory):
+def compile_with_plugin(compiler, tmp_path_factory):
     """Compiles the plugin and further sources as one unit, which is much the quickest."""
-    compiler = shutil.which(os.environ.get("CXX", "c++"))
-    if compiler is None:
-        pytest.skip("needs a C++ compiler")
     unused = ("companion.cpp", "query.cpp")
     plugin = [path for path in sorted(SOURCES.glob("tensorrt/*.cpp")) if path.name not in unused]
 

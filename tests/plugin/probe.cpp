@@ -2,6 +2,7 @@
 #include "dispatch/error.h"
 #include "dispatch/plan.h"
 #include "dispatch/runner.h"
+#include "tensorrt/plugin.h"
 
 namespace fmha {
 namespace {
@@ -63,4 +64,22 @@ extern "C" __attribute__((visibility("default"))) const char* takeLaunches() {
   taken = std::move(fmha::launches);
   fmha::launches.clear();
   return taken.c_str();
+}
+
+// What a weakly typed builder asks: whether Q may have another type than it has in the network.
+extern "C" __attribute__((visibility("default"))) bool mayConvert(
+    const nv::PluginFieldCollection* fields, nv::DataType declared, nv::DataType offered) {
+  const auto buildOf = [](nv::IPluginV3& plugin) {
+    return static_cast<nv::IPluginV3OneBuild*>(
+        plugin.getCapabilityInterface(nv::PluginCapabilityType::kBUILD));
+  };
+  fmha::trt::Creator creator(fmha::trt::kAttentionKind);
+  std::unique_ptr<nv::IPluginV3> plugin(
+      creator.createPlugin("", fields, nv::TensorRTPhase::kBUILD));
+  nv::DataType types[] = {declared, declared, declared}, output;
+  buildOf(*plugin)->getOutputDataTypes(&output, 1, types, 3);
+  plugin.reset(plugin->clone());
+  nv::DynamicPluginTensorDesc q{};
+  q.desc.type = offered;
+  return buildOf(*plugin)->supportsFormatCombination(0, &q, 3, 1);
 }

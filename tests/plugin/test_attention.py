@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.runtime import _dlpack, cuda
+from trt_fmha_plugin.runtime import _dlpack, _frameworks, cuda
 
 module = importlib.import_module("trt_fmha_plugin.runtime.attention")
 attention = module.attention
@@ -203,7 +203,7 @@ def test_a_mask_is_packed_first(launches):
     ("options", "reason"),
     [
         ({"mask": OnGpu(np.ones((S, T + 1), np.int32))}, "last axis must be 7"),
-        ({"mask": OnGpu(np.ones((S + 1, T), np.int32))}, "mask"),
+        ({"mask": OnGpu(np.ones((S + 1, T), np.int32))}, "'mask_bits' has the shape"),
         ({"mask": OnGpu(np.zeros((S, T), np.float32))}, "'bias' is additive"),
         ({"bias": OnGpu(np.zeros((S, T), bool))}, "'mask' is on/off"),
         ({"kv_lengths": OnGpu(np.ones(B, np.int64))}, "contiguous int32 copy"),
@@ -241,6 +241,41 @@ def test_a_context_serves_every_shape_of_one_stream_and_kernel_choice(launches, 
     attention(q, k, v)
     assert module._context.cache_info().currsize == 3
     assert [launch["shape"]["qLen"] for launch in launches()] == [S, T, S, S]
+
+
+def test_torch_tensors_are_copied_where_needed(launches, monkeypatch):
+    torch = pytest.importorskip("torch")
+    made = {}
+
+    class OnCpu(_frameworks.Torch):
+        def __init__(self, q, stream):
+            self._torch, self._torch_device, self.device, self.stream = torch, q.device, 0, 5
+
+        def empty(self, shape, dtype):
+            view = super().empty(shape, dtype)
+            made[view.pointer] = view.owner
+            return view
+
+    monkeypatch.setattr(_frameworks, "Torch", OnCpu)
+    q, cache = torch.from_numpy(half(B, S, H, D)), torch.from_numpy(half(B, T + 2, 2, D))
+    k, v = cache[:, 1:-1], cache[:, 2:]
+    rows = torch.arange(S)[:, None] > 1
+    bias = torch.from_numpy(half(H, S, 2 * T)).double()[..., 1::2].requires_grad_()
+    key_mask = torch.tensor([1, 0, 2**32, 1, 1, 1, 0]).expand(B, T)
+
+    out = attention(
+        q, k, v, mask=rows, key_mask=key_mask, bias=bias, kv_lengths=torch.tensor([3, 2**33])
+    )
+
+    packing, launch = launches()
+    given = {name: made.get(address) for name, address in launch["buffers"].items()}
+    assert (launch["buffers"]["q"], launch["stream"]) == (q.data_ptr(), 5)
+    assert given["out"] is out
+    assert torch.equal(given["k"], k) and torch.equal(given["v"], v)
+    assert torch.equal(given["bias"], bias.float()[None])
+    assert torch.equal(made[packing["mask"]], rows.int().expand(1, 1, S, T))
+    assert given["keyMask"].tolist() == [[1, 0, 1, 1, 1, 1, 0]]
+    assert given["kvLengths"].tolist() == [3, 2**31 - 1]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "float32"])

@@ -1,12 +1,13 @@
 """What the plugin accepts and derives while an engine is built, through the host with no GPU."""
 
+import ctypes
 import itertools
 
 import pytest
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.operators import ATTENTION, ATTENTION_INPUTS, PACK_MASK, common_attributes
-from trt_fmha_plugin.runtime import support
+from trt_fmha_plugin.runtime import _abi, support
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 
 from .nodes import (
@@ -178,6 +179,38 @@ def test_the_query_and_the_build_refuse_alike(dtype, size):
     with pytest.raises(InputError) as refused:
         static_layer(spec, inputs_of(spec, dtype))
     assert reason in str(refused.value)
+
+
+@pytest.mark.parametrize(
+    ("declared", "accepted"),
+    [
+        ("float32", {"float16", "bfloat16"}),
+        ("float16", {"float16", "bfloat16"}),
+        ("int8", {"int8"}),
+    ],
+)
+def test_a_weakly_typed_builder_may_not_change_to_or_from_int8(probe_library, declared, accepted):
+    may_convert = ctypes.CDLL(str(probe_library)).mayConvert
+    may_convert.restype = ctypes.c_bool
+    fields = ctypes.byref(_abi.to_fields(spec_of().to_attributes()))
+    for offered in ("float32", "float16", "bfloat16", "int8"):
+        verdict = may_convert(fields, _abi.data_type(declared), _abi.data_type(offered))
+        assert verdict == (offered in accepted), offered
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8"])
+@pytest.mark.parametrize("bias_dtype", ["float32", "float16", "bfloat16"])
+def test_the_queries_judge_the_type_of_the_bias(dtype, bias_dtype):
+    spec = spec_of("bias")
+    shapes = {name: tensor.shape for name, tensor in inputs_of(spec).items()}
+    reason = support.refusal(spec, dtype, bias_dtype=bias_dtype)
+    if bias_dtype in ("float32", dtype):
+        assert reason is None
+        assert support.plans(spec, dtype, shapes, 90, bias_dtype=bias_dtype)
+    else:
+        assert "'bias'" in reason
+        with pytest.raises(InputError, match="'bias'"):
+            support.plans(spec, dtype, shapes, 90, bias_dtype=bias_dtype)
 
 
 def test_an_unknown_operator():

@@ -43,6 +43,15 @@ class Framework:
         strides = _dlpack.dense_strides(shape)
         return View(array.pointer, dtype, array.dtype.itemsize, shape, strides, array)
 
+    def is_capturing(self) -> bool:
+        """Whether launches are recorded into a CUDA graph, which allocating and waiting forbid."""
+        if cuda.is_capturing(self.stream):
+            raise InputError(
+                "the stream is being captured into a CUDA graph, which attention() allows for "
+                "torch tensors only: call it outside the capture"
+            )
+        return False
+
     def finish(self, outputs: list[View]) -> list[Any]:
         """The results as the caller's kind of array, once the launches are made."""
         cuda.call("cuStreamSynchronize", self.stream)
@@ -102,6 +111,9 @@ class Torch(Framework):
         return self.view(
             "", torch.empty(shape, dtype=getattr(torch, dtype), device=self._torch_device)
         )
+
+    def is_capturing(self) -> bool:
+        return cuda.is_capturing(self.stream)
 
     def finish(self, outputs: list[View]) -> list[Any]:
         return [view.owner for view in outputs]

@@ -25,7 +25,7 @@ _BROADCAST_RANKS = {"key_mask": 2, "mask": 4, "bias": 4}
 _CHOICE_VARIABLES = ("TRT_FMHA_FAMILY", "TRT_FMHA_KERNEL", "TRT_FMHA_SM")
 
 # A CUDA graph keeps using the device memory of the contexts that it recorded.
-_captured_contexts: set[Context] = set()
+_captured_contexts: list[Context] = []
 
 
 def attention(
@@ -218,10 +218,12 @@ def _run(framework: Framework, spec: AttentionSpec | None, inputs: Sequence[View
         threading.get_ident(),
         *map(os.environ.get, _CHOICE_VARIABLES),
     )
+    if framework.is_capturing():
+        # A graph replays on any stream, beside other graphs and beside this stream's later calls.
+        context = context.layer.create_context()
+        _captured_contexts.append(context)
     context.set_shapes(shapes)
     outputs = [framework.empty(desc.shape, desc.dtype) for desc in _outputs(context.layer, shapes)]
-    if cuda.is_capturing(framework.stream):
-        _captured_contexts.add(context)
     context.enqueue(
         shapes,
         [view.pointer for view in inputs],
@@ -235,7 +237,10 @@ def _run(framework: Framework, spec: AttentionSpec | None, inputs: Sequence[View
 def _context(
     spec: AttentionSpec | None, inputs: tuple[tuple[str, int], ...], *_user: Any
 ) -> Context:
-    """A context serves any shapes, but only one device, stream, thread and choice of kernel."""
+    """A context serves any shapes, but only one device, stream, thread and choice of kernel.
+
+    Its launches draw their tiles from one counter on the device, so they must never overlap.
+    """
     descs = [TensorDesc(dtype, (-1,) * rank) for dtype, rank in inputs]
     if spec is None:
         return Layer(operators.PACK_MASK, operators.common_attributes(), descs).create_context()

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches numpy the name "bfloat16")
@@ -94,6 +94,31 @@ def synchronize() -> None:
 def is_capturing(stream: int) -> bool:
     """Whether the stream is being recorded into a CUDA graph."""
     return stream != 0 and int(call("cuStreamIsCapturing", stream)) != 0
+
+
+@contextlib.contextmanager
+def new_stream() -> Iterator[int]:
+    """The handle of a stream in the current context."""
+    stream = call("cuStreamCreate", 0)
+    try:
+        yield int(stream)
+    finally:
+        driver().cuStreamDestroy(stream)
+
+
+def milliseconds(stream: int, launch: Callable[[], None], runs: int) -> float:
+    """The GPU's mean time for the work that each call of ``launch`` puts on the stream."""
+    start, end = call("cuEventCreate", 0), call("cuEventCreate", 0)
+    try:
+        call("cuEventRecord", start, stream)
+        for _ in range(runs):
+            launch()
+        call("cuEventRecord", end, stream)
+        call("cuEventSynchronize", end)
+        return float(call("cuEventElapsedTime", start, end)) / runs
+    finally:
+        driver().cuEventDestroy(start)
+        driver().cuEventDestroy(end)
 
 
 def _free(context: Any, pointer: int) -> None:

@@ -51,22 +51,27 @@ def variants() -> list[Variant]:
     return [Variant(**row) for row in _ask("trtFmhaVariants")]
 
 
-def refusal(spec: AttentionSpec, dtype: str) -> str | None:
-    """Why an engine build would refuse this node when Q has this type, or None. Needs no GPU."""
+def refusal(spec: AttentionSpec, dtype: str, *, bias_dtype: str = "float32") -> str | None:
+    """Why an engine build would refuse this node when Q has ``dtype``, or None. Needs no GPU."""
     try:
-        _ask("trtFmhaCheck", *_node(spec, dtype))
+        _ask("trtFmhaCheck", *_node(spec, dtype), _type(bias_dtype))
     except InputError as error:
         return str(error)
     return None
 
 
 def plans(
-    spec: AttentionSpec, dtype: str, shapes: Mapping[str, tuple[int, ...]], sm: int | None = None
+    spec: AttentionSpec,
+    dtype: str,
+    shapes: Mapping[str, tuple[int, ...]],
+    sm: int | None = None,
+    *,
+    bias_dtype: str = "float32",
 ) -> list[Plan]:
     """The plans that can run this node, cheapest first. Raises InputError if it is invalid.
 
-    ``shapes`` maps each name in ``spec.inputs`` to its shape; a bias is taken to be FP32. The GPU
-    is a typical one of ``sm`` (such as 90), or by default the current one.
+    ``shapes`` maps each name in ``spec.inputs`` to its shape. The GPU is a typical one of ``sm``
+    (such as 90), or by default the current one.
     """
     if missing := [name for name in spec.inputs if name not in shapes]:
         raise InputError(f"no shape is given for {', '.join(missing)}: give one for every input")
@@ -75,7 +80,9 @@ def plans(
     elif not 0 < sm < 2**31:
         raise InputError(f"sm is {sm}: give a compute capability as one number, such as 90")
     dims = _abi.dims_array([shapes[name] for name in spec.inputs])
-    rows = _ask("trtFmhaPlans", *_node(spec, dtype), dims, ctypes.c_int32(sm or 0))
+    rows = _ask(
+        "trtFmhaPlans", *_node(spec, dtype), dims, ctypes.c_int32(sm or 0), _type(bias_dtype)
+    )
     return [Plan(**{**row, "variant": Variant(**row["variant"])}) for row in rows]
 
 
@@ -85,7 +92,11 @@ def _library() -> ctypes.CDLL:
 
 
 def _node(spec: AttentionSpec, dtype: str) -> tuple[Any, ctypes.c_int32]:
-    return ctypes.byref(_abi.to_fields(spec.to_attributes())), ctypes.c_int32(_abi.data_type(dtype))
+    return ctypes.byref(_abi.to_fields(spec.to_attributes())), _type(dtype)
+
+
+def _type(dtype: str) -> ctypes.c_int32:
+    return ctypes.c_int32(_abi.data_type(dtype))
 
 
 def _ask(function: str, *arguments: Any) -> Any:

@@ -1,0 +1,181 @@
+"""What the plugin and its Python binding ask of the CUDA driver, seen through a fake one."""
+
+import gc
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from tests.fake_gpu import driver, take_calls, take_launches
+from trt_fmha_plugin import InputError, attention, doctor
+from trt_fmha_plugin.operators import ATTENTION
+from trt_fmha_plugin.runtime import _frameworks, cuda, support
+from trt_fmha_plugin.runtime.host import Layer, TensorDesc
+
+from .nodes import spec_of
+
+# More causal tiles than multiprocessors, so that the gen kernel draws them from a counter.
+SHAPE = (64, 256, 4, 64)
+SPEC = spec_of(num_kv_heads=4, v_head_size=64, causal=True)
+STREAM, OTHER_STREAM = 0x1000, 0x2000
+
+
+@pytest.fixture(autouse=True)
+def _needs_gen_kernels():
+    if not any(variant.family == "gen" for variant in support.variants()):
+        pytest.skip("the library was built without SM 90")
+
+
+def new_layer():
+    return Layer(ATTENTION, SPEC.to_attributes(), [TensorDesc("float16", (-1,) * 4)] * 3)
+
+
+def enqueue(context, stream=STREAM, shape=SHAPE):
+    context.enqueue([shape] * 3, [0x10000] * 3, [0x20000], stream)
+
+
+def first_calls_on_two_gpus():
+    layer, barrier = new_layer(), threading.Barrier(2)
+
+    def first_call(device):
+        with cuda.on_device(device):
+            barrier.wait()
+            enqueue(layer.create_context())
+
+    for device in (0, 1):
+        driver().fakeReset(device)
+    take_calls()
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(first_call, (0, 1)))
+    return take_launches()
+
+
+def test_each_cuda_context_gets_its_own_kernels(on_fake_gpu):
+    """A factory shared by the process gave invalid handles (FasterTransformer issue 252)."""
+    launches = on_fake_gpu(first_calls_on_two_gpus) + on_fake_gpu(first_calls_on_two_gpus)
+    assert len({launch["context"] for launch in launches}) == len(launches) == 4
+
+
+def calls_of_a_capture():
+    driver().fakeReset(0)
+    context = new_layer().create_context()
+    driver().fakeCapture(STREAM)
+    try:
+        enqueue(context)
+        take_calls()
+        enqueue(context)
+        enqueue(context, shape=(63, *SHAPE[1:]))
+    finally:
+        driver().fakeCapture(None)
+    return take_calls()
+
+
+def test_enqueue_only_launches_and_may_be_captured_cold(on_fake_gpu):
+    """Other work on other streams broke graph capture (NVIDIA/TensorRT issue 802)."""
+    calls = on_fake_gpu(calls_of_a_capture)
+    assert [(call["call"], call.get("stream")) for call in calls] == [("launch", STREAM)] * 2
+
+
+def failing_launch():
+    driver().fakeFailLaunches(1)
+    try:
+        enqueue(new_layer().create_context())
+    finally:
+        driver().fakeFailLaunches(0)
+
+
+def test_a_failed_launch_fails_enqueue(on_fake_gpu):
+    """A failure that only printed left wrong results (FlashInfer issue 3125)."""
+    with pytest.raises(InputError, match=r"could not launch a kernel.*719"):
+        on_fake_gpu(failing_launch)
+
+
+def calls_of_cycles(count):
+    enqueue(new_layer().create_context())
+    take_calls()
+    for _ in range(count):
+        enqueue(new_layer().create_context())
+    return [call["call"] for call in take_calls()]
+
+
+def test_cycles_of_creation_take_nothing_from_the_gpu(on_fake_gpu):
+    assert on_fake_gpu(calls_of_cycles, 1000) == ["launch"] * 1000
+
+
+def copies_through_a_context():
+    gc.collect()
+    array = np.random.default_rng(0).standard_normal((1, 5, 4, 64)).astype(np.float16)
+    context = new_layer().create_context()
+    before = driver().fakeAllocations()
+    (out,) = context.run([array] * 3)
+    copy = cuda.DeviceArray.from_numpy(array[:, ::2]).to_numpy()
+    np.testing.assert_array_equal(copy, array[:, ::2])
+    return out.shape, out.dtype, driver().fakeAllocations() - before
+
+
+def test_run_frees_its_device_arrays(on_fake_gpu):
+    assert on_fake_gpu(copies_through_a_context) == ((1, 5, 4, 64), np.float16, 0)
+
+
+class Asynchronous(_frameworks.Framework):
+    """Like torch, it can be captured."""
+
+    is_capturing = _frameworks.Torch.is_capturing
+
+    def view(self, name, array):
+        return _frameworks._dlpack.read_capsule(array.__dlpack__(stream=-1))
+
+    def empty(self, shape, dtype):
+        return _frameworks.View(0x20000, dtype, 2, shape, (), None)
+
+    def finish(self, outputs):
+        return outputs
+
+
+def counters_of_attention():
+    q = cuda.DeviceArray(SHAPE, "float16")
+
+    def counter(stream):
+        attention(q, q, q, causal=True, stream=stream)
+        return take_launches()[-1]["counter"]
+
+    with mock.patch.dict(os.environ, TRT_FMHA_FAMILY="gen"), ThreadPoolExecutor(1) as pool:
+        first = counter(STREAM)
+        others = [counter(OTHER_STREAM), pool.submit(counter, STREAM).result()]
+        driver().fakeCapture(STREAM)
+        try:
+            with mock.patch.object(_frameworks, "Framework", Asynchronous):
+                others += [counter(STREAM), counter(STREAM)]
+        finally:
+            driver().fakeCapture(None)
+        return first, others, counter(STREAM)
+
+
+def test_attention_shares_no_counter_between_streams_threads_or_graphs(on_fake_gpu):
+    first, others, again = on_fake_gpu(counters_of_attention)
+    assert first == again
+    assert len({0, first, *others}) == 6
+
+
+def capture_without_torch():
+    q = cuda.DeviceArray(SHAPE, "float16")
+    driver().fakeCapture(STREAM)
+    try:
+        with mock.patch.object(_frameworks.Framework, "view", Asynchronous.view):
+            attention(q, q, q, stream=STREAM)
+    finally:
+        driver().fakeCapture(None)
+
+
+def test_only_torch_tensors_may_be_captured(on_fake_gpu):
+    with pytest.raises(InputError, match="torch tensors only"):
+        on_fake_gpu(capture_without_torch)
+
+
+def test_doctor_names_the_gpu_and_the_driver(on_fake_gpu):
+    details = {entry.subject: entry.detail for entry in on_fake_gpu(doctor.examine)}
+    assert details["Driver"] == "supports CUDA 13.0"
+    assert details["GPU"].count("Fake (SM 90, kernels: bert, gen)") == 2
