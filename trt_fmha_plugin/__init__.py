@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from trt_fmha_plugin.runtime.attention import attention
     from trt_fmha_plugin.runtime.engine import build_engine
     from trt_fmha_plugin.runtime.library import library_path, register
+    from trt_fmha_plugin.runtime.network import add_attention
     from trt_fmha_plugin.verification import verify
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "FmhaError",
     "InputError",
     "UnavailableError",
+    "add_attention",
     "attention",
     "build_engine",
     "expand",
@@ -35,6 +37,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "add_attention": "runtime.network",
     "attention": "runtime.attention",
     "build_engine": "runtime.engine",
     "expand": "rewrite.expand",

@@ -4,6 +4,7 @@ import ctypes
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -123,6 +124,43 @@ def beside_the_host():
             print(error)
         register(registry)
         assert create(NAMES[1], [("schema", 8)], trt.TensorRTPhase.BUILD) is None
+
+
+def hand_built_network():
+    """The lean runtime has no builder, so a stand-in takes the plugins."""
+    import_tensorrt()
+    sys.modules["tensorrt"] = trt
+    from trt_fmha_plugin import InputError, add_attention
+
+    def tensor(*shape, dtype=trt.DataType.HALF):
+        return SimpleNamespace(shape=trt.Dims(shape), dtype=dtype)
+
+    layers = []
+
+    def add_plugin_v3(inputs, shape_inputs, plugin):
+        build = plugin.get_capability_interface(trt.PluginCapabilityType.BUILD)
+        outputs = [tensor() for _ in range(build.num_outputs)]
+        layer = SimpleNamespace(inputs=inputs, get_output=outputs.__getitem__, outputs=outputs)
+        layer.attributes = build.metadata_string
+        layers.append(layer)
+        return layer
+
+    network = SimpleNamespace(add_plugin_v3=add_plugin_v3)
+    q, k, v = tensor(-1, 8, -1, 64), tensor(-1, 2, -1, 64), tensor(-1, 2, -1, 32)
+    mask, lengths = (tensor(*[-1] * rank, dtype=trt.DataType.INT32) for rank in (4, 1))
+    layer = add_attention(
+        network, q, k, v, layout="bhsd", name="first", causal=True, mask=mask, kv_lengths=lengths
+    )
+    assert (layers[1], layer.name) == (layer, "first")
+    assert layers[0].inputs == [mask]
+    assert list(map(id, layer.inputs)) == list(map(id, [q, k, v, lengths, *layers[0].outputs]))
+    print(layer.attributes)
+    for options in ({"layout": "bs(hd)"}, {"casual": True}, {"layout": "bhsd", "softcap": -1}):
+        try:
+            add_attention(network, q, k, v, **options)
+        except InputError as error:
+            print(error)
+    assert len(layers) == 2
 
 
 if __name__ == "__main__":

@@ -69,3 +69,15 @@ def test_beside_the_host(runtime):
     result = play(runtime, "beside_the_host")
     assert (result.stdout.count("schema 7"), result.stderr.count("schema 7")) == (2, 0)
     assert result.stderr.count("schema 8") == 2
+
+
+def test_a_layer_for_a_hand_built_network(runtime):
+    attributes, *refusals = play(runtime, "hand_built_network").stdout.splitlines()
+    wanted = {
+        "inputs=q,k,v,kv_lengths,mask_bits,mask_tiles",
+        *("num_heads=8", "num_kv_heads=2", "head_size=64", "v_head_size=32"),
+        *("k_layout=bhsd", "out_layout=bhsd", "scale=0.125", "causal=1"),
+    }
+    assert wanted <= set(attributes.split())
+    reasons = ("num_heads cannot be read", "'casual'", "'softcap' is -1")
+    assert all(reason in text for reason, text in zip(reasons, refusals, strict=True))

@@ -52,7 +52,8 @@ def test_corpus_passes_on_made_inputs(name):
     result = verify(corpus.path(name), fused(name))
     assert result.passed, result.failure
     assert result.backend == "cpu"
-    assert all(entry.tolerance < 0.05 for entry in result.comparisons)
+    assert all(entry.tolerance < 0.02 for entry in result.comparisons)
+    assert not any(entry.hidden for entry in result.comparisons if "no padding" in entry.case)
 
 
 @pytest.mark.parametrize("name", ["bert_dy18_sdpa", "gpt2_past_dy18_sdpa"])
@@ -101,7 +102,9 @@ def test_a_wrong_mask_is_caught(name, fault):
     assert not verify(corpus.path(name), model).passed
 
 
-@pytest.mark.parametrize("name", ["gpt2_ts14_eager_hf4", "mistral_dy18_sdpa", "llama_dy23_sdpa"])
+@pytest.mark.parametrize(
+    "name", ["gpt2_ts14_eager_hf4", "llama_ts17_eager_fp16", "llama_dy23_sdpa"]
+)
 def test_wholly_hidden_positions_are_named_and_no_others(name):
     feed = {key: array[:2, :8].copy() for key, array in corpus.feed(name, 1).items()}
     feed["attention_mask"][:] = 1
@@ -109,6 +112,12 @@ def test_wholly_hidden_positions_are_named_and_no_others(name):
     result = verify(corpus.path(name), fused(name), inputs=feed)
     assert result.passed, result.failure
     assert (result.comparisons[0].hidden, result.comparisons[0].rows) == (("[1, 0:3]",), 13)
+
+
+def test_right_padded_rewrite_passes_only_on_its_promise():
+    model = trt_fmha_plugin.rewrite(demo_model(), right_padded=True).model
+    assert verify(demo_model(), model, right_padded=True).passed
+    assert "left padding" in verify(demo_model(), model).failure
 
 
 def test_nothing_compared_is_no_pass():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 import sys
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ import typer
 from trt_fmha_plugin.bench.command import bench
 from trt_fmha_plugin.cli import installation, rewriting, running
 from trt_fmha_plugin.cli.output import printable, say
+from trt_fmha_plugin.doctor import own_version
 from trt_fmha_plugin.errors import CheckError, FmhaError
 
 FAILED_CHECK, BAD_INPUT = 1, 2
@@ -31,6 +31,7 @@ for _command in (
     running.verify,
     running.build,
     running.run,
+    running.compare,
     bench,
     installation.kernels,
     installation.library,
@@ -42,8 +43,7 @@ for _command in (
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        installed = importlib.metadata.distributions(name="trt-fmha-plugin")
-        say(f"trt-fmha-plugin {next((d.version for d in installed), '(not installed)')}")
+        say(own_version())
         raise typer.Exit
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import typer
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -37,6 +39,23 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with console.capture() as capture:
         console.print(grid)
     typer.echo("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+
+@contextlib.contextmanager
+def progress_bar(first_phase: str) -> Iterator[Callable[[str, int, int], None]]:
+    """Yields a function of a phase, its finished steps and all its steps. Only for a terminal."""
+    with Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        disable=not sys.stderr.isatty(),
+    ) as bar:
+        task = bar.add_task(first_phase, total=None)
+        yield lambda phase, done, total: bar.update(
+            task, description=printable(phase), completed=done, total=total
+        )
 
 
 def count(number: int, noun: str) -> str:

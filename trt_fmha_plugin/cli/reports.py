@@ -1,4 +1,4 @@
-"""The tables of a rewrite and of a verification."""
+"""The tables of a rewrite, a verification and a comparison of engines."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import itertools
 from typing import TYPE_CHECKING
 
 from trt_fmha_plugin.cli.output import count, say, table
+from trt_fmha_plugin.doctor import examine
 
 if TYPE_CHECKING:
     from trt_fmha_plugin.rewrite.report import Block, Report
     from trt_fmha_plugin.verification import Verification
+    from trt_fmha_plugin.verification.engines import Trial
 
 _SHOWN_POSITIONS = 8
 
@@ -82,3 +84,24 @@ def show_verification(result: Verification) -> None:
             say(line)
     if result.passed:
         say("The fused model matches the original.")
+
+
+def show_trial(trial: Trial, precision: str | None) -> None:
+    """All that is needed to judge the figures elsewhere."""
+    from trt_fmha_plugin.signature import format_shapes
+
+    for finding in examine():
+        if finding.subject in ("Packages", "Driver", "GPU", "TensorRT"):
+            say(f"{finding.subject}: {finding.detail}")
+    say(f"Shapes: {format_shapes(trial.shapes)}")
+    say(f"Precision: {precision or 'as in the models'}")
+    table(
+        ("Engine", "Milliseconds", "Worst row against ONNX Runtime"),
+        (
+            (name, f"{engine.milliseconds:.4f}", f"{max(engine.errors.values()):.1e}")
+            for name, engine in (("original", trial.original), ("fused", trial.fused))
+        ),
+    )
+    ratio = trial.original.milliseconds / trial.fused.milliseconds
+    say(f"The fused engine runs at {ratio:.2f}x the original's speed.")
+    say("Please send this report to the project's maintainers. It holds no path or weight.")

@@ -38,6 +38,10 @@ Only = Annotated[
 Skip = Annotated[list[str] | None, typer.Option(metavar="BLOCK", help="Leave these unfused.")]
 PackQkv = Annotated[bool, typer.Option(help="Join the three projections into one MatMul.")]
 
+RightPadded = Annotated[
+    bool, typer.Option("--right-padded", help="Promise that masks hide only trailing keys.")
+]
+
 
 def rewrite(
     model: Model,
@@ -49,9 +53,12 @@ def rewrite(
     only: Only = None,
     skip: Skip = None,
     pack_qkv: PackQkv = True,
+    right_padded: RightPadded = False,
 ) -> None:
     """Replace a model's attention by plugin nodes, and list what became of each block."""
-    _rewrite(model, output, precision, calibration, strict, report, only, skip, pack_qkv)
+    _rewrite(
+        model, output, precision, calibration, strict, report, only, skip, pack_qkv, right_padded
+    )
 
 
 def inspect(
@@ -63,9 +70,12 @@ def inspect(
     only: Only = None,
     skip: Skip = None,
     pack_qkv: PackQkv = True,
+    right_padded: RightPadded = False,
 ) -> None:
     """List what rewrite would do with each block, and write no model."""
-    _rewrite(model, None, precision, calibration, strict, report, only, skip, pack_qkv)
+    _rewrite(
+        model, None, precision, calibration, strict, report, only, skip, pack_qkv, right_padded
+    )
 
 
 def expand(model: Model, output: Output) -> None:
@@ -86,6 +96,7 @@ def _rewrite(
     only: list[str] | None,
     skip: list[str] | None,
     pack_qkv: bool,
+    right_padded: bool,
 ) -> None:
     from trt_fmha_plugin.onnx_io import load_model, model_files, save_model
     from trt_fmha_plugin.rewrite import rewrite as rewrite_model
@@ -100,8 +111,9 @@ def _rewrite(
     report = rewrite_model(
         model,
         precision=precision.value if precision else None,
-        calibration=calibration,
+        **({"calibration": calibration} if calibration else {}),
         pack_qkv=pack_qkv,
+        right_padded=right_padded,
         only=_blocks(only),
         skip=_blocks(skip),
     )
@@ -116,6 +128,5 @@ def _rewrite(
         say(f"Wrote {output}")
 
 
-def _blocks(given: list[str] | None) -> list[int | str]:
-    words = [word for entry in given or () for word in entry.split(",")]
-    return [int(word) if word.isdecimal() else word for word in words]
+def _blocks(given: list[str] | None) -> list[str]:
+    return [word for entry in given or () for word in entry.split(",")]

@@ -1,18 +1,16 @@
-"""The commands that run a model: verify, build and run."""
+"""The commands that run a model: verify, build, run and compare."""
 
 import enum
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 from numpy.typing import NDArray
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from trt_fmha_plugin.cli.output import printable, say, table
-from trt_fmha_plugin.cli.reports import show_backend, show_verification
+from trt_fmha_plugin.cli.output import progress_bar, say, table
+from trt_fmha_plugin.cli.reports import show_backend, show_trial, show_verification
+from trt_fmha_plugin.cli.rewriting import RightPadded
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import check_output, load_arrays, save_arrays
 
@@ -24,6 +22,16 @@ class Backend(str, enum.Enum):
     cpu = "cpu"
 
 
+class EnginePrecision(str, enum.Enum):
+    fp16 = "fp16"
+
+
+Original = Annotated[Path, typer.Argument(metavar="ORIGINAL", help="The ONNX file as exported.")]
+Fused = Annotated[Path, typer.Argument(metavar="FUSED", help="The result of rewrite.")]
+EnginePrecisionOption = Annotated[
+    EnginePrecision | None,
+    typer.Option(help="Convert an FP32 model first. By default its own types are kept."),
+]
 BackendOption = Annotated[
     Backend, typer.Option(help="What runs the fused model; auto takes the best that is present.")
 ]
@@ -33,14 +41,13 @@ ShapesOption = Annotated[
 
 
 def verify(
-    original: Annotated[
-        Path, typer.Argument(metavar="ORIGINAL", help="The ONNX file as exported.")
-    ],
-    fused: Annotated[Path, typer.Argument(metavar="FUSED", help="The result of rewrite.")],
+    original: Original,
+    fused: Fused,
     inputs: Annotated[
         list[Path] | None, typer.Option(help="An .npz file of inputs; may be repeated.")
     ] = None,
     shapes: ShapesOption = None,
+    right_padded: RightPadded = False,
     backend: BackendOption = Backend.auto,
     tolerance: Annotated[
         float | None,
@@ -55,6 +62,7 @@ def verify(
         fused,
         inputs=inputs or None,
         shapes=shapes,
+        right_padded=right_padded,
         backend=backend.value,
         tolerance=tolerance,
     )
@@ -80,6 +88,7 @@ def build(
     max_shapes: Annotated[
         str | None, typer.Option("--max-shapes", "--maxShapes", help="The largest inputs.")
     ] = None,
+    precision: EnginePrecisionOption = None,
     timing_cache: Annotated[
         Path | None, typer.Option(help="A file that speeds up later builds.")
     ] = None,
@@ -88,7 +97,7 @@ def build(
     ] = False,
     tf32: Annotated[bool, typer.Option(help="Let FP32 products use TF32, as trtexec does.")] = True,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only print the profile and the trtexec command.")
+        bool, typer.Option("--dry-run", help="Print the profile and the command; build nothing.")
     ] = False,
 ) -> None:
     """Build a TensorRT engine, and print the trtexec command that does the same."""
@@ -103,7 +112,10 @@ def build(
         timing_cache=timing_cache,
         embed_plugin=embed_plugin,
         tf32=tf32,
+        precision=precision.value if precision else None,
     )
+    if precision:
+        say(f"Wrote {plan.source}, the model in FP16")
     profile = plan.profile
     if profile.opt:
         points = (profile.min, profile.opt, profile.max)
@@ -114,20 +126,8 @@ def build(
     say(f"The same with trtexec: {plan.trtexec}")
     if dry_run:
         return
-    with Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TimeElapsedColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        disable=not sys.stderr.isatty(),
-    ) as bar:
-        task = bar.add_task("Parsing", total=None)
-        warnings = plan.run(
-            lambda phase, done, total: bar.update(
-                task, description=printable(phase), completed=done, total=total
-            )
-        )
+    with progress_bar("Parsing") as progress:
+        warnings = plan.run(progress)
     for warning in warnings:
         say(f"Warning: {warning}")
     say(f"Wrote {output}")
@@ -189,6 +189,22 @@ def run(
     if output:
         save_arrays(results, output)
         say(f"Wrote {output}")
+
+
+def compare(
+    original: Original,
+    fused: Fused,
+    shapes: ShapesOption = None,
+    precision: EnginePrecisionOption = None,
+) -> None:
+    """Build both models' engines, compare their results and latency, and print a report."""
+    from trt_fmha_plugin.verification.engines import compare_engines
+
+    name = precision.value if precision else None
+    with progress_bar("Checking the rewrite") as progress:
+        trial = compare_engines(original, fused, shapes=shapes, precision=name, progress=progress)
+    show_trial(trial, name)
+    trial.check()
 
 
 def _summary(array: NDArray[Any]) -> list[str]:

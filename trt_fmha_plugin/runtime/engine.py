@@ -15,7 +15,8 @@ from polygraphy.exception import PolygraphyException
 from trt_fmha_plugin import graphs
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import StrPath, atomic_write, check_output
-from trt_fmha_plugin.onnx_io import load_model, model_files
+from trt_fmha_plugin.half import to_float16
+from trt_fmha_plugin.onnx_io import load_model, model_files, save_model
 from trt_fmha_plugin.runtime import cuda
 from trt_fmha_plugin.runtime.engine_api import explained, require_plugin_layers, tensorrt, uses_rtx
 from trt_fmha_plugin.runtime.engine_profile import Profile, make_profile
@@ -110,8 +111,11 @@ def plan_build(
     timing_cache: StrPath | None = None,
     embed_plugin: bool = False,
     tf32: bool = True,
+    precision: str | None = None,
 ) -> EngineBuild:
-    """Checks the arguments of `build_engine`, and completes the profile."""
+    """Checks the arguments of `build_engine`, completes the profile, and writes any FP16 model."""
+    if precision not in (None, "fp16"):
+        raise InputError(f"precision is {precision!r}: choose 'fp16', or leave it out")
     model, source = load_model(source), Path(source)
     sources = model_files(model, source)
     output = check_output(output, *sources)
@@ -120,6 +124,10 @@ def plan_build(
         raise InputError(f"{output} is both the engine and the timing cache: choose two names")
     profile = make_profile(model_inputs(model), min_shapes, opt_shapes, max_shapes)
     has_plugin = any(map(graphs.is_plugin, graphs.all_nodes(model)))
+    if precision:
+        half = check_output(output.with_name(f"{output.name}.onnx"), *sources)
+        save_model(to_float16(model, source.parent), half, source_dir=source.parent)
+        source = half
     return EngineBuild(source, output, profile, has_plugin, cache, embed_plugin, tf32)
 
 
@@ -133,12 +141,14 @@ def build_engine(
     timing_cache: StrPath | None = None,
     embed_plugin: bool = False,
     tf32: bool = True,
+    precision: str | None = None,
     progress: Progress | None = None,
 ) -> EngineBuild:
     """Builds a strongly typed engine from the ONNX file `source`, and writes it to `output`.
 
     Shapes are in trtexec's syntax, or mappings; those left out are suggested. `timing_cache` is
     read if it exists, and updated. With `embed_plugin`, the engine carries the plugin library.
+    With the `precision` "fp16", the model is converted into ``<output>.onnx``, which is built.
     """
     build = plan_build(
         source,
@@ -149,6 +159,7 @@ def build_engine(
         timing_cache=timing_cache,
         embed_plugin=embed_plugin,
         tf32=tf32,
+        precision=precision,
     )
     build.run(progress)
     return build

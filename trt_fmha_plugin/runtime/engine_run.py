@@ -1,14 +1,23 @@
-"""Runs TensorRT engines, through Polygraphy."""
+"""Runs and times TensorRT engines.
+
+Polygraphy's runner is not used: it needs a CUDA runtime library in a toolkit's folders, and a
+machine may have only the driver and pip's packages.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from polygraphy.backend import trt as polygraphy_trt
+from polygraphy.exception import PolygraphyException
 
+from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays, StrPath, check_input
 from trt_fmha_plugin.runtime import cuda
 from trt_fmha_plugin.runtime.engine_api import explained, tensorrt, uses_rtx
@@ -17,6 +26,7 @@ from trt_fmha_plugin.signature import Input, Shapes, check_feed
 
 # An engine starts with a letter for its kind, and then this.
 _MAGIC = b"trt"
+_NUMPY_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
 
 
 def is_engine(path: StrPath) -> bool:
@@ -30,19 +40,18 @@ class Engine:
 
     def __init__(self, path: StrPath) -> None:
         self._path, trt = check_input(path), tensorrt()
-        cuda.driver()  # Says why, if there is no GPU.
+        cuda.ensure_context()  # Says why, if there is no GPU.
         if not uses_rtx():
             register()
         with explained(f"load {path}"):
             self._engine = engine = polygraphy_trt.engine_from_bytes(self._path.read_bytes())
-        names = [name for name in engine if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         self.inputs = [
             Input(
                 name,
-                np.dtype(trt.nptype(engine.get_tensor_dtype(name))),
+                _dtype(engine, name),
                 tuple("" if size < 0 else size for size in engine.get_tensor_shape(name)),
             )
-            for name in names
+            for name in _names(engine, trt.TensorIOMode.INPUT)
         ]
 
     def optimal_shapes(self) -> Shapes:
@@ -56,9 +65,105 @@ class Engine:
             for entry in self.inputs
         }
 
+    @contextlib.contextmanager
+    def bound_to(self, feed: Mapping[str, Any]) -> Iterator[Execution]:
+        """An execution context and a stream, with these inputs on the GPU."""
+        feed = check_feed(self.inputs, feed)
+        with explained(f"run {self._path}"), cuda.new_stream() as stream:
+            yield Execution(self._engine, feed, stream)
+
     def run(self, feed: Mapping[str, Any]) -> Arrays:
         """The outputs by name."""
-        feed = check_feed(self.inputs, feed)
-        with explained(f"run {self._path}"), polygraphy_trt.TrtRunner(self._engine) as runner:
-            # The runner reuses its buffers.
-            return {name: np.array(array) for name, array in runner.infer(feed).items()}
+        with self.bound_to(feed) as execution:
+            return execution.run()
+
+
+class Execution:
+    """Made by `Engine.bound_to`, which turns its failures into TensorRT's own reasons."""
+
+    def __init__(self, engine: Any, feed: Arrays, stream: int) -> None:
+        self._engine, self._stream = engine, stream
+        self._context = engine.create_execution_context()
+        _require(self._context, "no execution context could be made")
+        self._buffers: dict[str, cuda.DeviceArray | NDArray[Any]] = {}
+        for name, array in feed.items():
+            _require(self._context.set_input_shape(name, array.shape), f"{name!r} does not fit")
+            self._bind(name, array)
+        self._outputs = _names(engine, tensorrt().TensorIOMode.OUTPUT)
+        self._allocator = _output_allocator()
+        for name in self._outputs:
+            shape = tuple(self._context.get_tensor_shape(name))
+            if min(shape, default=0) < 0:  # It depends on the inputs' values.
+                self._context.set_output_allocator(name, self._allocator)
+            else:
+                self._bind(name, np.zeros(shape, _dtype(engine, name)))
+
+    def run(self) -> Arrays:
+        """The outputs by name."""
+        self._enqueue()
+        cuda.synchronize()
+        return {name: self._result(name) for name in self._outputs}
+
+    def milliseconds(self, runs: int) -> float:
+        """The mean time of runs that follow each other, with no copy to or from the GPU."""
+        return cuda.milliseconds(self._stream, self._enqueue, runs)
+
+    def _bind(self, name: str, array: NDArray[Any]) -> None:
+        if self._engine.get_tensor_location(name) == tensorrt().TensorLocation.HOST:
+            self._buffers[name], address = array, array.ctypes.data
+        else:
+            self._buffers[name] = on_gpu = cuda.DeviceArray.from_numpy(array)
+            address = on_gpu.pointer
+        _require(self._context.set_tensor_address(name, address), f"{name!r} cannot be bound")
+
+    def _enqueue(self) -> None:
+        _require(self._context.execute_async_v3(self._stream), "the engine failed")
+
+    def _result(self, name: str) -> NDArray[Any]:
+        if name in self._buffers:
+            buffer = self._buffers[name]
+            return buffer.to_numpy() if isinstance(buffer, cuda.DeviceArray) else buffer.copy()
+        shape, dtype = self._allocator.shapes[name], _dtype(self._engine, name)
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        data = self._allocator.buffers[name].to_numpy()
+        return np.frombuffer(data, dtype, math.prod(shape)).reshape(shape)
+
+
+def _output_allocator() -> Any:
+    base = tensorrt().IOutputAllocator
+
+    class Allocator(base):  # type: ignore[misc, valid-type]
+        def __init__(self) -> None:
+            base.__init__(self)
+            self.buffers: dict[str, cuda.DeviceArray] = {}
+            self.shapes: dict[str, tuple[int, ...]] = {}
+
+        def reallocate_output(self, name: str, _memory: int, size: int, *_: int) -> int:
+            if name not in self.buffers or self.buffers[name].nbytes < size:
+                self.buffers[name] = cuda.DeviceArray([size], "uint8")
+            return self.buffers[name].pointer
+
+        reallocate_output_async = reallocate_output
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            self.shapes[name] = tuple(shape)
+
+    return Allocator()
+
+
+def _require(result: Any, failure: str) -> None:
+    if not result:
+        raise PolygraphyException(failure)
+
+
+def _names(engine: Any, mode: Any) -> list[str]:
+    names = map(engine.get_tensor_name, range(engine.num_io_tensors))
+    return [name for name in names if engine.get_tensor_mode(name) == mode]
+
+
+def _dtype(engine: Any, name: str) -> np.dtype[Any]:
+    kind = engine.get_tensor_dtype(name).name
+    if kind in ("INT4", "FP4", "E8M0"):
+        raise InputError(f"the engine's tensor {name!r} is {kind}: cast it in the model")
+    return np.dtype(_NUMPY_NAMES.get(kind, kind.lower()))

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from trt_fmha_plugin import graphs
 from trt_fmha_plugin.backends import open_runner
@@ -28,16 +27,15 @@ from trt_fmha_plugin.verification.result import Comparison, Verification
 __all__ = ["Comparison", "Verification", "verify"]
 
 Feed = StrPath | Mapping[str, Any]
-# For each case and output, a number or a truth value for each row.
-ByRow = list[dict[str, NDArray[Any]]]
 
 # The tolerance is NOISE_FACTOR times the effect of rounding noise, plus the rounding of the other
 # nodes. The limit keeps a very sensitive model, or a fault that makes one, from passing anything.
-NOISE_FACTOR = 3
-NOISE_RUNS = 3
+NOISE_FACTOR = 2
 FP32_FLOOR = 1e-4
 FLOOR_STEPS = 4
 MAX_TOLERANCE = 0.25
+# A row that a query with no key moves by less than this is still compared.
+_NEGLIGIBLE = FP32_FLOOR / 10
 
 
 def verify(
@@ -46,13 +44,15 @@ def verify(
     *,
     inputs: Feed | Sequence[Feed] | None = None,
     shapes: ShapesLike | None = None,
+    right_padded: bool = False,
     backend: str = "auto",
     tolerance: float | None = None,
 ) -> Verification:
     """Runs `original` in ONNX Runtime and `fused` on `backend`, and compares every output row.
 
     `inputs` are .npz files or mappings. Without them, inputs are made: with `shapes`, or in
-    several sizes. `tolerance` limits a row's relative error; by default it is measured.
+    several sizes, and with masks that hide only trailing keys if `right_padded`.
+    `tolerance` limits a row's relative error; by default it is measured.
     """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"the tolerance is {tolerance}: give a number from 0, such as 0.01")
@@ -66,30 +66,32 @@ def verify(
     session = CpuSession(expand_model(source), source_folder)
     cases = [Case(name, feed, session.run(feed)) for name, feed in feeds]
     cases = cases or make_cases(
-        source, session, parse_shapes(shapes, model_inputs(source)) if shapes else {}
+        source, session, parse_shapes(shapes, model_inputs(source)) if shapes else {}, right_padded
     )
     del session
 
-    changed = _differences(probes.with_hidden_rows_changed(source), source_folder, cases)
-    hidden = [{name: errors > 0 for name, errors in found.items()} for found in changed]
-    if any(_hides_softmax(node) for node in graphs.all_nodes(source)):
-        _add_empty_rows(hidden, model, folder, cases)
-    noise = _noise(model, folder, cases) if tolerance is None else [{} for _ in cases]
+    hidden = [probes.hidden_rows(source, source_folder, cases)]
+    if any(map(_hides_softmax, graphs.all_nodes(source))):
+        hidden.append(probes.empty_rows(model, folder, cases))
+    noise = probes.rounding_noise(model, folder, cases) if tolerance is None else None
     floor = _floor(source)
 
     comparisons = []
-    for case, case_hidden, case_noise in zip(cases, hidden, noise, strict=True):
+    for index, case in enumerate(cases):
         try:
             results = runner.run(case.feed)
         except InputError as error:
-            results = dict.fromkeys(case.expected, error)
+            output = next(iter(case.expected))
+            comparisons.append(Comparison(case=case.name, output=output, mismatch=str(error)))
+            continue
         for name, expected in case.expected.items():
-            limit = case_noise.get(name) if tolerance is None else tolerance
-            comparisons.append(
-                _compare(
-                    case.name, name, results[name], expected, case_hidden.get(name), limit, floor
-                )
-            )
+            left_out = rows.nan_rows(expected)
+            for movements in hidden:
+                left_out = left_out | (movements[index].get(name, 0) > _NEGLIGIBLE)
+            limit = tolerance or 0.0
+            if noise is not None:
+                limit = _tolerance(noise[index].get(name, np.zeros(())), left_out, floor)
+            comparisons.append(_compare(case, name, results[name], left_out, limit))
     return Verification(runner.backend, tuple(comparisons), (*runner.notes, *_notes(model, cases)))
 
 
@@ -121,54 +123,9 @@ def _read_feeds(model: ModelProto, given: Feed | Sequence[Feed] | None) -> list[
     return feeds
 
 
-def _hides_softmax(node: Any) -> bool:
+def _hides_softmax(node: NodeProto) -> bool:
     """Whether the node is fused attention, whose Softmax cannot be probed."""
     return "Attention" in node.op_type and not graphs.is_plugin(node)
-
-
-def _errors(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
-    """Outputs whose shapes depend on values may differ in shape, and are then left out."""
-    return {
-        name: rows.row_errors(actual[name], array)
-        for name, array in expected.items()
-        if actual[name].shape == array.shape
-    }
-
-
-def _differences(model: ModelProto, folder: Path | None, cases: Sequence[Case]) -> ByRow:
-    session = CpuSession(model, folder)
-    return [_errors(session.run(case.feed), case.expected) for case in cases]
-
-
-def _add_empty_rows(
-    hidden: ByRow, fused: ModelProto, folder: Path | None, cases: Sequence[Case]
-) -> None:
-    plain = CpuSession(expand_model(fused), folder)
-    changed = CpuSession(probes.with_empty_rows_changed(fused), folder)
-    for case, found in zip(cases, hidden, strict=True):
-        try:
-            differences = _errors(changed.run(case.feed), plain.run(case.feed))
-        except InputError:
-            continue  # The comparison itself reports this.
-        for name, errors in differences.items():
-            if name in found and found[name].shape == errors.shape:
-                found[name] = found[name] | (errors > 0)
-
-
-def _noise(fused: ModelProto, folder: Path | None, cases: Sequence[Case]) -> ByRow:
-    """How far each row moves between runs that differ only in the plugin nodes' rounding."""
-    session = CpuSession(probes.with_rounding_noise(fused), folder)
-    noise: ByRow = []
-    for case in cases:
-        noise.append({})
-        try:
-            first = session.run(case.feed)
-            for _ in range(NOISE_RUNS - 1):
-                for name, errors in _errors(session.run(case.feed), first).items():
-                    noise[-1][name] = np.maximum(errors, noise[-1].get(name, 0))
-        except InputError:
-            continue  # The comparison itself reports this.
-    return noise
 
 
 def _floor(original: ModelProto) -> float:
@@ -179,35 +136,27 @@ def _floor(original: ModelProto) -> float:
     return max([FP32_FLOOR, *(FLOOR_STEPS * probes.EPSILON.get(found, 0) for found in types)])
 
 
+def _tolerance(noise: NDArray[Any], left_out: NDArray[np.bool_], floor: float) -> float:
+    largest = np.where(left_out | np.isinf(noise), 0, noise).max(initial=0)
+    return min(MAX_TOLERANCE, NOISE_FACTOR * float(largest) + floor)
+
+
 def _compare(
-    case: str,
-    output: str,
-    actual: NDArray[Any] | InputError,
-    expected: NDArray[Any],
-    hidden: NDArray[np.bool_] | None,
-    limit: NDArray[Any] | float | None,
-    floor: float,
+    case: Case, output: str, actual: NDArray[Any], left_out: NDArray[np.bool_], tolerance: float
 ) -> Comparison:
-    """`limit` is a tolerance, or the noise of each row."""
-    if isinstance(actual, InputError):
-        return Comparison(case=case, output=output, mismatch=str(actual))
+    expected = case.expected[output]
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         found, wanted = (f"{array.dtype}{list(array.shape)}" for array in (actual, expected))
-        return Comparison(case=case, output=output, mismatch=f"it is {found}, not {wanted}")
-    left_out = rows.nan_rows(expected) | (False if hidden is None else hidden)
+        return Comparison(case=case.name, output=output, mismatch=f"it is {found}, not {wanted}")
     errors = np.where(left_out, 0, rows.row_errors(actual, expected))
-    if not isinstance(limit, int | float):
-        noise = np.zeros(errors.shape) if limit is None or limit.shape != errors.shape else limit
-        largest = np.where(left_out | np.isinf(noise), 0, noise).max(initial=0)
-        limit = min(MAX_TOLERANCE, NOISE_FACTOR * float(largest) + floor)
     worst = np.unravel_index(errors.argmax(), errors.shape) if errors.size else ()
     return Comparison(
-        case=case,
+        case=case.name,
         output=output,
         rows=int(errors.size - left_out.sum()),
         error=float(errors.max(initial=0)),
         worst_row=tuple(map(int, worst)),
-        tolerance=limit,
+        tolerance=tolerance,
         hidden=rows.describe_rows(left_out),
     )
 

@@ -35,13 +35,16 @@ class Case:
     expected: Mapping[str, Any]
 
 
-def make_cases(model: ModelProto, session: CpuSession, given: Shapes) -> list[Case]:
+def make_cases(
+    model: ModelProto, session: CpuSession, given: Shapes, right_padded: bool
+) -> list[Case]:
     """Cases that the model can run, with the shapes in `given` and guesses for the others."""
     inputs = model_inputs(model)
     maker, has_mask = FeedMaker(inputs, model), any("mask" in e.name.lower() for e in inputs)
     cases: dict[str, Case] = {}
     failures: dict[str, InputError] = {}
-    for seed, (sizes, padding) in enumerate(_PLANS):
+    for seed, (sizes, planned) in enumerate(_PLANS):
+        padding = "right" if right_padded and planned == "left" else planned
         for attempt in _attempts(sizes):
             shapes = choose_shapes(inputs, attempt, given)
             name = _describe(shapes) + (f", {_PADDINGS[padding]}" if has_mask else "")

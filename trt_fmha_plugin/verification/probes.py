@@ -1,22 +1,43 @@
-"""Altered copies of a model, whose outputs show what rounding and empty rows can do to it."""
+"""Altered copies of a model, whose outputs show what rounding and empty rows can do to it.
+
+A copy takes one more input, a setting, and is compared only with itself at another setting:
+ONNX Runtime rounds FP16 at different places as soon as a node is added.
+"""
 
 from __future__ import annotations
 
-import itertools
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
-from onnx import ModelProto, NodeProto, TensorProto
+import numpy as np
+from numpy.typing import NDArray
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from trt_fmha_plugin import graphs, operators
 from trt_fmha_plugin.element_types import UNKNOWN, Types
+from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.operators import AttentionSpec
 from trt_fmha_plugin.rewrite.expand import expand_model
 from trt_fmha_plugin.rewrite.expand.builder import Builder, Value
-from trt_fmha_plugin.rewrite.expand.replace import replace_nodes
+from trt_fmha_plugin.rewrite.expand.replace import Rule, replace_nodes
+from trt_fmha_plugin.runtime.model_cpu import CpuSession
+from trt_fmha_plugin.verification.cases import Case
+from trt_fmha_plugin.verification.rows import row_errors
+
+# For each output, how far each row moved.
+Movement = dict[str, NDArray[Any]]
 
 # The gap between 1 and the next number.
 EPSILON: dict[int, float] = {TensorProto.FLOAT16: 2.0**-10, TensorProto.BFLOAT16: 2.0**-7}
 # Exporters hide a key with -10,000 or less; no real score is so low.
 _HIDDEN_BELOW = -5000.0
+_SETTING = "trt_fmha_plugin/probe_setting"
+# A prime, so that the noise repeats along no axis.
+_NOISE_PERIOD = 8191
+# A short row says little about its noise, so it is run until this many numbers were seen.
+_NOISE_SAMPLES = 16
 _DATA_INPUTS = ("q", "k", "v", "kv", "qkv")
 
 
@@ -24,16 +45,18 @@ def is_attention(node: NodeProto) -> bool:
     return graphs.is_plugin(node) and node.op_type == operators.ATTENTION
 
 
-def with_rounding_noise(fused: ModelProto) -> ModelProto:
-    """Moves Q, K, V and the output of each plugin node at random, by about a step of their type.
-
-    The noise is seeded, and new at each run of a session.
-    """
-    seeds = itertools.count(1)
+def rounding_noise(fused: ModelProto, folder: Path | None, cases: Sequence[Case]) -> list[Movement]:
+    """Shifts Q, K, V and the output of each plugin node at random, by a step of their type."""
+    # ONNX Runtime has no random operators from opset 22, so the noise is read from a table.
+    rng = np.random.default_rng(0)
+    table = rng.uniform(-1, 1, _NOISE_PERIOD).astype(np.float32)
 
     def shake(value: Value, element_type: int) -> Value:
-        wide = value.cast()
-        noise = value.builder.op("RandomUniformLike", wide, low=-1.0, seed=float(next(seeds)))
+        builder, wide = value.builder, value.cast()
+        start = (Value(builder, _SETTING) + 1) * int(rng.integers(1, _NOISE_PERIOD))
+        places = builder.op("Range", start, start + wide.apply("Size"), 1)
+        noise = builder.op("Gather", table, builder.op("Mod", places, _NOISE_PERIOD))
+        noise = builder.op("Reshape", noise, wide.apply("Shape"))
         if element_type == TensorProto.INT8:
             return (wide + noise).apply("Round").clamp(-128.0, 127.0).cast(element_type)
         return (wide + wide * noise * EPSILON.get(element_type, 0.0)).cast(element_type)
@@ -41,39 +64,68 @@ def with_rounding_noise(fused: ModelProto) -> ModelProto:
     def rule(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
         roles = AttentionSpec.from_attributes(graphs.attributes(node)).inputs
         element_type = types.get(node.output[0], UNKNOWN)
-        inputs = [
-            shake(Value(builder, name), element_type)
-            if role in _DATA_INPUTS
-            else Value(builder, name)
-            for role, name in zip(roles, node.input, strict=True)
-        ]
+        inputs = [Value(builder, name) for name in node.input]
+        for index, role in enumerate(roles[: len(inputs)]):
+            if role in _DATA_INPUTS:
+                inputs[index] = shake(inputs[index], element_type)
         output, *others = builder.copy(node, inputs)
         return [shake(output, element_type), *others]
 
-    return expand_model(replace_nodes(fused, is_attention, rule))
+    shortest = min(np.atleast_1d(x).shape[-1] for case in cases for x in case.expected.values())
+    runs = max(2, _NOISE_SAMPLES // max(1, shortest))
+    return list(_measure(fused, folder, cases, is_attention, rule, runs))
 
 
-def with_hidden_rows_changed(original: ModelProto) -> ModelProto:
+def hidden_rows(original: ModelProto, folder: Path | None, cases: Sequence[Case]) -> list[Movement]:
     """Negates each row of a Softmax whose keys are all hidden."""
 
     def rule(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
         scores = Value(builder, node.input[0])
         (weights,) = builder.copy(node, [scores])
         is_hidden = scores.cast().max(graphs.attributes(node).get("axis", -1)) < _HIDDEN_BELOW
-        return [is_hidden.where(weights.apply("Neg"), weights)]
+        return [(is_hidden & (Value(builder, _SETTING) > 0)).where(weights.apply("Neg"), weights)]
 
-    return expand_model(replace_nodes(original, lambda node: node.op_type == "Softmax", rule))
+    return list(_measure(original, folder, cases, lambda node: node.op_type == "Softmax", rule))
 
 
-def with_empty_rows_changed(fused: ModelProto) -> ModelProto:
+def empty_rows(fused: ModelProto, folder: Path | None, cases: Sequence[Case]) -> list[Movement]:
     """Puts ones in place of the zeros that a plugin node gives a query that sees no key."""
 
     def rule(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
         size = AttentionSpec.from_attributes(graphs.attributes(node)).v_head_size
         output, *others = builder.copy(node, [Value(builder, name) for name in node.input])
         rows = output.cast().reshape([-1, size])
-        rows = rows.apply("Abs").max(1).equals(0.0).where(1.0, rows)
+        rows = rows.apply("Abs").max(1).equals(0.0).where(Value(builder, _SETTING).cast(), rows)
         changed = builder.op("Reshape", rows, output.apply("Shape"))
         return [changed.cast(types.get(node.output[0], UNKNOWN)), *others]
 
-    return expand_model(replace_nodes(fused, is_attention, rule))
+    return list(_measure(fused, folder, cases, is_attention, rule))
+
+
+def _measure(
+    model: ModelProto,
+    folder: Path | None,
+    cases: Sequence[Case],
+    wanted: Callable[[NodeProto], bool],
+    rule: Rule,
+    runs: int = 1,
+) -> Iterator[Movement]:
+    """For each case, the most that the settings 1 to `runs` move each row from setting 0."""
+    if not any(map(wanted, graphs.all_nodes(model))):
+        yield from ({} for _ in cases)
+        return
+    model = replace_nodes(model, wanted, rule)
+    model.graph.input.append(helper.make_tensor_value_info(_SETTING, TensorProto.INT64, []))
+    session = CpuSession(expand_model(model), folder)
+    for case in cases:
+        movement: Movement = {}
+        results = (session.run(case.feed | {_SETTING: np.array(n)}) for n in range(runs + 1))
+        # A fused model that cannot run is reported by the comparison itself.
+        with contextlib.suppress(InputError):
+            first = next(results)
+            for result in results:
+                for name, array in result.items():
+                    if array.shape == first[name].shape == case.expected[name].shape:
+                        errors = row_errors(array, first[name])
+                        movement[name] = np.maximum(errors, movement.get(name, 0))
+        yield movement

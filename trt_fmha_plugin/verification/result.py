@@ -49,8 +49,13 @@ class Verification:
                     f"output {entry.output!r} differs ({entry.case}): {fault}. To find the block, "
                     "rewrite with only some blocks fused"
                 )
-        if not any(entry.rows for entry in self.comparisons):
-            return "no row could be compared, as all are hidden or NaN: give other inputs"
+        compared = {entry.output for entry in self.comparisons if entry.rows}
+        for entry in self.comparisons:
+            if entry.output not in compared and (entry.hidden or not compared):
+                return (
+                    f"no row could be compared in output {entry.output!r}, as all are hidden or "
+                    "NaN: give other inputs"
+                )
         return None
 
     @property

@@ -1,0 +1,106 @@
+"""Adds attention to a TensorRT network that is built layer by layer."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trt_fmha_plugin import operators
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.operators import AttentionSpec, Attribute
+from trt_fmha_plugin.runtime import _abi, support
+from trt_fmha_plugin.runtime.engine_api import require_plugin_layers, tensorrt
+from trt_fmha_plugin.runtime.library import register
+
+_PARTS = ("q", "k", "v")
+_SIZES = {"num_heads": "qh", "num_kv_heads": "kh", "head_size": "qd", "v_head_size": "vd"}
+_ATTRIBUTES = [field.name for field in dataclasses.fields(AttentionSpec) if field.name != "inputs"]
+
+
+def add_attention(
+    network: Any, q: Any, k: Any, v: Any, *, layout: str = "bshd", name: str = "", **options: Any
+) -> Any:
+    """Adds an FmhaAttention layer to an ``INetworkDefinition``, and returns the layer.
+
+    ``q``, ``k`` and ``v`` are its tensors, and ``layout`` is theirs and the output's. ``options``
+    are the other inputs and attributes of docs/operators.md, and ``mask``: an INT32 on/off mask
+    of [batch or 1, heads or 1, queries or 1, keys]. Head counts and sizes are read from the
+    shapes where the layout gives them an axis, and ``scale`` defaults to 1 / sqrt(size).
+    """
+    require_plugin_layers()
+    tensors = {"q": q, "k": k, "v": v}
+    attributes = {f"{part}_layout": layout for part in (*_PARTS, "out")}
+    for key, value in options.items():
+        if key not in (*_ATTRIBUTES, *operators.ATTENTION_INPUTS, "mask"):
+            raise InputError(f"FmhaAttention has no input or attribute {key!r}: check the spelling")
+        if value is not None:
+            (attributes if key in _ATTRIBUTES else tensors)[key] = value
+    mask = tensors.pop("mask", None)
+    packed = ("mask_bits", "mask_tiles") if mask is not None else ()
+    spec = _complete((*tensors, *packed), tensors, attributes)
+    bias_dtype = _dtype(tensors["bias"]) if "bias" in tensors else "float32"
+    if reason := support.refusal(spec, _dtype(q), bias_dtype=bias_dtype):
+        raise InputError(reason)
+
+    register()
+    inputs = list(tensors.values())
+    if mask is not None:
+        packing = _add(network, operators.PACK_MASK, operators.common_attributes(), [mask], "")
+        inputs += [packing.get_output(0), packing.get_output(1)]
+    return _add(network, operators.ATTENTION, spec.to_attributes(), inputs, name)
+
+
+def _dtype(tensor: Any) -> str:
+    return _abi.dtype_name(int(tensor.dtype))
+
+
+def _complete(
+    inputs: tuple[str, ...], tensors: Mapping[str, Any], given: Mapping[str, Any]
+) -> AttentionSpec:
+    attributes = dict(given)
+    for key, (part, letter) in _SIZES.items():
+        layout, shape = attributes[f"{part}_layout"], tuple(tensors[part].shape)
+        if key not in attributes:
+            if len(layout) != len(shape) or letter not in layout or shape[layout.find(letter)] < 0:
+                raise InputError(
+                    f"{key} cannot be read from the shape {list(shape)} of {part} in the layout "
+                    f"{layout!r}: give it"
+                )
+            attributes[key] = shape[layout.find(letter)]
+    if "scale" not in attributes and _dtype(tensors["q"]) == "int8":
+        raise InputError("INT8 needs 'scale': give the softmax scale x Q's step x K's step")
+    attributes.setdefault("scale", max(attributes["head_size"], 1) ** -0.5)
+    return AttentionSpec(inputs=inputs, **attributes)
+
+
+def _add(
+    network: Any,
+    op_type: str,
+    attributes: Mapping[str, Attribute],
+    inputs: Sequence[Any],
+    name: str,
+) -> Any:
+    trt = tensorrt()
+    creator = trt.get_plugin_registry().get_creator(
+        op_type, operators.PLUGIN_VERSION, operators.PLUGIN_NAMESPACE
+    )
+    fields = []
+    for declared in creator.field_names:
+        value = attributes[declared.name]
+        if isinstance(value, str):
+            data, kind = np.frombuffer(value.encode(), np.int8), trt.PluginFieldType.CHAR
+        elif isinstance(value, int):
+            data, kind = np.array([value], np.int32), trt.PluginFieldType.INT32
+        else:
+            data, kind = np.array([value], np.float32), trt.PluginFieldType.FLOAT32
+        fields.append(trt.PluginField(declared.name, data, kind))
+    plugin = creator.create_plugin(name, trt.PluginFieldCollection(fields), trt.TensorRTPhase.BUILD)
+    layer = None if plugin is None else network.add_plugin_v3(list(inputs), [], plugin)
+    if layer is None:
+        raise InputError(f"TensorRT refused the {op_type} layer: its logger has the reason")
+    if name:
+        layer.name = name
+    return layer
