@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import re
 from collections.abc import Iterable
 
 from onnx import ModelProto, TensorProto
@@ -11,14 +12,23 @@ from trt_fmha_plugin import graphs, operators
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import StrPath
 from trt_fmha_plugin.onnx_io import ModelSource, open_model, save_model
+from trt_fmha_plugin.rewrite import migrate
 from trt_fmha_plugin.rewrite.blocks import Rewriter, is_candidate
+from trt_fmha_plugin.rewrite.calibration import Calibration, measure_ranges
 from trt_fmha_plugin.rewrite.emit import Options
 from trt_fmha_plugin.rewrite.report import Block, Report
 from trt_fmha_plugin.rewrite.scope import Document
 
 __all__ = ["Block", "Report", "rewrite"]
 
-_PRECISIONS = {None: None, "fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
+_PRECISIONS = {
+    None: None,
+    "fp16": TensorProto.FLOAT16,
+    "bf16": TensorProto.BFLOAT16,
+    "int8": TensorProto.INT8,
+}
+_TENSORRTS_OWN = re.compile("^TRT_|_TRT$|^Custom.*Plugin")
+_SCALED = ("DequantizeLinear", migrate.OPERATOR, operators.ATTENTION)
 Selector = int | str
 
 
@@ -27,6 +37,7 @@ def rewrite(
     output: StrPath | None = None,
     *,
     precision: str | None = None,
+    calibration: Calibration | None = None,
     strict: bool = False,
     pack_qkv: bool = True,
     only: Iterable[Selector] = (),
@@ -38,8 +49,10 @@ def rewrite(
     Args:
         source: An ONNX file or model. Neither is changed.
         output: Where to save the result, if anywhere.
-        precision: "fp16" or "bf16" for the nodes. By default a 16-bit model keeps its type, and
-            an FP32 model gets FP16.
+        precision: "fp16", "bf16" or "int8" for the nodes. By default a block with Q/DQ nodes gets
+            INT8, a 16-bit model keeps its type, and an FP32 model gets FP16.
+        calibration: Typical inputs on which to measure the scales for "int8": an .npz file, arrays
+            by input name, or several of either.
         strict: Raise CheckError, and save nothing, if an attention block stays unfused.
         pack_qkv: Merge projections of one input into one MatMul.
         only: Fuse just these blocks, each given by its index or by a name with wildcards.
@@ -47,7 +60,9 @@ def rewrite(
         right_padded: Promise that key masks hide only trailing keys, so they become lengths.
     """
     if precision not in _PRECISIONS:
-        raise InputError(f"precision is {precision!r}: choose 'fp16' or 'bf16'")
+        raise InputError(f"precision is {precision!r}: choose 'fp16', 'bf16' or 'int8'")
+    if calibration is not None and precision != "int8":
+        raise InputError("calibration measures INT8 scales: choose the precision int8 as well")
     picked, left_out = _selectors(only), _selectors(skip)
     original, folder = open_model(source)
     model = _inlined(original)
@@ -59,8 +74,16 @@ def rewrite(
         chosen = not picked or any(_matches(selector, index, name) for selector in picked)
         return chosen and not any(_matches(selector, index, name) for selector in left_out)
 
+    options = Options(_PRECISIONS[precision], pack_qkv, right_padded)
+    ranges = {}
+    if calibration is not None:
+        ranges = measure_ranges(_copy(model), folder, options, calibration)
+    elif precision == "int8" and not any(n.op_type in _SCALED for n in graphs.all_nodes(model)):
+        raise InputError(
+            "the model has no Q/DQ nodes to take INT8 scales from: give calibration inputs"
+        )
     document = Document(model, folder)
-    rewriter = Rewriter(Options(_PRECISIONS[precision], pack_qkv, right_padded), wanted)
+    rewriter = Rewriter(options, wanted, ranges)
     rewriter.run(document.root)
     for selector in (*picked, *left_out):
         if not any(_matches(selector, block.index, block.name) for block in rewriter.blocks):
@@ -114,6 +137,7 @@ def _foreign_operators(model: ModelProto) -> list[str]:
         for node in graphs.all_nodes(model)
         if node.domain not in (*graphs.STANDARD_DOMAINS, operators.DOMAIN)
         and (node.domain, node.op_type) not in local
+        and not _TENSORRTS_OWN.search(node.op_type)
     }
     if not names:
         return []

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import FmhaError
-from trt_fmha_plugin.rewrite import lower, lower_contrib
+from trt_fmha_plugin.rewrite import lower, lower_contrib, migrate
 from trt_fmha_plugin.rewrite.builder import Builder
 from trt_fmha_plugin.rewrite.describe import fused_block
-from trt_fmha_plugin.rewrite.emit import DTYPE_NAMES, Emitter, Fusion, Options
+from trt_fmha_plugin.rewrite.emit import Emitter, Fusion, Options
 from trt_fmha_plugin.rewrite.lower import Lowering
-from trt_fmha_plugin.rewrite.match import trace, weights_values
+from trt_fmha_plugin.rewrite.match import Core, trace, weights_values
+from trt_fmha_plugin.rewrite.precision import DTYPE_NAMES, Ranges
 from trt_fmha_plugin.rewrite.report import Block
 from trt_fmha_plugin.rewrite.scope import Blocked, Node, Scope, arg, kind, title
 from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
@@ -38,13 +40,26 @@ T = TypeVar("T")
 
 def is_candidate(op: str) -> bool:
     """Whether the report lists nodes of this operator."""
-    return op == "Softmax" or "Attention" in op
+    return op in ("Softmax", migrate.OPERATOR) or "Attention" in op
+
+
+def traced_blocks(scope: Scope, options: Options) -> Iterator[tuple[int, Core]]:
+    """The index and the core of each block that can be traced in a main graph."""
+    nodes = [node for node in scope.nodes if is_candidate(node.op)]
+    work = _ScopeWork(scope, None, options)
+    work.lower([node for node in nodes if kind(node) in LOWERINGS])
+    for index, node in enumerate(nodes):
+        with contextlib.suppress(Blocked):
+            yield index, work.apply(node, lambda core: core)
 
 
 class Rewriter:
-    """Fuses the blocks that `wanted` accepts, by index and name."""
+    """Fuses the blocks that `wanted` accepts, by index and name. `ranges` are by index."""
 
-    def __init__(self, options: Options, wanted: Callable[[int, str], bool]) -> None:
+    def __init__(
+        self, options: Options, wanted: Callable[[int, str], bool], ranges: Mapping[int, Ranges]
+    ) -> None:
+        self._ranges = ranges
         self.blocks: list[Block] = []
         self.changed = False
         self._options = options
@@ -74,7 +89,7 @@ class Rewriter:
         if not self._wanted(index, name):
             return Block(index=index, name=name, status="skipped", reason="left out on request")
         try:
-            fusion = work.fuse(node)
+            fusion = work.fuse(node, self._ranges.get(index))
         except Blocked as blocked:
             is_attention = kind(node) != "Softmax" or weights_values(work.analysis, node)
             if not is_attention:
@@ -112,19 +127,38 @@ class _ScopeWork:
         self._scope.index()
         self._analyse()
 
-    def fuse(self, node: Node) -> Fusion:
+    def fuse(self, node: Node, ranges: Ranges | None) -> Fusion:
         """Raises Blocked, with the graph as it was."""
         if self._scope.document.opset < _MIN_OPSET:
             raise Blocked(node, f"the model's opset is below {_MIN_OPSET}: export with a later one")
+        if node.op == migrate.OPERATOR:
+            wanted = self._options.precision
+            return _guarded(
+                node, lambda n: migrate.convert(self._builder, self.analysis, n, wanted)
+            )
+        return self.apply(node, lambda core: self._emitter.fuse(core, ranges))
+
+    def apply(self, node: Node, action: Callable[[Core], T]) -> T:
+        """Traces a Softmax or a lowered operator, and acts on its core."""
+
+        def attempt(softmax: Node) -> T:
+            splits: dict[str, Poly] = {}
+            while len(splits) <= _MAX_SPLITS:
+                try:
+                    return action(trace(self.analysis, self._memory, softmax, splits))
+                except Refine as refine:
+                    splits[refine.var.label] = refine.inner
+            raise Unknown
+
         if kind(node) == "Softmax":
-            return _guarded(node, self._fuse)
+            return _guarded(node, attempt)
         lowered = self._lowered.get(id(node), Blocked(node, f"{kind(node)} is not converted"))
         if isinstance(lowered, Blocked):
             raise lowered
         try:
             if lowered not in self._scope.positions:
                 raise Blocked(node, "nothing reads its result")
-            return _guarded(self._scope.producer(lowered), self._fuse)
+            return _guarded(self._scope.producer(lowered), attempt)
         except Blocked:
             self._scope.restore(node)
             raise
@@ -139,15 +173,6 @@ class _ScopeWork:
         self._scope.redefine(lowering.outputs)
         self._memory.opaque |= lowering.lengths
         return lowering.softmax
-
-    def _fuse(self, softmax: Node) -> Fusion:
-        splits: dict[str, Poly] = {}
-        while len(splits) <= _MAX_SPLITS:
-            try:
-                return self._emitter.fuse(trace(self.analysis, self._memory, softmax, splits))
-            except Refine as refine:
-                splits[refine.var.label] = refine.inner
-        raise Unknown
 
 
 def _guarded(node: Node, step: Callable[[Node], T]) -> T:

@@ -49,6 +49,21 @@ class Builder:
         """The tensor in the type `wanted`."""
         return name if present == wanted else self.op("Cast", name, to=int(wanted))
 
+    def quantise(self, name: str, present: int, step: float) -> str:
+        """The tensor as INT8, in units of `step`."""
+        if present == TensorProto.INT8:
+            return name
+        held = float(np.array(step, onnx.helper.tensor_dtype_to_np_dtype(present)))
+        dtype = present if self._opset >= 19 and held == step else TensorProto.FLOAT
+        zero = self.constant(0, TensorProto.INT8)
+        wide = self.cast(name, present, dtype)
+        return self.op("QuantizeLinear", wide, self.constant(step, dtype), zero)
+
+    def dequantise(self, name: str, step: float) -> str:
+        """An INT8 tensor in units of `step`, as FP32."""
+        zero = self.constant(0, TensorProto.INT8)
+        return self.op("DequantizeLinear", name, self.constant(step, TensorProto.FLOAT), zero)
+
     def vector(self, entries: Sequence[Value]) -> str:
         """An INT64 vector of numbers and one-element vectors."""
         if all(isinstance(entry, int) for entry in entries):

@@ -21,6 +21,7 @@ _INPUT_WORDS = {
     "bias": "bias",
     "alibi_slopes": "ALiBi",
     "sinks": "sinks",
+    "q_offsets": "offsets",
 }
 
 
@@ -83,6 +84,7 @@ def _shapes(fusion: Fusion) -> dict[str, tuple[int, ...]]:
         "bias": (1, 1, queries, keys),
         "alibi_slopes": (spec.num_heads,),
         "sinks": (spec.num_heads,),
+        "q_offsets": (batch + 1,),
     }
     rows = {
         "q": (queries, spec.num_heads, spec.head_size),

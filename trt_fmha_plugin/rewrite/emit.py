@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from onnx import TensorProto
 
 from trt_fmha_plugin import operators
 from trt_fmha_plugin.operators import AttentionSpec
 from trt_fmha_plugin.rewrite import reading
 from trt_fmha_plugin.rewrite.builder import Builder
-from trt_fmha_plugin.rewrite.flags import Mask, choose_mask
-from trt_fmha_plugin.rewrite.layouts import Axes, Letters, Placement, Routes, Stop, find_routes
-from trt_fmha_plugin.rewrite.masks import Terms, read_terms
+from trt_fmha_plugin.rewrite.flags import choose_mask
+from trt_fmha_plugin.rewrite.layouts import Letters, Placement, Routes, find_routes
+from trt_fmha_plugin.rewrite.mask_inputs import MaskInputs
+from trt_fmha_plugin.rewrite.masks import read_terms
 from trt_fmha_plugin.rewrite.match import Core
 from trt_fmha_plugin.rewrite.materialize import Groups, Materializer
 from trt_fmha_plugin.rewrite.packing import Packed, Packer
-from trt_fmha_plugin.rewrite.scope import Blocked, arg, kind, result
+from trt_fmha_plugin.rewrite.precision import DTYPE_NAMES, INT8, Ranges, choose_precision
+from trt_fmha_plugin.rewrite.routes import Stop
+from trt_fmha_plugin.rewrite.scope import Blocked, Node, arg, kind, result
 from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
-from trt_fmha_plugin.rewrite.symbolic.cases import Formula, formula_variables
-from trt_fmha_plugin.rewrite.symbolic.facts import HALVES, Unknown
-from trt_fmha_plugin.rewrite.symbolic.indexing import Element, extent, position, runs
-from trt_fmha_plugin.rewrite.symbolic.poly import Load, Poly
+from trt_fmha_plugin.rewrite.symbolic.facts import Unknown
+from trt_fmha_plugin.rewrite.symbolic.indexing import extent, position, runs
+from trt_fmha_plugin.rewrite.symbolic.poly import Poly
 from trt_fmha_plugin.runtime import support
 
-FLOAT, INT32, BOOL = TensorProto.FLOAT, TensorProto.INT32, TensorProto.BOOL
-DTYPE_NAMES = {TensorProto.FLOAT16: "float16", TensorProto.BFLOAT16: "bfloat16"}
+FLOAT = TensorProto.FLOAT
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,15 @@ class Fusion:
     keys: int | None = None
 
 
+def add_attention(
+    builder: Builder, blamed: Node, spec: AttentionSpec, dtype: int, inputs: Sequence[str]
+) -> str:
+    """Adds the node and returns its output. Raises Blocked if an engine build would refuse it."""
+    if refusal := support.refusal(spec, DTYPE_NAMES[dtype]):
+        raise Blocked(blamed, refusal)
+    return builder.node(operators.ATTENTION, inputs, 1, operators.DOMAIN, **spec.to_attributes())[0]
+
+
 class Emitter:
     """Fuses the blocks of one scope, which share their masks."""
 
@@ -63,154 +71,153 @@ class Emitter:
         self._packer = Packer(builder, analysis)
         self._shared: dict[Hashable, str] = {}
 
-    def fuse(self, core: Core) -> Fusion:
+    def fuse(self, core: Core, ranges: Ranges | None) -> Fusion:
         """Adds the node, or raises and leaves the graph's meaning as it was."""
-        routes, terms = find_routes(core), read_terms(core)
-        axes = routes.axes
+        precision = choose_precision(core, self._options.precision, ranges)
+        routes, terms, dtype = (
+            find_routes(core, precision.chains),
+            read_terms(core),
+            precision.dtype,
+        )
+        axes, notes = routes.axes, [*precision.notes, *terms.notes]
         mask = choose_mask(terms, axes, core.evaluator.memory.opaque, self._analysis.lengths)
-        dtype = self._dtype(core, routes)
+        if self._options.right_padded:
+            mask.assume_right_padding(axes)
+        if mask.counts_keys:
+            notes.append("the key mask is reduced to lengths, so padding must be on the right")
+        sizes = _head_sizes(core)
+        padding = {part: _padding(core, part, dtype) for part in "qkv"}
+        if any(padding.values()):
+            notes.append(f"heads of size {sizes['q']}/{sizes['v']} are padded with zeros")
+
+        sources = self._sources(core, routes, packs=not any(padding.values()))
         # Shapes are taken from what the node reads, so that the tensors it replaces can go.
+        anchors: list[Stop] = []
         edits: dict[str, str] = {}
-        inputs, layouts, scale, anchors = self._operands(core, routes, dtype, edits)
-        late = self._materializer(anchors, result(core.softmax))
-        notes = terms.notes
-        inputs |= self._mask_inputs(core, axes, mask, late, notes)
-        if mask.biases or terms.floors:
-            key = ("bias", axes, dtype, *mask.biases, *terms.floors)
-            inputs["bias"] = self._share(key, lambda: self._bias(mask, terms, axes, dtype, late))
-        output = routes.best["out"]
-        spec = _spec(core, axes, mask, tuple(inputs), scale)
-        spec = dataclasses.replace(spec, out_layout=str(output.layout), **layouts)  # type: ignore[arg-type]
-        if refusal := support.refusal(spec, DTYPE_NAMES[dtype]):
-            raise Blocked(core.softmax, refusal)
-        (name,) = self._build.node(
-            operators.ATTENTION, list(inputs.values()), 1, operators.DOMAIN, **spec.to_attributes()
+        inputs, layouts, units = {}, {}, {}
+        for parts, source in sources.items():
+            placement = source.placement.unmerged() if padding[parts[0]] else source.placement
+            inputs[parts] = self._operand(core, parts, source, placement, anchors, dtype)
+            layouts[parts[0]] = str(placement.layout)
+            anchors += [] if parts == "v" else [placement.stop]
+            gone = list(source.retired)
+            for part, stop in zip(parts, source.stops, strict=True):
+                units[part] = stop.unit
+                gone += _before(routes.stops[part], stop) + [stop.tensor] * bool(source.retired)
+            self._repoint(gone, [placement.stop], edits, required=False)
+        maker = self._materializer(anchors, result(core.softmax))
+        inputs |= MaskInputs(self._build, maker, self._shared, axes).build(core, mask, dtype)
+
+        output = routes.best["out"].unmerged() if padding["v"] else routes.best["out"]
+        spec = AttentionSpec(
+            inputs=tuple(inputs),
+            num_heads=extent(axes.heads).size or 0,
+            num_kv_heads=extent(axes.kv_heads).size or 0,
+            head_size=sizes["q"] + padding["q"],
+            v_head_size=sizes["v"] + padding["v"],
+            q_layout=layouts["q"],
+            k_layout=layouts.get("k", AttentionSpec.k_layout),
+            v_layout=layouts.get("v", AttentionSpec.v_layout),
+            out_layout=str(output.layout),
+            scale=core.scale * units["q"] * units["k"],
+            causal=mask.window_right == 0,
+            alignment=mask.alignment,
+            window_left=mask.window_left,
+            window_right=mask.window_right or -1,
+            chunk_size=mask.chunk_size,
+            softcap=core.softcap,
+            prob_scale=precision.prob_step,
+            out_scale=units["v"] / output.stop.unit,
         )
-        if not output.direct:
-            groups = _groups(output, axes.letters("out"))
-            written = Stop(name, tuple(map(extent, groups)), tuple(map(position, groups)))
-            name = late.arrange(written, [run.digits for run in runs(output.stop.index)])
-        wanted = self._analysis[output.stop.tensor].dtype
-        edits[output.stop.tensor] = self._build.cast(name, dtype, wanted)
-        gone = [result(node) for node in core.interior[:-1]] + _before(
-            routes.stops["out"], output.stop
-        )
+        name = add_attention(self._build, core.softmax, spec, dtype, list(inputs.values()))
+        edits[output.stop.tensor] = self._result(core, name, dtype, output, routes, maker)
+        gone = [result(node) for node in core.interior[:-1]]
         self._repoint(gone, anchors, edits, required=True)
+        self._repoint(_before(routes.stops["out"], output.stop), anchors, edits, required=True)
         self._analysis.scope.replace(edits)
         lengths = (extent(digits).size for digits in (axes.batch, axes.query, axes.key))
         return Fusion(spec, DTYPE_NAMES[dtype], tuple(dict.fromkeys(notes)), *lengths)
 
-    def _dtype(self, core: Core, routes: Routes) -> int:
-        names = [stop.tensor for part in ("v", "q", "k", "out") for stop in routes.stops[part]]
-        types = [self._analysis[name].dtype for name in names]
-        if not all(types):
-            raise Blocked(
-                core.softmax, "its element type is unknown: run ONNX shape inference first"
-            )
-        if any(found not in (*HALVES, FLOAT) for found in types):
-            raise Blocked(core.softmax, "it computes in a type other than FP32, FP16 or BF16")
-        dtype = self._options.precision or next((t for t in types if t in HALVES), HALVES[0])
-        if dtype == TensorProto.BFLOAT16 and self._analysis.scope.document.opset < 13:
-            raise Blocked(core.softmax, "BF16 needs opset 13: export with a later opset")
-        return dtype
-
-    def _operands(
-        self, core: Core, routes: Routes, dtype: int, edits: dict[str, str]
-    ) -> tuple[dict[str, str], dict[str, str], float, list[Stop]]:
-        """The node's data inputs, their layouts, the scale folded from them, and their stops."""
-        sources = {
-            part: Packed(
-                best, routes.axes.letters(part), self._analysis[best.stop.tensor].dtype, [best.stop]
-            )
-            for part, best in routes.best.items()
-            if part != "out"
-        }
+    def _sources(self, core: Core, routes: Routes, *, packs: bool) -> Mapping[str, Packed]:
+        """The node's data inputs by name."""
+        sources = {}
+        for part in "qkv":
+            best = routes.best[part]
+            dtype = self._analysis[best.stop.tensor].dtype
+            sources[part] = Packed(best, routes.axes.letters(part), dtype, [best.stop])
         finders = [self._packer.existing, *[self._packer.merged] * self._options.pack_qkv]
-        for parts in ("kv",) if core.gains else ("qkv", "kv"):
+        for parts in () if not packs else ("kv",) if core.gains else ("qkv", "kv"):
             if packed := next(filter(None, (find(routes, parts) for find in finders)), None):
-                sources = {**{x: sources[x] for x in sources if x not in parts}, parts: packed}
-                break
-        inputs, layouts, scale, anchors = {}, {}, core.scale, list[Stop]()
-        for parts, source in sources.items():
-            placement, groups = source.placement, _groups(source.placement, source.letters)
-            name, present = placement.stop.tensor, source.dtype
-            maker = self._materializer([placement.stop, *anchors], core.out.tensor)
-            if not placement.direct:
-                name = maker.arrange(placement.stop, groups, full=range(len(groups)))
-            for gain in core.gains if parts == "q" else ():
-                element = core.evaluator.indexer.operand(gain.node, gain.place, gain.index)
-                factor = maker.values(Poly(core.evaluator.load(element)), FLOAT, groups)
-                name = self._build.op(gain.node.op, self._build.cast(name, present, FLOAT), factor)
-                present = FLOAT
-            inputs[parts] = self._build.cast(name, present, dtype)
-            layouts[f"{parts[0]}_layout"] = str(placement.layout)
-            scale *= math.prod(stop.scale for stop in source.stops)
-            anchors += [] if parts == "v" else [placement.stop]
-            gone = list(source.retired)
-            for part, stop in zip(parts, source.stops, strict=True):
-                gone += _before(routes.stops[part], stop) + [stop.tensor] * bool(source.retired)
-            self._repoint(gone, [placement.stop], edits, required=False)
-        return inputs, layouts, scale, anchors
+                return {**{x: sources[x] for x in sources if x not in parts}, parts: packed}
+        return sources
 
-    def _mask_inputs(
-        self, core: Core, axes: Axes, mask: Mask, maker: Materializer, notes: list[str]
-    ) -> dict[str, str]:
-        build, inputs = self._build, {}
+    def _operand(
+        self,
+        core: Core,
+        parts: str,
+        source: Packed,
+        placement: Placement,
+        anchors: Sequence[Stop],
+        dtype: int,
+    ) -> str:
+        """One data input, in the node's layout and type."""
+        build, groups = self._build, _groups(placement, source.letters)
+        name, present = placement.stop.tensor, source.dtype
+        maker = self._materializer([placement.stop, *anchors], core.out.tensor)
+        if not placement.direct:
+            name = maker.arrange(placement.stop, groups, full=range(len(groups)))
+        if parts == "q" and core.gains:
+            name = self._scaled(core, core.gains, build.cast(name, present, FLOAT), groups, maker)
+            present = FLOAT
+        if padding := _padding(core, parts[0], dtype):
+            name = build.op("Pad", name, build.constant([0] * (2 * len(groups) - 1) + [padding]))
+        if dtype != INT8:
+            return build.cast(name, present, dtype)
+        steps = [stop.step for stop in source.stops]
+        if len(set(steps)) == 1:
+            return build.quantise(name, present, steps[0])
+        # TensorRT quantises activations with one scale only.
+        columns = build.constant(np.repeat(steps, source.widths), FLOAT)
+        return build.quantise(build.op("Div", build.cast(name, present, FLOAT), columns), FLOAT, 1)
 
-        def on_off(formulas: list[Formula], groups: Groups, full: Sequence[int]) -> str:
-            def make() -> str:
-                used = {var for formula in formulas for var in formula_variables(formula)}
-                present = [group if used.intersection(group) else () for group in groups]
-                wanted = [groups[n] if n in full else group for n, group in enumerate(present)]
-                name = build.cast(maker.truth(formulas, groups), BOOL, INT32)
-                return maker.widen(name, present, wanted)
+    def _result(
+        self,
+        core: Core,
+        name: str,
+        dtype: int,
+        output: Placement,
+        routes: Routes,
+        maker: Materializer,
+    ) -> str:
+        """The node's output in the shape and type of the tensor that it replaces."""
+        build, groups = self._build, _groups(output, routes.axes.letters("out"))
+        wanted = self._analysis[output.stop.tensor].dtype
+        padded = _padding(core, "v", dtype)
+        if dtype == INT8 and wanted != INT8:
+            name, dtype = build.dequantise(name, output.stop.step), FLOAT
+        if padded:
+            name = build.slice(name, -1, 0, -padded)
+        if core.output_gains:
+            wide = build.cast(name, dtype, FLOAT)
+            name, dtype = self._scaled(core, core.output_gains, wide, groups, maker), FLOAT
+        if not output.direct:
+            written = Stop(name, tuple(map(extent, groups)), tuple(map(position, groups)))
+            name = maker.arrange(written, [run.digits for run in runs(output.stop.index)])
+        return build.cast(name, dtype, wanted)
 
-            return self._share((*formulas, *groups, *full), make)
-
-        def vector(poly: Poly, dtype: int, digits: Groups) -> str:
-            return self._share(
-                (poly, dtype, *digits), lambda: maker.values(poly, dtype, digits, full=[0])
-            )
-
-        # With lengths, the bottom-right corner moves to each sequence's own end.
-        movable = extent(axes.query) == extent(axes.key) or mask.alignment == "top_left"
-        as_lengths = self._options.right_padded and (movable or not mask.is_positional)
-        if mask.lengths is not None:
-            inputs["kv_lengths"] = vector(mask.lengths, INT32, [axes.batch])
-        if mask.per_key and as_lengths and mask.lengths is None:
-            keys = on_off(mask.per_key, [axes.batch, axes.key], [0, 1])
-            inputs["kv_lengths"], mask.alignment = build.reduce_sum(keys, 1), "top_left"
-            notes.append("the key mask is reduced to lengths, so padding must be on the right")
-        elif mask.per_key:
-            inputs["key_mask"] = on_off(mask.per_key, [axes.batch, axes.key], [1])
-        if mask.general:
-            whole = on_off(mask.general, _score_groups(axes), [3])
-            inputs["mask_bits"], inputs["mask_tiles"] = build.node(
-                operators.PACK_MASK, [whole], 2, operators.DOMAIN, **operators.common_attributes()
-            )
-        if mask.slopes is not None:
-            inputs["alibi_slopes"] = vector(mask.slopes, FLOAT, [axes.heads])
-        if core.sink is not None:
-            inputs["sinks"] = vector(_sinks(core, core.sink, axes), FLOAT, [axes.heads])
-        return inputs
-
-    def _bias(self, mask: Mask, terms: Terms, axes: Axes, dtype: int, maker: Materializer) -> str:
-        build, groups, summands = self._build, _score_groups(axes), []
-        if len(mask.biases) == 1 and not terms.floors and mask.biases[0].factor == 1:
-            load = mask.biases[0].value.symbol
-            if isinstance(load, Load) and self._analysis[load.tensor].dtype == dtype:
-                return maker.values(Poly(load), dtype, groups)
-        for bias in mask.biases:
-            name = maker.values(bias.value, FLOAT, groups)
-            scaled = bias.factor != 1 and build.op("Mul", name, build.constant(bias.factor, FLOAT))
-            summands.append(scaled or name)
-        total = build.constant(0, FLOAT)
-        if summands:
-            total = functools.reduce(functools.partial(build.op, "Add"), summands)
-        if not terms.floors:
-            return total
-        lowest = build.constant(reading.lowest(FLOAT), FLOAT)
-        return build.op("Where", maker.truth(terms.floors, groups), total, lowest)
+    def _scaled(
+        self,
+        core: Core,
+        gains: Sequence[reading.Term],
+        name: str,
+        groups: Groups,
+        maker: Materializer,
+    ) -> str:
+        for gain in gains:
+            element = core.evaluator.indexer.operand(gain.node, gain.place, gain.index)
+            factor = maker.values(Poly(core.evaluator.load(element)), FLOAT, groups)
+            name = self._build.op(gain.node.op, name, factor)
+        return name
 
     def _repoint(
         self, gone: Sequence[str], anchors: Sequence[Stop], edits: dict[str, str], *, required: bool
@@ -235,52 +242,23 @@ class Emitter:
         limit = self._analysis.scope.positions[before]
         return Materializer(self._build, self._analysis, anchors, limit)
 
-    def _share(self, key: Hashable, make: Callable[[], str]) -> str:
-        if key not in self._shared:
-            self._shared[key] = make()
-        return self._shared[key]
 
-
-def _spec(
-    core: Core, axes: Axes, mask: Mask, inputs: tuple[str, ...], scale: float
-) -> AttentionSpec:
-    head_size, v_head_size = core.depth.extent.size, core.width.extent.size
-    if head_size is None or v_head_size is None:
+def _head_sizes(core: Core) -> dict[str, int]:
+    depth, width = core.depth.extent.size, core.width.extent.size
+    if depth is None or width is None:
         raise Blocked(core.softmax, "the head size is not a constant: export it as a fixed axis")
-    return AttentionSpec(
-        inputs=inputs,
-        num_heads=extent(axes.heads).size or 0,
-        num_kv_heads=extent(axes.kv_heads).size or 0,
-        head_size=head_size,
-        v_head_size=v_head_size,
-        scale=scale,
-        causal=mask.window_right == 0,
-        alignment=mask.alignment,
-        window_left=mask.window_left,
-        window_right=mask.window_right or -1,
-        chunk_size=mask.chunk_size,
-        softcap=core.softcap,
-    )
+    return {"q": depth, "k": depth, "v": width}
 
 
-def _sinks(core: Core, sink: reading.Term, axes: Axes) -> Poly:
-    element: Element = core.evaluator.indexer.operand(sink.node, sink.place, sink.index)
-    (_, value), *others = core.evaluator(element)
-    if others or not value.variables <= set(axes.heads):
-        raise Blocked(
-            sink.node, "the column that it appends to the scores is not one number a head"
-        )
-    return value
+def _padding(core: Core, part: str, dtype: int) -> int:
+    """The zeros that bring a head to a size which the kernels read."""
+    return -_head_sizes(core)[part] % (16 if dtype == INT8 else 8)
 
 
 def _groups(placement: Placement, letters: Letters) -> Groups:
     return [
         tuple(v for letter in group for v in letters[letter]) for group in placement.layout.groups
     ]
-
-
-def _score_groups(axes: Axes) -> Groups:
-    return [axes.batch, axes.heads, axes.query, axes.key]
 
 
 def _before(stops: Sequence[Stop], last: Stop) -> list[str]:

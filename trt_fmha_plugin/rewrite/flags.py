@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from trt_fmha_plugin.rewrite.layouts import Axes
-from trt_fmha_plugin.rewrite.masks import Bias, Terms
+from trt_fmha_plugin.rewrite.masks import Bias, Fill, Terms
 from trt_fmha_plugin.rewrite.symbolic.cases import (
     Formula,
     Literal,
@@ -30,14 +30,22 @@ class Mask:
     lengths: Poly | None = None
     slopes: Poly | None = None
     per_key: list[Formula] = field(default_factory=list)
+    # Whether `per_key` becomes a length for each sequence.
+    counts_keys: bool = False
     general: list[Formula] = field(default_factory=list)
-    biases: list[Bias] = field(default_factory=list)
+    biases: list[Bias | Fill] = field(default_factory=list)
 
     @property
     def is_positional(self) -> bool:
         """Whether the alignment matters."""
         bounded = max(self.window_left, self.window_right) >= 0
         return bounded or self.chunk_size > 0 or self.slopes is not None
+
+    def assume_right_padding(self, axes: Axes) -> None:
+        """Reduces the key mask to lengths, unless they would move the bottom-right corner."""
+        movable = extent(axes.query) == extent(axes.key) or self.alignment == "top_left"
+        if self.per_key and self.lengths is None and (movable or not self.is_positional):
+            self.counts_keys, self.alignment = True, "top_left"
 
 
 def choose_mask(terms: Terms, axes: Axes, length_tensors: set[str], known: Lengths) -> Mask:
@@ -85,7 +93,9 @@ def _fit(mask: Mask, shift: Poly, literals: list[Literal], terms: Terms, axes: A
         per_key = formula_variables(formula) <= {*axes.batch, *axes.key}
         (mask.per_key if per_key else mask.general).append(formula)
     for bias in terms.biases:
-        slopes = None if mask.slopes else _slopes(bias, key - query, literals, axes)
+        slopes = None
+        if mask.slopes is None and isinstance(bias, Bias):
+            slopes = _slopes(bias, key - query, literals, axes)
         if slopes is None:
             mask.biases.append(bias)
         else:

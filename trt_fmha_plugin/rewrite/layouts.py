@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from trt_fmha_plugin.layout import Layout
-from trt_fmha_plugin.rewrite import reading
 from trt_fmha_plugin.rewrite.match import Core
-from trt_fmha_plugin.rewrite.scope import Node, arg, kind, result
-from trt_fmha_plugin.rewrite.symbolic.facts import Unknown
-from trt_fmha_plugin.rewrite.symbolic.indexing import PERMUTATIONS, Element, Indexer, runs
-from trt_fmha_plugin.rewrite.symbolic.poly import Index, Shape, Var, variables_of
+from trt_fmha_plugin.rewrite.routes import Chains, Stop
+from trt_fmha_plugin.rewrite.symbolic.indexing import runs
+from trt_fmha_plugin.rewrite.symbolic.poly import Var, variables_of
 
 Digits = tuple[Var, ...]
 # The variables behind each letter of a layout. A letter of size 1 has none.
 Letters = Mapping[str, Digits]
-_MAX_STOPS = 48
 
 
 @dataclass(frozen=True)
@@ -45,16 +41,6 @@ class Axes:
 
 
 @dataclass(frozen=True)
-class Stop:
-    """A tensor on the way to or from a product. The product sees its element times `scale`."""
-
-    tensor: str
-    shape: Shape
-    index: Index
-    scale: float = 1.0
-
-
-@dataclass(frozen=True)
 class Placement:
     """A stop and a layout. Unless it is `direct`, nodes must bring it into that layout."""
 
@@ -64,25 +50,24 @@ class Placement:
     # How many nodes of the original graph it saves.
     saved: int = 0
 
+    def unmerged(self) -> Placement:
+        """With an axis for each letter."""
+        groups = tuple(self.layout.letters)
+        direct = self.direct and groups == self.layout.groups
+        return Placement(self.stop, Layout(groups), direct)
+
 
 @dataclass(frozen=True)
 class Routes:
-    """The stops of "q", "k", "v" and "out", nearest to the products first, and the best of each."""
+    """The stops of "q", "k", "v" and "out", and the best of each."""
 
     axes: Axes
-    stops: Mapping[str, Sequence[Stop]]
+    stops: Chains
     best: Mapping[str, Placement]
 
 
-def find_routes(core: Core) -> Routes:
+def find_routes(core: Core, stops: Chains) -> Routes:
     """Tries each way to divide the leading axes into batch and heads."""
-    indexer = core.evaluator.indexer
-    stops = {
-        "q": _walk_back(indexer, core.q, scales=True),
-        "k": _walk_back(indexer, core.k, scales=True),
-        "v": _walk_back(indexer, core.v, scales=False),
-        "out": _walk_forward(indexer, core.out),
-    }
     free = [var for var in core.others if var not in core.query]
     usual = core.leading or int(len(free) > 1)
     choices = [free[cut:] for cut in (usual, *range(len(free) + 1))]
@@ -133,7 +118,7 @@ def _spell(digits: Sequence[Var], letters: Letters) -> str | None:
 def _best(stops: Sequence[Stop], letters: Letters) -> Placement:
     best = None
     for saved, stop in enumerate(stops):
-        if (found := place(stop, letters)) is None:
+        if not stop.step or (found := place(stop, letters)) is None:
             continue
         # Trading the graph's own Reshape for a new one gains nothing.
         order = [[x for x in p.layout.letters if letters[x]] for p in (best or found, found)]
@@ -143,48 +128,5 @@ def _best(stops: Sequence[Stop], letters: Letters) -> Placement:
         else:
             best = dataclasses.replace(found, saved=saved + 1)
     allowed = {var for own in letters.values() for var in own}
-    usable = [stop for stop in stops if variables_of(stop.index) <= allowed]
+    usable = [stop for stop in stops if stop.step and variables_of(stop.index) <= allowed]
     return best or Placement(usable[-1], Layout(tuple("bshd")), False)
-
-
-def _walk_back(indexer: Indexer, element: Element, *, scales: bool) -> list[Stop]:
-    analysis, stops, scale = indexer.analysis, list[Stop](), 1.0
-    with contextlib.suppress(Unknown):
-        while len(stops) < _MAX_STOPS:
-            runs(element.index)
-            stops.append(Stop(element.tensor, analysis[element.tensor].dims, element.index, scale))
-            node = analysis.scope.producer(element.tensor)
-            if node is None:
-                break
-            if reading.is_float_cast(analysis, node):
-                element = Element(arg(node), element.index)
-            elif scaled := scales and _scaled_input(indexer, node, element.index):
-                element, scale = scaled[0], scale * scaled[1]
-            else:
-                element = indexer.back(node, element)
-    return stops
-
-
-def _scaled_input(indexer: Indexer, node: Node, index: Index) -> tuple[Element, float] | None:
-    for side in (0, 1):
-        if factor := reading.factor(indexer.analysis, node, side):
-            return indexer.operand(node, 1 - side, index), factor
-    return None
-
-
-def _walk_forward(indexer: Indexer, element: Element) -> list[Stop]:
-    analysis, stops = indexer.analysis, list[Stop]()
-    with contextlib.suppress(Unknown):
-        while len(stops) < _MAX_STOPS:
-            runs(element.index)
-            stops.append(Stop(element.tensor, analysis[element.tensor].dims, element.index))
-            readers = reading.readers(analysis.scope, element.tensor)
-            if len(readers) != 1 or element.tensor in analysis.scope.outputs:
-                break
-            if reading.is_float_cast(analysis, readers[0]):
-                element = Element(result(readers[0]), element.index)
-            elif kind(readers[0]) in PERMUTATIONS:
-                element = indexer.forward(readers[0], element.index)
-            else:
-                break
-    return stops

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from onnx import TensorProto
 
 from trt_fmha_plugin.rewrite import reading
+from trt_fmha_plugin.rewrite.empty_rows import reads_data, visible_key
 from trt_fmha_plugin.rewrite.match import Core
 from trt_fmha_plugin.rewrite.reading import HIDING, Gate, Term
 from trt_fmha_plugin.rewrite.scope import Blocked, Node, arg, kind, result
@@ -20,11 +21,13 @@ from trt_fmha_plugin.rewrite.symbolic.cases import (
     compatible,
 )
 from trt_fmha_plugin.rewrite.symbolic.facts import FLOATS, Unknown
-from trt_fmha_plugin.rewrite.symbolic.indexing import PERMUTATIONS, Element, runs
+from trt_fmha_plugin.rewrite.symbolic.indexing import PERMUTATIONS, Element, extent, runs
 from trt_fmha_plugin.rewrite.symbolic.poly import Load, Poly, Symbol
 from trt_fmha_plugin.rewrite.symbolic.values import fill_of
 
 _MAX_SPLITS = 8
+# In FP32 a score vanishes when it is added to this, as it does when a Where replaces it.
+_ABSORBING = -1e12
 # These only move the values of their first input, or for Concat of all.
 _MOVERS = (*PERMUTATIONS, "Expand", "Tile", "Slice", "Gather", "GatherND", "Cast", "Concat")
 
@@ -38,37 +41,60 @@ class Bias:
     cases: Cases = field(compare=False)
 
 
+@dataclass(frozen=True)
+class Fill:
+    """Wherever `kept` fails, the bias so far is replaced by `value`."""
+
+    kept: Formula
+    value: float
+
+
 @dataclass
 class Terms:
     """A key is visible where every literal and every formula holds."""
 
     literals: list[Literal] = field(default_factory=list)
     formulas: list[Formula] = field(default_factory=list)
-    biases: list[Bias] = field(default_factory=list)
-    # Where one of these fails, the score becomes the lowest finite number.
-    floors: list[Formula] = field(default_factory=list)
+    # In the order in which they apply.
+    biases: list[Bias | Fill] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 def read_terms(core: Core) -> Terms:
     """Everything that masks or biases the block's scores."""
     reader = _Reader(core)
-    for gate in core.gates:
-        reader.read_gate(gate)
-    for term in core.added:
-        reader.read_sum(term, _MAX_SPLITS)
+    for term in core.terms:
+        if isinstance(term, Gate):
+            reader.require(*reader.partition(term), term.fill)
+        else:
+            reader.read_sum(term, _MAX_SPLITS)
     for gate in (*core.blanked, *core.zeroed):
         # Zeroing the score or probability of a key that is hidden anyway only affects empty rows.
-        for cube in reader.partition(gate)[1]:
-            if not any(all(not compatible(cube, c) for c in seen) for seen in reader.visible):
-                raise Blocked(gate.node, "it zeroes keys that the mask does not hide")
+        if not all(_excluded(cube, reader.visible) for cube in reader.partition(gate)[1]):
+            raise Blocked(gate.node, "it zeroes keys that the mask does not hide")
+    zeroed = [reader.partition(gate)[0] for gate in core.zeroed]
+    if any(not _excluded(cube, zeroed) for cube in reader.finitely_hidden):
+        key = visible_key(core, reader.terms.literals, reader.hidden)
+        if key is None or not all(reader.visible):
+            return reader.as_bias()
+        spare = core.key.extent - extent(core.query)
+        in_range = not key.variables or spare.never_negative()
+        if not in_range or any(reads_data(x) for cube in reader.hidden for x in cube):
+            reader.terms.notes.append("a query that sees no key gives zeros, not an average of V")
     return reader.terms
+
+
+def _excluded(cube: Cube, formulas: list[Formula]) -> bool:
+    """Whether one of the formulas is proved to fail wherever the cube holds."""
+    return any(not any(compatible(cube, other) for other in formula) for formula in formulas)
 
 
 class _Reader:
     def __init__(self, core: Core) -> None:
         self.terms = Terms()
         self.visible: list[Formula] = []
+        self.hidden: list[Cube] = []
+        self.finitely_hidden: list[Cube] = []
         self._core = core
         self._evaluator = core.evaluator
         self._analysis = core.evaluator.analysis
@@ -82,11 +108,37 @@ class _Reader:
         kept = tuple(cube for cube, truth in cases if (truth != 0) == gate.keeps)
         return kept, tuple(cube for cube, _ in cases if cube not in kept)
 
-    def read_gate(self, gate: Gate) -> None:
-        """Adds the condition of a Where."""
-        visible, hidden = self.partition(gate)
-        if not self._require(visible, hidden, gate.fill):
-            self.terms.floors.append(visible)
+    def require(self, visible: Formula, hidden: Formula, fill: float) -> None:
+        """Records a condition on the keys."""
+        candidates = sorted({x for cube in visible + hidden for y in cube for x in (y, ~y)})
+        needed = [x for x in candidates if not any(compatible(cube, [~x]) for cube in visible)]
+        self.visible.append(visible)
+        self.hidden += hidden
+        self.finitely_hidden += hidden if fill > -math.inf else ()
+        self.terms.literals += needed
+        if any(compatible(cube, needed) for cube in hidden):
+            self.terms.formulas.append(tuple(cube.difference(needed) for cube in visible))
+        if hidden and fill > reading.lowest(TensorProto.FLOAT16):
+            self.terms.notes.append(f"the fill {fill:g} is taken to hide a key")
+
+    def as_bias(self) -> Terms:
+        """The graph's own steps applied to scores of 0, which keeps rows that have no key."""
+        core = self._core
+        terms = self.terms = Terms()
+        if gates := [*core.blanked, *core.zeroed]:
+            raise Blocked(gates[0].node, "it zeroes keys in rows that a finite fill may hide")
+        for place, term in reversed(list(enumerate(core.terms))):
+            if isinstance(term, Term):
+                element = self._evaluator.indexer.operand(term.node, term.place, term.index)
+                terms.biases.append(Bias(term.factor, Poly(self._evaluator.load(element)), ()))
+                continue
+            fill = term.fill
+            if fill > _ABSORBING:
+                if any(isinstance(later, Term) for later in core.terms[:place]):
+                    raise Blocked(term.node, "it may fill whole rows, and a bias follows")
+                fill *= -_ABSORBING
+            terms.biases.append(Fill(self.partition(term)[0], fill))
+        return terms
 
     def read_sum(self, term: Term, budget: int) -> None:
         """Adds a summand of the scores, split so that its on/off parts need no bias."""
@@ -115,7 +167,8 @@ class _Reader:
                 parts = [(1 - place, scale * factor)]
         for place in (1, 2) if kind(node) == "Where" else ():
             gate = reading.gate(self._evaluator, node, place, index, scale)
-            if gate and not parts and self._require(*self.partition(gate), gate.fill):
+            if gate and not parts:
+                self.require(*self.partition(gate), gate.fill)
                 parts = [(3 - place, scale)]
         for place, factor in parts:
             self.read_sum(Term(node, place, index, factor), budget)
@@ -144,8 +197,8 @@ class _Reader:
         numbers = [(cube, value.number or 0) for cube, value in self._two_valued(cases)]
         visible = tuple(cube for cube, number in numbers if number == 0)
         hidden = {cube: number for cube, number in numbers if number <= HIDING}
-        complete = 0 < len(numbers) == len(visible) + len(hidden)
-        if complete and self._require(visible, (*hidden,), max(hidden.values(), default=-math.inf)):
+        if 0 < len(numbers) == len(visible) + len(hidden):
+            self.require(visible, (*hidden,), max(hidden.values(), default=-math.inf))
             return True
         self.terms.notes = notes
         return False
@@ -187,27 +240,6 @@ class _Reader:
             elif node is None or kind(node) != "ConstantOfShape" or fill_of(node) not in (0, 1):
                 break
         return set()
-
-    def _require(self, visible: Formula, hidden: Formula, fill: float) -> bool:
-        """Records a condition, unless it blanks whole rows with a finite fill by design."""
-        candidates = sorted({x for cube in visible + hidden for y in cube for x in (y, ~y)})
-        needed = [x for x in candidates if not any(compatible(cube, [~x]) for cube in visible)]
-        finite = fill > -math.inf and not self._core.zeroed
-        if finite and (not visible or any(self._core.key not in x.poly.variables for x in needed)):
-            return False
-        self.visible.append(visible)
-        self.terms.literals += needed
-        if any(compatible(cube, needed) for cube in hidden):
-            self.terms.formulas.append(tuple(cube.difference(needed) for cube in visible))
-        if hidden and fill > reading.lowest(TensorProto.FLOAT16):
-            self.terms.notes.append(f"the fill {fill:g} is taken to hide a key")
-        if hidden and finite and any(_reads_data(cube) for cube in hidden):
-            self.terms.notes.append("a query that sees no key gives zeros, not an average of V")
-        return True
-
-
-def _reads_data(cube: Cube) -> bool:
-    return any(isinstance(symbol, Load) for literal in cube for symbol in literal.poly.symbols)
 
 
 def _settled(cube: Cube, value: Poly) -> Poly:

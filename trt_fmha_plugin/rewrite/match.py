@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -39,13 +40,17 @@ class Core:
     interior: list[Node] = field(default_factory=list)
     scale: float = 1.0
     softcap: float = 0.0
-    added: list[Term] = field(default_factory=list)
-    gates: list[Gate] = field(default_factory=list)
+    # What is added to the scores or replaces them, nearest to the Softmax first.
+    terms: list[Term | Gate] = field(default_factory=list)
     # Conditions that zero scores, and that zero probabilities.
     blanked: list[Gate] = field(default_factory=list)
     zeroed: list[Gate] = field(default_factory=list)
     # Tensors that scale the scores alike for every key.
     gains: list[Term] = field(default_factory=list)
+    # The same for the probabilities.
+    output_gains: list[Term] = field(default_factory=list)
+    # The Q and DQ nodes on the probabilities.
+    rounding: list[Node] = field(default_factory=list)
     sink: Term | None = None
     query: tuple[Var, ...] = field(init=False)
     depth: Var = field(init=False)
@@ -85,7 +90,7 @@ def trace(analysis: Analysis, memory: Memory, softmax: Node, splits: Mapping[str
 
 def weights_values(analysis: Analysis, softmax: Node) -> bool:
     """Whether a product with computed values soon follows, as it does not in a classifier."""
-    passes = (*_SCORE_INPUTS, "Dropout", "Slice", "Split", "QuantizeLinear", "DequantizeLinear")
+    passes = (*_SCORE_INPUTS, "Dropout", "Slice", "Split", *reading.QUANTISERS)
     names = {result(softmax)}
     for _ in range(8):
         readers = [node for name in names for node in reading.readers(analysis.scope, name)]
@@ -157,6 +162,8 @@ def _score_step(core: Core, node: Node, element: Element) -> Element:
     """Records what a node does to the scores, and returns its input that carries them."""
     op, index, evaluator = kind(node), element.index, core.evaluator
     analysis, indexer = evaluator.analysis, evaluator.indexer
+    if op in reading.QUANTISERS:
+        raise Blocked(node, "the plugin cannot round scores: quantise only the products' inputs")
     if op not in _SCORE_INPUTS:
         raise Blocked(node, f"{node.op} is applied to the scores, which the plugin cannot do")
     if op in PERMUTATIONS:
@@ -164,7 +171,7 @@ def _score_step(core: Core, node: Node, element: Element) -> Element:
     if reading.is_float_cast(analysis, node):
         return Element(arg(node), index)
     appends = op == "Concat" and index[node.attrs["axis"]] == Poly(core.key)
-    if appends and not (core.sink or core.added) and _has_sink(analysis, core.softmax):
+    if appends and not (core.sink or core.terms) and _has_sink(analysis, core.softmax):
         core.sink = Term(node, 1, index, 1.0)
         return Element(arg(node), index)
     places = _SCORE_INPUTS[op]
@@ -180,12 +187,12 @@ def _score_step(core: Core, node: Node, element: Element) -> Element:
     elif core.softcap or core.gains:
         raise Blocked(node, f"this {op} comes before the scores are capped or scaled by a tensor")
     elif op in ("Add", "Sub"):
-        core.added.append(Term(node, other, index, -core.scale if op == "Sub" else core.scale))
+        core.terms.append(Term(node, other, index, -core.scale if op == "Sub" else core.scale))
     elif op == "Where":
         gate = reading.gate(evaluator, node, other, index, core.scale)
         if gate is None:
             raise Blocked(node, f"it replaces scores by something above {reading.HIDING:g}")
-        core.gates.append(gate)
+        core.terms.append(gate)
     elif op == "Tanh":
         core.softcap = core.scale
     elif not _clamps_at_lowest(analysis, node, other):
@@ -199,13 +206,13 @@ def _read_factor(core: Core, node: Node, place: int, index: Index) -> None:
         core.scale *= factor
         return
     gain = core.evaluator.indexer.operand(node, place, index)
-    constant = core.evaluator.analysis[gain.tensor].number is not None
-    if core.key not in variables_of(gain.index) and not constant:
+    number = core.evaluator.analysis[gain.tensor].number
+    if core.key not in variables_of(gain.index) and (number is None or -math.inf < number < 0):
         core.gains.append(Term(node, place, index, 1.0))
-    elif node.op == "Mul" and not constant:
+    elif node.op == "Mul" and number is None:
         core.blanked.append(Gate(node, index, True, 0.0, place))
     else:
-        raise Blocked(node, "it scales the scores by a factor that is not a positive constant")
+        raise Blocked(node, "it scales the scores by zero, by infinity, or differently by key")
 
 
 def _row_maximum(core: Core, subtract: Node, index: Index) -> Node | None:
@@ -307,10 +314,16 @@ def _probability_step(core: Core, node: Node, element: Element, tests: list[Node
     unchanged = reading.is_float_cast(analysis, node)
     if op == "Dropout":
         unchanged = indexer.drops_nothing(node, result(node))
+    elif op in reading.QUANTISERS and place == 0:
+        core.rounding.append(node)
+        forms = {reading.quantisation(analysis, other) for other in core.rounding}
+        unchanged = len(forms) == 1 and None not in forms
     elif op == "Mul":
-        number = analysis[arg(node, 1 - place)].number
-        unchanged = number in (1, None)
-        core.zeroed += [Gate(node, index, True, 0.0, 1 - place)] if number is None else []
+        unchanged = True
+        if core.key in variables_of(indexer.operand(node, 1 - place, index).index):
+            core.zeroed.append(Gate(node, index, True, 0.0, 1 - place))
+        elif analysis[arg(node, 1 - place)].number != 1:
+            core.output_gains.append(Term(node, 1 - place, index, 1.0))
     elif op == "Where" and place and reading.constant(core.evaluator, node, 3 - place, index) == 0:
         guards = [test for test in tests if result(test) == arg(node) and place == 2]
         core.interior += guards
@@ -359,7 +372,9 @@ def _check_private(core: Core) -> None:
                 if id(reader) not in inside:
                     raise Blocked(reader, "it also reads the scores or the probabilities")
     private = {result(node) for node in core.interior}
-    terms = [*core.added, *core.gains, *([core.sink] if core.sink else [])]
+    terms = [
+        t for t in (*core.terms, *core.gains, *core.output_gains, core.sink) if isinstance(t, Term)
+    ]
     for node, name in [(core.interior[-1], core.v.tensor), *((t.node, t.tensor) for t in terms)]:
         if name in private:
             raise Blocked(node, "it combines the scores with themselves")

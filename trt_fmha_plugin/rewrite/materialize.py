@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from onnx import TensorProto
 
 from trt_fmha_plugin.rewrite.builder import Builder, Value
-from trt_fmha_plugin.rewrite.layouts import Digits, Stop
+from trt_fmha_plugin.rewrite.layouts import Digits
+from trt_fmha_plugin.rewrite.routes import Stop
 from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
 from trt_fmha_plugin.rewrite.symbolic.cases import Formula, Literal
 from trt_fmha_plugin.rewrite.symbolic.facts import Unknown

@@ -12,12 +12,13 @@ from trt_fmha_plugin.external_data import byte_size, is_external
 from trt_fmha_plugin.layout import Layout
 from trt_fmha_plugin.rewrite import reading
 from trt_fmha_plugin.rewrite.builder import Builder
-from trt_fmha_plugin.rewrite.layouts import Letters, Placement, Routes, Stop, place
+from trt_fmha_plugin.rewrite.layouts import Letters, Placement, Routes, place
+from trt_fmha_plugin.rewrite.routes import Stop
 from trt_fmha_plugin.rewrite.scope import Node, arg, kind
 from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
-from trt_fmha_plugin.rewrite.symbolic.facts import Unknown
+from trt_fmha_plugin.rewrite.symbolic.facts import Unknown, sizes
 from trt_fmha_plugin.rewrite.symbolic.indexing import extent, position
-from trt_fmha_plugin.rewrite.symbolic.poly import ZERO, Index, Poly, Var
+from trt_fmha_plugin.rewrite.symbolic.poly import ZERO, Index, Poly, Symbol, Var
 
 # Past this many bytes of external weights, a Concat joins them when the engine is built.
 _MAX_LOADED_BYTES = 256 << 20
@@ -32,6 +33,8 @@ class Packed:
     dtype: int
     # The stop of each operand from which on the original graph is no longer needed.
     stops: Sequence[Stop]
+    # The columns of each operand, where they follow one another in the last axis.
+    widths: Sequence[int] = ()
     # Further tensors that it makes unnecessary.
     retired: Sequence[str] = ()
 
@@ -57,11 +60,12 @@ class Packer:
         found = []
         for stop in routes.stops[parts[0]]:
             stops = [s for part in parts for s in routes.stops[part] if s.tensor == stop.tensor]
-            if len(stops) == len(parts):
+            steps = {s.step for s in stops}
+            if len(stops) == len(parts) and 0 not in steps:
                 dtype = self._analysis[stop.tensor].dtype
-                for view in (_concatenated, _interleaved):
+                for view in (_concatenated, *[_interleaved] * (len(steps) == 1)):
                     if placed := view(routes, parts, stops):
-                        found.append(Packed(*placed, dtype, stops))
+                        found.append(Packed(*placed, dtype, stops, _widths(routes, parts)))
         direct = [packed for packed in found if packed.placement.direct]
         return (direct or found)[-1] if found else None
 
@@ -100,8 +104,10 @@ class Packer:
             name = self._build.op("MatMul", *inputs[:2])
             name = self._build.op("Add", name, inputs[2]) if inputs[2:] else name
         placement, letters = placed
-        stop = dataclasses.replace(placement.stop, tensor=name)
-        return Packed(dataclasses.replace(placement, stop=stop), letters, dtype, stops, retired)
+        placement = dataclasses.replace(
+            placement, stop=dataclasses.replace(placement.stop, tensor=name)
+        )
+        return Packed(placement, letters, dtype, stops, _widths(routes, parts), retired)
 
     def _projection(self, name: str) -> _Projection | None:
         scope = self._analysis.scope
@@ -144,12 +150,17 @@ class Packer:
         return self._joined[key]
 
 
+def _widths(routes: Routes, parts: str) -> tuple[int, ...]:
+    rows = [routes.axes.letters(part) for part in parts]
+    return sizes([extent((*row["h"], *row["d"])) for row in rows])
+
+
 def _aligned(routes: Routes, parts: str, stops: Sequence[Stop]) -> list[Index] | None:
     """The stops' indices, with queries written as keys. Packed parts have the same tokens."""
     axes = routes.axes
     if "q" in parts and extent(axes.query) != extent(axes.key):
         return None
-    as_keys = {var: position(axes.key) for var in axes.query}
+    as_keys: dict[Symbol, Poly] = {var: position(axes.key) for var in axes.query}
     return [tuple(entry.substitute(as_keys) for entry in stop.index) for stop in stops]
 
 
@@ -203,4 +214,4 @@ def _interleaved(
         placed = place(Stop(stops[0].tensor, stops[0].shape, part_at(Poly(part_var))), letters)
     except Unknown:
         return None
-    return placed and (placed, letters)
+    return None if placed is None else (placed, letters)

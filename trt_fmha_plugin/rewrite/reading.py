@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import ml_dtypes
 import onnx
+from onnx import TensorProto
 
 from trt_fmha_plugin.rewrite.scope import Node, Scope, arg, kind, result
 from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
@@ -19,6 +20,7 @@ from trt_fmha_plugin.rewrite.symbolic.poly import Index
 # A fill at or below this hides a key. exp() of -104 is 0 in FP32, so the key has no weight unless
 # its score passes every visible one by 9,896.
 HIDING = -10_000.0
+QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,24 @@ def factor(analysis: Analysis, node: Node, place: int) -> float | None:
     if number is None or not 0 < number < math.inf:
         return None
     return number if node.op == "Mul" else 1 / number
+
+
+def quantisation(analysis: Analysis, node: Node) -> tuple[int, float, float] | None:
+    """The integer type, step and zero point of a Q or DQ node that has one of each."""
+    if kind(node) not in QUANTISERS:
+        return None
+    integers = result(node) if node.op == "QuantizeLinear" else arg(node)
+    step = analysis[arg(node, 1)].number
+    zero = analysis[arg(node, 2)].number if arg(node, 2) else 0
+    if step is None or zero is None or not 0 < step < math.inf:
+        return None
+    return analysis[integers].dtype, step, zero
+
+
+def int8_step(analysis: Analysis, node: Node) -> float | None:
+    """The step of a Q or DQ node for symmetric INT8."""
+    found = quantisation(analysis, node)
+    return found[1] if found and found[::2] == (TensorProto.INT8, 0) else None
 
 
 def constant(evaluator: Evaluator, node: Node, place: int, index: Index) -> float | None:

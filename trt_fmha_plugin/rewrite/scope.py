@@ -11,7 +11,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -25,7 +25,7 @@ from trt_fmha_plugin import graphs
 from trt_fmha_plugin.external_data import is_external
 from trt_fmha_plugin.onnx_io import read_tensor
 
-Node = gs.Node
+Node: TypeAlias = gs.Node
 _LISTED_CONSTANTS = {"value_int": np.int64, "value_float": np.float32}
 
 
@@ -267,7 +267,8 @@ def _make_node(
 def _constant_of(node: NodeProto) -> TensorProto | None:
     attribute = node.attribute[0]
     if attribute.HasField("t"):
-        return attribute.t
+        tensor: TensorProto = attribute.t
+        return tensor
     if dtype := _LISTED_CONSTANTS.get(attribute.name.removesuffix("s")):
         value = onnx.helper.get_attribute_value(attribute)
         return onnx.numpy_helper.from_array(np.array(value, dtype))

@@ -43,7 +43,7 @@ class Analysis:
     def __init__(self, scope: Scope, outer: Analysis | None = None, passes: int = _MAX_PASSES):
         self.scope = scope
         self._outer = outer
-        self.lengths = Lengths(outer.lengths if outer else None)
+        self.lengths: Lengths = Lengths(outer.lengths if outer else None)
         for _ in range(passes):
             known = len(self.lengths.equal), len(self.lengths.nonempty)
             self._infos: dict[str, tuple[int, Info]] = {}
@@ -177,6 +177,8 @@ class Analysis:
         if shape is None and tensor.shape.dim:
             shape = tuple(call.fresh(axis, position) for axis in range(len(tensor.shape.dim)))
         alike = call.inputs if kind(call.node) in ("MatMul", *values.ARITHMETIC) else ()
+        if call.node.op == "CustomQKVToContextPluginDynamic":
+            alike = call.inputs[:1]
         return Info(info.dtype or max([tensor.elem_type, *(x.dtype for x in alike)]), shape)
 
     def _record(self, name: str, info: Info) -> None:

@@ -67,6 +67,18 @@ def _cast(call: Call) -> list[Info]:
     return [Info(call.node.attrs.get("to") or call.inputs[1].dtype, call.inputs[0].shape)]
 
 
+@_rule("QuantizeLinear")
+def _quantise(call: Call) -> list[Info]:
+    named = call.node.attrs.get("output_dtype") or TensorProto.UINT8
+    return [Info(call.inputs[2].dtype if call.has(2) else named, call.inputs[0].shape)]
+
+
+@_rule("DequantizeLinear")
+def _dequantise(call: Call) -> list[Info]:
+    dtype = call.node.attrs.get("output_dtype") or call.inputs[1].dtype
+    return [Info(dtype, call.inputs[0].shape)]
+
+
 @_rule("Shape")
 def _shape(call: Call) -> list[Info]:
     dims = call.dims()[call.node.attrs.get("start") : call.node.attrs.get("end")]
@@ -314,7 +326,8 @@ def infer_with_onnx(call: Call, proto: onnx.NodeProto, opset: int) -> list[Info]
     types, data = {}, {}
     for position, info in enumerate(call.inputs):
         if name := arg(call.node, position):
-            shape = info.shape and [repr(d) if d.size is None else d.size for d in info.shape]
+            named = [repr(d) if d.size is None else d.size for d in info.shape or ()]
+            shape = None if info.shape is None else named
             names.update((repr(dim), dim) for dim in info.shape or ())
             types[name] = onnx.helper.make_tensor_type_proto(info.dtype, shape)
             numbers = [] if info.value is None else [entry.number for entry in info.value.flat]

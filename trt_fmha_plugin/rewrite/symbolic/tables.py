@@ -35,15 +35,17 @@ def understand(table: NDArray[Any], store: Callable[[NDArray[Any]], Reader]) -> 
     if len(axes) == 2:
         for inside, yes, no in ((is_high, high, low), (~is_high, low, high)):
             if test := _band(inside.squeeze()):
-                return _choice(
-                    lambda index, test=test: test(tuple(index[a] for a in axes)), yes, no
-                )  # type: ignore[misc]
+                return _choice(_on_axes(test, axes), yes, no)
     stored = store(is_high)
     return _choice(
         lambda index: stored(tuple(e if a in axes else ZERO for a, e in enumerate(index))),
         high,
         low,
     )
+
+
+def _on_axes(test: Reader, axes: list[int]) -> Reader:
+    return lambda index: test(tuple(index[axis] for axis in axes))
 
 
 def _choice(test: Reader, yes: Poly, no: Poly) -> Reader:

@@ -29,6 +29,7 @@ from trt_fmha_plugin.rewrite.symbolic.poly import ONE, ZERO, Number, Poly, produ
 from trt_fmha_plugin.rewrite.symbolic.shapes import slice_ranges
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+_WHOLE = (*WIDE_INTEGERS, TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8)
 ARITHMETIC: dict[str, Callable[[Poly, Poly], Poly]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -75,7 +76,7 @@ def is_small(info: Info) -> bool:
     static = info.shape is not None and all(dim.size is not None for dim in info.shape)
     if info.dtype in FLOATS:
         return static and (elements or 0) <= 4
-    return static and (elements or 0) <= 32 and info.dtype in (*WIDE_INTEGERS, TensorProto.BOOL)
+    return static and (elements or 0) <= 32 and info.dtype in _WHOLE
 
 
 def rounded(number: Any, dtype: int) -> Number:
@@ -119,7 +120,8 @@ def fold(call: Call, output: Info) -> NDArray[Any]:
     if op == "Slice":
         key = [slice(None)] * len(shape)
         for axis, start, stop, step in slice_ranges(call):
-            key[axis] = slice(*sizes([start, stop]), step)
+            first, last = sizes([start, stop])
+            key[axis] = slice(first, last, step)
         return arrays[0][tuple(key)]
     if op == "ReduceProd" and math.prod(shape) == 1:
         return poly_array([product(call.values(0))], shape)

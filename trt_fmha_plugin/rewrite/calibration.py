@@ -1,0 +1,100 @@
+"""Measures the ranges of Q, K, V and the output of each block on typical inputs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper
+
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.files import Arrays, StrPath, load_arrays
+from trt_fmha_plugin.rewrite.blocks import traced_blocks
+from trt_fmha_plugin.rewrite.builder import Builder
+from trt_fmha_plugin.rewrite.emit import Options
+from trt_fmha_plugin.rewrite.expand import expand_model
+from trt_fmha_plugin.rewrite.precision import Ranges
+from trt_fmha_plugin.rewrite.scope import Document
+from trt_fmha_plugin.runtime.model_cpu import CpuSession
+from trt_fmha_plugin.signature import Input, check_feed, model_inputs
+
+Feed = StrPath | Mapping[str, Any]
+Calibration = Feed | Sequence[Feed]
+_BATCH = 8
+
+
+def measure_ranges(
+    model: ModelProto, folder: Path | None, options: Options, calibration: Calibration
+) -> dict[int, Ranges]:
+    """The ranges by block index, for the blocks of the main graph. It spoils `model`."""
+    feeds = _read_feeds(model_inputs(model), calibration)
+    probes = _add_probes(model, folder, options)
+    if not probes:
+        return {}
+    session = CpuSession(expand_model(model), folder)
+    results = [session.run(feed) for feed in feeds]
+    ranges: dict[int, dict[str, float]] = {}
+    for (index, part), name in probes.items():
+        peak = float(np.max([result[name] for result in results]))
+        if not np.isfinite(peak):
+            raise InputError(
+                f"the calibration inputs make {part} of block {index} infinite or empty: "
+                "give inputs that the model is meant for"
+            )
+        ranges.setdefault(index, {})[part] = peak
+    return dict(ranges)
+
+
+def _add_probes(
+    model: ModelProto, folder: Path | None, options: Options
+) -> dict[tuple[int, str], str]:
+    """Makes the largest magnitude of each operand the model's only outputs."""
+    scope = Document(model, folder).root
+    build, probes = Builder(scope), {}
+    for index, core in traced_blocks(scope, options):
+        for part, element in {"q": core.q, "k": core.k, "v": core.v, "out": core.out}.items():
+            size = build.op("Abs", build.op("Cast", element.tensor, to=TensorProto.FLOAT))
+            # A query that sees no key may give NaN.
+            zero = build.constant(0, TensorProto.FLOAT)
+            size = build.op("Where", build.op("IsNaN", size), zero, size)
+            probes[index, part] = build.op("ReduceMax", size, keepdims=0)
+    scope.outputs = list(dict.fromkeys(probes.values()))
+    scope.write()
+    del model.graph.output[:]
+    model.graph.output.extend(
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in scope.outputs
+    )
+    model.ir_version = max(model.ir_version, 4)
+    return probes
+
+
+def _read_feeds(inputs: Sequence[Input], calibration: Calibration) -> list[Arrays]:
+    is_one = isinstance(calibration, str | os.PathLike | Mapping)
+    given: list[Any] = [calibration] if is_one else list(calibration)  # type: ignore[arg-type]
+    feeds = []
+    for entry in given:
+        arrays = entry if isinstance(entry, Mapping) else load_arrays(entry)
+        try:
+            feeds += [check_feed(inputs, batch) for batch in _batches(inputs, arrays)]
+        except InputError as error:
+            where = "calibration" if isinstance(entry, Mapping) else os.fspath(entry)
+            raise InputError(f"{where}: {error}") from error
+    if not feeds:
+        raise InputError("calibration holds no inputs: give at least one set")
+    return feeds
+
+
+def _batches(inputs: Sequence[Input], arrays: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """Many samples in small batches, where the first axis of every input is plainly the batch."""
+    firsts = {entry.axes[0] if entry.axes else "" for entry in inputs}
+    counts = {np.shape(array)[:1] for array in arrays.values()}
+    first, count = min(firsts, key=str, default=""), sum(min(counts, default=()))
+    size = first if isinstance(first, int) else _BATCH * ("batch" in first.lower())
+    if len(firsts) > 1 or len(counts) > 1 or not 0 < size < count:
+        yield arrays
+        return
+    for start in range(0, count, size):
+        yield {name: array[start : start + size] for name, array in arrays.items()}
