@@ -27,6 +27,7 @@ _WIDE = {
     *("CumSum", "Exp", "Pow", "Reciprocal", "Range", "TopK", "QuantizeLinear", "DequantizeLinear"),
     *("ReduceL1", "ReduceL2", "ReduceMean", "ReduceProd", "ReduceSum", "ReduceSumSquare"),
 }
+_VIEWS = {"Expand", "Reshape", "Slice", "Split"}
 _LARGEST = float(np.finfo(np.float16).max)
 
 
@@ -45,10 +46,11 @@ class _Converter:
         self._types = ElementTypes(model)
         self._opset = graphs.standard_opset(model) or onnx.defs.onnx_opset_version()
         self._names = graphs.fresh_names("half", graphs.all_names(model))
-        self._stored: set[str] = set()  # values that depend on no input
+        self._stored: set[str] = set()  # values that hold only stored numbers
         self._matrices: set[str] = set()  # those of them that come from a matrix
         self._huge: set[str] = set()  # values that may pass FP16's range, such as masks
-        self._narrow: set[str] = set()  # values that are computed in 16 bits
+        self._dequantized: set[str] = set()
+        self._narrow: set[str] = set()  # values whose readers go to FP16
 
     def convert(self, graph: GraphProto, outer: Types) -> None:
         types = self._types.of(graph, outer)
@@ -81,7 +83,7 @@ class _Converter:
                     value = numpy_helper.from_array(np.asarray(value, np.float32))
                 if isinstance(value, TensorProto):
                     self._note_stored(node.output[0], value)
-        if inputs <= self._stored:
+        if set(node.input[:1] if node.op_type in _VIEWS else inputs) <= self._stored:
             self._stored.update(node.output)
             if inputs & self._matrices:
                 self._matrices.update(node.output)
@@ -91,8 +93,15 @@ class _Converter:
             return False
         starts = node.op_type in _PRODUCTS and bool(floats & self._matrices)
         if floats & self._huge:
-            if node.op_type != "Softmax" and "Attention" not in node.op_type and not starts:
+            if node.op_type == "Softmax":
+                # Cast at once: TensorRT's own fusion fails on a cast after a NaN guard.
+                self._narrow.update(node.output)
+            elif "Attention" not in node.op_type and not starts:
                 self._huge.update(node.output)
+            return False
+        if node.op_type == "DequantizeLinear":
+            self._dequantized.update(node.output)
+        if inputs & self._dequantized:  # A Cast in between would keep TensorRT from using INT8.
             return False
         is_square = node.op_type == "Mul" and len(inputs) == 1
         if not (starts or inputs & self._narrow) or is_square or not self._allows(node, types):

@@ -77,6 +77,19 @@ def test_precision_and_packing(cli, model, tmp_path):
     assert graphs.attributes(node)["inputs"].startswith(b"q,k,v")
 
 
+def test_int8_is_calibrated_on_the_given_inputs(cli, model, tmp_path):
+    feed, path = tmp_path / "typical.npz", tmp_path / "x.onnx"
+    ids = np.random.default_rng(0).integers(0, 1000, (4, 32))
+    np.savez(feed, input_ids=ids, attention_mask=np.ones_like(ids))
+    options = ("--precision", "int8", "--calibration", feed)
+    assert_refused(cli("rewrite", model, "-o", path, *options[:2]), "calibration")
+    assert_refused(cli("rewrite", model, "-o", feed, *options), "also an input")
+    outcome = cli("rewrite", model, "-o", path, "--strict", *options)
+    assert outcome.status == 0
+    assert "int8" in outcome.out
+    assert cli("verify", model, path, "--inputs", feed).status == 0
+
+
 def test_strict_explains_and_writes_no_model(cli, tmp_path):
     path = corpus.path("not_probs_output_dy18_eager")
     outcome = cli("rewrite", path, "-o", tmp_path / "x.onnx", "--strict")

@@ -130,6 +130,14 @@ def test_rtx_builds_the_nodes_around_the_plugin(rtx, name, tmp_path):
     assert is_engine(tmp_path / "out")
 
 
+@pytest.mark.parametrize("name", ["bert_ts14_eager_hf4", "mistral_dy18_sdpa"])
+def test_rtx_builds_an_fp32_export_in_fp16(rtx, name, tmp_path):
+    options = {"opt_shapes": "*:2x16", "precision": "fp16"}
+    build = rtx(build_engine, corpus.path(name), tmp_path / "out", **options)
+    assert build.source == tmp_path / "out.onnx"
+    assert is_engine(tmp_path / "out")
+
+
 @pytest.mark.parametrize("seed", [*range(8), "int8"])
 def test_rtx_builds_expanded_nodes(rtx, seed, tmp_path):
     if seed == "int8":

@@ -38,13 +38,15 @@ def small_model(body):
     return model
 
 
+@pytest.mark.parametrize("fuse", [False, True])
 @pytest.mark.parametrize("name", corpus.names())
-def test_corpus_keeps_its_interface_and_results(name):
-    fused = trt_fmha_plugin.rewrite(corpus.path(name)).model
-    half = to_float16(fused)
-    assert (half.graph.input, half.graph.output) == (fused.graph.input, fused.graph.output)
+def test_corpus_keeps_its_interface_and_results(name, fuse):
+    model = trt_fmha_plugin.rewrite(corpus.path(name)).model if fuse else corpus.model(name)
+    half = to_float16(model)
+    assert (half.graph.input, half.graph.output) == (model.graph.input, model.graph.output)
     products = types_of(half, "MatMul") + types_of(half, "Gemm")
-    assert products.count(TensorProto.FLOAT16) >= 0.75 * len(products)
+    if not name.startswith("bare"):  # Those have no weights.
+        assert products.count(TensorProto.FLOAT16) >= 0.75 * len(products)
     result = trt_fmha_plugin.verify(
         corpus.path(name), half, inputs=corpus.feed(name), backend="cpu", tolerance=0.02
     )
@@ -100,6 +102,16 @@ def test_what_fp16_would_spoil_stays_fp32(body):
     feed = {"x": 300 * np.random.default_rng(1).standard_normal((1, 1, 3000, 8), np.float32)}
     actual, expected = (CpuSession(entry).run(feed)["out"] for entry in (half, model))
     assert row_errors(actual, expected).max() < 0.005
+
+
+def test_a_quantised_product_keeps_its_dequantisation_beside_it():
+    half = to_float16(
+        small_model(
+            "step = Constant<value_float = 0.1>() q = QuantizeLinear(y, step) "
+            "z = DequantizeLinear(q, step) out = MatMul(z, w)"
+        )
+    )
+    assert types_of(half, "MatMul") == [TensorProto.FLOAT16, TensorProto.FLOAT]
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS)

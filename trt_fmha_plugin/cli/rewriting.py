@@ -25,7 +25,10 @@ PrecisionOption = Annotated[
     typer.Option(help="The type of Q, K and V. By default the model's own, and FP16 for FP32."),
 ]
 Calibration = Annotated[
-    Path | None, typer.Option(help="An .npz file of typical inputs, to measure INT8 scales on.")
+    list[Path] | None,
+    typer.Option(
+        help="An .npz file of typical inputs, to measure INT8 scales on; may be repeated."
+    ),
 ]
 Strict = Annotated[
     bool, typer.Option("--strict", help="Exit with 1, writing no model, if a block stays unfused.")
@@ -90,7 +93,7 @@ def _rewrite(
     model: Path,
     output: Path | None,
     precision: Precision | None,
-    calibration: Path | None,
+    calibration: list[Path] | None,
     strict: bool,
     report_file: Path | None,
     only: list[str] | None,
@@ -101,7 +104,7 @@ def _rewrite(
     from trt_fmha_plugin.onnx_io import load_model, model_files, save_model
     from trt_fmha_plugin.rewrite import rewrite as rewrite_model
 
-    sources = model_files(load_model(model), model)
+    sources = [*model_files(load_model(model), model), *(calibration or ())]
     if output:
         check_output(output, *sources[1:])
     if report_file:
@@ -111,7 +114,7 @@ def _rewrite(
     report = rewrite_model(
         model,
         precision=precision.value if precision else None,
-        **({"calibration": calibration} if calibration else {}),
+        calibration=calibration or None,
         pack_qkv=pack_qkv,
         right_padded=right_padded,
         only=_blocks(only),
