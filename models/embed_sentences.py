@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +32,25 @@ SENTENCES = (
     "farmers could at last walk out along the dyke and count what they had lost.",
     "How do I make a transformer run faster on a GPU?",
 )
+# INT8's scales are measured on other sentences than those that are compared.
+CALIBRATION = (
+    "The train to the coast leaves at a quarter past nine.",
+    "Why does bread rise when yeast is added?",
+    "Thanks.",
+    "The committee postponed its vote until the auditors had seen last year's accounts.",
+    "Two goals in the final minutes gave the visitors an unlikely win.",
+    "Install the package, restart the server and check the log for errors.",
+    "She planted beans, onions and a row of sunflowers along the southern wall of the garden, "
+    "watered them every evening through a long dry summer, and by September had more than the "
+    "whole street could eat, so she left baskets by the gate for anyone who passed.",
+    "Jupiter has at least 95 moons, four of them larger than any asteroid.",
+)
 
 
-def tokenize(folder: Path) -> dict[str, NDArray[np.int64]]:
+def tokenize(folder: Path, sentences: Sequence[str]) -> dict[str, NDArray[np.int64]]:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.enable_padding()
-    batch = tokenizer.encode_batch(list(SENTENCES))
+    batch = tokenizer.encode_batch(list(sentences))
     return {
         "input_ids": np.array([entry.ids for entry in batch]),
         "attention_mask": np.array([entry.attention_mask for entry in batch]),
@@ -52,13 +66,14 @@ def pool(states: NDArray[Any], mask: NDArray[np.int64]) -> NDArray[np.float64]:
 
 def compare(folder: Path, backend: str, precision: str | None) -> float:
     """Prints each sentence's cosine, and returns the lowest."""
-    report = rewrite(folder / "model.onnx", precision=precision, strict=True)
+    typical = tokenize(folder, CALIBRATION) if precision == "int8" else None
+    report = rewrite(folder / "model.onnx", precision=precision, calibration=typical, strict=True)
     print(f"{sum(block.fused for block in report.blocks)} of {len(report.blocks)} blocks fused")
     fused = open_runner(report.model, folder, backend)
     print(f"Back end: {fused.backend} ({BACKENDS[fused.backend]})")
     original = open_runner(load_model(folder / "model.onnx"), folder, "cpu")
 
-    feed = tokenize(folder)
+    feed = tokenize(folder, SENTENCES)
     ours, theirs = (
         pool(runner.run(feed)["last_hidden_state"], feed["attention_mask"])
         for runner in (fused, original)
@@ -73,15 +88,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds model.onnx and tokenizer.json")
     parser.add_argument("--backend", choices=["auto", *BACKENDS], default="auto")
-    parser.add_argument("--precision", choices=["fp16", "bf16"])
-    parser.add_argument("--min-cosine", type=float, default=0.9999)
+    parser.add_argument("--precision", choices=["fp16", "bf16", "int8"])
+    parser.add_argument("--min-cosine", type=float, help="by default 0.9999, and 0.99 for INT8")
     arguments = parser.parse_args()
     try:
         lowest = compare(arguments.folder, arguments.backend, arguments.precision)
     except FmhaError as error:
         parser.exit(2, f"error: {error}\n")
     print(f"Lowest cosine to ONNX Runtime on the original: {lowest:.7f}")
-    return 0 if lowest >= arguments.min_cosine else 1
+    needed = arguments.min_cosine or (0.99 if arguments.precision == "int8" else 0.9999)
+    return 0 if lowest >= needed else 1
 
 
 if __name__ == "__main__":
