@@ -65,7 +65,7 @@ class Sizes:
     batch: int
     length: int
     past: int = 0
-    side: int = 64
+    side: int = 32
     # Added for each further length with a name of its own, such as the source of cross attention.
     stagger: int = 0
 
@@ -207,8 +207,10 @@ def _kind(entry: Input, index: int, axis: str) -> str:
         return "past"
     if "channel" in text:
         return "channels"
-    is_image = rank == 4 and index >= 2 and re.search("pixel|image|sample|latent", entry.name)
-    return "side" if is_image or re.search("height|width", text) else "length"
+    is_plane = not is_length and all(isinstance(size, str) for size in (entry.axes or ())[-2:])
+    is_image = is_plane or re.search("pixel|image|sample|latent", entry.name)
+    is_side = re.search("height|width|^[hw]$", text) or (rank == 4 and index >= 2 and is_image)
+    return "side" if is_side else "length"
 
 
 def _evaluate(formula: str, known: Mapping[str, int]) -> int | None:

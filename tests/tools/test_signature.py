@@ -31,7 +31,7 @@ ENCODER = inputs(input_ids=("batch", "seq"), attention_mask=("batch", "seq"))
         {"input_ids": (("", ""), (2, 9)), "attention_mask": (("", ""), (2, 9))},
         {"x": (("seq", "batch", 8), (9, 2, 8)), "memory": (("source_len", "batch", 8), (13, 2, 8))},
         {"a": (("n", "half"), (2, 9)), "b": (("n", "2*half + 1"), (2, 19))},
-        {"pixel_values": (("n", "num_channels", "height", "width"), (2, 3, 64, 64))},
+        {"pixel_values": (("n", "num_channels", "height", "width"), (2, 3, 32, 32))},
         {
             "input_ids": (("batch_size", "sequence_length"), (2, 9)),
             "attention_mask": (("batch_size", "past_sequence_length + 1"), (2, 14)),

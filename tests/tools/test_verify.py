@@ -1,6 +1,7 @@
 import functools
 
 import numpy as np
+import onnx.parser
 import pytest
 from onnx import ModelProto, helper
 
@@ -9,8 +10,10 @@ from tests import corpus
 from trt_fmha_plugin import CheckError, InputError, UnavailableError, graphs
 from trt_fmha_plugin.demo import demo_model
 from trt_fmha_plugin.runtime import cuda
+from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.signature import Sizes, choose_shapes, model_inputs
 from trt_fmha_plugin.verification import rows
+from trt_fmha_plugin.verification.cases import make_cases
 from trt_fmha_plugin.verification.feeds import FeedMaker
 from trt_fmha_plugin.verification.probes import is_attention
 
@@ -183,6 +186,29 @@ def test_made_inputs_fit_a_decoder():
     assert (np.diff(holed) < 0).any() and (np.diff(holed) > 0).any()
     ids = FeedMaker(model_inputs(demo_model()), demo_model()).make(shapes)["input_ids"]
     assert ids.min() >= 0 and 900 < ids.max() < 1000
+
+
+@pytest.mark.parametrize("axes", ["h, w", "height, width", "x_dim_2, x_dim_3", "?, ?"])
+def test_made_images_stay_small(axes):
+    """With the lengths of a text on both sides, attention over the pixels takes many gigabytes."""
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 17]>'
+        f"image (float[batch, 8, {axes}] x) => (float[?, ?, ?, ?] y) {{ y = Relu(x) }}"
+    )
+    cases = make_cases(model, CpuSession(model), {}, False)
+    assert {case.feed["x"].shape[2:] for case in cases} == {(32, 32), (64, 64)}
+
+
+def test_made_audio_fills_a_frame():
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["" : 17]>
+        speech (float[batch, 1, samples] input_values) => (float[?, ?, ?] y)
+        <int64[3] size = {1, 1, 400}> {
+            window = ConstantOfShape(size)
+            y = Conv<strides = [320]>(input_values, window)
+        }"""
+    )
+    assert len(make_cases(model, CpuSession(model), {}, False)) == 5
 
 
 def test_row_errors():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,7 @@ _PLANS = (
     (Sizes(batch=3, length=70, past=5, stagger=-33), "right"),
     (Sizes(batch=3, length=37, past=11, stagger=8), "left"),
     (Sizes(batch=2, length=1, past=67, stagger=6), "right"),
-    (Sizes(batch=1, length=261, past=3, stagger=-130), "none"),
+    (Sizes(batch=1, length=261, past=3, side=64, stagger=-130), "none"),
 )
 _PADDINGS = {"none": "no padding", "right": "right padding", "left": "left padding and holes"}
 
@@ -41,11 +42,12 @@ def make_cases(
     """Cases that the model can run, with the shapes in `given` and guesses for the others."""
     inputs = model_inputs(model)
     maker, has_mask = FeedMaker(inputs, model), any("mask" in e.name.lower() for e in inputs)
+    is_audio = any(re.search("input_values|audio|wav|speech", e.name.lower()) for e in inputs)
     cases: dict[str, Case] = {}
     failures: dict[str, InputError] = {}
     for seed, (sizes, planned) in enumerate(_PLANS):
         padding = "right" if right_padded and planned == "left" else planned
-        for attempt in _attempts(sizes):
+        for attempt in _attempts(sizes, is_audio):
             shapes = choose_shapes(inputs, attempt, given)
             name = _describe(shapes) + (f", {_PADDINGS[padding]}" if has_mask else "")
             if name in cases:
@@ -66,11 +68,14 @@ def make_cases(
     return list(cases.values())
 
 
-def _attempts(sizes: Sizes) -> Iterator[Sizes]:
+def _attempts(sizes: Sizes, is_audio: bool) -> Iterator[Sizes]:
     """Models tie axes of different names, limit their lengths and need certain image sizes."""
     yield sizes
     sizes = dataclasses.replace(sizes, stagger=0)
     yield sizes
+    if is_audio:  # A speech model's first frame takes 400 samples, and each further one 320.
+        yield dataclasses.replace(sizes, length=400 + 64 * sizes.length)
+    yield dataclasses.replace(sizes, side=64)
     yield dataclasses.replace(sizes, side=224)
     while sizes.length + sizes.past > 8:
         sizes = dataclasses.replace(sizes, length=-(-sizes.length // 2), past=sizes.past // 2)
