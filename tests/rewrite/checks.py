@@ -38,9 +38,8 @@ def unrounded(fused):
     for node in graphs.all_nodes(copy):
         if node.op_type == "Cast" and node.name.startswith("fmha/"):
             (to,) = node.attribute
-            to.i = (
-                TensorProto.FLOAT if to.i in (TensorProto.FLOAT16, TensorProto.BFLOAT16) else to.i
-            )
+            if to.i in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
+                to.i = TensorProto.FLOAT
     return copy
 
 
@@ -69,3 +68,13 @@ def fused_alike(model, feeds, blocks=1, **options):
     assert not any("internal error" in (block.reason or "") for block in report.blocks)
     assert_same(model, report.model, feeds)
     return report
+
+
+def left_alone(model, reason, **options):
+    """Expects one block that is refused for this reason, and the same model."""
+    report = rewrite(model, **options)
+    (block,) = report.blocks
+    assert block.status == "unfused"
+    assert reason in block.reason
+    assert report.model == model
+    return block

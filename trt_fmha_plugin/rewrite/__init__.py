@@ -13,7 +13,7 @@ from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import StrPath
 from trt_fmha_plugin.onnx_io import ModelSource, open_model, save_model
 from trt_fmha_plugin.rewrite import migrate
-from trt_fmha_plugin.rewrite.blocks import Rewriter, is_candidate
+from trt_fmha_plugin.rewrite.blocks import Rewriter, may_be_candidate
 from trt_fmha_plugin.rewrite.calibration import Calibration, measure_ranges
 from trt_fmha_plugin.rewrite.emit import Options
 from trt_fmha_plugin.rewrite.report import Block, Report
@@ -125,7 +125,7 @@ def _copy(model: ModelProto) -> ModelProto:
 
 def _inlined(model: ModelProto) -> ModelProto:
     """A block may span functions, and its sizes are known only where they are called."""
-    if not model.functions or not any(is_candidate(n.op_type) for n in graphs.all_nodes(model)):
+    if not model.functions or not any(may_be_candidate(n.op_type) for n in graphs.all_nodes(model)):
         return model
     return graphs.inline_functions(model, lambda _: True)
 

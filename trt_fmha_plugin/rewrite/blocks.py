@@ -9,12 +9,13 @@ from typing import TypeVar
 
 from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import FmhaError
-from trt_fmha_plugin.rewrite import lower, lower_contrib, migrate
+from trt_fmha_plugin.rewrite import lower, lower_contrib, lower_softmax, migrate
 from trt_fmha_plugin.rewrite.builder import Builder
+from trt_fmha_plugin.rewrite.core import Core
 from trt_fmha_plugin.rewrite.describe import fused_block
 from trt_fmha_plugin.rewrite.emit import Emitter, Fusion, Options
 from trt_fmha_plugin.rewrite.lower import Lowering
-from trt_fmha_plugin.rewrite.match import Core, trace, weights_values
+from trt_fmha_plugin.rewrite.match import trace, weights_values
 from trt_fmha_plugin.rewrite.precision import DTYPE_NAMES, Ranges
 from trt_fmha_plugin.rewrite.report import Block
 from trt_fmha_plugin.rewrite.scope import Blocked, Node, Scope, arg, kind, title
@@ -24,13 +25,17 @@ from trt_fmha_plugin.rewrite.symbolic.facts import Unknown
 from trt_fmha_plugin.rewrite.symbolic.indexing import Refine
 from trt_fmha_plugin.rewrite.symbolic.poly import Poly
 
-# Operators that hold a whole block. To convert another, add a function that spells it out.
+# Candidates that are first spelt out as the matcher reads them. Add a function to convert another.
 LOWERINGS: dict[str, Callable[[Lowering], None]] = {
     "Attention": lower.lower_standard,
     "com.microsoft.Attention": lower_contrib.lower_attention,
     "com.microsoft.MultiHeadAttention": lower_contrib.lower_multi_head,
     "com.microsoft.GroupQueryAttention": lower_contrib.lower_group_query,
+    "Softmax": lower_softmax.lower_reshaped_bias,
+    "Div": lower_softmax.lower_spelt,
+    "Exp": lower_softmax.lower_spelt,
 }
+_SOFTMAXES = ("Softmax", "Div", "Exp")
 _FUSED = f"{operators.DOMAIN}.{operators.ATTENTION}"
 _MIN_OPSET = 11
 _MAX_SPLITS = 8
@@ -38,16 +43,25 @@ _logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def is_candidate(op: str) -> bool:
-    """Whether the report lists nodes of this operator."""
-    return op in ("Softmax", migrate.OPERATOR) or "Attention" in op
+def may_be_candidate(op: str) -> bool:
+    """Whether a node of this operator can be the middle of an attention block."""
+    return op in ("Softmax", "Exp", migrate.OPERATOR) or "Attention" in op
+
+
+def _candidates(scope: Scope) -> list[Node]:
+    """The nodes that the report lists."""
+    return [
+        node
+        for node in scope.nodes
+        if (may_be_candidate(node.op) and node.op != "Exp") or lower_softmax.spelt(scope, node)
+    ]
 
 
 def traced_blocks(scope: Scope, options: Options) -> Iterator[tuple[int, Core]]:
     """The index and the core of each block that can be traced in a main graph."""
-    nodes = [node for node in scope.nodes if is_candidate(node.op)]
+    nodes = _candidates(scope)
     work = _ScopeWork(scope, None, options)
-    work.lower([node for node in nodes if kind(node) in LOWERINGS])
+    work.lower(nodes)
     for index, node in enumerate(nodes):
         with contextlib.suppress(Blocked):
             yield index, work.apply(node, lambda core: core)
@@ -69,11 +83,11 @@ class Rewriter:
         """Handles a scope, and then its bodies."""
         if not _holds_candidates(scope):
             return
-        nodes = [node for node in scope.nodes if is_candidate(node.op)]
+        nodes = _candidates(scope)
         work = _ScopeWork(scope, outer, self._options)
         first = len(self.blocks)
         chosen = [n for index, n in enumerate(nodes, first) if self._wanted(index, title(n))]
-        work.lower([node for node in chosen if kind(node) in LOWERINGS])
+        work.lower(chosen)
         for index, node in enumerate(nodes, first):
             self.blocks.append(self._handle(work, index, node))
         for node in scope.nodes:
@@ -91,13 +105,13 @@ class Rewriter:
         try:
             fusion = work.fuse(node, self._ranges.get(index))
         except Blocked as blocked:
-            is_attention = kind(node) != "Softmax" or weights_values(work.analysis, node)
-            if not is_attention:
+            is_softmax = kind(node) in _SOFTMAXES
+            if is_softmax and not weights_values(work.analysis, node):
                 reason = "not attention: no product with values follows it"
                 return Block(
                     index=index, name=name, status="other", blocking_node=name, reason=reason
                 )
-            blocker = title(blocked.node if kind(node) == "Softmax" else node)
+            blocker = title(blocked.node if work.analysis.scope.is_original(blocked.node) else node)
             return Block(
                 index=index, name=name, status="unfused", blocking_node=blocker, reason=str(blocked)
             )
@@ -116,7 +130,13 @@ class _ScopeWork:
         self._analyse()
 
     def lower(self, nodes: list[Node]) -> None:
-        """Spells out whole-block operators."""
+        """Spells out those of the candidates that need it."""
+        nodes = [
+            node
+            for node in nodes
+            if kind(node) in LOWERINGS
+            and (node.op != "Softmax" or lower_softmax.reshaped_bias(self.analysis, node))
+        ]
         if not nodes or self._scope.document.opset < _MIN_OPSET:
             return
         for node in nodes:
@@ -150,7 +170,7 @@ class _ScopeWork:
                     splits[refine.var.label] = refine.inner
             raise Unknown
 
-        if kind(node) == "Softmax":
+        if kind(node) == "Softmax" and id(node) not in self._lowered:
             return _guarded(node, attempt)
         lowered = self._lowered.get(id(node), Blocked(node, f"{kind(node)} is not converted"))
         if isinstance(lowered, Blocked):
@@ -191,4 +211,4 @@ def _guarded(node: Node, step: Callable[[Node], T]) -> T:
 
 def _holds_candidates(scope: Scope) -> bool:
     bodies = [body for named in scope.bodies.values() for body in named.values()]
-    return any(is_candidate(node.op) for node in scope.nodes) or any(map(_holds_candidates, bodies))
+    return bool(_candidates(scope)) or any(map(_holds_candidates, bodies))

@@ -82,6 +82,8 @@ def _read_feeds(inputs: Sequence[Input], calibration: Calibration) -> list[Array
         except InputError as error:
             where = "calibration" if isinstance(entry, Mapping) else os.fspath(entry)
             raise InputError(f"{where}: {error}") from error
+        if not all(np.isfinite(np.asarray(x, float)).any() for x in arrays.values() if np.size(x)):
+            raise InputError("a calibration input is all NaN or infinite: give typical inputs")
     if not feeds:
         raise InputError("calibration holds no inputs: give at least one set")
     return feeds

@@ -12,11 +12,11 @@ from trt_fmha_plugin import operators
 from trt_fmha_plugin.operators import AttentionSpec
 from trt_fmha_plugin.rewrite import reading
 from trt_fmha_plugin.rewrite.builder import Builder
+from trt_fmha_plugin.rewrite.core import Core
 from trt_fmha_plugin.rewrite.flags import choose_mask
 from trt_fmha_plugin.rewrite.layouts import Letters, Placement, Routes, find_routes
 from trt_fmha_plugin.rewrite.mask_inputs import MaskInputs
 from trt_fmha_plugin.rewrite.masks import read_terms
-from trt_fmha_plugin.rewrite.match import Core
 from trt_fmha_plugin.rewrite.materialize import Groups, Materializer
 from trt_fmha_plugin.rewrite.packing import Packed, Packer
 from trt_fmha_plugin.rewrite.precision import DTYPE_NAMES, INT8, Ranges, choose_precision

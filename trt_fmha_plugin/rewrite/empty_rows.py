@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from trt_fmha_plugin.rewrite.match import Core
+from trt_fmha_plugin.rewrite.core import Core
 from trt_fmha_plugin.rewrite.symbolic.cases import Cube, Literal, compare
 from trt_fmha_plugin.rewrite.symbolic.facts import Data
 from trt_fmha_plugin.rewrite.symbolic.indexing import extent, position

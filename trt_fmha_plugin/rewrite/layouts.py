@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from trt_fmha_plugin.layout import Layout
-from trt_fmha_plugin.rewrite.match import Core
+from trt_fmha_plugin.rewrite.core import Core
 from trt_fmha_plugin.rewrite.routes import Chains, Stop
 from trt_fmha_plugin.rewrite.symbolic.indexing import runs
 from trt_fmha_plugin.rewrite.symbolic.poly import Var, variables_of

@@ -15,6 +15,7 @@ from trt_fmha_plugin.rewrite.builder import Builder, Value
 from trt_fmha_plugin.rewrite.scope import Blocked, Node, arg, result
 from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
 from trt_fmha_plugin.rewrite.symbolic.facts import Unknown, sizes
+from trt_fmha_plugin.rewrite.symbolic.poly import Poly
 
 INT64, BOOL = TensorProto.INT64, TensorProto.BOOL
 END = 2**63 - 1
@@ -70,6 +71,10 @@ class Lowering:
     def size(self, name: str, axis: int) -> int:
         """A constant length of an original tensor."""
         return sizes([self.analysis[name].dims[axis]])[0]
+
+    def is_as_long(self, length: Poly, other: Poly) -> bool:
+        """Whether two lengths are equal, going by declared names where nothing else tells."""
+        return length == other.substitute(self.analysis.lengths.namesakes(other, length.symbols))
 
     def number(self, value: float) -> str:
         """A scalar of the node's type."""
@@ -197,9 +202,8 @@ def lower_standard(it: Lowering) -> None:
 
 
 def _covers_keys(it: Lowering, mask: str) -> bool:
-    """Whether the mask is as long as the keys, going by declared names where nothing else tells."""
+    """Whether the mask is as long as the keys."""
     keys = it.analysis[arg(it.node, 1)].dims[-2]
     if past := arg(it.node, 4):
         keys += it.analysis[past].dims[2]
-    length = it.analysis[mask].dims[-1]
-    return length == keys.substitute(it.analysis.lengths.namesakes(keys, length.symbols))
+    return it.is_as_long(it.analysis[mask].dims[-1], keys)

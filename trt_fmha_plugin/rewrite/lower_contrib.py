@@ -20,7 +20,7 @@ def lower_attention(it: Lowering) -> None:
     q, k, v = _unpack(it, packed, [node.attrs["num_heads"]] * 3, widths)
     if past := arg(node, 4):
         k, v = (it.after(build.op("Gather", past, n), part) for n, part in enumerate((k, v)))
-    _mask(it, arg(node, 3), arg(node, 5), q, k, build.dim(past, 3) if past else 0)
+    _mask(it, arg(node, 3), arg(node, 5), q, k)
     it.give(0, it.merge(it.attend(q, k, v)))
     if it.is_used(1):
         parts = [build.unsqueeze(part.name, [0]) for part in (k, v)]
@@ -48,8 +48,15 @@ def lower_multi_head(it: Lowering) -> None:
             parts.append(it.split(biased, count, width))
             start += width
     it.refuse(len(parts) != 3, "these inputs")
+    if node.attrs.get("unidirectional") and names[1]:
+        # ONNX Runtime's own kernels disagree on where the diagonal then lies.
+        queries = it.analysis[names[0]].dims[1]
+        keys = it.analysis[names[1]].dims[2 if it.rank(names[1]) == 4 else 1]
+        it.refuse(
+            not it.is_as_long(queries, keys), "causal keys of another length than the queries"
+        )
     q, k, v = parts[0], it.after(arg(node, 6), parts[1]), it.after(arg(node, 7), parts[2])
-    _mask(it, arg(node, 4), arg(node, 5), q, k, build.dim(arg(node, 6), 2) if arg(node, 6) else 0)
+    _mask(it, arg(node, 4), arg(node, 5), q, k)
     for output, name in enumerate([it.merge(it.attend(q, k, v)), k.name, v.name]):
         it.give(output, name)
 
@@ -119,12 +126,12 @@ def _part(it: Lowering, bias: str, start: int, width: int) -> str:
     return scope.add_constant(scope.read(tensor)[start : start + width])
 
 
-def _mask(it: Lowering, mask: str, bias: str, q: Heads, k: Heads, past: str | int) -> None:
+def _mask(it: Lowering, mask: str, bias: str, q: Heads, k: Heads) -> None:
     build, fill = it.build, it.node.attrs.get("mask_filter_value", -10000.0)
     if bias:
         it.add(bias)
     if it.node.attrs.get("unidirectional"):
-        it.keep_window(q, k, past, -1, 0)
+        it.keep_window(q, k, build.op("Sub", it.tokens(k), it.tokens(q)), -1, 0)
     if not mask:
         return
     rank = it.rank(mask)

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 
 from onnx import TensorProto
 
 from trt_fmha_plugin import operators
 from trt_fmha_plugin.rewrite.builder import Builder
+from trt_fmha_plugin.rewrite.core import Core
 from trt_fmha_plugin.rewrite.flags import Mask
 from trt_fmha_plugin.rewrite.layouts import Axes
 from trt_fmha_plugin.rewrite.masks import Bias, Fill
-from trt_fmha_plugin.rewrite.match import Core
 from trt_fmha_plugin.rewrite.materialize import Groups, Materializer
 from trt_fmha_plugin.rewrite.reading import Term
 from trt_fmha_plugin.rewrite.scope import Blocked
 from trt_fmha_plugin.rewrite.symbolic.cases import Formula, formula_variables
-from trt_fmha_plugin.rewrite.symbolic.facts import HALVES
-from trt_fmha_plugin.rewrite.symbolic.poly import Load, Poly
+from trt_fmha_plugin.rewrite.symbolic.facts import HALVES, Unknown
+from trt_fmha_plugin.rewrite.symbolic.poly import Load, Poly, variables_of
 
 FLOAT, INT32, BOOL = TensorProto.FLOAT, TensorProto.INT32, TensorProto.BOOL
 
@@ -92,9 +93,17 @@ class MaskInputs:
         return total
 
     def _sinks(self, core: Core, sink: Term) -> Poly:
-        element = core.evaluator.indexer.operand(sink.node, sink.place, sink.index)
-        (_, value), *others = core.evaluator(element)
-        if others or not value.variables <= set(self._axes.heads):
+        evaluator, heads = core.evaluator, set(self._axes.heads)
+        element = evaluator.indexer.operand(sink.node, sink.place, sink.index)
+        with contextlib.suppress(Unknown):
+            while not variables_of(element.index) <= heads:
+                if (node := evaluator.analysis.scope.producer(element.tensor)) is None:
+                    break
+                element = evaluator.indexer.back(node, element)
+        if variables_of(element.index) <= heads:
+            return Poly(evaluator.load(element))
+        (_, value), *others = evaluator(element)
+        if others or not value.variables <= heads:
             raise Blocked(
                 sink.node, "the column that it appends to the scores is not one number a head"
             )

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from onnx import TensorProto
 
 from trt_fmha_plugin.rewrite import reading
+from trt_fmha_plugin.rewrite.core import Core
 from trt_fmha_plugin.rewrite.empty_rows import reads_data, visible_key
-from trt_fmha_plugin.rewrite.match import Core
 from trt_fmha_plugin.rewrite.reading import HIDING, Gate, Term
 from trt_fmha_plugin.rewrite.scope import Blocked, Node, arg, kind, result
 from trt_fmha_plugin.rewrite.symbolic.cases import (
@@ -21,15 +21,13 @@ from trt_fmha_plugin.rewrite.symbolic.cases import (
     compatible,
 )
 from trt_fmha_plugin.rewrite.symbolic.facts import FLOATS, Unknown
-from trt_fmha_plugin.rewrite.symbolic.indexing import PERMUTATIONS, Element, extent, runs
+from trt_fmha_plugin.rewrite.symbolic.indexing import MOVERS, Element, extent, runs
 from trt_fmha_plugin.rewrite.symbolic.poly import Load, Poly, Symbol
 from trt_fmha_plugin.rewrite.symbolic.values import fill_of
 
 _MAX_SPLITS = 8
 # In FP32 a score vanishes when it is added to this, as it does when a Where replaces it.
 _ABSORBING = -1e12
-# These only move the values of their first input, or for Concat of all.
-_MOVERS = (*PERMUTATIONS, "Expand", "Tile", "Slice", "Gather", "GatherND", "Cast", "Concat")
 
 
 @dataclass(frozen=True)
@@ -235,7 +233,7 @@ class _Reader:
                 if info.dtype in FLOATS:
                     break
                 found.add(name)
-            elif node is not None and kind(node) in _MOVERS:
+            elif node is not None and kind(node) in (*MOVERS, "Cast", "Concat"):
                 names += [t.name for t in node.inputs[: None if node.op == "Concat" else 1]]
             elif node is None or kind(node) != "ConstantOfShape" or fill_of(node) not in (0, 1):
                 break

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from onnx import TensorProto
 
 from trt_fmha_plugin.rewrite import reading
-from trt_fmha_plugin.rewrite.match import Core
+from trt_fmha_plugin.rewrite.core import Core
 from trt_fmha_plugin.rewrite.routes import Chains, follow
 from trt_fmha_plugin.rewrite.scope import Blocked, Node, Scope
 from trt_fmha_plugin.rewrite.symbolic.facts import HALVES

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from trt_fmha_plugin.rewrite import reading
-from trt_fmha_plugin.rewrite.match import Core
+from trt_fmha_plugin.rewrite.core import Core
 from trt_fmha_plugin.rewrite.scope import Node, arg, kind, result
 from trt_fmha_plugin.rewrite.symbolic.facts import Unknown
 from trt_fmha_plugin.rewrite.symbolic.indexing import PERMUTATIONS, Element, Indexer, runs

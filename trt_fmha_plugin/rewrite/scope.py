@@ -151,6 +151,10 @@ class Scope:
         """The values of a stored tensor."""
         return read_tensor(tensor, self.document.folder)
 
+    def is_original(self, node: Node) -> bool:
+        """Whether the source model has the node."""
+        return id(node) in self._protos
+
     def proto_of(self, node: Node) -> NodeProto:
         """The node as protobuf."""
         original = self._protos.get(id(node))

@@ -170,12 +170,18 @@ class Analysis:
         return infos
 
     def _with_declared(self, call: Call, position: int, info: Info) -> Info:
-        """Takes the type and rank from the file. Its lengths may date from before an edit."""
+        """Takes what no rule gives from the file."""
         declared = self.scope.declared.get(call.node.outputs[position].name)
         tensor = (declared or onnx.ValueInfoProto()).type.tensor_type
         shape = info.shape
         if shape is None and tensor.shape.dim:
-            shape = tuple(call.fresh(axis, position) for axis in range(len(tensor.shape.dim)))
+            # A fixed shape among dynamic ones may date from before the inputs were made dynamic.
+            known = [dim for other in call.inputs for dim in other.shape or ()]
+            stale = all(d.dim_value for d in tensor.shape.dim) and any(d.symbols for d in known)
+            shape = tuple(
+                call.fresh(axis, position) if stale or dim.dim_value <= 0 else Poly(dim.dim_value)
+                for axis, dim in enumerate(tensor.shape.dim)
+            )
         alike = call.inputs if kind(call.node) in ("MatMul", *values.ARITHMETIC) else ()
         if call.node.op == "CustomQKVToContextPluginDynamic":
             alike = call.inputs[:1]

@@ -18,7 +18,7 @@ from trt_fmha_plugin.rewrite.symbolic import tables, values
 from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
 from trt_fmha_plugin.rewrite.symbolic.cases import Cases, bind, compare, just, negate, only, select
 from trt_fmha_plugin.rewrite.symbolic.facts import FLOATS, HALVES, WIDE_INTEGERS, Unknown, sizes
-from trt_fmha_plugin.rewrite.symbolic.indexing import Element, Indexer, runs
+from trt_fmha_plugin.rewrite.symbolic.indexing import MOVERS, Element, Indexer, runs
 from trt_fmha_plugin.rewrite.symbolic.poly import (
     ONE,
     ZERO,
@@ -75,7 +75,7 @@ class Evaluator:
     def operand(self, node: Node, place: int, index: Index) -> Cases:
         """The element of an input that broadcasts to `index` of the node's output."""
         element = self.indexer.operand(node, place, index)
-        return self(element) if self.indexer.is_exact(node, place) else self._leaf(element)
+        return self(element) if self.indexer.is_exact(node, place) else self._stand_in(element)
 
     def load(self, element: Element) -> Load:
         """The element as a symbol; raises Unknown if it cannot be fetched by slicing."""
@@ -86,12 +86,33 @@ class Evaluator:
         return Load(element.tensor, element.index, integral=dtype not in FLOATS)
 
     def _derive_or_load(self, element: Element) -> Cases | None:
-        for attempt in (self._derive, self._leaf):
+        for attempt in (self._derive, self._stand_in):
             try:
                 return attempt(element)
             except Unknown:
                 continue
         return None
+
+    def _stand_in(self, element: Element) -> Cases:
+        """A Load, or a test of it if the tensor holds only 0 and one other number."""
+        leaf, name = self._leaf(element), element.tensor
+        probing = any(var.label.startswith("any") for var in variables_of(element.index))
+        if probing or self.analysis[name].dtype not in FLOATS:
+            return leaf
+        while (node := self.analysis.scope.producer(name)) is not None and kind(node) in MOVERS:
+            name = arg(node)
+        dims = self.analysis[name].shape
+        if dims is None:
+            return leaf
+        anywhere = tuple(ZERO if d == 1 else Poly(Var(f"any{a}", d)) for a, d in enumerate(dims))
+        try:
+            cases = self._whole(anywhere)._derive(Element(name, anywhere))
+        except Unknown:
+            return leaf
+        others = {value for _, value in cases if value != 0}
+        if len(others) != 1 or (other := others.pop()).number is None:
+            return leaf
+        return select(compare(only(leaf), "=="), _FALSE, just(other))
 
     def _leaf(self, element: Element) -> Cases:
         value = Poly(self.load(element))

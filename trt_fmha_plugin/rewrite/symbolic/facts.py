@@ -110,7 +110,13 @@ class Lengths:
             if slope in (1, -1) and plausible and (constants or value.number is None):
                 self.equal[symbol] = value
                 return True
-        return False
+        # Two sums, such as past and new tokens of K and of V, whose parts share their names.
+        left, right = self.resolve(left), self.resolve(right)
+        merged = self.namesakes(right, left.symbols)
+        if right.substitute(merged) != left:
+            return False
+        self.equal.update(merged)
+        return True
 
     def broadcast(self, left: Poly, right: Poly) -> Poly:
         """The length after broadcasting. Two dynamic lengths are taken to be equal."""

@@ -13,6 +13,8 @@ from trt_fmha_plugin.rewrite.symbolic.values import RESHAPES
 
 # These keep every element exactly once.
 PERMUTATIONS = (*RESHAPES, "Transpose")
+# These give only values that their first input holds.
+MOVERS = (*PERMUTATIONS, "Expand", "Tile", "Slice", "Split", "Gather", "GatherND", "GatherElements")
 
 
 class Refine(Exception):
@@ -97,9 +99,10 @@ class Indexer:
         )
 
     def is_exact(self, node: Node, place: int) -> bool:
-        """Whether each axis of an input is known either to broadcast or not to."""
+        """Whether it is known which axes of an input broadcast. Two dynamic ones are equal."""
         shape, output = self.analysis[arg(node, place)].dims, self.analysis[result(node)].dims
-        return all(a in (ONE, b) for a, b in zip(shape[::-1], output[::-1], strict=False))
+        pairs = zip(shape[::-1], output[::-1], strict=False)
+        return all(a == 1 or a.size == b.size for a, b in pairs)
 
     def back(self, node: Node, element: Element) -> Element:
         """The input element that a node copies to `element`; raises Unknown if it does more."""

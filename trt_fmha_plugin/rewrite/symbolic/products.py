@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from trt_fmha_plugin.rewrite.scope import Node, kind
 from trt_fmha_plugin.rewrite.symbolic.facts import Unknown
 
-PRODUCTS = ("MatMul", "Einsum", "com.microsoft.FusedMatMul")
+PRODUCTS = ("MatMul", "Einsum", "Gemm", "com.microsoft.FusedMatMul")
 Labels = tuple[str, ...]
 
 

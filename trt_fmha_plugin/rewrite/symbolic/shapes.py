@@ -248,12 +248,40 @@ def _window(call: Call, dim: Poly, start: Poly, stop: Poly, step: int) -> tuple[
         first = dim + start if (start.size or 0) < 0 else start
         if all(map(call.lengths.never_negative, (first, last - first, dim - last))):
             return first, last - first
+        # One entry broadcasts, so it must never be taken for the length that it meets.
+        if last - first == 1:
+            return first if start.never_negative() or start.size is not None else None, ONE
         # Clamping may shorten it. A later node often proves the length that was meant.
         length = call.lengths.symbol("slice", dim, start, stop)
         if start.never_negative():
             return start, length
         return dim - length if to_end else None, length
     return None, call.lengths.symbol("slice", dim, start, stop, step)
+
+
+@_rule("Pad")
+def _pad(call: Call) -> list[Info]:
+    dims, pads = list(call.dims()), call.values(1)
+    axes = call.integers(3) or range(len(dims))
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        dims[axis] += before + after
+    return _like(call, dims)
+
+
+@_rule("Conv")
+def _convolution(call: Call) -> list[Info]:
+    attrs, (batch, _, *sides), (channels, _, *kernel) = call.node.attrs, call.dims(), call.dims(1)
+    if attrs.get("auto_pad", "NOTSET") != "NOTSET":
+        raise Unknown
+    pads, ones = attrs.get("pads", [0, 0] * len(sides)), [1] * len(sides)
+    for axis, stride in enumerate(attrs.get("strides", ones)):
+        reach = (kernel[axis] - 1) * attrs.get("dilations", ones)[axis]
+        room = sides[axis] + pads[axis] + pads[axis + len(sides)] - reach
+        if room.size is not None:
+            sides[axis] = Poly((room.size - 1) // stride + 1)
+        else:
+            sides[axis] = room if stride == 1 else call.lengths.symbol("strided", room, stride)
+    return _like(call, (batch, channels, *sides))
 
 
 @_rule("Gather")

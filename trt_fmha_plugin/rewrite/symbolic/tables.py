@@ -17,7 +17,7 @@ Reader = Callable[[Index], Cases]
 
 
 def understand(table: NDArray[Any], store: Callable[[NDArray[Any]], Reader]) -> Reader | None:
-    """A formula for the elements. `store` is given a two-valued table that has no formula."""
+    """A formula for the elements. `store` is given an on/off table that has no formula."""
     if table.size == 0:
         return None
     for axis in range(table.ndim):
@@ -30,7 +30,7 @@ def understand(table: NDArray[Any], store: Callable[[NDArray[Any]], Reader]) -> 
     if len(axes) == 1 and table.dtype.kind == "i" and (np.diff(table.ravel()) == 1).all():
         return lambda index: just(low + index[axes[0]])
     is_high = table == table.max()
-    if not (is_high | (table == table.min())).all():
+    if not (is_high | (table == table.min())).all() or ZERO not in (low, high):
         return None
     if len(axes) == 2:
         for inside, yes, no in ((is_high, high, low), (~is_high, low, high)):

@@ -1,0 +1,213 @@
+"""Spellings of attention that the corpus lacks, and the places where a block can stand."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from trt_fmha_plugin import rewrite
+
+from .building import BOOL, FLOAT, HEADS, INF, INT64, SIZE, Graph
+from .checks import fused_alike, left_alone, operators, specs
+
+WIDTH = HEADS * SIZE
+
+
+@pytest.mark.parametrize("opset", range(11, 25))
+def test_every_opset(opset):
+    g = Graph(opset)
+    x, mask = g.input("x", ["B", "S", WIDTH]), g.per_key(g.mask())
+
+    def masked(scores):
+        i, j = g.positions(scores, scores)
+        padding = g.Mul(g.Sub(1.0, g.Cast(mask, to=FLOAT)), -1e9)
+        return g.Add(g.Where(g.Greater(j, i), -INF, scores), padding)
+
+    report = fused_alike(g.model(g.layer(x, masked)), g.feeds())
+    assert report.blocks[0].mask == "causal, key mask"
+
+
+def test_an_older_opset_is_refused():
+    g = Graph(10)
+    left_alone(g.model(g.layer(g.input("x", ["B", "S", WIDTH]))), "opset")
+
+
+@pytest.mark.parametrize(
+    ("first", "axis", "second"),
+    [
+        ("bqhd,bkhd->bhqk", -1, "bhqk,bkhd->bqhd"),
+        ("bihd,bjhd->bijh", 2, "bijh,bjhd->bihd"),
+        ("...qhd,...khd->...hkq", -2, "...hkq,...khd->...hqd"),
+    ],
+)
+def test_einsum(first, axis, second):
+    g = Graph()
+    q, k, v = (g.input(x, ["B", n, HEADS, SIZE]) for x, n in zip("qkv", "STT", strict=True))
+    weights = g.Softmax(g.Einsum(q, k, equation=first), axis=axis)
+    report = fused_alike(g.model(g.Einsum(weights, v, equation=second)), g.feeds())
+    assert specs(report.model)[0].q_layout == "bshd"
+
+
+def test_channels_first_as_in_diffusion_models():
+    g = Graph()
+    image = g.Conv(g.input("x", ["B", 4, "S", "T"]), g.rng.standard_normal((96, 4, 1, 1)) / 2)
+    q, k, v = g.Split(g.Reshape(image, [0, HEADS, 3 * SIZE, -1]), axis=2, outputs=3)
+    weights = g.Softmax(g.MatMul(g.Transpose(q, perm=[0, 1, 3, 2]), k), axis=3)
+    fused_alike(g.model(g.MatMul(v, g.Transpose(weights, perm=[0, 1, 3, 2]))), g.feeds())
+
+
+def test_matrices_without_batch_or_heads():
+    g = Graph()
+    q, k, v = (g.input(x, [n, SIZE]) for x, n in zip("qkv", "STT", strict=True))
+    weights = g.Softmax(g.Gemm(q, k, transB=1, alpha=0.25), axis=1)
+    fused_alike(g.model(g.Gemm(weights, v)), g.feeds())
+
+
+@pytest.mark.parametrize(("axis", "key_heads"), [(2, 2), (1, None)])
+def test_only_neighbouring_heads_share_a_key_head(axis, key_heads):
+    g = Graph()
+    q = g.input("q", ["B", 6, "S", SIZE])
+    copies = [3 if place == axis else 1 for place in range(5)]
+    k, v = (
+        g.Reshape(
+            g.Expand(g.Unsqueeze(g.input(x, ["B", 2, "T", SIZE]), axes=[axis]), copies),
+            [0, 6, -1, SIZE],
+        )
+        for x in "kv"
+    )
+    (block,) = fused_alike(g.model(g.weigh(g.scores(q, k), v)), g.feeds()).blocks
+    assert key_heads in (None, block.num_kv_heads)
+
+
+def test_a_bias_added_on_a_grid_of_keys():
+    g = Graph()
+    q, k, v = g.qkv(6, 6)
+    grid = g.Reshape(g.scores(q, k), [0, HEADS, 6, 2, 3])
+    for name, shape in (("rows", [2, 1]), ("columns", [1, 3])):
+        grid = g.Add(grid, g.input(name, ["B", HEADS, 6, *shape]))
+    report = fused_alike(g.model(g.weigh(g.Reshape(grid, [0, HEADS, 6, 6]), v)), g.feeds())
+    assert "MatMul" not in operators(report.model)
+
+
+def spelt_out(g, x):
+    weights = g.Exp(g.Sub(x, g.ReduceMax(x, axes=[3])))
+    return g.Div(weights, g.ReduceSum(weights, axes=[3]))
+
+
+def without_nan(g, x):
+    weights = g.Softmax(x)
+    weights = g.Where(g.IsNaN(weights), 0.0, weights)
+    return g.Where(g.And(g.IsInf(weights), g.Greater(weights, 0.0)), 1e38, weights)
+
+
+@pytest.mark.parametrize(
+    "softmax",
+    [
+        spelt_out,
+        without_nan,
+        lambda g, x: g.Exp(g.LogSoftmax(x)),
+        lambda g, x: g.Dropout(g.Softmax(x), 0.1),
+        lambda g, x: g.Dropout(g.Softmax(x), 0.1, False),
+        lambda g, x: g.Mul(g.Softmax(x), np.array([0.0, 2.0]).reshape(HEADS, 1, 1)),
+        lambda g, x: g.Softmax(g.Mul(x, np.array([0.5, 2.0]).reshape(HEADS, 1, 1))),
+        lambda g, x: g.Softmax(g.Mul(x, -1.0)),
+    ],
+)
+def test_around_the_softmax(softmax):
+    g = Graph()
+    q, k, v = g.qkv("S", "T")
+    report = fused_alike(g.model(g.MatMul(softmax(g, g.scores(q, k)), v)), g.feeds())
+    assert "MatMul" not in operators(report.model)
+
+
+@pytest.mark.parametrize(
+    ("softmax", "reason"),
+    [
+        (lambda g, x: g.Dropout(g.Softmax(x), 0.1, True), "Dropout"),
+        (lambda g, x: g.Softmax(x, axis=1), "keys"),
+        (lambda g, x: g.Add(g.Softmax(x), 0.1), "Add"),
+        (lambda g, x: g.Where(g.Greater(p := g.Softmax(x), 0.2), 0.0, p), "also reads"),
+        (lambda g, x: g.Where(g.IsNaN(p := g.Softmax(x)), 0.5, p), "Where"),
+        (lambda g, x: g.Div(e := g.Exp(x), g.ReduceSum(e, axes=[2])), "does not sum"),
+    ],
+)
+def test_near_misses(softmax, reason):
+    g = Graph()
+    q, k, v = g.qkv()
+    left_alone(g.model(g.MatMul(softmax(g, g.scores(q, k)), v)), reason)
+
+
+def test_two_sequences_that_attend_to_each_other():
+    g = Graph()
+    q, k, v = g.qkv("S", "T")
+    scores = g.scores(q, k)
+    outputs = g.weigh(scores, v), g.weigh(g.Transpose(scores, perm=[0, 1, 3, 2]), q)
+    assert "MatMul" not in operators(fused_alike(g.model(*outputs), g.feeds(), 2).model)
+
+
+@pytest.mark.parametrize("pack", [True, False])
+def test_projections_are_packed_unless_told_otherwise(pack):
+    g = Graph()
+    model = g.model(g.layer(g.input("x", ["B", "S", WIDTH])))
+    fused = fused_alike(model, g.feeds(), pack_qkv=pack).model
+    assert (operators(fused)["MatMul"], operators(fused)["Transpose"]) == (2 if pack else 4, 0)
+
+
+def test_an_unknown_operator_before_the_block():
+    g = Graph()
+    q, k, v = g.qkv()
+    turned = g.Rotate(q, domain="custom")
+    model = g.model(g.weigh(g.scores(turned, k), v))
+    model.graph.value_info.append(
+        helper.make_tensor_value_info(turned, FLOAT, ["B", HEADS, "S", SIZE])
+    )
+    report = rewrite(model, strict=True)
+    assert report.blocks[0].num_heads == HEADS
+    assert "custom.Rotate" in report.warnings[0]
+
+
+def test_both_branches_of_an_if():
+    g = Graph()
+    x, seen = g.input("x", ["B", "S", WIDTH]), g.per_key(g.mask(dtype=BOOL))
+    plain, masked = Graph(seed=1), Graph(seed=2)
+    output = g.If(
+        g.input("flag", [], BOOL, lambda _: True),
+        then_branch=plain.graph(plain.layer(x)),
+        else_branch=masked.graph(masked.layer(x, lambda s: masked.Where(seen, s, -INF))),
+    )
+    feeds = [feed | {"flag": np.array(flag)} for feed in g.feeds() for flag in (True, False)]
+    report = fused_alike(g.model(g.layer(output)), feeds, 3)
+    assert sorted(block.mask for block in report.blocks) == ["key mask", "none", "none"]
+
+
+@pytest.mark.parametrize("shape", [None, ["B", "S", WIDTH]])
+def test_the_body_of_a_loop(shape):
+    g, body = Graph(), Graph()
+    body.input("step", [], INT64)
+    going = body.Identity(body.input("going", [], BOOL))
+    state = body.layer(body.input("state", shape))
+    x = g.input("x", ["B", "S", WIDTH])
+    fused_alike(g.model(g.Loop(3, True, x, body=body.graph((going, BOOL), state))), g.feeds())
+
+
+def test_a_function_called_with_different_scales():
+    g, body = Graph(), Graph()
+    scale = body.Constant()
+    body.nodes[0].attribute.add(name="value_float", ref_attr_name="scale", type=1)
+    output = body.weigh(body.scores("a", "b", scale), "c")
+    q, k, v = g.qkv()
+    model = g.model(
+        g.Block(g.Block(q, k, v, domain="own", scale=0.1), k, v, domain="own", scale=0.3)
+    )
+    imports = [helper.make_opsetid("", 17)]
+    model.functions.append(
+        helper.make_function("own", "Block", list("abc"), [output], body.nodes, imports, ["scale"])
+    )
+    report = fused_alike(model, g.feeds(), 2)
+    assert [spec.scale for spec in specs(report.model)] == pytest.approx([0.1, 0.3])
+
+
+def test_an_initializer_that_is_an_input_is_no_constant():
+    g = Graph()
+    q, k, v = g.qkv()
+    scale = g.input(g.constant(0.25), [], make=lambda _: 0.7)
+    fused_alike(g.model(g.weigh(g.scores(q, k, scale), v)), g.feeds())

@@ -1,0 +1,216 @@
+"""Each mask takes the cheapest form that is proved equal, and no other."""
+
+import numpy as np
+import pytest
+
+from trt_fmha_plugin import rewrite
+
+from .building import BOOL, FLOAT, HEADS, INF, INT64, LOWEST, Graph
+from .checks import fused_alike, left_alone, operators, specs
+
+SLOPES = np.array([0.5, 0.125]).reshape(HEADS, 1, 1)
+
+
+def mask_of(report):
+    """Without the corner, which is named unless Q and K are proved equally long."""
+    return report.blocks[0].mask.replace(" (top left)", "")
+
+
+def at_most(g, left, right):
+    return g.Not(g.Greater(left, right))
+
+
+def causal(g, i, j):
+    return at_most(g, j, i)
+
+
+def same_chunk(g, i, j):
+    return g.Equal(g.Div(i, 4), g.Div(j, 4))
+
+
+CONDITIONS = {
+    "causal": (causal, "causal"),
+    "window": (
+        lambda g, i, j: g.And(causal(g, i, j), g.Greater(j, g.Sub(i, 3))),
+        "causal, window -2",
+    ),
+    "long window": (
+        lambda g, i, j: g.And(causal(g, i, j), g.Greater(j, g.Sub(i, 4096))),
+        "causal, window -4095",
+    ),
+    "band": (lambda g, i, j: g.Less(g.Abs(g.Sub(i, j)), 3), "window -2/+2"),
+    "look-ahead": (lambda g, i, j: at_most(g, j, g.Add(i, 1)), "window +1"),
+    "anti-causal": (lambda g, i, j: at_most(g, i, j), "window -0"),
+    "chunks": (same_chunk, "chunks of 4"),
+    "causal chunks": (
+        lambda g, i, j: g.And(causal(g, i, j), same_chunk(g, i, j)),
+        "causal, chunks of 4",
+    ),
+    "prefix": (lambda g, i, j: g.Or(causal(g, i, j), g.Less(j, 3)), "packed mask"),
+    "far exception": (lambda g, i, j: g.Or(causal(g, i, j), g.Equal(j, 5000)), "packed mask"),
+    "block causal": (lambda g, i, j: at_most(g, g.Div(j, 4), g.Div(i, 4)), "packed mask"),
+    "first keys": (lambda g, i, j: g.Less(j, 5), "key mask"),
+}
+SPELLINGS = {
+    "select": lambda g, seen, scores, fill: g.Where(seen, scores, fill),
+    "select the opposite": lambda g, seen, scores, fill: g.Where(g.Not(seen), fill, scores),
+    "add": lambda g, seen, scores, fill: g.Add(g.Where(seen, 0.0, fill), scores),
+}
+
+
+@pytest.mark.parametrize(("spelling", "fill"), zip(SPELLINGS, [-INF, -1e4, LOWEST], strict=True))
+@pytest.mark.parametrize("name", CONDITIONS)
+def test_conditions_on_positions(name, spelling, fill):
+    g, (condition, words) = Graph(), CONDITIONS[name]
+    q, k, v = g.qkv()
+    scores = SPELLINGS[spelling](g, condition(g, *g.positions(q, k)), g.scores(q, k), fill)
+    report = fused_alike(g.model(g.weigh(scores, v)), g.feeds())
+    assert mask_of(report) == words
+
+
+@pytest.mark.parametrize("corner", ["top_left", "bottom_right"])
+def test_the_diagonal_keeps_its_corner(corner):
+    g = Graph()
+    q, k, v = g.qkv("S", "T")
+    i, j = g.positions(q, k)
+    if corner == "bottom_right":
+        i = g.Add(i, g.Sub(g.length(k), g.length(q)))
+    model = g.model(g.weigh(g.Where(causal(g, i, j), g.scores(q, k), LOWEST), v))
+    (spec,) = specs(fused_alike(model, g.feeds()).model)
+    assert (spec.causal, spec.alignment, spec.inputs) == (True, corner, ("q", "k", "v"))
+
+
+@pytest.mark.parametrize(("flipped", "words"), [(None, "causal"), ((200, 3), "packed mask")])
+def test_a_stored_triangle_is_checked_to_its_last_entry(flipped, words):
+    g, table = Graph(), np.tri(256, dtype=bool)
+    if flipped:
+        table[flipped] = False
+    q, k, v = g.qkv()
+    ends = g.Gather(g.Shape(q), [2, 2])
+    model = g.model(g.weigh(g.Where(g.Slice(table, [0, 0], ends), g.scores(q, k), LOWEST), v))
+    report = fused_alike(model, [*g.feeds(), g.feed(B=1, S=210)])
+    assert mask_of(report) == words
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("fill", [LOWEST, -1e9, -1e4])
+@pytest.mark.parametrize("emptied", ["first row", "padded queries", "stored row"])
+def test_rows_that_a_finite_fill_empties_by_design_keep_their_average(emptied, fill, padded):
+    g = Graph()
+    q, k, v = g.qkv(7, 7)
+    i, j = g.positions(q, k)
+    seen = {
+        "first row": lambda: g.Less(j, i),
+        "padded queries": lambda: g.Unsqueeze(g.mask("rows", ["B", 7], BOOL), axes=[1, 3]),
+        "stored row": lambda: (g.rng.random((7, 7)) > 0.3) & (np.arange(7) != 2)[:, None],
+    }[emptied]()
+    scores = g.scores(q, k)
+    if padded:
+        scores = g.Where(g.per_key(g.mask("mask", ["B", 7], BOOL)), scores, fill)
+    report = fused_alike(g.model(g.weigh(g.Where(seen, scores, fill), v)), g.feeds())
+    assert report.blocks[0].mask == "bias"
+
+
+@pytest.mark.parametrize(("start", "stop"), [(0, 1), (-1, 2**62)])
+def test_one_row_of_a_mask_is_not_taken_for_all(start, stop):
+    g = Graph()
+    q, k, v = g.qkv()
+    row = g.Slice(g.mask("mask", ["B", 1, "T", "S"], BOOL), [start], [stop], [2])
+    report = fused_alike(g.model(g.weigh(g.Where(row, g.scores(q, k), -INF), v)), g.feeds())
+    assert report.blocks[0].mask == "key mask"
+
+
+def test_a_dynamic_axis_of_a_mask_may_broadcast():
+    g = Graph()
+    q, k, v = g.qkv()
+    seen = g.mask("mask", ["P", 1, "T", "S"], BOOL)
+    feeds = [g.feed(B=2, S=7, P=batch, T=rows) for batch in (1, 2) for rows in (1, 7)]
+    fused_alike(g.model(g.weigh(g.Where(seen, g.scores(q, k), -INF), v)), feeds)
+
+
+def test_layers_share_one_packed_mask():
+    g = Graph()
+    x, seen = g.input("x", ["B", "S", 32]), g.mask("mask", ["B", 1, "S", "S"], BOOL)
+    for _ in range(3):
+        x = g.layer(x, lambda scores: g.Where(seen, scores, -INF))
+    assert operators(fused_alike(g.model(x), g.feeds(), 3).model)["FmhaPackMask"] == 1
+
+
+def test_a_float_mask_may_hold_anything_and_stays_small():
+    g = Graph()
+    q, k, v = g.qkv()
+    mask = g.input("mask", ["B", "S"], make=lambda shape: 1 - g.rng.integers(0, 3, shape) / 8192)
+    scores = g.Add(g.scores(q, k), g.Mul(g.Sub(1.0, g.per_key(mask)), -1e4))
+    assert fused_alike(g.model(g.weigh(scores, v)), g.feeds()).blocks[0].mask == "bias"
+
+
+def test_lengths_only_on_request():
+    g = Graph()
+    q, k, v = g.qkv()
+    lengths = np.array([[7], [2], [5]])
+    mask = g.input("mask", ["B", "S"], INT64, lambda s: np.arange(s[1]) < lengths[: s[0]])
+    seen = g.And(g.Cast(g.per_key(mask), to=BOOL), causal(g, *g.positions(q, k)))
+    model = g.model(g.weigh(g.Where(seen, g.scores(q, k), -INF), v))
+    assert mask_of(rewrite(model)) == "causal, key mask"
+    (block,) = fused_alike(model, g.feeds(), right_padded=True).blocks
+    assert block.mask == "causal (top left), lengths"
+
+
+@pytest.mark.parametrize(
+    ("distance", "masked", "words"),
+    [
+        (lambda g, d: g.Neg(g.Abs(d)), False, "ALiBi"),
+        (lambda g, d: d, True, "causal, ALiBi"),
+        (lambda g, d: d, False, "bias"),
+    ],
+)
+def test_alibi(distance, masked, words):
+    g = Graph()
+    q, k, v = g.qkv()
+    i, j = g.positions(q, k)
+    scores = g.Add(g.scores(q, k), g.Mul(SLOPES, g.Cast(distance(g, g.Sub(j, i)), to=FLOAT)))
+    scores = g.Where(causal(g, i, j), scores, -INF) if masked else scores
+    assert mask_of(fused_alike(g.model(g.weigh(scores, v)), g.feeds())) == words
+
+
+def test_sinks():
+    g = Graph()
+    q, k, v = g.qkv()
+    column = g.Expand(SLOPES, g.Concat(g.Slice(g.Shape(q), [0], [3]), [1], axis=0))
+    weights = g.Softmax(g.Concat(g.scores(q, k), column, axis=3), axis=3)
+    model = g.model(g.MatMul(g.Slice(weights, [0], [-1], [3]), v))
+    assert fused_alike(model, g.feeds()).blocks[0].mask == "sinks"
+
+
+def test_a_bias_is_scaled_only_by_what_follows_it():
+    g = Graph()
+    q, k, v = g.qkv()
+    first, second = (g.input(name, [1, HEADS, "S", "S"]) for name in ("first", "second"))
+    fused_alike(
+        g.model(g.weigh(g.Sub(g.Mul(g.Add(g.scores(q, k), first), 0.3), second), v)), g.feeds()
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda g, x, seen: g.Where(seen, x, -20.0), "above -10000"),
+        (lambda g, x, seen: g.Mul(g.Tanh(g.Where(seen, x, LOWEST)), 5.0), "before the scores are"),
+        (lambda g, x, seen: g.Mul(x, g.Cast(seen, to=FLOAT)), "zeroes keys"),
+        (lambda g, x, seen: g.Clip(x, -1.0, 1.0), "limits"),
+    ],
+)
+def test_what_is_no_mask(change, reason):
+    g = Graph()
+    q, k, v = g.qkv()
+    seen = causal(g, *g.positions(q, k))
+    left_alone(g.model(g.weigh(change(g, g.scores(q, k), seen), v)), reason)
+
+
+def test_zeroed_probabilities_do_not_excuse_another_mask():
+    g = Graph()
+    q, k, v = g.qkv()
+    i, j = g.positions(q, k)
+    scores = g.Where(g.Greater(i, 0), g.Where(causal(g, i, j), g.scores(q, k), LOWEST), LOWEST)
+    weights = g.Where(causal(g, i, j), g.Softmax(scores, axis=3), 0.0)
+    left_alone(g.model(g.MatMul(weights, v)), "zeroes keys")

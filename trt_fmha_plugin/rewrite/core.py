@@ -1,0 +1,49 @@
+"""What the matcher learns about one block."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from trt_fmha_plugin.rewrite.reading import Gate, Term
+from trt_fmha_plugin.rewrite.scope import Node
+from trt_fmha_plugin.rewrite.symbolic.elements import Evaluator
+from trt_fmha_plugin.rewrite.symbolic.indexing import Element
+from trt_fmha_plugin.rewrite.symbolic.poly import Var
+
+# How many nodes may lie between a Softmax and a product.
+MAX_STEPS = 32
+
+
+@dataclass
+class Core:
+    """Attention between the elements `q`, `k` and `v`, which yields the element `out`."""
+
+    softmax: Node
+    key: Var
+    # The variables of the Softmax's other axes, in order.
+    others: list[Var]
+    # How many of them lie before the axis that usually counts heads.
+    leading: int
+    evaluator: Evaluator
+    interior: list[Node] = field(default_factory=list)
+    scale: float = 1.0
+    softcap: float = 0.0
+    # What is added to the scores or replaces them, nearest to the Softmax first.
+    terms: list[Term | Gate] = field(default_factory=list)
+    # Conditions that zero scores, and that zero probabilities.
+    blanked: list[Gate] = field(default_factory=list)
+    zeroed: list[Gate] = field(default_factory=list)
+    # Tensors that scale the scores alike for every key.
+    gains: list[Term] = field(default_factory=list)
+    # The same for the probabilities.
+    output_gains: list[Term] = field(default_factory=list)
+    # The Q and DQ nodes on the probabilities.
+    rounding: list[Node] = field(default_factory=list)
+    sink: Term | None = None
+    query: tuple[Var, ...] = field(init=False)
+    depth: Var = field(init=False)
+    width: Var = field(init=False)
+    q: Element = field(init=False)
+    k: Element = field(init=False)
+    v: Element = field(init=False)
+    out: Element = field(init=False)

@@ -1,0 +1,186 @@
+"""Follows the scores back from a Softmax to the product of Q and K."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from trt_fmha_plugin.rewrite import reading
+from trt_fmha_plugin.rewrite.core import MAX_STEPS, Core
+from trt_fmha_plugin.rewrite.reading import Gate, Term
+from trt_fmha_plugin.rewrite.scope import Blocked, Node, arg, kind
+from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
+from trt_fmha_plugin.rewrite.symbolic.facts import Unknown
+from trt_fmha_plugin.rewrite.symbolic.indexing import PERMUTATIONS, Element
+from trt_fmha_plugin.rewrite.symbolic.poly import ZERO, Index, Poly, Var, variables_of
+from trt_fmha_plugin.rewrite.symbolic.products import PRODUCTS, Contraction
+
+_CASTS = ("Cast", "CastLike")
+# The inputs through which scores can pass.
+SCORE_INPUTS = {
+    **dict.fromkeys((*PERMUTATIONS, *_CASTS, "Sub", "Div", "Tanh", "Clip", "Concat"), (0,)),
+    **dict.fromkeys(("Add", "Mul", "Max"), (0, 1)),
+    "Where": (1, 2),
+}
+
+
+def has_sink(analysis: Analysis, softmax: Node) -> bool:
+    """Whether one extra column is appended to the scores."""
+    node: Node | None = softmax
+    while node is not None and kind(node) in ("Softmax", "Sub", "Identity", *_CASTS):
+        node = analysis.scope.producer(arg(node))
+    if node is None or kind(node) != "Concat" or len(node.inputs) != 2:
+        return False
+    shape = analysis[arg(node, 1)].shape
+    return shape is not None and shape[node.attrs["axis"]] == 1
+
+
+def _depth_of_product(analysis: Analysis, name: str, steps: int = 8) -> int:
+    """The longest contraction of two computed tensors that may flow into a tensor as scores."""
+    node = analysis.scope.producer(name)
+    if node is None or steps == 0:
+        return 0
+    if kind(node) in PRODUCTS:
+        if analysis[arg(node, 1)].weight and analysis[arg(node)].weight:
+            return 0
+        shape = analysis[arg(node)].shape
+        computed = not any(analysis[tensor.name].weight for tensor in node.inputs)
+        return 1 + computed * ((shape[-1].size or 1) if shape else 1)
+    places = SCORE_INPUTS.get(kind(node), ())
+    steps -= len(places) > 1
+    return max((_depth_of_product(analysis, arg(node, p), steps) for p in places), default=0)
+
+
+def follow_scores(core: Core, element: Element) -> None:
+    """Fills in Q, K and all that is done to their product. `element` is the Softmax's input."""
+    analysis, last = core.evaluator.analysis, core.softmax
+    for _ in range(MAX_STEPS):
+        node = analysis.scope.producer(element.tensor)
+        if node is None or analysis.scope.owner(element.tensor) is not analysis.scope:
+            raise Blocked(last, "its scores are not computed in this graph")
+        core.interior.append(node)
+        try:
+            if kind(node) in PRODUCTS:
+                return _read_first_product(core, node, element.index)
+            element, last = _score_step(core, node, element), node
+        except Unknown:
+            raise Blocked(
+                node, f"the axes of the scores cannot be followed through this {node.op}"
+            ) from None
+    raise Blocked(last, f"no product of Q and K lies within {MAX_STEPS} nodes of the Softmax")
+
+
+def _score_step(core: Core, node: Node, element: Element) -> Element:
+    """Records what a node does to the scores, and returns its input that carries them."""
+    op, index, evaluator = kind(node), element.index, core.evaluator
+    analysis, indexer = evaluator.analysis, evaluator.indexer
+    if op in reading.QUANTISERS:
+        raise Blocked(node, "the plugin cannot round scores: quantise only the products' inputs")
+    if op not in SCORE_INPUTS:
+        raise Blocked(node, f"{node.op} is applied to the scores, which the plugin cannot do")
+    if op in PERMUTATIONS:
+        return indexer.back(node, element)
+    if reading.is_float_cast(analysis, node):
+        return Element(arg(node), index)
+    appends = op == "Concat" and index[node.attrs["axis"]] == Poly(core.key)
+    if appends and not (core.sink or core.terms) and has_sink(analysis, core.softmax):
+        core.sink = Term(node, 1, index, 1.0)
+        return Element(arg(node), index)
+    places = SCORE_INPUTS[op]
+    place = max(places, key=lambda p: _depth_of_product(analysis, arg(node, p)))
+    other = 3 - place if op == "Where" else 1 - place
+    if op == "Concat" or not indexer.is_exact(node, place):
+        raise Unknown
+    scores = indexer.operand(node, place, index)
+    if op in ("Mul", "Div"):
+        _read_factor(core, node, other, index)
+    elif op == "Sub" and (peak := _row_maximum(core, node, index)):
+        core.interior.append(peak)
+    elif core.softcap or core.gains:
+        raise Blocked(node, f"this {op} comes before the scores are capped or scaled by a tensor")
+    elif op in ("Add", "Sub"):
+        core.terms.append(Term(node, other, index, -core.scale if op == "Sub" else core.scale))
+    elif op == "Where":
+        gate = reading.gate(evaluator, node, other, index, core.scale)
+        if gate is None:
+            raise Blocked(node, f"it replaces scores by something above {reading.HIDING:g}")
+        core.terms.append(gate)
+    elif op == "Tanh":
+        core.softcap = core.scale
+    elif not _clamps_at_lowest(analysis, node, other):
+        raise Blocked(node, f"this {op} limits or rounds the scores")
+    return scores
+
+
+def _read_factor(core: Core, node: Node, place: int, index: Index) -> None:
+    factor = reading.factor(core.evaluator.analysis, node, place)
+    if factor is not None:
+        core.scale *= factor
+        return
+    gain = core.evaluator.indexer.operand(node, place, index)
+    number = core.evaluator.analysis[gain.tensor].number
+    if core.key not in variables_of(gain.index) and (number is None or -math.inf < number < 0):
+        core.gains.append(Term(node, place, index, 1.0))
+    elif node.op == "Mul" and number is None:
+        core.blanked.append(Gate(node, index, True, 0.0, place))
+    else:
+        raise Blocked(node, "it scales the scores by zero, by infinity, or differently by key")
+
+
+def _row_maximum(core: Core, subtract: Node, index: Index) -> Node | None:
+    """The ReduceMax in `x - max(x)`, which changes no probability."""
+    peak = core.evaluator.analysis.scope.producer(arg(subtract, 1))
+    if peak is None or kind(peak) != "ReduceMax" or arg(peak) != arg(subtract):
+        return None
+    per_row = core.key not in variables_of(core.evaluator.indexer.operand(subtract, 1, index).index)
+    return peak if per_row and not (core.softcap or core.sink) else None
+
+
+def _clamps_at_lowest(analysis: Analysis, node: Node, place: int) -> bool:
+    """Whether the node only lifts -inf to the lowest finite number."""
+    if kind(node) not in ("Max", "Clip") or arg(node, 2) or not arg(node, place):
+        return False
+    bound = analysis[arg(node, place)]
+    return bound.number is not None and bound.number <= reading.lowest(bound.dtype)
+
+
+def _read_first_product(core: Core, node: Node, index: Index) -> None:
+    analysis = core.evaluator.analysis
+    shapes = [analysis[tensor.name].dims for tensor in node.inputs]
+    contraction = Contraction.of(node, [len(shape) for shape in shapes])
+    at = dict(zip(contraction.output, index, strict=True))
+    summed = [
+        {
+            label: dim
+            for label, dim in zip(labels, shape, strict=True)
+            if label not in at and dim != 1
+        }
+        for labels, shape in zip(contraction.operands, shapes, strict=True)
+    ]
+    if len(summed[0]) != 1 or summed[0] != summed[1]:
+        raise Blocked(node, "it does not sum over exactly one shared axis")
+    ((label, depth),) = summed[0].items()
+    core.depth = Var("depth", depth)
+    at[label] = Poly(core.depth)
+    core.q, core.k = (element_at(analysis, node, place, contraction, at) for place in (0, 1))
+    place = 0
+    if core.key in variables_of(core.q.index):
+        core.q, core.k, place = core.k, core.q, 1
+    if core.key in variables_of(core.q.index) or core.key not in variables_of(core.k.index):
+        raise Blocked(core.softmax, "it does not run over the keys of the product before it")
+    # Learned queries have heads, as the keys do. A weight matrix has none.
+    shares_heads = len(variables_of(core.q.index) & variables_of(core.k.index)) > 1
+    if analysis[core.k.tensor].weight or (analysis[core.q.tensor].weight and not shares_heads):
+        raise Blocked(node, "the Softmax follows a projection by weights, not a product of Q and K")
+    own = [x for x in contraction.operands[place] if x not in contraction.operands[1 - place]]
+    rows = [var for var in core.others if var in variables_of(at.get(x, ZERO) for x in own)]
+    core.query = tuple(([var for var in rows if var.extent.size is None] or rows)[-1:])
+    core.scale *= node.attrs.get("alpha", 1.0)
+
+
+def element_at(
+    analysis: Analysis, node: Node, place: int, contraction: Contraction, at: Mapping[str, Poly]
+) -> Element:
+    """The element of a product's input, given the index of each label."""
+    pairs = zip(contraction.operands[place], analysis[arg(node, place)].dims, strict=True)
+    return Element(arg(node, place), tuple(ZERO if dim == 1 else at[x] for x, dim in pairs))
