@@ -15,7 +15,6 @@ from polygraphy.exception import PolygraphyException
 from trt_fmha_plugin import graphs
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import StrPath, atomic_write, check_output
-from trt_fmha_plugin.half import to_float16
 from trt_fmha_plugin.onnx_io import load_model, model_files, save_model
 from trt_fmha_plugin.runtime import cuda
 from trt_fmha_plugin.runtime.engine_api import explained, require_plugin_layers, tensorrt, uses_rtx
@@ -125,6 +124,9 @@ def plan_build(
     profile = make_profile(model_inputs(model), min_shapes, opt_shapes, max_shapes)
     has_plugin = any(map(graphs.is_plugin, graphs.all_nodes(model)))
     if precision:
+        # Importing ONNX Runtime's converter adds its folder to sys.path.
+        from trt_fmha_plugin.half import to_float16
+
         half = check_output(output.with_name(f"{output.name}.onnx"), *sources)
         save_model(to_float16(model, source.parent), half, source_dir=source.parent)
         source = half
