@@ -56,7 +56,8 @@ class _Converter:
         types = self._types.of(graph, outer)
         for tensor in graph.initializer:
             self._note_stored(tensor.name, tensor)
-        chosen, others = [], []
+        chosen: list[NodeProto] = []
+        others: list[NodeProto] = []
         for node in graph.node:
             for body in graphs.subgraphs(node):
                 self.convert(body, types)

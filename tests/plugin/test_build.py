@@ -213,6 +213,13 @@ def test_the_queries_judge_the_type_of_the_bias(dtype, bias_dtype):
             support.plans(spec, dtype, shapes, 90, bias_dtype=bias_dtype)
 
 
+def test_the_workspace_does_not_grow_with_the_square_of_the_length():
+    """An unfused fallback asked for 626 GB (NVIDIA/TensorRT-LLM issue 17911)."""
+    spec, length = spec_of(head_size=256, v_head_size=256), 2**17
+    inputs = [TensorDesc("float16", (1, length, heads, 256)) for heads in (4, 2, 2)]
+    assert Layer(ATTENTION, spec.to_attributes(), inputs).workspace_bytes < length**2 / 64
+
+
 def test_an_unknown_operator():
     with pytest.raises(InputError, match=f"no plugin Attention .* it has {ATTENTION}"):
         Layer("Attention", common_attributes(), [])

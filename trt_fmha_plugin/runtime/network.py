@@ -16,7 +16,13 @@ from trt_fmha_plugin.runtime.engine_api import require_plugin_layers, tensorrt
 from trt_fmha_plugin.runtime.library import register
 
 _PARTS = ("q", "k", "v")
-_SIZES = {"num_heads": "qh", "num_kv_heads": "kh", "head_size": "qd", "v_head_size": "vd"}
+# The tensor and the axis that give each size.
+_SIZES = {
+    "num_heads": ("q", "h"),
+    "num_kv_heads": ("k", "h"),
+    "head_size": ("q", "d"),
+    "v_head_size": ("v", "d"),
+}
 _ATTRIBUTES = [field.name for field in dataclasses.fields(AttentionSpec) if field.name != "inputs"]
 
 
