@@ -1,5 +1,6 @@
 """What every test of the rewriter asks: which nodes came out, and whether the result is kept."""
 
+import itertools
 from collections import Counter
 
 import numpy as np
@@ -8,6 +9,7 @@ from onnx import TensorProto
 
 from trt_fmha_plugin import expand, graphs, rewrite
 from trt_fmha_plugin.operators import ATTENTION, AttentionSpec
+from trt_fmha_plugin.runtime import support
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.verification.rows import row_errors
 
@@ -48,11 +50,34 @@ def is_half(model):
     return any(value.type.tensor_type.elem_type == TensorProto.FLOAT16 for value in values)
 
 
+def assert_accepted(fused, feeds):
+    """The plugin itself takes the tensors that reach the nodes of the main graph."""
+    nodes = [node for node in fused.graph.node if node.op_type == ATTENTION]
+    if not nodes:
+        return
+    probe = onnx.ModelProto()
+    probe.CopyFrom(fused)
+    del probe.graph.output[:]
+    for name in {name for node in nodes for name in node.input}:
+        probe.graph.output.add(name=name)
+    session = CpuSession(expand(probe))
+    for tensors, node in itertools.product(map(session.run, feeds), nodes):
+        spec = AttentionSpec.from_attributes(graphs.attributes(node))
+        given = {role: tensors[name] for role, name in zip(spec.inputs, node.input, strict=True)}
+        dtype = given[spec.inputs[0]].dtype.name
+        for role in given.keys() - {"q", "k", "v", "kv", "qkv"}:
+            floats = {"float32", dtype} - {"int8"} if role == "bias" else {"float32"}
+            is_float = role in ("bias", "alibi_slopes", "sinks")
+            assert given[role].dtype.name in (floats if is_float else {"int32"})
+        support.plans(spec, dtype, {role: array.shape for role, array in given.items()}, 90)
+
+
 def assert_same(original, fused, feeds):
     tolerance = HALF if is_half(original) else EXACT
     theirs = CpuSession(original)
     ours = CpuSession(expand(fused if is_half(original) else unrounded(fused)))
     assert feeds
+    assert_accepted(fused, feeds)
     for feed in feeds:
         actual = ours.run(feed)
         for name, expected in theirs.run(feed).items():

@@ -7,7 +7,7 @@ from tests import corpus
 from trt_fmha_plugin import InputError, rewrite
 
 from .building import BOOL, HEADS, INF, SIZE, Graph
-from .checks import left_alone, operators, run, specs
+from .checks import assert_accepted, left_alone, operators, run, specs
 
 STEPS = {"q": 0.03, "k": 0.035, "v": 0.04, "p": 1 / 127, "out": 0.025}
 
@@ -18,7 +18,7 @@ def rounded(g, x, step, zero=None):
 
 
 def quantised_layer(opset=17, early=False, steps=STEPS, zero=None, size=SIZE):
-    """Q/DQ on the inputs of both products and after the block; `early` is before the heads split."""
+    """Q/DQ before both products and after the block; `early` adds them before the heads split."""
     g = Graph(opset)
     x, seen = g.input("x", ["B", "S", 32]), g.per_key(g.mask(dtype=BOOL))
 
@@ -63,6 +63,7 @@ def test_scales_come_from_the_graph(opset, early, size, pack):
     assert errors.max() <= 1.01 * STEPS["out"]
     assert (errors > 1e-6).mean() < 0.01
     assert operators(report.model)["Transpose"] == 0
+    assert_accepted(report.model, feeds)
     assert rewrite(report.model).model == report.model
 
 
@@ -111,6 +112,7 @@ def test_calibration(name):
     paths = [corpus.feed_path(name, index) for index in corpus.FEEDS]
     report = rewrite(corpus.path(name), precision="int8", calibration=paths, strict=True)
     assert {block.dtype for block in report.blocks} == {"int8"}
+    assert_accepted(report.model, corpus.feeds(name))
     for feed in corpus.feeds(name):
         actual = run(report.model, feed)
         for output, expected in run(corpus.model(name), feed).items():

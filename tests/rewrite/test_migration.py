@@ -7,7 +7,7 @@ from onnx import TensorProto
 from trt_fmha_plugin import rewrite
 
 from .building import FLOAT, HALF, INT32, Graph
-from .checks import left_alone, operators, run
+from .checks import assert_accepted, left_alone, operators, run
 
 HEADS, SIZE = 3, 32
 HIDDEN = HEADS * SIZE
@@ -36,6 +36,7 @@ def converted(model):
 
 
 def output_of(model, feed):
+    assert_accepted(model, [feed])
     (output,) = run(model, feed).values()
     return output
 

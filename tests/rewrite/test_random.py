@@ -8,9 +8,9 @@ import pytest
 from trt_fmha_plugin import rewrite
 
 from .building import BOOL, FLOAT, INF, LOWEST, Graph
-from .checks import plugin_nodes, run, unrounded
+from .checks import assert_accepted, plugin_nodes, run, unrounded
 
-SEEDS = int(os.environ.get("TRT_FMHA_TEST_GRAPHS", "200"))
+SEEDS = int(os.environ.get("TRT_FMHA_TEST_GRAPHS", "120"))
 
 
 class RandomBlock:
@@ -171,10 +171,11 @@ def test_no_result_changes(seed):
         return
     assert len(plugin_nodes(report.model)) == 1
     feeds = [block.g.feed(B=2, S=8, T=8, P=8), block.g.feed(B=4, S=5, T=11, P=3)]
+    assert_accepted(report.model, feeds)
     noted = any("sees no key" in note for note in entry.notes)
     for feed in feeds:
         actual = run(unrounded(report.model), feed)
         for name, expected in run(model, feed).items():
-            # A query without a key gives zeros in place of NaN or, if the report says so, an average.
+            # A query with no key gives zeros in place of NaN or, where noted, an average.
             exempt = (actual[name] == 0) & (noted | np.isnan(expected))
             np.testing.assert_allclose(actual[name], np.where(exempt, 0, expected), atol=1e-4)

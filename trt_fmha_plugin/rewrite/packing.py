@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trt_fmha_plugin.external_data import byte_size, is_external
+from trt_fmha_plugin.external_data import is_external
 from trt_fmha_plugin.layout import Layout
 from trt_fmha_plugin.rewrite import reading
 from trt_fmha_plugin.rewrite.builder import Builder
@@ -20,8 +20,9 @@ from trt_fmha_plugin.rewrite.symbolic.facts import Unknown, sizes
 from trt_fmha_plugin.rewrite.symbolic.indexing import extent, position
 from trt_fmha_plugin.rewrite.symbolic.poly import ZERO, Index, Poly, Symbol, Var
 
-# Past this many bytes of external weights, a Concat joins them when the engine is built.
-_MAX_LOADED_BYTES = 256 << 20
+# A model with more external weights than this has them joined by a Concat node, which TensorRT
+# folds, so that none has to be loaded.
+_MAX_EXTERNAL_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,6 @@ class Packer:
         self._build = builder
         self._analysis = analysis
         self._joined: dict[tuple[int, tuple[str, ...]], str] = {}
-        self._loaded = 0
 
     def existing(self, routes: Routes, parts: str) -> Packed | None:
         """The tensor that the graph already splits into `parts`, "qkv" or "kv"."""
@@ -140,11 +140,10 @@ class Packer:
         key, scope = (axis, tuple(names)), self._analysis.scope
         if key not in self._joined:
             tensors = [tensor for name in names if (tensor := scope.constant(name)) is not None]
-            size = sum(byte_size(tensor) for tensor in tensors if is_external(tensor))
-            if len(tensors) < len(names) or self._loaded + size > _MAX_LOADED_BYTES:
+            large = scope.document.external_bytes > _MAX_EXTERNAL_BYTES
+            if len(tensors) < len(names) or (large and any(map(is_external, tensors))):
                 self._joined[key] = self._build.op("Concat", *names, axis=axis)
             else:
-                self._loaded += size
                 arrays = [scope.read(tensor) for tensor in tensors]
                 self._joined[key] = scope.add_constant(np.concatenate(arrays, axis))
         return self._joined[key]

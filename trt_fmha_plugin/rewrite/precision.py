@@ -68,6 +68,9 @@ def check_opset(scope: Scope, node: Node, dtype: int) -> None:
 
 
 def _int8(core: Core, plain: Chains, wanted: bool, ranges: Ranges | None) -> Precision | None:
+    source = core.evaluator.analysis.scope.producer(plain["q"][-1].tensor)
+    if not wanted and (source is None or source.op != "DequantizeLinear"):
+        return None
     steps = {reading.int8_step(core.evaluator.analysis, node) for node in core.rounding}
     if core.gains or core.output_gains or None in steps or len(steps) > 1:
         return None

@@ -17,9 +17,11 @@ from trt_fmha_plugin.rewrite.symbolic.facts import FLOATS, Unknown
 from trt_fmha_plugin.rewrite.symbolic.indexing import PERMUTATIONS
 from trt_fmha_plugin.rewrite.symbolic.poly import Index
 
-# A fill at or below this hides a key. exp() of -104 is 0 in FP32, so the key has no weight unless
-# its score passes every visible one by 9,896.
-HIDING = -10_000.0
+# A fill at or below this, which is -10,000 in BF16, hides a key. exp() of -104 is 0 in FP32, so the
+# key has no weight unless its score passes every visible one by 9,880.
+HIDING = -9984.0
+# A score that is replaced is gone whatever its size, so such a fill may still be scaled to this.
+_HIDING_AFTER_SCALE = -1000.0
 QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
 
 
@@ -116,7 +118,9 @@ def constant(evaluator: Evaluator, node: Node, place: int, index: Index) -> floa
 def gate(evaluator: Evaluator, node: Node, place: int, index: Index, scale: float) -> Gate | None:
     """A Where whose input at `place`, times `scale`, hides keys."""
     fill = constant(evaluator, node, place, index)
-    if fill is None or not fill * scale <= HIDING:
+    if fill is None or not (
+        fill * scale <= HIDING or (fill <= HIDING and fill * scale <= _HIDING_AFTER_SCALE)
+    ):
         return None
     return Gate(node, index, place == 2, fill * scale)
 

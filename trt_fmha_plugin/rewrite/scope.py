@@ -7,6 +7,7 @@ the fields that graphsurgeon's exporter would drop.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,7 +23,7 @@ from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 from onnx_graphsurgeon.logger import G_LOGGER
 
 from trt_fmha_plugin import graphs
-from trt_fmha_plugin.external_data import is_external
+from trt_fmha_plugin.external_data import byte_size, is_external
 from trt_fmha_plugin.onnx_io import read_tensor
 
 Node: TypeAlias = gs.Node
@@ -72,6 +73,11 @@ class Document:
         self._serial = itertools.count()
         with G_LOGGER.suppress():
             self.root = Scope(self, gs.import_onnx(model), model.graph, None)
+
+    @functools.cached_property
+    def external_bytes(self) -> int:
+        """The size of the weights that lie in files of their own."""
+        return sum(map(byte_size, filter(is_external, graphs.all_tensors(self.model))))
 
     def fresh_name(self, hint: str) -> str:
         """A name that no node or tensor of the model has."""

@@ -103,7 +103,7 @@ def _score_step(core: Core, node: Node, element: Element) -> Element:
     elif op == "Where":
         gate = reading.gate(evaluator, node, other, index, core.scale)
         if gate is None:
-            raise Blocked(node, f"it replaces scores by something above {reading.HIDING:g}")
+            raise Blocked(node, "it replaces scores by something above -10000")
         core.terms.append(gate)
     elif op == "Tanh":
         core.softcap = core.scale

@@ -206,7 +206,8 @@ def sizes(shape: Sequence[Poly]) -> tuple[int, ...]:
 
 def count(shape: Shape) -> int | None:
     """The number of elements, if it is constant."""
-    return product(shape).size
+    lengths = [dim.size for dim in shape]
+    return product(shape).size if None in lengths else math.prod(n or 0 for n in lengths)
 
 
 def poly_array(entries: Sequence[Poly], shape: Sequence[int]) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
@@ -47,7 +48,8 @@ class Run:
         return extent(self.digits)
 
 
-def extent(digits: Sequence[Var]) -> Poly:
+@functools.lru_cache(maxsize=1024)
+def extent(digits: tuple[Var, ...]) -> Poly:
     """The number of combinations of some variables."""
     return product(var.extent for var in digits)
 
@@ -65,7 +67,8 @@ def position(digits: Sequence[Var]) -> Poly:
     return flatten([Poly(var) for var in digits], [var.extent for var in digits])
 
 
-def runs(index: Index) -> list[Run]:
+@functools.lru_cache(maxsize=1024)
+def runs(index: Index) -> tuple[Run, ...]:
     """Each entry as a Run; raises Unknown if slicing and transposing cannot reach the elements."""
     found, seen = [], set[Var]()
     for entry in index:
@@ -79,7 +82,7 @@ def runs(index: Index) -> list[Run]:
             digits.insert(0, var)
             entry, stride = entry.split(var)[1], stride * var.extent
         found.append(Run(entry, tuple(digits)))
-    return found
+    return tuple(found)
 
 
 class Indexer:

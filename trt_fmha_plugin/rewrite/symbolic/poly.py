@@ -121,6 +121,8 @@ class Poly:
         return Poly(terms)
 
     def __mul__(self, other: Poly | Number) -> Poly:
+        if other == 1:
+            return self
         terms: dict[Monomial, Number] = {}
         for right, right_factor in _lift(other).terms.items():
             for left, left_factor in self.terms.items():
@@ -146,7 +148,7 @@ class Poly:
 
     def substitute(self, values: Mapping[Symbol, Poly]) -> Poly:
         """With symbols replaced. Those inside a Load or Floor stay."""
-        if not any(symbol in values for monomial in self.terms for symbol in monomial):
+        if all(map(values.keys().isdisjoint, self.terms)):
             return self
         total = ZERO
         for monomial, factor in self.terms.items():
@@ -205,7 +207,7 @@ def product(factors: Iterable[Poly]) -> Poly:
     """The product of any number of polynomials."""
     total = ONE
     for factor in factors:
-        total *= factor
+        total = factor if total is ONE else total * factor
     return total
 
 

@@ -21,7 +21,6 @@ from trt_fmha_plugin.rewrite.symbolic.facts import (
     Data,
     Info,
     Unknown,
-    count,
     poly_array,
     sizes,
 )
@@ -72,11 +71,11 @@ _NUMPY: dict[str, Callable[..., Any]] = {
 
 def is_small(info: Info) -> bool:
     """Whether a tensor's values are worth following."""
-    elements = None if info.shape is None else count(info.shape)
-    static = info.shape is not None and all(dim.size is not None for dim in info.shape)
-    if info.dtype in FLOATS:
-        return static and (elements or 0) <= 4
-    return static and (elements or 0) <= 32 and info.dtype in _WHOLE
+    lengths = [dim.size for dim in info.shape or ()]
+    if info.shape is None or None in lengths:
+        return False
+    elements = math.prod(length or 0 for length in lengths)
+    return elements <= 4 if info.dtype in FLOATS else elements <= 32 and info.dtype in _WHOLE
 
 
 def rounded(number: Any, dtype: int) -> Number:
