@@ -69,16 +69,17 @@ _ENCODER = PADDING_ONLY | HALF_STEPS
 _TUNED_16_BIT = (
     Shape(32, 128, 64, 4, 2, 3, _ENCODER | TALL_WARPS | HELD_QUERIES),
     Shape(48, 128, 64, 4, 2, 3, _ENCODER | TALL_WARPS),
-    Shape(64, 16, 128, 4, 2, 2, PADDING_ONLY),
+    Shape(64, 32, 128, 4, 2, 2, PADDING_ONLY),
     Shape(64, 64, 64, 4, 2, 4, _ENCODER | HELD_QUERIES),
     Shape(64, 128, 64, 4, 2, 2, _ENCODER | TALL_WARPS | HELD_QUERIES),
     Shape(64, 128, 64, 4, 2, 2, TALL_WARPS | HELD_QUERIES),
     Shape(80, 128, 64, 4, 2, 2, _ENCODER | TALL_WARPS),
-    Shape(128, 128, 64, 8, 2, 1, HELD_QUERIES),
+    Shape(128, 128, 32, 4, 1, 2, TALL_WARPS),
     Shape(256, 128, 64, 8, 1, 1),
 )
 
 _TUNED_INT8 = (
+    Shape(32, 64, 128, 4, 2, 3, _ENCODER | HELD_QUERIES),
     Shape(64, 64, 128, 4, 2, 2, _ENCODER | HELD_QUERIES),
     Shape(64, 64, 64, 4, 2, 3, HELD_QUERIES),
 )

@@ -5,35 +5,43 @@ from __future__ import annotations
 from variant import Variant
 
 # The options of kernels/gen/config.h.
-TURNS = 1
-INTEGER_MAX = 2
-ONES = 4
-POLYNOMIAL = 8
+LAGGING = 1
+TWO_BLOCKS = 2
 
 # Head size, V's size, queries, keys, stages, options.
 _PLAIN = [
-    (32, 32, 128, 128, 4, TURNS),
-    (48, 48, 192, 128, 4, TURNS),
-    (64, 64, 64, 128, 4, 0),
-    (64, 64, 128, 128, 4, TURNS),
-    (64, 64, 192, 128, 4, TURNS),
-    (80, 80, 128, 128, 2, TURNS),
-    (96, 96, 128, 128, 2, TURNS),
-    (128, 128, 128, 128, 2, TURNS),
-    (128, 128, 128, 176, 2, TURNS),
+    (32, 32, 256, 64, 4, LAGGING),
+    (48, 40, 256, 80, 4, LAGGING),
+    (64, 64, 64, 128, 2, LAGGING | TWO_BLOCKS),
+    (64, 64, 192, 128, 4, LAGGING),
+    (64, 64, 256, 64, 4, LAGGING),
+    (64, 64, 192, 128, 2, 0),
+    (80, 72, 192, 96, 4, LAGGING),
+    (80, 80, 192, 96, 4, LAGGING),
+    (96, 96, 128, 128, 2, 0),
+    (128, 128, 64, 64, 2, TWO_BLOCKS),
+    (128, 128, 128, 128, 2, 0),
     (192, 128, 128, 128, 2, 0),
     (192, 192, 128, 96, 2, 0),
     (256, 256, 128, 80, 2, 0),
 ]
 _SCORED = [
-    (64, 64, 128, 128, 2, TURNS),
-    (128, 128, 128, 96, 2, TURNS),
+    (64, 64, 128, 128, 2, LAGGING),
+    (128, 128, 128, 96, 2, 0),
     (256, 256, 128, 48, 2, 0),
+]
+_INT8 = [
+    (64, 64, 64, 128, 2, LAGGING | TWO_BLOCKS),
+    (64, 64, 192, 128, 4, LAGGING),
+    (64, 64, 256, 64, 4, LAGGING),
 ]
 
 
 def rows() -> list[Variant]:
     """The family's rows of the table."""
+    groups = [(dtype, False, _PLAIN) for dtype in ("f16", "bf16")]
+    groups += [(dtype, True, _SCORED) for dtype in ("f16", "bf16")]
+    groups += [("int8", False, _INT8)]
     return [
         Variant(
             family="gen",
@@ -49,7 +57,6 @@ def rows() -> list[Variant]:
             scored=scored,
             options=options,
         )
-        for dtype in ("f16", "bf16")
-        for scored, tiles in ((False, _PLAIN), (True, _SCORED))
+        for dtype, scored, tiles in groups
         for head_size, v_head_size, queries, keys, stages, options in tiles
     ]

@@ -32,9 +32,27 @@ __device__ __forceinline__ void {name}<DType::{dtype}, {count}>(
 """
 
 
+def _int8_wrapper(width: int) -> str:
+    count = width // 2
+    outputs = ", ".join(f'"+r"(reinterpret_cast<int32_t&>(d[{i}]))' for i in range(count))
+    accumulators = ", ".join(f"%{i}" for i in range(count))
+    a, b, accumulate = (f"%{count + i}" for i in range(3))
+    return f"""
+template <>
+__device__ __forceinline__ void wgmmaShared<DType::kInt8, {count}>(
+    float (&d)[{count}], uint64_t a, uint64_t b, bool accumulate) {{
+  asm volatile(
+      "{{ .reg .pred p; setp.ne.b32 p, {accumulate}, 0; "
+      "wgmma.mma_async.sync.aligned.m64n{width}k32.s32.s8.s8 {{{accumulators}}}, {a}, {b}, p; }}"
+      : {outputs}
+      : "l"(a), "l"(b), "r"(int{{accumulate}}));
+}}
+"""
+
+
 def header() -> str:
     """The specialisations that kernels/ptx/wgmma.cuh declares and includes."""
-    return "".join(
+    return "".join(_int8_wrapper(width) for width in range(64, 257, 16)) + "".join(
         _wrapper(dtype, width, a_in_registers)
         for dtype in _TYPES
         for width in range(16, 257, 8)

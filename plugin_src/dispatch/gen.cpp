@@ -60,32 +60,31 @@ struct Operand {
   const void* data;
   Strides strides;
   int batch, heads, tokens, size;
-  int tileRows, tileSize;
+  Panels panels;
 };
 
 // See Params for the axes.
-void encode(TensorMap& map, const Operand& operand) {
-  constexpr int kBytes = 2;
-  const int panel = panelColumns(operand.tileSize);
+void encode(TensorMap& map, int bytes, const Operand& operand) {
+  const Panels& panels = operand.panels;
   const auto count = [](int value) { return static_cast<cuuint64_t>(std::max(value, 1)); };
   const cuuint64_t sizes[] = {count(operand.size), count(operand.tokens), count(operand.heads),
                               count(operand.batch)};
-  const auto stride = [](int64_t elements, int size) {
-    return static_cast<cuuint64_t>(size > 1 ? elements * kBytes : 16);
+  const auto stride = [&](int64_t elements, int size) {
+    return static_cast<cuuint64_t>(size > 1 ? elements * bytes : 16);
   };
   const cuuint64_t strides[] = {stride(operand.strides.token, operand.tokens),
                                 stride(operand.strides.head, operand.heads),
                                 stride(operand.strides.batch, operand.batch)};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(panel),
-                            static_cast<cuuint32_t>(operand.tileRows), 1, 1};
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(panels.rowBytes / bytes),
+                            static_cast<cuuint32_t>(panels.rows), 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   check(driver().cuTensorMapEncodeTiled(
-            reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
+            reinterpret_cast<CUtensorMap*>(&map), bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
             const_cast<void*>(operand.data), sizes, strides, box, steps,
             CU_TENSOR_MAP_INTERLEAVE_NONE,
-            panel == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+            panels.rowBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describe Q, K or V to the GPU (addresses and strides must be multiples of 16 bytes)");
+        "describe a tensor to the GPU (addresses and strides must be multiples of 16 bytes)");
 }
 
 bool isBiasAligned(const AttentionShape& shape, const void* bias) {
@@ -98,9 +97,11 @@ bool isBiasAligned(const AttentionShape& shape, const void* bias) {
 
 std::optional<Plan> plan(const Variant& variant, const Problem& problem, const Device& device) {
   const Tile& tile = variant.tile;
+  if (problem.lse && (tile.options & kLagging)) return std::nullopt;
+  if (problem.type == DType::kInt8 && problem.shape.probScale > 0) return std::nullopt;
   const double tiles = static_cast<double>(pairsOf(problem)) * rowTilesOf(tile, problem);
   if (tiles > std::numeric_limits<int32_t>::max() / 2) return std::nullopt;
-  return Plan{&variant, static_cast<unsigned>(std::clamp<double>(tiles, 1, device.multiprocessors)),
+  return Plan{&variant, static_cast<unsigned>(std::clamp<double>(tiles, 1, device.multiprocessors * residentBlocks(tile))),
               static_cast<unsigned>(threadsOf(tile)),
               static_cast<unsigned>(sharedLayout(tile).total),
               estimateMicroseconds(tile, problem, device)};
@@ -116,21 +117,30 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   params.buffers = buffers;
   params.schedule = scheduleOf(plan, problem, device, counter);
   params.biasAligned = problem.bias && isBiasAligned(shape, buffers.bias);
+  params.takesTurns = takesTurns(tile, problem);
   params.scaleLog2 = static_cast<float>(shape.scale / std::log(2.0));
 
   // With no keys, K and V may be null. Their maps then stand on Q, and only zero fill is loaded.
   const bool hasKeys = shape.kvLen > 0;
   const int batch = problem.offsets ? 1 : shape.batch;
   params.ragged = problem.kvLengths || problem.offsets;
-  encode(params.q, {buffers.q, shape.q, batch, shape.heads, shape.qLen, shape.headSize, tile.rows,
-                    tile.headSize});
-  const auto encodeKeyRows = [&](TensorMap& map, const void* data, const Strides& strides, int size,
-                                 int tileSize) {
-    encode(map, {hasKeys ? data : buffers.q, hasKeys ? strides : shape.q, batch, shape.kvHeads,
-                 shape.kvLen, size, tile.keys, tileSize});
+  const SharedLayout layout = sharedLayout(tile);
+  const int bytes = sizeOf(tile.type);
+  const auto encodeQueryRows = [&](TensorMap& map, const void* data, const Strides& strides,
+                                   int size, Panels panels) {
+    encode(map, bytes, {data, strides, batch, shape.heads, shape.qLen, size, panels});
   };
-  encodeKeyRows(params.k, buffers.k, shape.k, shape.headSize, tile.headSize);
-  encodeKeyRows(params.v, buffers.v, shape.v, shape.vHeadSize, tile.vHeadSize);
+  const auto encodeKeyRows = [&](TensorMap& map, const void* data, const Strides& strides, int size,
+                                 Panels panels) {
+    encode(map, bytes, {hasKeys ? data : buffers.q, hasKeys ? strides : shape.q, batch, shape.kvHeads,
+                 shape.kvLen, size, panels});
+  };
+  encodeQueryRows(params.q, buffers.q, shape.q, shape.headSize, layout.q);
+  encodeKeyRows(params.k, buffers.k, shape.k, shape.headSize, layout.k);
+  encodeKeyRows(params.v, buffers.v, shape.v, shape.vHeadSize, layout.loadedV);
+  if (layout.out.count > 0) {
+    encodeQueryRows(params.out, buffers.out, shape.out, shape.vHeadSize, layout.out);
+  }
 }
 
 }  // namespace fmha::gen

@@ -13,6 +13,10 @@ bool hasUnevenTiles(const Problem& problem) {
          problem.kvLengths || problem.keyMask || problem.packedMask || problem.offsets;
 }
 
+bool takesTurns(const Tile& tile, const Problem& problem) {
+  return !(tile.options & kLagging) || problem.shape.kvLen > 2 * tile.keys;
+}
+
 double estimateMicroseconds(const Tile& tile, const Problem& problem, const Device& device) {
   const AttentionShape& shape = problem.shape;
   const double tiles = double(shape.batch) * shape.heads * ceilDiv(shape.qLen, tile.rows);

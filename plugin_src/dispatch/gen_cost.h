@@ -9,6 +9,10 @@ namespace fmha::gen {
 // Whether query tiles may differ in their number of steps.
 bool hasUnevenTiles(const Problem& problem);
 
+// Whether the warpgroups should start their products in a fixed order, which keeps one's softmax
+// beside another's products. It also keeps an idle group from going ahead to the next tile.
+bool takesTurns(const Tile& tile, const Problem& problem);
+
 double estimateMicroseconds(const Tile& tile, const Problem& problem, const Device& device);
 
 }  // namespace fmha::gen

@@ -54,7 +54,7 @@ def route(request, open_route):
     return open_route(request.param)
 
 
-@pytest.fixture(params=["via_bert-int8", "via_sm75-int8"])
+@pytest.fixture(params=["via_gen-int8", "via_bert-int8", "via_sm75-int8"])
 def int8_route(request, open_route):
     return open_route(request.param)
 

@@ -92,6 +92,8 @@ class Run(Call):
         self.route, self.problem, self.tensors = route, problem, tensors
         self.spec, inputs = arrange(problem, tensors)
         plans = route.plans(self.spec, inputs)
+        if not plans and route.family == "gen" and route.dtype == "int8":
+            pytest.skip("the gen family leaves this INT8 problem to the bert family")
         self.kernel = plans[0].variant.name if plans else "no kernel"
         route.skip_if_given_up(self.kernel)
         with route.environment():

@@ -10,7 +10,9 @@ from .device import torch  # noqa: F401 (skips this file without a GPU)
 import trt_fmha_plugin
 
 
-@pytest.mark.parametrize("name", corpus.names())
+@pytest.mark.parametrize(
+    "name", [name for name, entry in corpus.manifest().items() if entry["attention_blocks"]]
+)
 def test_model(name, tmp_path):
     fused = tmp_path / "fused.onnx"
     report = trt_fmha_plugin.rewrite(corpus.path(name), fused)

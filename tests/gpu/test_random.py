@@ -2,7 +2,7 @@
 
 import random
 
-from .problems import Problem, ragged
+from .problems import Problem, arrange, ragged
 
 PATTERNS = ["holes", "left", "right", "sparse", "tiles"]
 
@@ -67,9 +67,17 @@ def random_problem(seed, size_step):
     )
 
 
+def check_on_any_kernel(route, problem, seed):
+    """Small problems would all choose the same few kernels, so one of the first six is drawn."""
+    tensors = route.tensors(problem)
+    if plans := route.plans(*arrange(problem, tensors)):
+        route.kernel = random.Random(seed).choice(plans[:6]).variant.name
+    route.check(problem, tensors)
+
+
 def test_random_problem(route, random_seed):
-    route.check(random_problem(random_seed, size_step=8))
+    check_on_any_kernel(route, random_problem(random_seed, size_step=8), random_seed)
 
 
 def test_random_int8_problem(int8_route, random_seed):
-    int8_route.check(random_problem(random_seed, size_step=16))
+    check_on_any_kernel(int8_route, random_problem(random_seed, size_step=16), random_seed)

@@ -69,12 +69,35 @@ def test_scale(route, scale):
 
 
 @pytest.mark.parametrize("slope", [0.002, 0.02, 0.1, -0.1])
-def test_maximum_moves_with_every_key(route, slope):
+@pytest.mark.parametrize("options", [{}, {"output_lse": True}, {"bias": "t"}], ids=str)
+def test_maximum_moves_with_every_key(route, slope, options):
     """Each tile must rescale what came before, whichever end the kernel starts from."""
-    problem = Problem(queries=130, keys=1100, batch=1, output_lse=True)
+    problem = Problem(queries=130, keys=1100, batch=1, **options)
     tensors = route.tensors(problem)
     tensors["q"][..., 0] = 8
     tensors["k"][..., 0] = slope * torch.arange(1100).view(1, -1, 1)
+    route.check(problem, tensors)
+
+
+@pytest.mark.parametrize("size", [32, 40, 64, 72, 128])
+@pytest.mark.parametrize("lead", [6, 10.3, 10.5, 30, 100, 3000])
+def test_one_key_far_ahead(route, size, lead):
+    """A kernel whose reference lags must notice any single key that outgrows it."""
+    problem = Problem(queries=200, keys=400, batch=1, heads=8, size=size, scale=0.125)
+    tensors = route.tensors(problem)
+    tensors["q"][..., 0], tensors["k"][..., 0] = 0, 0
+    tensors["q"][:, 3::7, :, 0] = 8
+    for head, key in enumerate([0, 35, 127, 128, 203, 256, 385, 399]):
+        tensors["k"][:, key, head, 0] = lead
+    route.check(problem, tensors)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_scores_whose_rounding_exceeds_any_exponent(route, size):
+    """Scaling a score of 2^35 rounds it by hundreds, so the maximum must be subtracted first."""
+    problem = Problem(queries=40, keys=300, size=size, scale=0.7)
+    tensors = route.tensors(problem)
+    tensors["q"][:], tensors["k"][:] = 24576, 20480
     route.check(problem, tensors)
 
 

@@ -77,12 +77,6 @@ __device__ __forceinline__ Fragment<kShareTiles> mergeSplits(Output& output, Sof
   return merged;
 }
 
-// The bits' low byte is value x factor, rounded and saturated.
-__device__ __forceinline__ uint32_t toInt8(float value, float factor) {
-  const float fraction = __saturatef(fmaf(value, factor * (1.f / 255), 128.f / 255));
-  return __float_as_uint(fmaf(fraction, 255.f, kRounder - 128));
-}
-
 // Puts one of the lane's rows, times `factor`, in shared memory. `place` is its first in row 0.
 template <int kTiles>
 __device__ __forceinline__ void stageRow(Fragment<kTiles>& output, int row, float factor,
@@ -93,10 +87,7 @@ __device__ __forceinline__ void stageRow(Fragment<kTiles>& output, int row, floa
     uint32_t& word = sharedAt<uint32_t>(moved(place, 8 * row, chunk * kChunkBytes));
     if constexpr (kInt8) {
       const float* odd = output.pair(row, 2 * chunk + 1);
-      const auto twoBytes = [&](int i) {
-        return __byte_perm(toInt8(pair[i], factor), toInt8(odd[i], factor), 0x40);
-      };
-      word = __byte_perm(twoBytes(0), twoBytes(1), 0x5410);
+      word = ptx::packInt8({pair[0], odd[0], pair[1], odd[1]}, factor);
     } else {
       word = ptx::pack<kTile.type>(pair[0] * factor, pair[1] * factor);
     }

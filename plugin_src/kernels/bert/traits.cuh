@@ -66,9 +66,7 @@ __device__ __forceinline__ int unhoisted(int value) {
   return value;
 }
 
-// 1.5 x 2^23. Adding an integer of up to 2^22 to its bits adds that to its value, so an INT8
-// accumulator that starts here needs no conversion, which would run at an eighth of the rate.
-constexpr float kRounder = 12582912.f;
+using ptx::kRounder;  // an INT8 accumulator that starts here needs no conversion
 
 using RowValues = float[kLaneRows];
 

@@ -14,6 +14,19 @@ constexpr uint32_t kAllWords = ~0u;
 __device__ constexpr int halfOf(int i) { return i / 2 % 2; }
 __device__ constexpr int columnOf(int i) { return i / 4 * 8 + i % 2; }
 
+// Bit columnOf(i) of a row's `bits` says whether score i of the word stays.
+template <int kCount>
+__device__ __forceinline__ void hideWord(float (&scores)[kCount], int word,
+                                         const uint32_t (&bits)[2], bool isLive) {
+  const float hidden = isLive ? -ptx::kInfinity : 0.f;
+#pragma unroll
+  for (int i = 0; i < kScoresPerWord; ++i) {
+    if (word * kScoresPerWord + i < kCount && !(bits[halfOf(i)] & 1u << columnOf(i))) {
+      scores[word * kScoresPerWord + i] = hidden;
+    }
+  }
+}
+
 // `visibleBits(half, word)` gives the 32 keys of a word for one of this lane's two rows.
 // Returns the live words: those in which the warp sees any key. In them a hidden score becomes
 // -inf. The others become 0, their final weight, and the softmax skips them.
@@ -26,14 +39,8 @@ __device__ __forceinline__ uint32_t hideScores(float (&scores)[kCount], int lane
     const uint32_t bits[2] = {visibleBits(0, word) >> lane % 4 * 2,
                               visibleBits(1, word) >> lane % 4 * 2};
     const bool isLive = __any_sync(~0u, (bits[0] | bits[1]) != 0);
-    const float hidden = isLive ? -ptx::kInfinity : 0.f;
     live |= uint32_t{isLive} << word;
-#pragma unroll
-    for (int i = 0; i < kScoresPerWord; ++i) {
-      if (word * kScoresPerWord + i < kCount && !(bits[halfOf(i)] & 1u << columnOf(i))) {
-        scores[word * kScoresPerWord + i] = hidden;
-      }
-    }
+    hideWord(scores, word, bits, isLive);
   }
   return live;
 }

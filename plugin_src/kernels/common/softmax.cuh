@@ -5,16 +5,41 @@
 
 namespace fmha {
 
-// 2^x on the multiply-add units, for when the special-function unit is the bottleneck. The cubic
-// is within 1.1e-4 of 2^f on [-0.5, 0.5]. Results under 2^-125 are raised to that.
-__device__ __forceinline__ float exp2ByPolynomial(float x) {
-  constexpr float kRounder =
-      12582912.f;  // 1.5 x 2^23: adding it leaves the integer in the low bits
-  x = fmaxf(x, -125.f);
-  const float rounded = x + kRounder;
-  const float f = x - (rounded - kRounder);
-  const float power = fmaf(fmaf(fmaf(0.05500893f, f, 0.24221096f), f, 0.69328293f), f, 1.f);
-  return __int_as_float(__float_as_int(power) + (__float_as_int(rounded) << 23));
+// One FMA both scales a score and subtracts the maximum, unless that is so large, in units of log2,
+// that the rounding of their product would show.
+constexpr float kLargestFused = 1 << 11;
+
+template <int kCount, typename Visit>
+  __device__ __forceinline__ void forLiveScores(uint32_t live, Visit visit) {
+#pragma unroll
+    for (int word = 0; word * kScoresPerWord < kCount; ++word) {
+      if (!(live >> word & 1)) continue;
+#pragma unroll
+      for (int i = 0; i < kScoresPerWord; ++i) {
+        if (word * kScoresPerWord + i < kCount) visit(word * kScoresPerWord + i);
+      }
+    }
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void findMaxima(const float (&scores)[kCount], uint32_t live,
+                                                    float (&tops)[2]) {
+    float highest[4] = {-ptx::kInfinity, -ptx::kInfinity, -ptx::kInfinity, -ptx::kInfinity};
+    forLiveScores<kCount>(live, [&](int i) {
+      highest[i % 4] = i < 4 ? scores[i] : fmaxf(highest[i % 4], scores[i]);
+    });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float top = fmaxf(highest[2 * half], highest[2 * half + 1]);
+      top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
+      tops[half] = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
+    }
+  }
+
+template <int kCount>
+__device__ __forceinline__ void scaleRows(float (&values)[kCount], const float (&factors)[2]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] *= factors[halfOf(i)];
 }
 
 // Plain scores are raw dot products: one FMA scales them and subtracts the maximum, which is kept
@@ -27,13 +52,20 @@ struct Softmax {
   float sum[2] = {0, 0};  // of this lane's columns
 
   // Turns the scores of the `live` words into weights, and gives the factors for the output so far.
-  // One score in `kPolynomialEvery` avoids the special-function unit; none may be hidden then.
   // With `kIntegerMax` every word must be live.
-  template <int kPolynomialEvery = 0, bool kIntegerMax = false, int kCount>
+  template <bool kIntegerMax = false, int kCount>
   __device__ __forceinline__ void update(float (&scores)[kCount], float scaleLog2, uint32_t live,
                                          float (&rescale)[2]) {
     float tops[2];
-    if (!kIntegerMax || !findMaximaAsIntegers(scores, tops)) findMaxima(scores, live, tops);
+    if (!kIntegerMax || !findMaximaAsIntegers(scores, scaleLog2, tops)) {
+      findMaxima(scores, live, tops);
+      if (!kScored && __any_sync(~0u, isLarge(tops[0], scaleLog2) || isLarge(tops[1], scaleLog2))) {
+        scaleRows(scores, {scaleLog2, scaleLog2});
+        tops[0] *= scaleLog2;
+        tops[1] *= scaleLog2;
+        scaleLog2 = 1;
+      }
+    }
     float base[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -47,12 +79,7 @@ struct Softmax {
     forLiveScores<kCount>(live, [&](int i) {
       const float exponent = kScored ? (scores[i] - base[halfOf(i)]) * kToLog2
                                      : fmaf(scores[i], scaleLog2, -base[halfOf(i)]);
-      if constexpr (kPolynomialEvery > 0) {
-        scores[i] = i % kPolynomialEvery == kPolynomialEvery - 1 ? exp2ByPolynomial(exponent)
-                                                                 : ptx::exp2(exponent);
-      } else {
-        scores[i] = ptx::exp2(exponent);
-      }
+      scores[i] = ptx::exp2(exponent);
       sum[halfOf(i)] += scores[i];
     });
   }
@@ -80,26 +107,15 @@ struct Softmax {
   }
 
  private:
-  template <int kCount>
-  static __device__ __forceinline__ void findMaxima(const float (&scores)[kCount], uint32_t live,
-                                                    float (&tops)[2]) {
-    float highest[4] = {-ptx::kInfinity, -ptx::kInfinity, -ptx::kInfinity, -ptx::kInfinity};
-    forLiveScores<kCount>(live, [&](int i) {
-      highest[i % 4] = i < 4 ? scores[i] : fmaxf(highest[i % 4], scores[i]);
-    });
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float top = fmaxf(highest[2 * half], highest[2 * half + 1]);
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
-      tops[half] = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
-    }
+  static __device__ __forceinline__ bool isLarge(float top, float scaleLog2) {
+    return fabsf(top) * scaleLog2 > kLargestFused && top != -ptx::kInfinity;
   }
 
   // Hopper takes the largest of three integers in one instruction, but of two floats only. As
   // integers, floats keep their order unless both are negative. So the result serves if the row's
   // maximum, new or old, is not negative. Returns whether that holds in the whole warp.
   template <int kCount>
-  __device__ __forceinline__ bool findMaximaAsIntegers(const float (&scores)[kCount],
+  __device__ __forceinline__ bool findMaximaAsIntegers(const float (&scores)[kCount], float scaleLog2,
                                                        float (&tops)[2]) const {
     const auto bits = [&](int i) { return __float_as_int(scores[i]); };
     bool serves = true;
@@ -111,21 +127,9 @@ struct Softmax {
       top = max(top, __shfl_xor_sync(~0u, top, 1));
       top = max(top, __shfl_xor_sync(~0u, top, 2));
       tops[half] = __int_as_float(top);
-      serves &= top >= 0 || maximum[half] >= 0;
+      serves &= top >= 0 ? kScored || tops[half] * scaleLog2 <= kLargestFused : maximum[half] >= 0;
     }
     return __all_sync(~0u, serves);
-  }
-
-  template <int kCount, typename Visit>
-  static __device__ __forceinline__ void forLiveScores(uint32_t live, Visit visit) {
-#pragma unroll
-    for (int word = 0; word * kScoresPerWord < kCount; ++word) {
-      if (!(live >> word & 1)) continue;
-#pragma unroll
-      for (int i = 0; i < kScoresPerWord; ++i) {
-        if (word * kScoresPerWord + i < kCount) visit(word * kScoresPerWord + i);
-      }
-    }
   }
 };
 

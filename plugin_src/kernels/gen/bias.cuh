@@ -3,23 +3,20 @@
 #pragma once
 
 #include "kernels/common/mask.cuh"
-#include "kernels/gen/pipeline.cuh"
+#include "kernels/gen/warp.cuh"
 #include "kernels/ptx/async_copy.cuh"
-#include "kernels/ptx/tma.cuh"
 
 namespace fmha::gen {
 
 class Bias {
  public:
-  // `scratch` is an offset in shared memory.
-  __device__ __forceinline__ Bias(const Params& params, StepState state, int warp, int scratch,
-                                  int lane)
-      : params_(params),
+  __device__ __forceinline__ Bias(const MathsWarp& warp, StepState state)
+      : params_(warp.params),
         queries_(state.queries()),
         firstKey_(state.step().firstKey),
-        firstRow_(queries_.firstRow + warp * kWarpRows),
-        scratch_(scratch),
-        lane_(lane) {}
+        firstRow_(warp.firstRow(queries_)),
+        scratch_(kLayout.biasStart + warp.index * kLayout.biasPerWarp),
+        lane_(warp.lane) {}
 
   __device__ __forceinline__ void startCopy() const {
     __syncwarp();
@@ -83,14 +80,14 @@ class Bias {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         scores[first + i] =
-            fmaf(scores[first + i], factor, ptx::unpack<kType>(pairs[i / 2], i % 2));
+            fmaf(scores[first + i], factor, ptx::unpack<kWeightType>(pairs[i / 2], i % 2));
       }
     }
   }
 
   static __device__ __forceinline__ float widen(float value) { return value; }
   static __device__ __forceinline__ float widen(uint16_t value) {
-    return ptx::unpack<kType>(value, 0);
+    return ptx::unpack<kWeightType>(value, 0);
   }
 
   template <typename Element>

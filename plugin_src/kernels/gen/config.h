@@ -7,24 +7,39 @@
 namespace fmha::gen {
 
 // Tile::options. cubins/gen_rows.py repeats them.
-constexpr int kPingPong = 1;        // warpgroups take turns to start their products
-constexpr int kIntegerMax = 2;      // see Softmax
-constexpr int kSumByProduct = 4;    // a column of ones beside V makes the row sums
-constexpr int kPolynomialUnit = 8;  // times n: one exponential in n is a polynomial
+enum Option : int {
+  kLagging = 1,    // the maths of lagging.cuh, which gives no lse, rather than of overlapped.cuh
+  kTwoBlocks = 2,  // share a multiprocessor
+};
 
-constexpr int kSharedLimit = 227 * 1024;
 constexpr int kGroupThreads = 128;
+constexpr int kGroupRows = 64;
 constexpr int kWarpRows = 16;
 constexpr int kMaxStepWords = 8;
 
-// A tile of Q, K or V is stored as panels of this many columns; TMA zero-fills the last one.
-FMHA_HOST_DEVICE constexpr int panelColumns(int size) {
-  return ceilDiv(size, 64) * 2 == ceilDiv(size, 32) ? 64 : 32;
+FMHA_HOST_DEVICE constexpr int residentBlocks(Tile tile) {
+  return tile.options & kTwoBlocks ? 2 : 1;
+}
+FMHA_HOST_DEVICE constexpr int sharedLimit(Tile tile) {
+  return (228 / residentBlocks(tile) - 1) * 1024;
 }
 
-FMHA_HOST_DEVICE constexpr int tileBytes(int rows, int size) {
-  return rows * ceilDiv(size, panelColumns(size)) * panelColumns(size) * 2;
-}
+// A matrix in shared memory: side by side, panels of swizzled rows. TMA zero-fills the last one.
+struct Panels {
+  int rows, count, rowBytes;
+
+  static FMHA_HOST_DEVICE constexpr Panels of(int rows, int bytes) {
+    const int rowBytes = ceilDiv(bytes, 128) * 2 == ceilDiv(bytes, 64) ? 128 : 64;
+    return {rows, ceilDiv(bytes, rowBytes), rowBytes};
+  }
+  FMHA_HOST_DEVICE constexpr int panelBytes() const { return rows * rowBytes; }
+  FMHA_HOST_DEVICE constexpr int bytes() const { return count * panelBytes(); }
+
+  // Where a row's 16-byte chunk lies in its panel.
+  FMHA_HOST_DEVICE constexpr uint32_t place(uint32_t row, uint32_t chunk) const {
+    return row * rowBytes + (chunk ^ row % 8 / (128 / rowBytes)) * 16;
+  }
+};
 
 // What the steps of one tile of queries share.
 struct alignas(16) QueryTile {
@@ -34,45 +49,64 @@ struct alignas(16) QueryTile {
 constexpr int kQueryTileRing = 8;
 
 // One tile of queries against one tile of keys, as the planner describes it to the other warps.
-struct Step {
-  uint32_t state;  // a StepState
+struct alignas(16) Step {
+  uint32_t keyBits[kMaxStepWords];  // from firstKey on: the keys that length and key mask leave
+  uint32_t state;                   // a StepState
   int32_t firstKey;
-  uint32_t keyBits[kMaxStepWords];  // the key mask from firstKey on; all ones without one
 };
 
-// Byte offsets.
-struct SharedLayout {
-  int qStages;
-  int scratchPerWarp;  // for the bias and for the output; 0 if the output goes straight out
-  int k, v, ones, scratch, queryTiles, steps, barriers, total;
-};
-
-constexpr int kOutputPitch = 64 * 2 + 16;
 FMHA_HOST_DEVICE constexpr int biasPitch(int keys, int elementBytes) {
   return keys * elementBytes + 16;
 }
 
-FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int scratchPerWarp) {
-  SharedLayout layout{qStages, scratchPerWarp, 0, 0, 0, 0, 0, 0, 0, 0};
-  layout.k = qStages * tileBytes(tile.rows, tile.headSize);
-  layout.v = layout.k + tile.stages * tileBytes(tile.keys, tile.headSize);
-  layout.ones = layout.v + tile.stages * tileBytes(tile.keys, tile.vHeadSize);
-  layout.scratch = layout.ones + (tile.options & kSumByProduct ? tileBytes(16, tile.vHeadSize) : 0);
-  layout.queryTiles = layout.scratch + tile.warps * scratchPerWarp;
-  layout.steps = layout.queryTiles + kQueryTileRing * static_cast<int>(sizeof(QueryTile));
-  layout.barriers = layout.steps + 2 * tile.stages * static_cast<int>(sizeof(Step));
-  layout.total = layout.barriers + (7 * tile.stages + qStages) * 8;
-  return layout;
+struct SharedLayout {
+  Panels q, k;
+  Panels loadedV, v;  // as TMA writes it and as wgmma reads it; one buffer, but for INT8
+  Panels out;         // of one warp; with no panel, the output goes straight out
+  int qStages;
+  int biasPerWarp;
+  // The lagging maths sums the weights by eight columns of ones that follow V's. They lie in V's
+  // last panel if that has room, or else make a second one that all keys share.
+  bool onesInV;
+  int kStart, loadedVStart, vStart, onesStart, outStart, biasStart;
+  int queryTilesStart, stepsStart, barriersStart, total;
+};
+
+FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int outPanels) {
+  const int bytes = sizeOf(tile.type);
+  const bool lags = tile.options & kLagging;
+  SharedLayout s{};
+  s.q = Panels::of(tile.rows, tile.headSize * bytes);
+  s.k = Panels::of(tile.keys, tile.headSize * bytes);
+  s.loadedV = Panels::of(tile.keys, tile.vHeadSize * bytes);
+  s.v = Panels::of(tile.keys, tile.vHeadSize * 2);
+  s.out = {kWarpRows, outPanels, 128};
+  s.qStages = qStages;
+  s.biasPerWarp = tile.scored ? kWarpRows * biasPitch(tile.keys, 4) : 0;
+  s.onesInV = lags && tile.vHeadSize * 2 % s.v.rowBytes != 0;
+  s.kStart = qStages * s.q.bytes();
+  s.loadedVStart = s.kStart + tile.stages * s.k.bytes();
+  s.vStart = s.loadedVStart + (bytes == 1 ? tile.stages * s.loadedV.bytes() : 0);
+  s.onesStart = s.vStart + tile.stages * s.v.bytes();
+  s.outStart = s.onesStart + (lags && !s.onesInV ? 16 * s.v.rowBytes : 0);
+  s.biasStart = s.outStart + tile.warps * s.out.bytes();
+  s.queryTilesStart = s.biasStart + tile.warps * s.biasPerWarp;
+  s.stepsStart = s.queryTilesStart + kQueryTileRing * static_cast<int>(sizeof(QueryTile));
+  s.barriersStart = s.stepsStart + 2 * tile.stages * static_cast<int>(sizeof(Step));
+  s.total = s.barriersStart + (7 * tile.stages + qStages) * 8;
+  return s;
 }
 
 // The roomiest layout that fits.
 FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile) {
-  const int scratch = kWarpRows * (tile.scored ? biasPitch(tile.keys, 4) : kOutputPitch);
-  for (int qStages = 2; qStages > 0; --qStages) {
-    const SharedLayout layout = sharedLayout(tile, qStages, scratch);
-    if (layout.total <= kSharedLimit) return layout;
+  const int whole = tile.type == DType::kInt8 ? 0 : ceilDiv(tile.vHeadSize, 64);
+  for (int qStages = tile.stages; qStages > 0; qStages /= 2) {
+    for (int outPanels = whole; outPanels >= (whole > 0); --outPanels) {
+      const SharedLayout layout = sharedLayout(tile, qStages, outPanels);
+      if (layout.total <= sharedLimit(tile)) return layout;
+    }
   }
-  return sharedLayout(tile, 1, tile.scored ? scratch : 0);
+  return sharedLayout(tile, 1, 0);
 }
 
 FMHA_HOST_DEVICE constexpr int threadsOf(Tile tile) { return tile.warps * 32 + kGroupThreads; }
@@ -93,13 +127,14 @@ struct alignas(64) TensorMap {
 
 // The maps have the axes (column, token, head, batch).
 struct Params {
-  TensorMap q, k, v;
-  AttentionShape shape;
-  AttentionBuffers buffers;
+  TensorMap q, k, v, out;
   Schedule schedule;
   int32_t ragged;       // a sequence's keys may end before the tensor does
   int32_t biasAligned;  // 16-bit, and every row starts on 16 bytes
+  int32_t takesTurns;   // warpgroups start their products in a fixed order
   float scaleLog2;
+  AttentionBuffers buffers;
+  AttentionShape shape;
 };
 
 }  // namespace fmha::gen

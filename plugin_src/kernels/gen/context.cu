@@ -1,41 +1,66 @@
 // The gen context kernel: persistent and warp-specialised, on TMA and wgmma. The first warpgroup
 // plans and loads, and gives most of its registers to the others, which do the maths.
-#include "kernels/common/uncovered.cuh"
-#include "kernels/gen/maths.cuh"
-#include "kernels/gen/planner.cuh"
+#include <type_traits>
 
-extern "C" __global__ void __launch_bounds__(fmha::gen::threadsOf(fmha::gen::kTile), 1)
-    FMHA_NAME(const __grid_constant__ fmha::gen::Params params) {
-  using namespace fmha;
-  using namespace fmha::gen;
-  constexpr int kLoaderRegisters = kGroups == 2 ? 40 : 32;
-  constexpr int kMathsRegisters = kGroups == 2 ? 232 : kGroups == 3 ? 160 : 112;
+#include "kernels/common/uncovered.cuh"
+#include "kernels/gen/lagging.cuh"
+#include "kernels/gen/overlapped.cuh"
+#include "kernels/gen/planner.cuh"
+#include "kernels/gen/values.cuh"
+
+namespace fmha::gen {
+
+constexpr int kBlocks = residentBlocks(kTile);
+constexpr int kLaunchRegisters = 512 / kBlocks / (kGroups + 1) / 8 * 8;
+constexpr int kLoaderRegisters = kGroups * kBlocks == 2 ? 40 : 32;
+constexpr int kMathsRegisters =
+    (kLaunchRegisters * (kGroups + 1) - kLoaderRegisters) / kGroups / 8 * 8;
+constexpr bool kSharesRegisters = kGroups * kBlocks > 1;
+
+// The first read of each line of the argument takes hundreds of clocks. The planner would meet them
+// one after another; here the maths warps meet them side by side. The branch keeps the read alive.
+__device__ __forceinline__ void warmArguments(const Params& params, int warp) {
+  constexpr int kLineWords = 16;
+  constexpr int kLines = (sizeof(Params) - 4 * sizeof(TensorMap)) / (4 * kLineWords);
+  const int* words = reinterpret_cast<const int*>(&params.schedule);
+  if (words[min(warp, kLines - 1) * kLineWords] == INT32_MIN + 1) __nanosleep(1);
+}
+
+extern "C" __global__ void __launch_bounds__(threadsOf(kTile), kBlocks)
+    FMHA_NAME(const __grid_constant__ Params params) {
   const int warp = ptx::uniform(threadIdx.x / 32);
   const int lane = threadIdx.x % 32;
 
-  if (warp == 0) {
-    initBarriers(lane);
-  } else if (warp == 1 && ptx::electOne()) {
+  if (warp == 0 && ptx::electOne()) {
     ptx::prefetchTensorMap(&params.k);
     ptx::prefetchTensorMap(&params.q);
     ptx::prefetchTensorMap(&params.v);
+    if (kLayout.out.count > 0) ptx::prefetchTensorMap(&params.out);
   }
-  writeOnes();
+  if (warp == 1) initBarriers<0, 3 * kStages>();
+  if (warp == 2) initBarriers<3 * kStages, 6 * kStages>();
+  if (warp == 3) initBarriers<6 * kStages, kBarriers>();
+  if (warp >= 4) warmArguments(params, warp - 4);
+  writeSharedOnes();
   __syncthreads();
 
   if (warp < 4) {
-    if constexpr (kGroups > 1) ptx::shrinkRegisters<kLoaderRegisters>();
+    if constexpr (kSharesRegisters) ptx::shrinkRegisters<kLoaderRegisters>();
     if (warp == 0) {
       runPlanner(params);
     } else if (warp == 1) {
       runValueLoader(params);
-    } else if (warp == 2) {
-      if (params.ragged) runScrubber();
-    } else if (params.buffers.qOffsets != nullptr) {
-      clearUncoveredRows(params.shape, params.buffers, sizeOf(kType), lane, 32);
+    } else {
+      if (warp == 3 && params.buffers.qOffsets != nullptr) {
+        clearUncoveredRows(params.shape, params.buffers, sizeOf(kType), lane, 32);
+      }
+      if (warp - 2 < kPreparers && preparesValues(params)) runValuePreparer(warp - 2);
     }
   } else {
-    if constexpr (kGroups > 1) ptx::growRegisters<kMathsRegisters>();
-    Maths(params, warp - 4, lane).run();
+    if constexpr (kSharesRegisters) ptx::growRegisters<kMathsRegisters>();
+    std::conditional_t<kLags, LaggingMaths, OverlappedMaths>({params, warp - 4, warp - 4, lane}).run();
+    awaitOutput();
   }
 }
+
+}  // namespace fmha::gen

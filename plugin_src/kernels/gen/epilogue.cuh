@@ -1,93 +1,132 @@
 // Writes a warp's 16 finished rows.
 #pragma once
 
-#include "kernels/common/softmax.cuh"
-#include "kernels/gen/pipeline.cuh"
+#include "kernels/common/mask.cuh"
+#include "kernels/gen/warp.cuh"
+#include "kernels/ptx/tma.cuh"
 
 namespace fmha::gen {
 
-__device__ __forceinline__ float* lseAt(const Params& params, const QueryTile& queries, int row) {
-  return params.buffers.lse +
-         (int64_t{queries.batch} * params.shape.heads + queries.head) * params.shape.qLen +
-         queries.qStart + row;
+// The rounded output, in the accumulator's order.
+using OutputPairs = uint32_t[kTile.vHeadSize / 4];
+
+__device__ __forceinline__ void storeLse(const float (&lse)[2], const MathsWarp& warp,
+                                         const QueryTile& queries) {
+  const AttentionShape& shape = warp.params.shape;
+  const int row = warp.firstRow(queries) + warp.lane / 4 + warp.lane % 2 * 8;
+  if (warp.lane % 4 >= 2 || row >= queries.qLen) return;
+  const int64_t pair = int64_t{queries.batch} * shape.heads + queries.head;
+  warp.params.buffers.lse[pair * shape.qLen + queries.qStart + row] =
+      warp.lane % 2 == 0 ? lse[0] : lse[1];
 }
 
-// `pairs` holds the rounded output in the accumulator's order. It passes through the warp's
-// scratch, 64 columns at a time, so that each store writes whole runs of a row.
-__device__ __forceinline__ void storeStaged(const uint32_t (&pairs)[kTile.vHeadSize / 4],
-                                            uint16_t* out, int64_t rowStride, int rows, int columns,
-                                            int scratch, int lane) {
-  constexpr int kLanesPerRow = kTile.vHeadSize <= 32 ? 4 : 8;
-  constexpr int kRowsPerStore = 32 / kLanesPerRow;
-  const int row = lane / kLanesPerRow;
-  const int column = lane % kLanesPerRow * 8;
-  out += row * rowStride + column;
+__device__ __forceinline__ char* outputRow(const MathsWarp& warp, const QueryTile& queries,
+                                           int row) {
+  const Strides& strides = warp.params.shape.out;
+  return static_cast<char*>(warp.params.buffers.out) +
+         (queries.batch * strides.batch + queries.head * strides.head +
+          (queries.qStart + warp.firstRow(queries) + row) * strides.token) *
+             sizeOf(kType);
+}
+
+// A warp may neither refill its panels nor exit while TMA reads them.
+__device__ __forceinline__ void awaitOutput() {
+  if constexpr (kLayout.out.count > 0) ptx::waitStoresRead();
+}
+
+// Through the warp's panels, so that whole runs of a row leave together.
+__device__ __forceinline__ void storeStaged(const OutputPairs& pairs, const MathsWarp& warp,
+                                            const QueryTile& queries, int rows) {
+  constexpr Panels kPanels = kLayout.out;
+  const Params& params = warp.params;
+  const int lane = warp.lane;
+  // TMA stops at the tensor's end, but not at a sequence's.
+  const bool bulk = rows >= kWarpRows || params.buffers.qOffsets == nullptr;
 #pragma unroll
   for (int first = 0; first < kTile.vHeadSize; first += 64) {
-    __syncwarp();
-#pragma unroll
-    for (int offset = 0; offset < 64 && first + offset < kTile.vHeadSize; offset += 16) {
-      const uint32_t* four = pairs + (first + offset) / 4;
-      ptx::storeMatrices(sharedAt(scratch + lane % 16 * kOutputPitch + lane / 16 * 16 + offset * 2),
-                         {four[0], four[1], four[2], four[3]});
+    const int slot = first / 64 % max(kPanels.count, 1);
+    const int panel = kLayout.outStart + warp.index * kPanels.bytes() + slot * kPanels.panelBytes();
+    if (slot == 0) {
+      awaitOutput();
+      __syncwarp();
     }
-    __syncwarp();
 #pragma unroll
-    for (int down = 0; down < kWarpRows; down += kRowsPerStore) {
-      const uint4 values = *reinterpret_cast<const uint4*>(
-          sharedMemory + scratch + (row + down) * kOutputPitch + column * 2);
-      if (row + down < rows && first + column < columns) {
-        *reinterpret_cast<uint4*>(out + down * rowStride + first) = values;
+    for (int column = 0; column < 64 && first + column < kTile.vHeadSize; column += 16) {
+      const uint32_t* four = pairs + (first + column) / 4;
+      const int more = first + column + 8 < kTile.vHeadSize ? 2 : 0;
+      ptx::storeMatrices(sharedAt(panel + (kPanels.place(lane % 16, lane / 16) ^ column * 2)),
+                         {four[0], four[1], four[more], four[more + 1]});
+    }
+    ptx::fenceAsyncProxy();
+    __syncwarp();
+    if (bulk) {
+      if (ptx::electOne()) {
+        ptx::storeBox(&params.out, sharedAt(panel), first, queries.qStart + warp.firstRow(queries),
+                      queries.head, queries.batch);
+      }
+    } else if (first + lane % 8 * 8 < params.shape.vHeadSize) {
+      char* out = outputRow(warp, queries, lane / 8) + first * 2 + lane % 8 * 16;
+#pragma unroll 1
+      for (int row = 0; row < kWarpRows; row += 4) {
+        const uint4 chunk = shared<uint4>(panel + kPanels.place(row + lane / 8, lane % 8));
+        if (row + lane / 8 < rows) *reinterpret_cast<uint4*>(out) = chunk;
+        out += 4 * 2 * params.shape.out.token;
       }
     }
   }
 }
 
-__device__ __forceinline__ void storeDirect(const uint32_t (&pairs)[kTile.vHeadSize / 4],
-                                            uint16_t* out, int64_t rowStride, int rows, int columns,
-                                            int lane) {
-  out += lane / 4 * rowStride + lane % 4 * 2;
+__device__ __forceinline__ void storeDirect(const OutputPairs& pairs, const MathsWarp& warp,
+                                            const QueryTile& queries, int rows) {
+  const AttentionShape& shape = warp.params.shape;
+  auto* out = reinterpret_cast<uint32_t*>(outputRow(warp, queries, warp.lane / 4)) + warp.lane % 4;
 #pragma unroll
   for (int i = 0; i < kTile.vHeadSize / 4; ++i) {
-    if (lane / 4 + i % 2 * 8 < rows && i / 2 * 8 < columns) {
-      *reinterpret_cast<uint32_t*>(out + i % 2 * 8 * rowStride + i / 2 * 8) = pairs[i];
+    if (warp.lane / 4 + i % 2 * 8 < rows && i / 2 * 8 < shape.vHeadSize) {
+      out[i % 2 * 4 * shape.out.token + i / 2 * 4] = pairs[i];
     }
   }
 }
 
-template <int kCount>
-__device__ __forceinline__ void storeRows(const Params& params, const QueryTile& queries,
-                                          const Softmax<kTile.scored>& softmax,
-                                          const float (&output)[kCount], int warp, int scratch,
-                                          int lane) {
-  const AttentionShape& shape = params.shape;
-  const AttentionBuffers& buffers = params.buffers;
-  const int firstRow = queries.firstRow + warp * kWarpRows;
-  const int rows = queries.qLen - firstRow;
-  const float sink =
-      buffers.sinks != nullptr ? __ldg(buffers.sinks + queries.head) : -ptx::kInfinity;
-  float normaliser[2];
+// See widenRows() for the order of the columns.
+__device__ __forceinline__ void storeInt8(const Output& output, const float (&factors)[2],
+                                          const MathsWarp& warp, const QueryTile& queries,
+                                          int rows) {
+  const AttentionShape& shape = warp.params.shape;
+  const int column = warp.lane % 4 * 16;
+  char* out = outputRow(warp, queries, warp.lane / 4) + column;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const auto closed = softmax.finish(half, sink);
-    const int row = lane / 4 + 8 * half;
-    normaliser[half] = closed.normaliser;
-    if (buffers.lse != nullptr && lane % 4 == 0 && row < rows) {
-      *lseAt(params, queries, firstRow + row) = closed.lse;
+    const auto word = [&](int n) {
+      const float* values = output + 8 * n + 2 * half;
+      return ptx::packInt8({values[0], values[1], values[4], values[5]},
+                           factors[half] * shape.outScale);
+    };
+    const uint4 chunk{word(0), word(1), word(2), word(3)};
+    if (warp.lane / 4 + 8 * half < rows && column < shape.vHeadSize) {
+      *reinterpret_cast<uint4*>(out + 8 * half * shape.out.token) = chunk;
     }
   }
-  uint32_t pairs[kTile.vHeadSize / 4];
-#pragma unroll
-  for (int i = 0; i < kTile.vHeadSize / 4; ++i) {
-    pairs[i] =
-        ptx::pack<kType>(output[2 * i] * normaliser[i % 2], output[2 * i + 1] * normaliser[i % 2]);
-  }
-  uint16_t* out = static_cast<uint16_t*>(buffers.out) + queries.batch * shape.out.batch +
-                  queries.head * shape.out.head + (queries.qStart + firstRow) * shape.out.token;
-  if constexpr (kLayout.scratchPerWarp > 0) {
-    storeStaged(pairs, out, shape.out.token, rows, shape.vHeadSize, scratch, lane);
+}
+
+// Stores the lane's two rows of `output`, each times its factor.
+__device__ __forceinline__ void storeRows(const Output& output, const float (&factors)[2],
+                                          const MathsWarp& warp, const QueryTile& queries) {
+  const int rows = queries.qLen - warp.firstRow(queries);
+  if constexpr (kInt8) {
+    storeInt8(output, factors, warp, queries, rows);
   } else {
-    storeDirect(pairs, out, shape.out.token, rows, shape.vHeadSize, lane);
+    OutputPairs pairs;
+#pragma unroll
+    for (int i = 0; i < kTile.vHeadSize / 4; ++i) {
+      pairs[i] =
+          ptx::pack<kType>(output[2 * i] * factors[i % 2], output[2 * i + 1] * factors[i % 2]);
+    }
+    if constexpr (kLayout.out.count > 0) {
+      storeStaged(pairs, warp, queries, rows);
+    } else {
+      storeDirect(pairs, warp, queries, rows);
+    }
   }
 }
 

@@ -3,7 +3,7 @@
 // Step n uses K and V stage n % kStages, and step record n % (2 * kStages).
 //   planned   planner -> V loader   the record is written
 //   kFull     planner -> maths      the record is written, and K (with Q, if first) has arrived
-//   vLanded   V loader -> scrubber  V has arrived, in a ragged problem
+//   vLanded   V loader -> preparer  V has arrived, and needs preparing
 //   vFull     either   -> maths     V is ready
 //   kEmpty, vEmpty, qEmpty          every maths warp has finished with the buffer
 // When the planner starts on step n, Q x K of step n - 1 - kStages is done, so the query tiles
@@ -24,22 +24,36 @@ constexpr int kKeys = kTile.keys;
 constexpr int kStages = kTile.stages;
 constexpr int kGroups = kTile.warps / 4;
 constexpr int kStepWords = ceilDiv(kKeys, kMaskWordBits);
-constexpr int kQkPanel = panelColumns(kTile.headSize);
-constexpr int kVPanel = panelColumns(kTile.vHeadSize);
-constexpr int kQBytes = tileBytes(kRows, kTile.headSize);
-constexpr int kKBytes = tileBytes(kKeys, kTile.headSize);
-constexpr int kVBytes = tileBytes(kKeys, kTile.vHeadSize);
+constexpr int kQBytes = kLayout.q.bytes();
+constexpr int kKBytes = kLayout.k.bytes();
+constexpr int kVBytes = kLayout.v.bytes();
+constexpr bool kLags = kTile.options & kLagging;
+constexpr bool kInt8 = kType == DType::kInt8;
+constexpr DType kWeightType = kInt8 ? DType::kF16 : kType;  // and V's, once prepared
+constexpr int kPreparers = kInt8 ? 2 : 1;                   // warps; see values.cuh
+
+// Device code may copy a constant, but not call its methods with run-time arguments.
+__device__ constexpr Panels qPanels() { return kLayout.q; }
+__device__ constexpr Panels keyPanels() { return kLayout.k; }
+__device__ constexpr Panels loadedVPanels() { return kLayout.loadedV; }
+__device__ constexpr Panels vPanels() { return kLayout.v; }
 
 static_assert(kRows == kTile.warps * kWarpRows && kTile.warps % 4 == 0);
 static_assert(kStages == 2 || kStages == 4);
-static_assert(kKeys % 16 == 0 && kTile.headSize % 16 == 0 && kTile.vHeadSize % 16 == 0);
+static_assert(kKeys % 16 == 0 && kTile.headSize % 16 == 0 && kTile.vHeadSize % 8 == 0);
 static_assert(kStages + 3 <= kQueryTileRing);
-static_assert(kStepWords <= kMaxStepWords && kLayout.total <= kSharedLimit);
+static_assert(kStepWords <= kMaxStepWords && kLayout.total <= sharedLimit(kTile));
+static_assert(kLags || !kInt8);
 
 extern __shared__ __align__(1024) unsigned char sharedMemory[];
 
 __device__ __forceinline__ uint32_t sharedAt(int offset) {
   return ptx::sharedAddress(sharedMemory) + offset;
+}
+
+template <typename T>
+__device__ __forceinline__ T& shared(int offset) {
+  return *reinterpret_cast<T*>(sharedMemory + offset);
 }
 
 // A step's flags and its place in every ring. It is all that a maths warp remembers of a step, and
@@ -49,10 +63,13 @@ struct StepState {
     kFirst = 1,    // of its query tile
     kLast = 2,     // likewise
     kMasked = 4,   // some scores are hidden
-    kPacked = 8,   // ... by the packed mask
-    kNothing = 16  // no step: before the block's first, or after its last
+    kByRow = 8,    // ... not alike in every row
+    kPacked = 16,  // ... by the packed mask
+    kNothing = 32,  // no step: before the block's first, or after its last
+    kPending = 64   // only the place is known: the step has yet to be awaited
   };
-  static constexpr int kTileShift = 5;
+  static constexpr int kTileShift = 7;
+  static constexpr int kGroupsShift = 16;
   static constexpr int kRecordShift = kStages == 2 ? 30 : 29;  // the top bits, so that it wraps
   uint32_t bits;
 
@@ -66,6 +83,8 @@ struct StepState {
   __device__ __forceinline__ uint32_t tiles() const {
     return (bits >> kTileShift) % kQueryTileRing;
   }
+  // In a tile's first step: the warpgroups that have any of its rows.
+  __device__ __forceinline__ int busyGroups() const { return (bits >> kGroupsShift) % 8; }
   __device__ __forceinline__ uint32_t qStage() const { return tiles() % kLayout.qStages; }
   __device__ __forceinline__ uint32_t qParity() const { return tiles() / kLayout.qStages % 2; }
 
@@ -76,14 +95,14 @@ struct StepState {
   }
 
   __device__ __forceinline__ Step& step() const {
-    return reinterpret_cast<Step*>(sharedMemory + kLayout.steps)[record()];
+    return reinterpret_cast<Step*>(sharedMemory + kLayout.stepsStart)[record()];
   }
   __device__ __forceinline__ QueryTile& queries() const {
-    return reinterpret_cast<QueryTile*>(sharedMemory + kLayout.queryTiles)[tiles()];
+    return reinterpret_cast<QueryTile*>(sharedMemory + kLayout.queryTilesStart)[tiles()];
   }
 };
 
-__device__ __forceinline__ uint32_t barrierAt(int n) { return sharedAt(kLayout.barriers + 8 * n); }
+__device__ __forceinline__ uint32_t barrierAt(int n) { return sharedAt(kLayout.barriersStart + 8 * n); }
 __device__ __forceinline__ uint32_t planned(int record) { return barrierAt(record); }
 __device__ __forceinline__ uint32_t kFull(int stage) { return barrierAt(2 * kStages + stage); }
 __device__ __forceinline__ uint32_t vFull(int stage) { return barrierAt(3 * kStages + stage); }
@@ -92,11 +111,16 @@ __device__ __forceinline__ uint32_t kEmpty(int stage) { return barrierAt(5 * kSt
 __device__ __forceinline__ uint32_t vEmpty(int stage) { return barrierAt(6 * kStages + stage); }
 __device__ __forceinline__ uint32_t qEmpty(int stage) { return barrierAt(7 * kStages + stage); }
 
-// One warp calls this, before the block's first barrier.
-__device__ __forceinline__ void initBarriers(int lane) {
-  static_assert(7 * kStages + kLayout.qStages <= 32);
-  if (lane < 7 * kStages + kLayout.qStages) {
-    ptx::initBarrier(barrierAt(lane), lane < 5 * kStages ? 1 : kTile.warps);
+constexpr int kBarriers = 7 * kStages + kLayout.qStages;
+
+// One lane does them all: shared among lanes, each would cost a fence.
+template <int kBegin, int kEnd>
+__device__ __forceinline__ void initBarriers() {
+  if (!ptx::electOne()) return;
+#pragma unroll
+  for (int n = kBegin; n < kEnd; ++n) {
+    const int producers = n / kStages == 3 ? kPreparers : 1;
+    ptx::initBarrier(barrierAt(n), n < 5 * kStages ? producers : kTile.warps);
   }
   ptx::fenceAsyncProxy();
 }

@@ -37,6 +37,18 @@ struct KeyTile {
   uint32_t keyWord;  // lane n holds word n of the key mask
 };
 
+// The steps read the mask one after another. This spares the first few the wait for L2.
+__device__ __forceinline__ void prefetchKeyMask(const Params& params, const QueryTile& queries,
+                                                int firstKey) {
+  constexpr int kSectorKeys = 8;
+  const int32_t* mask = params.buffers.keyMask + queries.batch * params.shape.keyMaskBatchStride;
+#pragma unroll
+  for (int round = 0; round < 2; ++round) {
+    const int key = firstKey + (round * 32 + ptx::laneNow()) * kSectorKeys;
+    if (key < queries.kvLen) ptx::prefetchToL1(mask + key);
+  }
+}
+
 // Each of these two says whether its mask leaves any of the tile's keys below `end`.
 __device__ __forceinline__ bool readKeyMask(const Params& params, const QueryTile& queries, int end,
                                             KeyTile& tile) {
@@ -75,7 +87,7 @@ __device__ __forceinline__ bool readMaskTiles(const Params& params, const QueryT
                   queries.head * strides.head + row * strides.token + column);
   }
   if (__any_sync(~0u, covered && state != kTileVisible)) {
-    tile.flags |= StepState::kMasked | StepState::kPacked;
+    tile.flags |= StepState::kMasked | StepState::kByRow | StepState::kPacked;
   }
   return __any_sync(~0u, state != kTileHidden);
 }
@@ -104,19 +116,20 @@ __device__ __forceinline__ void publish(const Params& params, StepState state,
   const bool first = state.is(StepState::kFirst);
   const uint32_t full = kFull(state.stage());
   ptx::wait(kEmpty(state.stage()), state.parity() ^ 1);
-  if (const int lane = ptx::laneNow(); lane < kStepWords) state.step().keyBits[lane] = tile.keyWord;
+  if (const int lane = ptx::laneNow(); lane < kStepWords) {
+    state.step().keyBits[lane] = tile.keyWord & rangeBits({0, state.queries().kvLen}, tile.firstKey + lane * kMaskWordBits);
+  }
   __syncwarp();
   if (ptx::electOne()) {
     state.step().state = state.bits;
     state.step().firstKey = tile.firstKey;
     ptx::arrive(planned(state.record()));
     ptx::arriveExpecting(full, first ? kKBytes + kQBytes : kKBytes);
-    loadKeyRows<kTile.headSize>(params.k, state, tile.firstKey,
-                                sharedAt(kLayout.k + state.stage() * kKBytes), full);
-    if (first) {
-      ptx::wait(qEmpty(state.qStage()), state.qParity() ^ 1);
-      loadQueries(params, state);
-    }
+    loadKeyRows(kLayout.kStart, keyPanels(), params.k, state, tile.firstKey, full);
+  }
+  if (first) {
+    ptx::wait(qEmpty(state.qStage()), state.qParity() ^ 1);
+    if (ptx::electOne()) loadQueries(params, state);
   }
   __syncwarp();
 }
@@ -131,14 +144,19 @@ __device__ __forceinline__ StepState planSteps(const Params& params, StepState p
   // A tile is published once the next one is known, and with it whether this one is the last.
   // Rows that see nothing still need their zeros: they get one step, of keys past the end.
   KeyTile tile{(queries.kvLen + 8) & ~7, 0, 0};
-  place.bits |= StepState::kFirst;
+  const uint32_t busyGroups = static_cast<uint32_t>(lastRow - queries.firstRow) / kGroupRows + 1;
+  place.bits |= StepState::kFirst | busyGroups << StepState::kGroupsShift;
+  if (params.buffers.keyMask != nullptr) prefetchKeyMask(params, queries, top.begin);
   // Key tiles start on multiples of 8, which keeps an aligned bias aligned.
   for (int from = top.begin & ~7;; from = tile.firstKey + kKeys) {
     const KeyTile next = findKeyTile(params, queries, from, bottom.end);
     const bool last = next.firstKey >= bottom.end;
     if (last || tile.firstKey < bottom.end) {
-      const bool cut = tile.firstKey < bottom.begin || tile.firstKey + kKeys > top.end;
-      place.bits |= tile.flags | (cut ? StepState::kMasked : 0) | (last ? StepState::kLast : 0);
+      place.bits |= tile.flags | (last ? StepState::kLast : 0);
+      if (tile.firstKey + kKeys > queries.kvLen) place.bits |= StepState::kMasked;
+      if (tile.firstKey < bottom.begin || min(tile.firstKey + kKeys, queries.kvLen) > top.end) {
+        place.bits |= StepState::kMasked | StepState::kByRow;
+      }
       publish(params, place, tile);
       place = place.next();
     }
@@ -153,7 +171,7 @@ __device__ __forceinline__ void runPlanner(const Params& params) {
   for (int tile = blockIdx.x; tile < schedule.tiles; tile = drawTile(schedule, tile)) {
     const QueryTile queries = locateTile(params, tile);
     if (queries.firstRow < 0 || queries.firstRow >= queries.qLen) continue;
-    if (ptx::laneNow() == 0) place.queries() = queries;
+    if (ptx::electOne()) place.queries() = queries;
     __syncwarp();
     place = planSteps(params, place);
   }

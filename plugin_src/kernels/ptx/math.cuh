@@ -9,6 +9,10 @@ constexpr float kInfinity = __builtin_huge_valf();
 constexpr float kLog2e = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 
+// 1.5 x 2^23. Adding an integer of up to 2^22 to its bits adds that to its value, and the reverse.
+// This replaces conversions, which run at an eighth of the rate.
+constexpr float kRounder = 12582912.f;
+
 __device__ __forceinline__ float exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
@@ -45,6 +49,23 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
 #endif
   }
   return pair;
+}
+
+// Four values times `factor`, rounded and saturated; the first comes first in memory.
+__device__ __forceinline__ uint32_t packInt8(const float (&values)[4], float factor) {
+  const auto lowByte = [&](int i) {
+    const float fraction = __saturatef(fmaf(values[i], factor * (1.f / 255), 128.f / 255));
+    return __float_as_uint(fmaf(fraction, 255.f, kRounder - 128));
+  };
+  return __byte_perm(__byte_perm(lowByte(0), lowByte(1), 0x40),
+                     __byte_perm(lowByte(2), lowByte(3), 0x40), 0x5410);
+}
+
+// Of two pairs of FP16 values.
+__device__ __forceinline__ uint32_t subtractHalves(uint32_t a, uint32_t b) {
+  uint32_t difference;
+  asm("sub.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+  return difference;
 }
 
 // Widens one of a pair of 16-bit values.

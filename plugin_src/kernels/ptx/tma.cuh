@@ -9,6 +9,10 @@ __device__ __forceinline__ void prefetchTensorMap(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
+__device__ __forceinline__ void prefetchToL1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // Copies one box to shared memory, with zeros for what lies outside the tensor, and counts its
 // bytes on the barrier.
 __device__ __forceinline__ void loadBox(uint32_t destination, const void* map, uint32_t barrier,
@@ -20,10 +24,19 @@ __device__ __forceinline__ void loadBox(uint32_t destination, const void* map, u
       : "memory");
 }
 
-// Not TMA but cp.async: reads the first `bytes` of a 16-byte chunk, and writes zeros for the rest.
-__device__ __forceinline__ void copyPrefix(uint32_t to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-               : "memory");
+// Copies one box from shared memory, leaving out what lies outside the tensor.
+__device__ __forceinline__ void storeBox(const void* map, uint32_t source, int c0, int c1, int c2,
+                                         int c3) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];"
+      "cp.async.bulk.commit_group;" ::"l"(map),
+      "r"(source), "r"(c0), "r"(c1), "r"(c2), "r"(c3)
+      : "memory");
+}
+
+// Waits until this thread's stores have read their shared memory.
+__device__ __forceinline__ void waitStoresRead() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 }  // namespace fmha::ptx

@@ -5,7 +5,7 @@
 
 namespace fmha::ptx {
 
-// d (+)= A x B', with the summed axis contiguous in both.
+// d (+)= A x B', with the summed axis contiguous in both. INT8 is 32 deep, and d holds integers.
 template <DType kType, int kCount>
 __device__ void wgmmaShared(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulate);
 
@@ -15,14 +15,18 @@ __device__ void wgmmaRegisters(float (&d)[kCount], const uint32_t* a, uint64_t b
 
 #include "wgmma_widths.inc"  // written by cubins/wgmma.py
 
-// Describes a matrix in shared memory that is stored as panels of swizzled rows of kRowBytes.
 // Both arguments are in units of 16 bytes; `panelStride` counts only if the product spans panels.
+__device__ constexpr uint32_t matrixAt(uint32_t address, uint32_t panelStride = 1) {
+  return address + (panelStride << 16);
+}
+
+// Describes a matrixAt() in shared memory that is stored as panels of swizzled rows of kRowBytes.
 template <int kRowBytes>
-__device__ __forceinline__ uint64_t matrixDescriptor(uint32_t address, uint32_t panelStride = 1) {
+__device__ __forceinline__ uint64_t matrixDescriptor(uint32_t matrix) {
   static_assert(kRowBytes == 128 || kRowBytes == 64);
   constexpr uint32_t kHigh = 8 * kRowBytes / 16 | (kRowBytes == 128 ? 1u : 2u) << 30;
   uint64_t descriptor;
-  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(address + (panelStride << 16)), "n"(kHigh));
+  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(matrix), "n"(kHigh));
   return descriptor;
 }
 

@@ -1,0 +1,99 @@
+// The maths for wide heads, whose products take longer than their softmax.
+//
+// A warpgroup starts Q x K of a step together with P x V of the step before, and does the softmax
+// while the second product runs. The steps of successive query tiles form one stream, so the
+// overlap holds across tiles too, even when each has a single step.
+#pragma once
+
+#include "kernels/common/softmax.cuh"
+#include "kernels/gen/epilogue.cuh"
+#include "kernels/gen/scoring.cuh"
+
+namespace fmha::gen {
+
+class OverlappedMaths {
+ public:
+  __device__ __forceinline__ explicit OverlappedMaths(const MathsWarp& warp) : warp_(warp) {}
+
+  __device__ __forceinline__ void run() {
+    warp_.openTurns();
+    StepState previous = StepState::beforeFirst();
+    StepState now = warp_.awaitStep(previous.next());
+    if (now.is(StepState::kNothing)) return;
+    prepareScores(warp_, now);
+    warp_.awaitTurn();
+    warp_.startScores(scores_, now);
+    warp_.passTurn();
+    ptx::wgmmaWait<0>();
+    for (;;) {
+      const Softmax<kTile.scored> before = softmax_;
+      if (now.is(StepState::kFirst)) softmax_ = {};
+      float rescale[2];
+      ptx::pin(scores_);
+      warp_.releaseKeys(now);
+      weighScores(now, rescale);
+      ptx::pin(scores_);
+
+      ptx::wgmmaWait<0>();
+      ptx::pin(output_);
+      ptx::pin(weights_);
+      if (!previous.is(StepState::kNothing)) warp_.releaseValues(previous);
+      if (previous.is(StepState::kLast)) {
+        finishTile(previous, before);
+      } else if (__any_sync(~0u, rescale[0] != 1 || rescale[1] != 1)) {
+        scaleRows(output_, rescale);
+      }
+#pragma unroll
+      for (int i = 0; i < kKeys / 4; ++i) {
+        weights_[i] = ptx::pack<kWeightType>(scores_[2 * i], scores_[2 * i + 1]);
+      }
+
+      previous = now;
+      warp_.awaitValues(previous);
+      now = warp_.awaitStep(previous.next());
+      if (!now.is(StepState::kNothing)) prepareScores(warp_, now);
+      ptx::pin(output_);
+      ptx::pin(weights_);
+      warp_.awaitTurn();
+      if (now.is(StepState::kNothing)) break;
+      warp_.startScores(scores_, now);
+      warp_.startOutput(output_, weights_, previous);
+      warp_.passTurn();
+      ptx::wgmmaWait<1>();
+    }
+    warp_.startOutput(output_, weights_, previous);
+    warp_.passTurn();
+    ptx::wgmmaWait<0>();
+    ptx::pin(output_);
+    finishTile(previous, softmax_);
+  }
+
+ private:
+  __device__ __forceinline__ void weighScores(StepState now, float (&rescale)[2]) {
+    const float scaleLog2 = warp_.params.scaleLog2;
+    changeScores(scores_, warp_, now);
+    if (now.is(StepState::kMasked)) {
+      softmax_.update(scores_, scaleLog2, hideKeys(scores_, warp_, now), rescale);
+    } else {
+      softmax_.update</*kIntegerMax=*/true>(scores_, scaleLog2, kAllWords, rescale);
+    }
+  }
+
+  __device__ __forceinline__ void finishTile(StepState last, Softmax<kTile.scored> softmax) {
+    const Params& params = warp_.params;
+    const QueryTile& queries = last.queries();
+    const float* sinks = params.buffers.sinks;
+    const float sink = sinks != nullptr ? __ldg(sinks + queries.head) : -ptx::kInfinity;
+    const Softmax<kTile.scored>::Row rows[2] = {softmax.finish(0, sink), softmax.finish(1, sink)};
+    if (params.buffers.lse != nullptr) storeLse({rows[0].lse, rows[1].lse}, warp_, queries);
+    storeRows(output_, {rows[0].normaliser, rows[1].normaliser}, warp_, queries);
+  }
+
+  const MathsWarp warp_;
+  Softmax<kTile.scored> softmax_;
+  Scores scores_ = {};
+  Weights weights_ = {};
+  Output output_ = {};
+};
+
+}  // namespace fmha::gen

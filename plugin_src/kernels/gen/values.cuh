@@ -1,0 +1,123 @@
+// The warps that bring V to the maths: one loads it, and others prepare it where that is needed.
+#pragma once
+
+#include "kernels/gen/loader.cuh"
+#include "kernels/ptx/math.cuh"
+
+namespace fmha::gen {
+
+__device__ __forceinline__ bool preparesValues(const Params& params) {
+  return kInt8 || kLayout.onesInV || params.ragged;
+}
+
+// V has a warp of its own, so that a full ring of V never holds back the next K.
+__device__ __forceinline__ void runValueLoader(const Params& params) {
+  uint32_t lap = 1;
+  for (StepState state = StepState::beforeFirst();;) {
+    state = state.next();
+    lap ^= state.record() == 0;
+    ptx::wait(planned(state.record()), lap);
+    state.bits = ptx::uniform(state.step().state);
+    const bool ends = state.is(StepState::kNothing);
+    if (ends && !preparesValues(params)) return;
+    const uint32_t barrier = preparesValues(params) ? vLanded(state.stage()) : vFull(state.stage());
+    ptx::wait(vEmpty(state.stage()), state.parity() ^ 1);
+    if (ptx::electOne()) {
+      ptx::arriveExpecting(barrier, ends ? 0 : loadedVPanels().bytes());
+      if (!ends) {
+        loadKeyRows(kLayout.loadedVStart, loadedVPanels(), params.v, state, state.step().firstKey,
+                    barrier);
+      }
+    }
+    if (ends) return;
+    __syncwarp();
+  }
+}
+
+__device__ __forceinline__ uint4 eightOnes() {
+  constexpr uint32_t kTwo = kWeightType == DType::kF16 ? 0x3c003c00 : 0x3f803f80;
+  return {kTwo, kTwo, kTwo, kTwo};
+}
+
+// Every thread calls this, before the block's first barrier.
+__device__ __forceinline__ void writeSharedOnes() {
+  constexpr int kChunks = (kLayout.outStart - kLayout.onesStart) / 16;
+  static_assert(kChunks == 0 || vPanels().count == 1, "the ones must be V's second panel");
+  if (const int chunk = threadIdx.x - kGroupThreads; chunk >= 0 && chunk < kChunks) {
+    shared<uint4>(kLayout.onesStart + chunk * 16) = eightOnes();
+    ptx::fenceAsyncProxy();
+  }
+}
+
+// Zeroes the rows past a sequence's end: they may hold NaN, which a zero weight would keep.
+// TMA could do so through a map that starts before the tensor, but it then faults on that address.
+__device__ __forceinline__ void scrubRows(int tile, int kept) {
+  constexpr Panels kPanels = vPanels();
+  for (int offset = kept * kPanels.rowBytes + ptx::laneNow() * 16; offset < kPanels.panelBytes();
+       offset += 32 * 16) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels.count; ++panel) {
+      shared<uint4>(tile + panel * kPanels.panelBytes() + offset) = {};
+    }
+  }
+}
+
+__device__ __forceinline__ void appendOnes(int tile) {
+  constexpr Panels kPanels = vPanels();
+  const int lane = ptx::laneNow();
+  const int first = tile + kPanels.bytes() - kPanels.panelBytes() +
+                    kPanels.place(lane, kTile.vHeadSize * 2 % kPanels.rowBytes / 16);
+#pragma unroll
+  for (int row = 0; row < kKeys; row += 32) {
+    if (row + lane < kKeys) shared<uint4>(first + row * kPanels.rowBytes) = eightOnes();
+  }
+}
+
+// Two of four INT8 values as FP16: under the exponent of 1024, an offset byte counts in ones.
+__device__ __forceinline__ uint32_t widenPair(uint32_t bytes, int pair) {
+  const uint32_t raised = __byte_perm(bytes ^ 0x80808080, 0x64, pair == 0 ? 0x4140 : 0x4342);
+  return ptx::subtractHalves(raised, 0x64806480);
+}
+
+// wgmma cannot transpose 8-bit operands, so V becomes FP16. Column 16t + 2n + e moves to
+// 8n + 2t + e, which leaves each maths lane with 16 adjacent columns of the output.
+__device__ __forceinline__ void widenRows(int from, int to, int preparer) {
+  static_assert(!kInt8 || kTile.vHeadSize == 64);
+  const int lane = ptx::laneNow();
+  const int half = lane % 2;
+#pragma unroll 1
+  for (int row = preparer * 16 + lane / 2; row < kKeys; row += kPreparers * 16) {
+    uint2 parts[4];
+#pragma unroll
+    for (int t = 0; t < 4; ++t) {
+      parts[t] = shared<uint2>(from + loadedVPanels().place(row, t) + half * 8);
+    }
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      const auto pair = [&](int t) { return widenPair(n < 2 ? parts[t].x : parts[t].y, n % 2); };
+      shared<uint4>(to + vPanels().place(row, 4 * half + n)) = {pair(0), pair(1), pair(2), pair(3)};
+    }
+  }
+}
+
+__device__ __forceinline__ void runValuePreparer(int preparer) {
+  for (StepState state = StepState::beforeFirst();;) {
+    state = state.next();
+    ptx::wait(vLanded(state.stage()), state.parity());
+    state.bits = ptx::uniform(state.step().state);
+    if (state.is(StepState::kNothing)) return;
+    const int tile = kLayout.vStart + state.stage() * kVBytes;
+    if constexpr (kInt8) {
+      widenRows(kLayout.loadedVStart + state.stage() * loadedVPanels().bytes(), tile, preparer);
+    } else {
+      scrubRows(tile, min(max(state.queries().kvLen - state.step().firstKey, 0), kKeys));
+      __syncwarp();
+      if constexpr (kLayout.onesInV) appendOnes(tile);
+    }
+    ptx::fenceAsyncProxy();
+    __syncwarp();
+    ptx::arriveIf(ptx::electOne(), vFull(state.stage()));
+  }
+}
+
+}  // namespace fmha::gen

@@ -1,0 +1,100 @@
+// What a maths warp does under either schedule: its hand-overs, and its share of the two products.
+#pragma once
+
+#include "kernels/gen/pipeline.cuh"
+#include "kernels/ptx/wgmma.cuh"
+
+namespace fmha::gen {
+
+// An INT8 product leaves the bits of integers in its scores.
+using Scores = float[kKeys / 2];
+using Weights = uint32_t[kKeys / 4];
+using Output = float[kTile.vHeadSize / 2 + (kLags ? 4 : 0)];
+
+struct MathsWarp {
+  const Params& params;
+  int index;
+  int slot;  // which 16 rows of the tile it takes
+  int lane;
+
+  __device__ __forceinline__ int group() const { return index / 4; }
+  __device__ __forceinline__ int firstRow(const QueryTile& queries) const {
+    return queries.firstRow + slot * kWarpRows;
+  }
+
+  __device__ __forceinline__ StepState awaitStep(StepState place) const {
+    ptx::wait(kFull(place.stage()), place.parity());
+    return {ptx::uniform(place.step().state)};
+  }
+  // The step after `step`, if it and the V of `step` are both ready; otherwise a pending one.
+  __device__ __forceinline__ StepState peek(StepState step) const {
+    const StepState place = step.next();
+    const bool hasValues = ptx::test(vFull(step.stage()), step.parity());
+    const bool hasKeys = ptx::test(kFull(place.stage()), place.parity());
+    return {ptx::uniform(hasValues && hasKeys ? place.step().state : place.bits | StepState::kPending)};
+  }
+  __device__ __forceinline__ void awaitValues(StepState step) const {
+    ptx::wait(vFull(step.stage()), step.parity());
+  }
+  __device__ __forceinline__ void releaseKeys(StepState step) const {
+    ptx::arriveIf(lane == 0, kEmpty(step.stage()));
+    ptx::arriveIf(lane == 0 && step.is(StepState::kLast), qEmpty(step.qStage()));
+  }
+  __device__ __forceinline__ void releaseValues(StepState step) const {
+    ptx::arriveIf(lane == 0, vEmpty(step.stage()));
+  }
+
+  // Group g waits on named barrier g + 1, at which the group before it arrives.
+  __device__ __forceinline__ void openTurns() const {
+    if (group() == kGroups - 1) passTurn();
+  }
+  __device__ __forceinline__ void awaitTurn() const {
+    if (kGroups > 1 && params.takesTurns) ptx::syncNamed<2 * kGroupThreads>(group() + 1);
+  }
+  __device__ __forceinline__ void passTurn() const {
+    if (kGroups > 1 && params.takesTurns) {
+      ptx::arriveNamed<2 * kGroupThreads>(group() == kGroups - 1 ? 1 : group() + 2);
+    }
+  }
+
+  // scores = Q x K'
+  __device__ __forceinline__ void startScores(Scores& scores, StepState step) const {
+    constexpr int kRowBytes = kLayout.q.rowBytes;
+    const uint32_t q =
+        sharedAt(0) / 16 + step.qStage() * (kQBytes / 16) + slot / 4 * (kGroupRows * kRowBytes / 16);
+    const uint32_t k = sharedAt(kLayout.kStart) / 16 + step.stage() * (kKBytes / 16);
+    ptx::wgmmaFence();
+#pragma unroll
+    for (int byte = 0; byte < kTile.headSize * sizeOf(kType); byte += 32) {
+      const int panel = byte / kRowBytes * kRowBytes / 16;
+      const int within = byte % kRowBytes / 16;
+      ptx::wgmmaShared<kType>(scores, ptx::matrixDescriptor<kRowBytes>(ptx::matrixAt(q + panel * kRows + within)),
+                              ptx::matrixDescriptor<kRowBytes>(ptx::matrixAt(k + panel * kKeys + within)),
+                              byte > 0);
+    }
+    ptx::wgmmaCommit();
+  }
+
+  // output += weights x V, or = in a tile's first step
+  __device__ __forceinline__ void startOutput(Output& output, const Weights& weights,
+                                              StepState step) const {
+    constexpr int kRowBytes = kLayout.v.rowBytes;
+    const uint32_t v = sharedAt(kLayout.vStart) / 16 + step.stage() * (kVBytes / 16);
+    // The shared ones stay where they are, so the stride to them shrinks as the keys advance.
+    constexpr bool kSharedOnes = kLags && !kLayout.onesInV;
+    const uint32_t stride = kSharedOnes ? sharedAt(kLayout.onesStart) / 16 - v : kKeys * kRowBytes / 16;
+    const uint32_t first = ptx::matrixAt(v, stride);
+    ptx::wgmmaFence();
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 16) {
+      const uint32_t moved = key * kRowBytes / 16;
+      const uint32_t matrix = first + ptx::matrixAt(moved, kSharedOnes ? -moved : 0);
+      ptx::wgmmaRegisters<kWeightType>(output, weights + key / 4,
+                                       ptx::matrixDescriptor<kRowBytes>(matrix),
+                                       key > 0 || !step.is(StepState::kFirst));
+    }
+    ptx::wgmmaCommit();
+  }
+};
+
+}  // namespace fmha::gen
