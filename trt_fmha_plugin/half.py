@@ -137,6 +137,11 @@ class _Converter:
         def described(names: Iterable[str]) -> list[onnx.ValueInfoProto]:
             return [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names]
 
+        for node in chosen:
+            # ONNX Runtime 1.24 and earlier cannot load some casts from FP16 to FP16.
+            if node.op_type == "Cast" and len(floats([*node.input, *node.output])) == 2:
+                node.op_type = "Identity"
+                del node.attribute[:]
         written = {name for node in chosen for name in node.output}
         read = set(floats({name for node in chosen for name in node.input} - written))
         shared = {value.name for value in (*graph.input, *graph.output)}

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import AttributeProto, TensorProto, helper
 
+from tests.reference import skip_unless_reliable
 from trt_fmha_plugin import InputError, graphs, operators
 from trt_fmha_plugin.rewrite.expand import expand_model
 
@@ -17,6 +18,7 @@ def rng():
 
 
 def assert_expands_to_answer(problem, model):
+    skip_unless_reliable(model)
     expanded = expand_model(model)
     problems.check_model(expanded)
     assert not any(map(graphs.is_plugin, graphs.all_nodes(expanded)))
@@ -99,6 +101,7 @@ def test_pack_mask(rng, opset, shape):
     mask[..., 64:, :64] = 0
     outputs = [value(name, np.int32, [None] * 4) for name in ("mask_bits", "mask_tiles")]
     model = model_of([problems.pack_node("mask")], [value("mask", np.int32, shape)], outputs, opset)
+    skip_unless_reliable(model)
     bits, tiles = run(expand_model(model), {"mask": mask})
 
     padded = np.pad(mask != 0, [(0, 0)] * 3 + [(0, -shape[3] % 32)])

@@ -9,6 +9,7 @@ import numpy as np
 import onnx.parser
 import pytest
 
+from tests.reference import skip_unless_reliable
 from trt_fmha_plugin import graphs, verify
 from trt_fmha_plugin.runtime.model import PartitionedModel, build_layer
 from trt_fmha_plugin.signature import Sizes, choose_shapes, model_inputs
@@ -25,6 +26,7 @@ def read(path):
 @each_stored
 def test_it_still_means_its_original(path):
     original = read(path.with_name(path.name.replace(".fused.", ".original.")))
+    skip_unless_reliable(original)
     result = verify(original, read(path))
     assert result.passed, result.failure
 

@@ -7,6 +7,7 @@ from onnx import ModelProto, helper
 
 import trt_fmha_plugin
 from tests import corpus
+from tests.reference import skip_unless_reliable
 from trt_fmha_plugin import CheckError, InputError, UnavailableError, graphs
 from trt_fmha_plugin.demo import demo_model
 from trt_fmha_plugin.runtime import cuda
@@ -52,6 +53,7 @@ def replace_key_mask(model, op_type, *operands):
 
 @pytest.mark.parametrize("name", corpus.names())
 def test_corpus_passes_on_made_inputs(name):
+    skip_unless_reliable(corpus.model(name))
     result = verify(corpus.path(name), fused(name))
     assert result.passed, result.failure
     assert result.backend == "cpu"
@@ -109,6 +111,7 @@ def test_a_wrong_mask_is_caught(name, fault):
     "name", ["gpt2_ts14_eager_hf4", "llama_ts17_eager_fp16", "llama_dy23_sdpa"]
 )
 def test_wholly_hidden_positions_are_named_and_no_others(name):
+    skip_unless_reliable(corpus.model(name))
     feed = {key: array[:2, :8].copy() for key, array in corpus.feed(name, 1).items()}
     feed["attention_mask"][:] = 1
     feed["attention_mask"][1, :3] = 0
@@ -209,6 +212,14 @@ def test_made_audio_fills_a_frame():
         }"""
     )
     assert len(make_cases(model, CpuSession(model), {}, False)) == 5
+
+
+@pytest.mark.parametrize(("version", "warns"), [((1, 23), True), ((1, 30), False)])
+def test_an_unreliable_reference_is_noted(monkeypatch, version, warns):
+    monkeypatch.setattr("trt_fmha_plugin.runtime.model_cpu.VERSION", version)
+    name = "bare_gqa_dy23"
+    notes = verify(corpus.path(name), fused(name), inputs=corpus.feed(name)).notes
+    assert any("onnxruntime 1.30" in note for note in notes) == warns
 
 
 def test_row_errors():

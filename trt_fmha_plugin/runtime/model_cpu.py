@@ -17,7 +17,19 @@ from trt_fmha_plugin.external_data import Extent, is_external
 from trt_fmha_plugin.onnx_io import read_tensor, serialize
 
 BFLOAT16 = helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
+VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 _FATAL_ONLY = 4
+
+
+def misreads_attention(model: ModelProto) -> bool:
+    """Whether the model has the standard Attention operator, and this release may get it wrong.
+
+    1.23, 1.24 and 1.26 are wrong in some causal and soft-capped cases that 1.30 gets right.
+    """
+    return VERSION < (1, 30) and any(
+        node.op_type == "Attention" and node.domain in graphs.STANDARD_DOMAINS
+        for node in graphs.all_nodes(model)
+    )
 
 
 class CpuSession:

@@ -18,7 +18,7 @@ from trt_fmha_plugin.files import StrPath, load_arrays
 from trt_fmha_plugin.onnx_io import ModelSource, open_model
 from trt_fmha_plugin.operators import AttentionSpec
 from trt_fmha_plugin.rewrite.expand import expand_model
-from trt_fmha_plugin.runtime.model_cpu import CpuSession
+from trt_fmha_plugin.runtime.model_cpu import CpuSession, misreads_attention
 from trt_fmha_plugin.signature import ShapesLike, check_feed, model_inputs, parse_shapes
 from trt_fmha_plugin.verification import probes, rows
 from trt_fmha_plugin.verification.cases import Case, make_cases
@@ -92,7 +92,8 @@ def verify(
             if noise is not None:
                 limit = _tolerance(noise[index].get(name, np.zeros(())), left_out, floor)
             comparisons.append(_compare(case, name, results[name], left_out, limit))
-    return Verification(runner.backend, tuple(comparisons), (*runner.notes, *_notes(model, cases)))
+    notes = (*runner.notes, *_notes(source, model, cases))
+    return Verification(runner.backend, tuple(comparisons), notes)
 
 
 def _check_interfaces(original: ModelProto, fused: ModelProto) -> None:
@@ -161,7 +162,12 @@ def _compare(
     )
 
 
-def _notes(fused: ModelProto, cases: Sequence[Case]) -> Iterator[str]:
+def _notes(original: ModelProto, fused: ModelProto, cases: Sequence[Case]) -> Iterator[str]:
+    if misreads_attention(original):
+        yield (
+            "this ONNX Runtime may compute the original's Attention operator wrongly: if the "
+            "models differ, check again with onnxruntime 1.30 or later (it needs Python 3.11)"
+        )
     nodes = graphs.all_nodes(graphs.inline_functions(fused, probes.is_attention))
     specs = [
         AttentionSpec.from_attributes(graphs.attributes(n))
