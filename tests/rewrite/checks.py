@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
+from tests.reference import skip_unless_reliable
 from trt_fmha_plugin import expand, graphs, rewrite
 from trt_fmha_plugin.operators import ATTENTION, AttentionSpec
 from trt_fmha_plugin.runtime import support
@@ -30,6 +31,7 @@ def operators(model):
 
 
 def run(model, feed):
+    skip_unless_reliable(model)
     return CpuSession(expand(model)).run(feed)
 
 
@@ -73,6 +75,7 @@ def assert_accepted(fused, feeds):
 
 
 def assert_same(original, fused, feeds):
+    skip_unless_reliable(original)
     tolerance = HALF if is_half(original) else EXACT
     theirs = CpuSession(original)
     ours = CpuSession(expand(fused if is_half(original) else unrounded(fused)))

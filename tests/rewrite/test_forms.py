@@ -47,6 +47,14 @@ def test_einsum(first, axis, second):
     assert specs(report.model)[0].q_layout == "bshd"
 
 
+def test_onnx_runtimes_fused_products():
+    g, domain = Graph(), "com.microsoft"
+    q, k, v = (g.input(x, [n, "B", SIZE]) for x, n in zip("qkv", "STT", strict=True))
+    scores = g.FusedMatMul(q, k, transBatchA=1, transBatchB=1, transB=1, alpha=0.25, domain=domain)
+    output = g.FusedMatMul(g.Softmax(scores), v, transBatchB=1, domain=domain)
+    fused_alike(g.model(output), g.feeds())
+
+
 def test_channels_first_as_in_diffusion_models():
     g = Graph()
     image = g.Conv(g.input("x", ["B", 4, "S", "T"]), g.rng.standard_normal((96, 4, 1, 1)) / 2)

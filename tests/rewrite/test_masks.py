@@ -5,7 +5,7 @@ import pytest
 
 from trt_fmha_plugin import rewrite
 
-from .building import BOOL, FLOAT, HEADS, INF, INT64, LOWEST, Graph
+from .building import BOOL, FLOAT, HALF, HEADS, INF, INT64, LOWEST, Graph
 from .checks import fused_alike, left_alone, operators, specs
 
 SLOPES = np.array([0.5, 0.125]).reshape(HEADS, 1, 1)
@@ -58,7 +58,7 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize(("spelling", "fill"), zip(SPELLINGS, [-INF, -1e4, LOWEST], strict=True))
+@pytest.mark.parametrize(("spelling", "fill"), [*zip(SPELLINGS, [-INF, -1e4, LOWEST], strict=True)])
 @pytest.mark.parametrize("name", CONDITIONS)
 def test_conditions_on_positions(name, spelling, fill):
     g, (condition, words) = Graph(), CONDITIONS[name]
@@ -126,6 +126,33 @@ def test_a_dynamic_axis_of_a_mask_may_broadcast():
     seen = g.mask("mask", ["P", 1, "T", "S"], BOOL)
     feeds = [g.feed(B=2, S=7, P=batch, T=rows) for batch in (1, 2) for rows in (1, 7)]
     fused_alike(g.model(g.weigh(g.Where(seen, g.scores(q, k), -INF), v)), feeds)
+
+
+@pytest.mark.parametrize(("swapped", "words"), [(False, "causal, key mask"), (True, "bias")])
+def test_padding_written_into_a_stored_mask_at_stored_indices(swapped, words):
+    g = Graph()
+    q, k, v = g.qkv(6, 6)
+    triangle = np.broadcast_to(np.where(np.tri(6), 0, LOWEST), (2, 1, 6, 6))
+    padded = g.Where(g.per_key(g.mask("mask", [2, 6], BOOL)), triangle, LOWEST)
+    indices = np.stack(np.indices(triangle.shape), -1)
+    if swapped:
+        indices[1, 0, 4, [2, 5]] = indices[1, 0, 4, [5, 2]]
+    model = g.model(g.weigh(g.Add(g.scores(q, k), g.ScatterND(triangle, indices, padded)), v))
+    assert mask_of(fused_alike(model, [g.feed(B=2)])) == words
+
+
+def test_a_lower_limit_on_hidden_scores():
+    g = Graph()
+    q, k, v = g.qkv()
+    scores = g.Where(causal(g, *g.positions(q, k)), g.scores(q, k), -INF)
+    assert mask_of(fused_alike(g.model(g.weigh(g.Max(scores, -1e4), v)), g.feeds())) == "causal"
+
+
+def test_a_half_precision_fill_before_the_scale():
+    g = Graph(dtype=HALF)
+    q, k, v = g.qkv()
+    scores = g.Div(g.Where(causal(g, *g.positions(q, k)), g.scores(q, k, None), -65504.0), 8.0)
+    assert mask_of(fused_alike(g.model(g.weigh(scores, v)), g.feeds())) == "causal"
 
 
 def test_layers_share_one_packed_mask():

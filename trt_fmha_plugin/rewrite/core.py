@@ -28,6 +28,8 @@ class Core:
     interior: list[Node] = field(default_factory=list)
     scale: float = 1.0
     softcap: float = 0.0
+    # A Max or Clip that lifts the hidden scores to a finite number.
+    clamp: Node | None = None
     # What is added to the scores or replaces them, nearest to the Softmax first.
     terms: list[Term | Gate] = field(default_factory=list)
     # Conditions that zero scores, and that zero probabilities.

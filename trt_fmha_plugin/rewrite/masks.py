@@ -79,6 +79,8 @@ def read_terms(core: Core) -> Terms:
         in_range = not key.variables or spare.never_negative()
         if not in_range or any(reads_data(x) for cube in reader.hidden for x in cube):
             reader.terms.notes.append("a query that sees no key gives zeros, not an average of V")
+    if core.clamp is not None and reader.terms.biases:
+        reader.terms.notes.append("the lower limit on the scores is dropped")
     return reader.terms
 
 
@@ -112,7 +114,7 @@ class _Reader:
         needed = [x for x in candidates if not any(compatible(cube, [~x]) for cube in visible)]
         self.visible.append(visible)
         self.hidden += hidden
-        self.finitely_hidden += hidden if fill > -math.inf else ()
+        self.finitely_hidden += hidden if fill > -math.inf or self._core.clamp else ()
         self.terms.literals += needed
         if any(compatible(cube, needed) for cube in hidden):
             self.terms.formulas.append(tuple(cube.difference(needed) for cube in visible))
@@ -125,6 +127,8 @@ class _Reader:
         terms = self.terms = Terms()
         if gates := [*core.blanked, *core.zeroed]:
             raise Blocked(gates[0].node, "it zeroes keys in rows that a finite fill may hide")
+        if core.clamp is not None:
+            raise Blocked(core.clamp, "it lifts the scores of rows that the mask hides wholly")
         for place, term in reversed(list(enumerate(core.terms))):
             if isinstance(term, Term):
                 element = self._evaluator.indexer.operand(term.node, term.place, term.index)

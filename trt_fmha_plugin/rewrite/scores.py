@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from trt_fmha_plugin.rewrite import reading
 from trt_fmha_plugin.rewrite.core import MAX_STEPS, Core
 from trt_fmha_plugin.rewrite.reading import Gate, Term
-from trt_fmha_plugin.rewrite.scope import Blocked, Node, arg, kind
+from trt_fmha_plugin.rewrite.scope import Blocked, Node, arg, kind, result
 from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
 from trt_fmha_plugin.rewrite.symbolic.facts import Unknown
 from trt_fmha_plugin.rewrite.symbolic.indexing import PERMUTATIONS, Element
@@ -89,6 +89,8 @@ def _score_step(core: Core, node: Node, element: Element) -> Element:
     places = SCORE_INPUTS[op]
     place = max(places, key=lambda p: _depth_of_product(analysis, arg(node, p)))
     other = 3 - place if op == "Where" else 1 - place
+    if op != "Concat":
+        _pin_lengths(analysis, node, place)
     if op == "Concat" or not indexer.is_exact(node, place):
         raise Unknown
     scores = indexer.operand(node, place, index)
@@ -107,9 +109,19 @@ def _score_step(core: Core, node: Node, element: Element) -> Element:
         core.terms.append(gate)
     elif op == "Tanh":
         core.softcap = core.scale
-    elif not _clamps_at_lowest(analysis, node, other):
+    elif _lifts_only_fills(analysis, node, other, core.scale):
+        core.clamp = node
+    else:
         raise Blocked(node, f"this {op} limits or rounds the scores")
     return scores
+
+
+def _pin_lengths(analysis: Analysis, node: Node, place: int) -> None:
+    """A dynamic axis of the scores that meets a fixed one of a mask is as long as that."""
+    before, after = analysis[arg(node, place)].dims, analysis[result(node)].dims
+    for mine, fixed in zip(before[::-1], after[::-1], strict=False):
+        if mine.size is None and fixed.size is not None:
+            analysis.lengths.require(mine, fixed)
 
 
 def _read_factor(core: Core, node: Node, place: int, index: Index) -> None:
@@ -136,12 +148,12 @@ def _row_maximum(core: Core, subtract: Node, index: Index) -> Node | None:
     return peak if per_row and not (core.softcap or core.sink) else None
 
 
-def _clamps_at_lowest(analysis: Analysis, node: Node, place: int) -> bool:
-    """Whether the node only lifts -inf to the lowest finite number."""
+def _lifts_only_fills(analysis: Analysis, node: Node, place: int, scale: float) -> bool:
+    """Whether the node is a lower limit that no visible score reaches."""
     if kind(node) not in ("Max", "Clip") or arg(node, 2) or not arg(node, place):
         return False
     bound = analysis[arg(node, place)]
-    return bound.number is not None and bound.number <= reading.lowest(bound.dtype)
+    return bound.number is not None and bound.number * scale <= reading.HIDING
 
 
 def _read_first_product(core: Core, node: Node, index: Index) -> None:

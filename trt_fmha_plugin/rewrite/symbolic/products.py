@@ -36,11 +36,12 @@ class Contraction:
 def _equation(node: Node) -> str:
     if kind(node) == "Einsum":
         return str(node.attrs["equation"]).replace(" ", "")
-    if node.attrs.get("transBatchA") or node.attrs.get("transBatchB"):
-        raise Unknown
-    left = "km" if node.attrs.get("transA") else "mk"
-    right = "nk" if node.attrs.get("transB") else "kn"
-    return f"...{left},...{right}->...mn"
+    terms = []
+    for side, letters in (("A", "mk"), ("B", "kn")):
+        first, last = letters[::-1] if node.attrs.get(f"trans{side}") else letters
+        batch_inside = node.attrs.get(f"transBatch{side}")
+        terms.append(f"{first}...{last}" if batch_inside else f"...{first}{last}")
+    return f"{terms[0]},{terms[1]}->...mn"
 
 
 def _labels(term: str, rank: int) -> Labels:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,37 @@ def understand(table: NDArray[Any], store: Callable[[NDArray[Any]], Reader]) -> 
     """A formula for the elements. `store` is given an on/off table that has no formula."""
     if table.size == 0:
         return None
+    on_off = _on_off(table, store)
+    return _linear(table) if on_off is None and table.dtype.kind == "i" else on_off
+
+
+def _linear(table: NDArray[Any]) -> Reader:
+    """Stored indices, which grow evenly along every axis that the index does not fix."""
+
+    @functools.cache
+    def fit(fixed: tuple[int | None, ...]) -> tuple[int, list[int]] | None:
+        part = table[tuple(slice(None) if n is None else slice(n, n + 1) for n in fixed)]
+        if part.size == 0:
+            return None
+        first = int(part.flat[0])
+        steps = [
+            int(np.moveaxis(part, axis, -1).flat[1]) - first if length > 1 else 0
+            for axis, length in enumerate(part.shape)
+        ]
+        grids = np.indices(part.shape, sparse=True)
+        line = first + sum(step * grid for step, grid in zip(steps, grids, strict=True))
+        return (first, steps) if (part == line).all() else None
+
+    def read(index: Index) -> Cases:
+        if (found := fit(tuple(entry.size for entry in index))) is None:
+            raise Unknown
+        first, steps = found
+        return just(sum((e * step for e, step in zip(index, steps, strict=True)), Poly(first)))
+
+    return read
+
+
+def _on_off(table: NDArray[Any], store: Callable[[NDArray[Any]], Reader]) -> Reader | None:
     for axis in range(table.ndim):
         if (table == (first := table.take([0], axis))).all():
             table = first
@@ -27,8 +59,9 @@ def understand(table: NDArray[Any], store: Callable[[NDArray[Any]], Reader]) -> 
     low, high = (Poly(value.item() + 0) for value in (table.min(), table.max()))
     if not axes:
         return lambda _: just(low)
-    if len(axes) == 1 and table.dtype.kind == "i" and (np.diff(table.ravel()) == 1).all():
-        return lambda index: just(low + index[axes[0]])
+    # Indices into two entries are positions, not a switch.
+    if table.dtype.kind == "i" and table.size == 2 and high == low + 1:
+        return None
     is_high = table == table.max()
     if not (is_high | (table == table.min())).all() or ZERO not in (low, high):
         return None
