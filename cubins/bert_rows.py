@@ -56,6 +56,8 @@ _GENERAL = (
     Shape(256, 64, 32, 4, 1, 2, scored=True),
 )
 
+_GENERAL_INT8 = (_GENERAL[0], Shape(128, 64, 32, 4, 2, 2, scored=True), _GENERAL[2])
+
 # Turing has 64 KB and no asynchronous copies.
 _TURING = (
     Shape(64, 64, 64, 4, 1, 2, scored=True),
@@ -89,7 +91,8 @@ def rows() -> list[Variant]:
     """Every variant of the family. SM 86, 87 and 89 run the code of SM 80."""
     table = [shape.variant(dtype, (75,), (75,)) for dtype in ("f16", "int8") for shape in _TURING]
     for dtype in ("f16", "bf16", "int8"):
-        table += [shape.variant(dtype, (80, 90, 100, 120), (80,)) for shape in _GENERAL]
+        general = _GENERAL_INT8 if dtype == "int8" else _GENERAL
+        table += [shape.variant(dtype, (80, 90, 100, 120), (80,)) for shape in general]
         tuned = _TUNED_INT8 if dtype == "int8" else _TUNED_16_BIT
         table += [shape.variant(dtype, (80, 90)) for shape in tuned]
     return table

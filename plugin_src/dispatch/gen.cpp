@@ -87,6 +87,12 @@ void encode(TensorMap& map, int bytes, const Operand& operand) {
         "describe a tensor to the GPU (addresses and strides must be multiples of 16 bytes)");
 }
 
+int64_t biasBytes(const AttentionShape& shape) {
+  const int64_t last = (shape.batch - 1) * shape.bias.batch + (shape.heads - 1) * shape.bias.head +
+                       (shape.qLen - 1) * shape.bias.token + (shape.kvLen - 1) * shape.biasKeyStride;
+  return (last + 1) * sizeOf(shape.biasType);
+}
+
 bool isBiasAligned(const AttentionShape& shape, const void* bias) {
   return shape.biasType != DType::kF32 && shape.biasKeyStride == 1 &&
          reinterpret_cast<uintptr_t>(bias) % 16 == 0 &&
@@ -117,7 +123,8 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   params.buffers = buffers;
   params.schedule = scheduleOf(plan, problem, device, counter);
   params.biasAligned = problem.bias && isBiasAligned(shape, buffers.bias);
-  params.takesTurns = takesTurns(tile, problem);
+  if (problem.bias) params.biasEnd = static_cast<const char*>(buffers.bias) + biasBytes(shape);
+  params.takesTurns = takesTurns(tile, problem, device);
   params.scaleLog2 = static_cast<float>(shape.scale / std::log(2.0));
 
   // With no keys, K and V may be null. Their maps then stand on Q, and only zero fill is loaded.

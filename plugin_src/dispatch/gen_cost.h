@@ -11,7 +11,7 @@ bool hasUnevenTiles(const Problem& problem);
 
 // Whether the warpgroups should start their products in a fixed order, which keeps one's softmax
 // beside another's products. It also keeps an idle group from going ahead to the next tile.
-bool takesTurns(const Tile& tile, const Problem& problem);
+bool takesTurns(const Tile& tile, const Problem& problem, const Device& device);
 
 double estimateMicroseconds(const Tile& tile, const Problem& problem, const Device& device);
 

@@ -43,6 +43,12 @@ def test_int8_feature(int8_route, step, problem):
     int8_route.check(problem.but(prob_scale=step)).repeat(times=1)
 
 
+def test_int8_small_mean_of_many_keys(int8_route, step):
+    """The output's step is far finer than V's, so any drift in the sums would show."""
+    problem = Problem(batch=1, queries=70, keys=16384, scale=0.01, out_scale=60.0)
+    int8_route.check(problem.but(prob_scale=step / 1024))
+
+
 def test_int8_full_range_of_probabilities(int8_route, step):
     int8_route.check(Problem(causal=True, prob_scale=step and 1 / 127, out_scale=1.0))
 

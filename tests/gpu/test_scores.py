@@ -144,7 +144,9 @@ def test_row_that_the_bias_hides(route, fill, keys):
     route.check(problem, tensors)
 
 
-@pytest.mark.parametrize("sink", [-math.inf, -200.0, 200.0])
-def test_extreme_sink(route, sink):
-    problem = Problem(keys=100, causal=True, output_lse=True)
+@pytest.mark.parametrize("sink", [-math.inf, -200.0, 88.0, 92.0, 200.0])
+@pytest.mark.parametrize("lse", [False, True])
+def test_extreme_sink(route, sink, lse):
+    """Near 90, what the sink leaves to the keys is subnormal in FP32 and BF16."""
+    problem = Problem(keys=100, causal=True, output_lse=lse)
     route.check(problem, route.tensors(problem) | {"sinks": torch.tensor([sink, 0])})

@@ -5,6 +5,7 @@
 #include <cfloat>
 
 #include "kernels/bert/products.cuh"
+#include "kernels/common/scores.cuh"
 
 namespace fmha::bert {
 
@@ -104,7 +105,7 @@ struct Softmax {
       const float score = __ldg(sink);
       if (sum == 0) return {0, 0, score};
       const float relative = score - top;
-      result.share = sum * ptx::reciprocal(sum + ptx::exp2(relative * ptx::kLog2e));
+      result.share = sum * inverseWithSink(sum, relative * ptx::kLog2e);
       result.lse = fmaxf(result.lse, score) +
                    __logf(1 + ptx::exp2(-fabsf(result.lse - score) * ptx::kLog2e));
     }

@@ -25,4 +25,10 @@ __device__ __forceinline__ void addAlibi(float (&scores)[kCount], float slope, i
   }
 }
 
+// 1 / (sum + 2^sink), for a positive sum and any sink.
+__device__ __forceinline__ float inverseWithSink(float sum, float sink) {
+  const float shrink = ptx::exp2Subnormal(-fmaxf(sink, 0));
+  return shrink * ptx::reciprocal(fmaf(sum, shrink, ptx::exp2(fminf(sink, 0))));
+}
+
 }  // namespace fmha

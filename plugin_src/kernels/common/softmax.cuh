@@ -99,7 +99,7 @@ struct Softmax {
     if (sink != -ptx::kInfinity) {
       const float sinkScore = kScored ? sink : fmaxf(__fmul_rn(sink, ptx::kLog2e), -3.4e38f);
       top = fmaxf(top, sinkScore);
-      share = ptx::exp2((maximum[half] - top) * kToLog2);
+      share = ptx::exp2Subnormal((maximum[half] - top) * kToLog2);
       total = fmaf(total, share, ptx::exp2((sinkScore - top) * kToLog2));
     }
     return {total == 0 ? 0.f : share * ptx::reciprocal(total),

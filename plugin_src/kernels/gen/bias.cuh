@@ -58,14 +58,21 @@ class Bias {
       const int row = rows + lane_ / 8;
       const int column = lane_ % 8 * 16;
       const uintptr_t address = addressOf<kBytes>(row);
-      const auto* source = reinterpret_cast<const char*>(address & ~uintptr_t{15}) + column;
-      const int left = bytes + static_cast<int>(address & 15) - column;
+      const auto* source = reinterpret_cast<const char*>(address & ~uintptr_t{15});
+      const int wanted = bytes + static_cast<int>(address & 15);
+      const int present = min(params_.biasEnd - source, ptrdiff_t{kPitch});
+      const int whole = present & ~15;
 #pragma unroll
       for (int offset = 0; offset < kPitch; offset += 128) {
-        if (left > offset) {
-          ptx::copyPrefix(sharedAt(scratch_ + row * kPitch + column + offset), source + offset,
-                          min(left - offset, 16));
+        if (column + offset < min(wanted, whole)) {
+          ptx::copyAsync(sharedAt(scratch_ + row * kPitch + column + offset),
+                         source + column + offset, true);
         }
+      }
+      // The tensor may end inside a chunk.
+      if (const int offset = whole + lane_ % 8 * 2; offset < min(wanted, present)) {
+        shared<uint16_t>(scratch_ + row * kPitch + offset) =
+            __ldg(reinterpret_cast<const uint16_t*>(source + offset));
       }
     }
   }

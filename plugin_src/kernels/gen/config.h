@@ -10,12 +10,15 @@ namespace fmha::gen {
 enum Option : int {
   kLagging = 1,    // the maths of lagging.cuh, which gives no lse, rather than of overlapped.cuh
   kTwoBlocks = 2,  // share a multiprocessor
+  kPresetScores = 4,
+  kWidePanels = 8,
 };
 
 constexpr int kGroupThreads = 128;
 constexpr int kGroupRows = 64;
 constexpr int kWarpRows = 16;
 constexpr int kMaxStepWords = 8;
+constexpr int kFactorBytes = 128;  // see MathsWarp::presetScores()
 
 FMHA_HOST_DEVICE constexpr int residentBlocks(Tile tile) {
   return tile.options & kTwoBlocks ? 2 : 1;
@@ -28,8 +31,8 @@ FMHA_HOST_DEVICE constexpr int sharedLimit(Tile tile) {
 struct Panels {
   int rows, count, rowBytes;
 
-  static FMHA_HOST_DEVICE constexpr Panels of(int rows, int bytes) {
-    const int rowBytes = ceilDiv(bytes, 128) * 2 == ceilDiv(bytes, 64) ? 128 : 64;
+  static FMHA_HOST_DEVICE constexpr Panels of(int rows, int bytes, bool wide) {
+    const int rowBytes = wide || ceilDiv(bytes, 128) * 2 == ceilDiv(bytes, 64) ? 128 : 64;
     return {rows, ceilDiv(bytes, rowBytes), rowBytes};
   }
   FMHA_HOST_DEVICE constexpr int panelBytes() const { return rows * rowBytes; }
@@ -69,17 +72,17 @@ struct SharedLayout {
   // last panel if that has room, or else make a second one that all keys share.
   bool onesInV;
   int kStart, loadedVStart, vStart, onesStart, outStart, biasStart;
-  int queryTilesStart, stepsStart, barriersStart, total;
+  int factorsStart, queryTilesStart, stepsStart, barriersStart, total;
 };
 
 FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int outPanels) {
   const int bytes = sizeOf(tile.type);
   const bool lags = tile.options & kLagging;
   SharedLayout s{};
-  s.q = Panels::of(tile.rows, tile.headSize * bytes);
-  s.k = Panels::of(tile.keys, tile.headSize * bytes);
-  s.loadedV = Panels::of(tile.keys, tile.vHeadSize * bytes);
-  s.v = Panels::of(tile.keys, tile.vHeadSize * 2);
+  s.q = Panels::of(tile.rows, tile.headSize * bytes, tile.options & kWidePanels);
+  s.k = Panels::of(tile.keys, tile.headSize * bytes, tile.options & kWidePanels);
+  s.loadedV = Panels::of(tile.keys, tile.vHeadSize * bytes, tile.options & kWidePanels);
+  s.v = Panels::of(tile.keys, tile.vHeadSize * 2, tile.options & kWidePanels);
   s.out = {kWarpRows, outPanels, 128};
   s.qStages = qStages;
   s.biasPerWarp = tile.scored ? kWarpRows * biasPitch(tile.keys, 4) : 0;
@@ -90,7 +93,8 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int
   s.onesStart = s.vStart + tile.stages * s.v.bytes();
   s.outStart = s.onesStart + (lags && !s.onesInV ? 16 * s.v.rowBytes : 0);
   s.biasStart = s.outStart + tile.warps * s.out.bytes();
-  s.queryTilesStart = s.biasStart + tile.warps * s.biasPerWarp;
+  s.factorsStart = s.biasStart + tile.warps * s.biasPerWarp;
+  s.queryTilesStart = s.factorsStart + (tile.options & kPresetScores ? 2 * kFactorBytes : 0);
   s.stepsStart = s.queryTilesStart + kQueryTileRing * static_cast<int>(sizeof(QueryTile));
   s.barriersStart = s.stepsStart + 2 * tile.stages * static_cast<int>(sizeof(Step));
   s.total = s.barriersStart + (7 * tile.stages + qStages) * 8;
@@ -133,6 +137,7 @@ struct Params {
   int32_t biasAligned;  // 16-bit, and every row starts on 16 bytes
   int32_t takesTurns;   // warpgroups start their products in a fixed order
   float scaleLog2;
+  const char* biasEnd;
   AttentionBuffers buffers;
   AttentionShape shape;
 };

@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(threadsOf(kTile), kBlocks)
   if (warp == 2) initBarriers<3 * kStages, 6 * kStages>();
   if (warp == 3) initBarriers<6 * kStages, kBarriers>();
   if (warp >= 4) warmArguments(params, warp - 4);
-  writeSharedOnes();
+  writeConstants();
   __syncthreads();
 
   if (warp < 4) {

@@ -55,7 +55,9 @@ class LaggingMaths {
 
   __device__ __forceinline__ StepState computeTile(StepState step) {
     prepareScores(warp_, step);
+    warp_.presetScores(scores_);
     warp_.awaitTurn();
+    if constexpr (kPresets) { ptx::wgmmaWait<0>(); ptx::pin(scores_); }
     warp_.startScores(scores_, step);
     warp_.passTurn();
     reference_[0] = reference_[1] = -FLT_MAX;
@@ -74,7 +76,9 @@ class LaggingMaths {
       }
       prepareScores(warp_, next);
       warp_.awaitTurn();
+      warp_.presetScores(scores_);
       warp_.startOutput(output_, weights_, step);
+      if constexpr (kPresets) { ptx::wgmmaWait<1>(); ptx::pin(scores_); }
       warp_.startScores(scores_, next);
       warp_.passTurn();
       const StepState afterNext = warp_.peek(next);
@@ -106,7 +110,7 @@ class LaggingMaths {
 
   // An INT8 product is an integer. As a score, it is that plus kRounder.
   static __device__ __forceinline__ float scoreOf(float product) {
-    return kInt8 ? __int_as_float(__float_as_int(product) + __float_as_int(ptx::kRounder)) : product;
+    return kInt8 && !kPresets ? __int_as_float(__float_as_int(product) + __float_as_int(ptx::kRounder)) : product;
   }
 
   __device__ __forceinline__ void weighStep(StepState step) {
@@ -187,18 +191,20 @@ class LaggingMaths {
 
   __device__ __forceinline__ void finishTile(const QueryTile& queries) {
     const Params& params = warp_.params;
-    float totals[2] = {output_[kTile.vHeadSize / 2], output_[kTile.vHeadSize / 2 + 2]};
-    if (params.buffers.sinks != nullptr) {
-      const float sink = __ldg(params.buffers.sinks + queries.head);
+    float factors[2];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < 2; ++half) {
+      const float sum = sumOf(output_, half);
+      factors[half] = ptx::reciprocal(sum);
+      if (params.buffers.sinks != nullptr) {
         const float reference = reference_[half] - (kInt8 ? ptx::kRounder : 0.f);
-        const float relative = fmaf(-reference, kTile.scored ? 1.f : params.shape.scale, sink);
-        if (totals[half] != 0) totals[half] += ptx::exp2(relative * ptx::kLog2e);
+        const float sink = fmaf(-reference, kTile.scored ? 1.f : params.shape.scale,
+                                __ldg(params.buffers.sinks + queries.head));
+        factors[half] = inverseWithSink(sum, sink * ptx::kLog2e);
       }
+      if (sum == 0) factors[half] = 0;
     }
-    const auto inverse = [](float total) { return total == 0 ? 0.f : ptx::reciprocal(total); };
-    storeRows(output_, {inverse(totals[0]), inverse(totals[1])}, warp_, queries);
+    storeRows(output_, factors, warp_, queries);
   }
 
   MathsWarp warp_;

@@ -28,6 +28,7 @@ constexpr int kQBytes = kLayout.q.bytes();
 constexpr int kKBytes = kLayout.k.bytes();
 constexpr int kVBytes = kLayout.v.bytes();
 constexpr bool kLags = kTile.options & kLagging;
+constexpr bool kPresets = kTile.options & kPresetScores;
 constexpr bool kInt8 = kType == DType::kInt8;
 constexpr DType kWeightType = kInt8 ? DType::kF16 : kType;  // and V's, once prepared
 constexpr int kPreparers = kInt8 ? 2 : 1;                   // warps; see values.cuh

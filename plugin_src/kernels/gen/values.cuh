@@ -40,11 +40,16 @@ __device__ __forceinline__ uint4 eightOnes() {
 }
 
 // Every thread calls this, before the block's first barrier.
-__device__ __forceinline__ void writeSharedOnes() {
+__device__ __forceinline__ void writeConstants() {
   constexpr int kChunks = (kLayout.outStart - kLayout.onesStart) / 16;
   static_assert(kChunks == 0 || vPanels().count == 1, "the ones must be V's second panel");
   if (const int chunk = threadIdx.x - kGroupThreads; chunk >= 0 && chunk < kChunks) {
     shared<uint4>(kLayout.onesStart + chunk * 16) = eightOnes();
+    if (kPresets && chunk < 2 * kFactorBytes / 4) {
+      static_assert(16 * 768 * 1024 == ptx::kRounder);
+      const float factor = chunk < kFactorBytes / 4 ? 768 : 1024;
+      shared<uint32_t>(kLayout.factorsStart + chunk * 4) = ptx::pack<DType::kF16>(factor, factor);
+    }
     ptx::fenceAsyncProxy();
   }
 }
@@ -73,29 +78,29 @@ __device__ __forceinline__ void appendOnes(int tile) {
   }
 }
 
-// Two of four INT8 values as FP16: under the exponent of 1024, an offset byte counts in ones.
-__device__ __forceinline__ uint32_t widenPair(uint32_t bytes, int pair) {
-  const uint32_t raised = __byte_perm(bytes ^ 0x80808080, 0x64, pair == 0 ? 0x4140 : 0x4342);
-  return ptx::subtractHalves(raised, 0x64806480);
-}
-
-// wgmma cannot transpose 8-bit operands, so V becomes FP16. Column 16t + 2n + e moves to
-// 8n + 2t + e, which leaves each maths lane with 16 adjacent columns of the output.
+// wgmma cannot transpose 8-bit operands, so V becomes FP16: a value plus 128 is the low byte of a
+// subnormal. Column 16t + 2n + e moves to 8n + 2t + e, which leaves each maths lane with 16
+// adjacent columns of the output.
 __device__ __forceinline__ void widenRows(int from, int to, int preparer) {
-  static_assert(!kInt8 || kTile.vHeadSize == 64);
+  static_assert(!kInt8 || (kTile.vHeadSize == 64 && kKeys % (kPreparers * 16) == 0));
   const int lane = ptx::laneNow();
-  const int half = lane % 2;
-#pragma unroll 1
-  for (int row = preparer * 16 + lane / 2; row < kKeys; row += kPreparers * 16) {
+  const int firstRow = preparer * 16 + lane / 2;
+  from += loadedVPanels().place(firstRow, 0) + lane % 2 * 8;
+  to += vPanels().place(firstRow, lane % 2 * 4);
+#pragma unroll
+  for (int row = 0; row < kKeys; row += kPreparers * 16) {
     uint2 parts[4];
 #pragma unroll
     for (int t = 0; t < 4; ++t) {
-      parts[t] = shared<uint2>(from + loadedVPanels().place(row, t) + half * 8);
+      parts[t] = shared<uint2>((from ^ t * 16) + row * loadedVPanels().rowBytes);
     }
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
-      const auto pair = [&](int t) { return widenPair(n < 2 ? parts[t].x : parts[t].y, n % 2); };
-      shared<uint4>(to + vPanels().place(row, 4 * half + n)) = {pair(0), pair(1), pair(2), pair(3)};
+      const auto pair = [&](int t) {
+        const uint32_t raised = (n < 2 ? parts[t].x : parts[t].y) ^ 0x80808080;
+        return __byte_perm(raised, 0, n % 2 == 0 ? 0x4140 : 0x4342);
+      };
+      shared<uint4>((to ^ n * 16) + row * vPanels().rowBytes) = {pair(0), pair(1), pair(2), pair(3)};
     }
   }
 }

@@ -11,6 +11,11 @@ using Scores = float[kKeys / 2];
 using Weights = uint32_t[kKeys / 4];
 using Output = float[kTile.vHeadSize / 2 + (kLags ? 4 : 0)];
 
+// Of a row's weights, in the lagging maths.
+__device__ __forceinline__ float sumOf(const Output& output, int half) {
+  return output[kTile.vHeadSize / 2 + 2 * half];
+}
+
 struct MathsWarp {
   const Params& params;
   int index;
@@ -57,6 +62,18 @@ struct MathsWarp {
     }
   }
 
+  // Sets every score to kRounder, as the product of two constant matrices, for an INT8 product to
+  // add its integers to. That is cheaper than converting them.
+  __device__ __forceinline__ void presetScores(Scores& scores) const {
+    if constexpr (kPresets) {
+      const uint32_t factors = sharedAt(kLayout.factorsStart) / 16;
+      ptx::wgmmaFence();
+      ptx::wgmmaShared<DType::kF16>(scores, ptx::constantMatrix(factors),
+                                    ptx::constantMatrix(factors + kFactorBytes / 16), false);
+      ptx::wgmmaCommit();
+    }
+  }
+
   // scores = Q x K'
   __device__ __forceinline__ void startScores(Scores& scores, StepState step) const {
     constexpr int kRowBytes = kLayout.q.rowBytes;
@@ -70,7 +87,7 @@ struct MathsWarp {
       const int within = byte % kRowBytes / 16;
       ptx::wgmmaShared<kType>(scores, ptx::matrixDescriptor<kRowBytes>(ptx::matrixAt(q + panel * kRows + within)),
                               ptx::matrixDescriptor<kRowBytes>(ptx::matrixAt(k + panel * kKeys + within)),
-                              byte > 0);
+                              byte > 0 || kPresets);
     }
     ptx::wgmmaCommit();
   }

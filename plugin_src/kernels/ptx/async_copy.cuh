@@ -14,12 +14,6 @@ __device__ __forceinline__ void copyAsync(uint32_t to, const void* from, bool pr
       : "memory");
 }
 
-// Reads the first `bytes` of a 16-byte chunk, and writes zeros for the rest.
-__device__ __forceinline__ void copyPrefix(uint32_t to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-               : "memory");
-}
-
 // Closes the group of this thread's copies since the last one. A group may be empty.
 __device__ __forceinline__ void commitCopies() {
   asm volatile("cp.async.commit_group;" ::: "memory");

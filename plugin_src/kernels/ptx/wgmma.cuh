@@ -30,6 +30,9 @@ __device__ __forceinline__ uint64_t matrixDescriptor(uint32_t matrix) {
   return descriptor;
 }
 
+// Describes a matrix of any size that repeats the 128 bytes at this address, in units of 16 bytes.
+__device__ __forceinline__ uint64_t constantMatrix(uint32_t address) { return address; }
+
 __device__ __forceinline__ void wgmmaFence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }

@@ -1,0 +1,61 @@
+#include "dispatch/cost.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace fmha {
+namespace {
+
+constexpr double kPaddedShare = 0.625;  // of a padded batch's keys that are real
+// Fitted: see docs/performance.md.
+constexpr double kMemoryBytesPerClock = 19.2;  // for each multiprocessor
+constexpr double kSharpness = 2.42;
+
+// The keys between the ends of the windows and chunks of `rows` queries.
+double widestSpan(const AttentionShape& shape, double keys, int rows) {
+  if (shape.windowLeft >= 0 && shape.windowRight >= 0) {
+    keys = std::min<double>(keys, 0.0 + shape.windowLeft + shape.windowRight + rows);
+  }
+  return shape.chunkSize > 0 ? std::min<double>(keys, shape.chunkSize + rows) : keys;
+}
+
+}  // namespace
+
+Workload Workload::of(const Problem& problem) {
+  const AttentionShape& shape = problem.shape;
+  const double sequences = problem.offsets ? std::max(shape.batch, 1) : 1;
+  return {problem, 1.0 * shape.batch * shape.heads, std::max(shape.qLen / sequences, 1.0),
+          shape.kvLen / sequences, (problem.kvLengths || problem.keyMask) && shape.batch > 1};
+}
+
+double Workload::steps(int rows, int grain) const {
+  const AttentionShape& shape = problem.shape;
+  double seen = padded ? keys * kPaddedShare : keys;
+  if (shape.windowRight >= 0) {
+    const double last = shape.bottomRight ? seen : queries;
+    seen = std::min(seen, last - (std::min(queries, last) - rows) / 2 + shape.windowRight);
+  }
+  seen = widestSpan(shape, seen, rows);
+  // Where the ends vary, the last step is on average half full.
+  return std::clamp(seen / grain + (seen < keys ? 0.5 : 1), 1.0, mostSteps(rows, grain));
+}
+
+double Workload::mostSteps(int rows, int grain) const {
+  return std::max(std::ceil(widestSpan(problem.shape, keys, rows) / grain), 1.0);
+}
+
+double Workload::memoryClocks(const Device& device) const {
+  const AttentionShape& shape = problem.shape;
+  const double rows = queries * shape.heads + keys * (padded ? kPaddedShare : 1) * shape.kvHeads;
+  const double bytes = shape.batch * rows * (shape.headSize + shape.vHeadSize) * sizeOf(problem.type);
+  const double missed = std::clamp(2 * bytes / device.l2Bytes - 1, 0.0, 1.0);
+  return bytes * missed / kMemoryBytesPerClock / device.multiprocessors;
+}
+
+double softMax(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += std::pow(time, kSharpness);
+  return std::pow(sum, 1 / kSharpness);
+}
+
+}  // namespace fmha
