@@ -63,6 +63,17 @@ def test_channels_first_as_in_diffusion_models():
     fused_alike(g.model(g.MatMul(v, g.Transpose(weights, perm=[0, 1, 3, 2]))), g.feeds())
 
 
+def test_learned_keys_have_heads_and_a_weight_matrix_has_none():
+    g = Graph()
+    q = g.input("q", ["B", HEADS, "S", SIZE])
+    k, v = (g.rng.standard_normal((1, HEADS, 5, SIZE)) for _ in "kv")
+    fused_alike(g.model(g.weigh(g.scores(q, k), v)), g.feeds())
+    g = Graph()
+    q = g.input("q", ["B", HEADS, "S", SIZE])
+    report = rewrite(g.model(g.weigh(g.MatMul(q, k[0, 0].T), v[0, 0])), strict=True)
+    assert report.blocks[0].status == "other"
+
+
 def test_matrices_without_batch_or_heads():
     g = Graph()
     q, k, v = (g.input(x, [n, SIZE]) for x, n in zip("qkv", "STT", strict=True))
@@ -118,6 +129,7 @@ def without_nan(g, x):
         lambda g, x: g.Mul(g.Softmax(x), np.array([0.0, 2.0]).reshape(HEADS, 1, 1)),
         lambda g, x: g.Softmax(g.Mul(x, np.array([0.5, 2.0]).reshape(HEADS, 1, 1))),
         lambda g, x: g.Softmax(g.Mul(x, -1.0)),
+        lambda g, x: g.Softmax(g.Sum(g.input("bias", ["S", "T"]), x)),
     ],
 )
 def test_around_the_softmax(softmax):
@@ -133,6 +145,7 @@ def test_around_the_softmax(softmax):
         (lambda g, x: g.Dropout(g.Softmax(x), 0.1, True), "Dropout"),
         (lambda g, x: g.Softmax(x, axis=1), "keys"),
         (lambda g, x: g.Add(g.Softmax(x), 0.1), "Add"),
+        (lambda g, x: g.Conv(g.Softmax(x), np.ones((HEADS, HEADS, 1, 1))), "Conv"),
         (lambda g, x: g.Where(g.Greater(p := g.Softmax(x), 0.2), 0.0, p), "also reads"),
         (lambda g, x: g.Where(g.IsNaN(p := g.Softmax(x)), 0.5, p), "Where"),
         (lambda g, x: g.Div(e := g.Exp(x), g.ReduceSum(e, axes=[2])), "does not sum"),

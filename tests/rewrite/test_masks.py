@@ -141,6 +141,20 @@ def test_padding_written_into_a_stored_mask_at_stored_indices(swapped, words):
     assert mask_of(fused_alike(model, [g.feed(B=2)])) == words
 
 
+@pytest.mark.parametrize(("step", "words"), [(1, "causal"), (2, "causal, packed mask")])
+def test_sequences_found_from_positions_that_never_restart(step, words):
+    g = Graph()
+    q, k, v = g.qkv()
+    counted = g.Unsqueeze(g.Mul(g.Range(0, g.length(q), 1), step), axes=[0])
+    ids = g.Tile(counted, g.Concat(g.Slice(g.Shape(q), [0], [1]), [1], axis=0))
+    longer = g.Concat(g.Sub(g.Slice(ids, [0], [1], [1]), 1), ids, axis=1)
+    gaps = g.Sub(g.Slice(longer, [1], [2**62], [1]), g.Slice(longer, [0], [-1], [1]))
+    sequence = g.CumSum(g.Cast(g.Not(g.Equal(gaps, 1)), to=INT64), 1)
+    same = g.Equal(g.Unsqueeze(sequence, axes=[1, 3]), g.per_key(sequence))
+    scores = g.Where(g.And(same, causal(g, *g.positions(q, k))), g.scores(q, k), LOWEST)
+    assert mask_of(fused_alike(g.model(g.weigh(scores, v)), g.feeds())) == words
+
+
 def test_a_lower_limit_on_hidden_scores():
     g = Graph()
     q, k, v = g.qkv()
@@ -169,6 +183,19 @@ def test_a_float_mask_may_hold_anything_and_stays_small():
     mask = g.input("mask", ["B", "S"], make=lambda shape: 1 - g.rng.integers(0, 3, shape) / 8192)
     scores = g.Add(g.scores(q, k), g.Mul(g.Sub(1.0, g.per_key(mask)), -1e4))
     assert fused_alike(g.model(g.weigh(scores, v)), g.feeds()).blocks[0].mask == "bias"
+
+
+@pytest.mark.parametrize(
+    "distance",
+    [lambda g, gap: g.Abs(gap), lambda g, gap: g.Mul(gap, gap), lambda g, gap: g.Max(gap, 0)],
+)
+def test_ids_are_not_taken_for_zeros_and_ones(distance):
+    g = Graph()
+    q, k, v = g.qkv()
+    ids = g.input("ids", ["B", "S"], INT64, lambda shape: g.rng.integers(0, 4, shape))
+    gap = distance(g, g.Sub(g.per_key(ids), g.Unsqueeze(ids, axes=[1, 3])))
+    scores = g.Add(g.scores(q, k), g.Mul(g.Cast(gap, to=FLOAT), -1e9))
+    fused_alike(g.model(g.weigh(scores, v)), g.feeds())
 
 
 def test_lengths_only_on_request():

@@ -211,7 +211,7 @@ class _Reader:
         for cube, value in cases:
             loads = value.symbols
             inputs = [self._mask_inputs(load) for load in loads]
-            if len(loads) > 3 or not all(inputs):
+            if len(loads) > 3 or not all(inputs) or not _used_as_switches(cube, value):
                 return ()
             for name in sorted(set[str]().union(*inputs)):
                 self.terms.notes.append(f"input {name!r} is taken to hold only 0 and 1")
@@ -242,6 +242,13 @@ class _Reader:
             elif node is None or kind(node) != "ConstantOfShape" or fill_of(node) not in (0, 1):
                 break
         return set()
+
+
+def _used_as_switches(cube: Cube, value: Poly) -> bool:
+    """Whether nothing squares or orders the elements in a value, as with ids and positions."""
+    tests = [x for x in cube if set(x.poly.symbols) & set(value.symbols)]
+    plain = all(x.relation in ("==", "!=") and x.poly.symbol is not None for x in tests)
+    return plain and all(len(set(monomial)) == len(monomial) for monomial in value.terms)
 
 
 def _settled(cube: Cube, value: Poly) -> Poly:

@@ -47,8 +47,11 @@ def trace(analysis: Analysis, memory: Memory, softmax: Node, splits: Mapping[str
 def weights_values(analysis: Analysis, softmax: Node) -> bool:
     """Whether a product with computed values soon follows, as it does not in a classifier."""
     passes = (*SCORE_INPUTS, "Dropout", "Slice", "Split", *reading.QUANTISERS)
-    names = {result(softmax)}
-    for _ in range(8):
+    names, steps = {result(softmax)}, 8
+    if len(analysis[arg(softmax)].shape or ()) > 3:
+        # Talking heads mix the probabilities by weights, and local attention shifts them.
+        passes, steps = (*passes, *PRODUCTS, "Conv", "Pad"), 16
+    for _ in range(steps):
         readers = [node for name in names for node in reading.readers(analysis.scope, name)]
         for node in readers:
             is_product = kind(node) in PRODUCTS

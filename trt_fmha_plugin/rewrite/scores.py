@@ -19,7 +19,7 @@ _CASTS = ("Cast", "CastLike")
 # The inputs through which scores can pass.
 SCORE_INPUTS = {
     **dict.fromkeys((*PERMUTATIONS, *_CASTS, "Sub", "Div", "Tanh", "Clip", "Concat"), (0,)),
-    **dict.fromkeys(("Add", "Mul", "Max"), (0, 1)),
+    **dict.fromkeys(("Add", "Sum", "Mul", "Max"), (0, 1)),
     "Where": (1, 2),
 }
 
@@ -76,7 +76,7 @@ def _score_step(core: Core, node: Node, element: Element) -> Element:
     analysis, indexer = evaluator.analysis, evaluator.indexer
     if op in reading.QUANTISERS:
         raise Blocked(node, "the plugin cannot round scores: quantise only the products' inputs")
-    if op not in SCORE_INPUTS:
+    if op not in SCORE_INPUTS or (op in ("Sum", "Max") and len(node.inputs) != 2):
         raise Blocked(node, f"{node.op} is applied to the scores, which the plugin cannot do")
     if op in PERMUTATIONS:
         return indexer.back(node, element)
@@ -100,7 +100,7 @@ def _score_step(core: Core, node: Node, element: Element) -> Element:
         core.interior.append(peak)
     elif core.softcap or core.gains:
         raise Blocked(node, f"this {op} comes before the scores are capped or scaled by a tensor")
-    elif op in ("Add", "Sub"):
+    elif op in ("Add", "Sum", "Sub"):
         core.terms.append(Term(node, other, index, -core.scale if op == "Sub" else core.scale))
     elif op == "Where":
         gate = reading.gate(evaluator, node, other, index, core.scale)
@@ -180,9 +180,9 @@ def _read_first_product(core: Core, node: Node, index: Index) -> None:
         core.q, core.k, place = core.k, core.q, 1
     if core.key in variables_of(core.q.index) or core.key not in variables_of(core.k.index):
         raise Blocked(core.softmax, "it does not run over the keys of the product before it")
-    # Learned queries have heads, as the keys do. A weight matrix has none.
+    # Learned queries or keys have heads. A weight matrix has none.
     shares_heads = len(variables_of(core.q.index) & variables_of(core.k.index)) > 1
-    if analysis[core.k.tensor].weight or (analysis[core.q.tensor].weight and not shares_heads):
+    if not shares_heads and any(analysis[x.tensor].weight for x in (core.q, core.k)):
         raise Blocked(node, "the Softmax follows a projection by weights, not a product of Q and K")
     own = [x for x in contraction.operands[place] if x not in contraction.operands[1 - place]]
     rows = [var for var in core.others if var in variables_of(at.get(x, ZERO) for x in own)]

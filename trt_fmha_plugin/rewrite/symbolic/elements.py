@@ -33,10 +33,12 @@ from trt_fmha_plugin.rewrite.symbolic.poly import (
 _MAX_DEPTH = 48
 _MAX_TABLE = 2**27
 _TRUE, _FALSE = just(ONE), just(ZERO)
+_UNARY = ("Neg", "Abs", "Sign")
 _SCALAR_OPS = (
     *values.ARITHMETIC,
     *values.ORDERINGS,
-    *["Div", "Mod", "Neg", "Abs", "Sign", "Min", "Max", "Equal", "Xor", "Not", "Cast", "CastLike"],
+    *_UNARY,
+    *["Div", "Mod", "Min", "Max", "Equal", "Xor", "Not", "Cast", "CastLike"],
 )
 
 
@@ -175,7 +177,7 @@ class Evaluator:
         if op in values.ORDERINGS:
             sign, margin = values.ORDERINGS[op]
             return compare((left - right) * sign, ">" if margin else ">=")
-        if dtype not in (*FLOATS, *WIDE_INTEGERS) or len(operands) > 2:
+        if dtype not in (*FLOATS, *WIDE_INTEGERS) or len(operands) != (1 if op in _UNARY else 2):
             raise Unknown
         if op == "Mul" and not all(math.isfinite(f) for x in operands for f in x.terms.values()):
             raise Unknown

@@ -123,8 +123,9 @@ class Indexer:
         if op in ("Slice", "Split") and info.offsets is not None:
             return Element(source, tuple(a + b for a, b in zip(index, info.offsets, strict=True)))
         if op == "Tile":
-            pairs = zip(index, self.analysis[source].dims, strict=True)
-            return Element(source, tuple(self._divide(entry, dim)[1] for entry, dim in pairs))
+            axes = zip(index, self.analysis[source].dims, info.dims, strict=True)
+            entries = (e if dim == whole else self._divide(e, dim)[1] for e, dim, whole in axes)
+            return Element(source, tuple(entries))
         if op == "Gather":
             call = self.analysis.call(node)
             axis, picks = call.axis(), call.integers(1) or []

@@ -37,7 +37,7 @@ def _equation(node: Node) -> str:
     if kind(node) == "Einsum":
         return str(node.attrs["equation"]).replace(" ", "")
     terms = []
-    for side, letters in (("A", "mk"), ("B", "kn")):
+    for side, letters in (("A", ("m", "k")), ("B", ("k", "n"))):
         first, last = letters[::-1] if node.attrs.get(f"trans{side}") else letters
         batch_inside = node.attrs.get(f"transBatch{side}")
         terms.append(f"{first}...{last}" if batch_inside else f"...{first}{last}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,7 @@ def _linear(table: NDArray[Any]) -> Reader:
             int(np.moveaxis(part, axis, -1).flat[1]) - first if length > 1 else 0
             for axis, length in enumerate(part.shape)
         ]
-        grids = np.indices(part.shape, sparse=True)
+        grids: Sequence[NDArray[Any]] = np.indices(part.shape, sparse=True)
         line = first + sum(step * grid for step, grid in zip(steps, grids, strict=True))
         return (first, steps) if (part == line).all() else None
 

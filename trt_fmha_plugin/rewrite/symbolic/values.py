@@ -31,6 +31,7 @@ RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 _WHOLE = (*WIDE_INTEGERS, TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8)
 ARITHMETIC: dict[str, Callable[[Poly, Poly], Poly]] = {
     "Add": operator.add,
+    "Sum": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
 }
@@ -38,6 +39,7 @@ ARITHMETIC: dict[str, Callable[[Poly, Poly], Poly]] = {
 ORDERINGS = {"Greater": (1, 1), "GreaterOrEqual": (1, 0), "Less": (-1, 1), "LessOrEqual": (-1, 0)}
 _NUMPY: dict[str, Callable[..., Any]] = {
     "Add": np.add,
+    "Sum": lambda *terms: sum(terms),
     "Sub": np.subtract,
     "Mul": np.multiply,
     "Div": np.divide,
