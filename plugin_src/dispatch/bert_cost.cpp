@@ -14,19 +14,19 @@ constexpr int kRegisters = 64 * 1024;
 constexpr int kReservedSharedBytes = 1024;
 
 // Fitted to an H100. Other GPUs differ in all of them, but they rank the variants alike.
-constexpr double kLaunchMicroseconds = 0.3;
-constexpr double kMmaClocks = 6.74;
-constexpr double kMatrixLoadClocks = 0.148;
-constexpr double kScoreClocks = 5.54;
-constexpr double kStepClocks = 119;
-constexpr double kStepLatency = 185;
-constexpr double kBlockClocks = 453;
-constexpr double kBlockLatency = 2660;
-constexpr double kLoadBytesPerClock = 33.8;
-constexpr double kExactSumFactor = 5.22;
+constexpr double kLaunchMicroseconds = 0.239;
+constexpr double kMmaClocks = 6.67;
+constexpr double kMatrixLoadClocks = 0.0552;
+constexpr double kScoreClocks = 4.55;
+constexpr double kStepClocks = 147;
+constexpr double kStepLatency = 114;
+constexpr double kBlockClocks = 365;
+constexpr double kBlockLatency = 2670;
+constexpr double kLoadBytesPerClock = 36.1;
+constexpr double kExactSumFactor = 5.25;
 constexpr double kInt8Factor = 1.18;
-constexpr double kMaskClocks = 344;
-constexpr double kMergeClocks = 96;
+constexpr double kMaskClocks = 350;
+constexpr double kMergeClocks = 91.1;
 
 int residentBlocks(const Variant& variant, int sharedBytes, const Device& device) {
   const int registers =
@@ -51,8 +51,11 @@ double microseconds(const Variant& variant, const Problem& problem, const Device
   const double matrixLoads = geometry.warpKeys * geometry.rowBytes / 256.0;
   const double mmas = matrixLoads * geometry.warpRows / 8;
   const double step = mmas * kMmaClocks + matrixLoads * kMatrixLoadClocks + kStepClocks +
-                      scores * kScoreClocks * (hasExactSum(tile) ? kExactSumFactor : 1) * (tile.type == DType::kInt8 ? kInt8Factor : 1);
-  const double warp = steps * step + kBlockClocks + (tile.options & kPaddingOnly ? 0 : kMaskClocks) + (geometry.splits > 1 ? kMergeClocks : 0);
+                      scores * kScoreClocks * (hasExactSum(tile) ? kExactSumFactor : 1) *
+                          (tile.type == DType::kInt8 ? kInt8Factor : 1);
+  const double warp = steps * step + kBlockClocks +
+                      (tile.options & kPaddingOnly ? 0 : kMaskClocks) +
+                      (geometry.splits > 1 ? kMergeClocks : 0);
   const double loaded = (2 * steps * tile.keys + 2 * tile.rows) * geometry.rowBytes;
   const double busy = std::max(warp * tile.warps / kSchedulers, loaded / kLoadBytesPerClock);
   const double alone = std::max(warp, busy) + steps * kStepLatency + kBlockLatency;
@@ -60,7 +63,8 @@ double microseconds(const Variant& variant, const Problem& problem, const Device
   const double rounds = std::ceil(blocks / device.multiprocessors);
   const double waves =
       std::ceil(rounds / residentBlocks(variant, sharedBytesOf(tile, shape.kvLen), device));
-  const double clocks = softMax({(rounds - 1) * busy + alone, waves * alone, work.memoryClocks(device)});
+  const double clocks =
+      softMax({(rounds - 1) * busy + alone, waves * alone, work.memoryClocks(device)});
   return kLaunchMicroseconds + clocks / kClocksPerMicrosecond;
 }
 

@@ -8,8 +8,8 @@ namespace {
 
 constexpr double kPaddedShare = 0.625;  // of a padded batch's keys that are real
 // Fitted: see docs/performance.md.
-constexpr double kMemoryBytesPerClock = 19.2;  // for each multiprocessor
-constexpr double kSharpness = 2.42;
+constexpr double kMemoryBytesPerClock = 21.5;  // for each multiprocessor
+constexpr double kSharpness = 2;
 
 // The keys between the ends of the windows and chunks of `rows` queries.
 double widestSpan(const AttentionShape& shape, double keys, int rows) {
@@ -47,7 +47,8 @@ double Workload::mostSteps(int rows, int grain) const {
 double Workload::memoryClocks(const Device& device) const {
   const AttentionShape& shape = problem.shape;
   const double rows = queries * shape.heads + keys * (padded ? kPaddedShare : 1) * shape.kvHeads;
-  const double bytes = shape.batch * rows * (shape.headSize + shape.vHeadSize) * sizeOf(problem.type);
+  const double bytes =
+      shape.batch * rows * (shape.headSize + shape.vHeadSize) * sizeOf(problem.type);
   const double missed = std::clamp(2 * bytes / device.l2Bytes - 1, 0.0, 1.0);
   return bytes * missed / kMemoryBytesPerClock / device.multiprocessors;
 }

@@ -79,7 +79,8 @@ void encode(TensorMap& map, int bytes, const Operand& operand) {
                             static_cast<cuuint32_t>(panels.rows), 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   check(driver().cuTensorMapEncodeTiled(
-            reinterpret_cast<CUtensorMap*>(&map), bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
+            reinterpret_cast<CUtensorMap*>(&map),
+            bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
             const_cast<void*>(operand.data), sizes, strides, box, steps,
             CU_TENSOR_MAP_INTERLEAVE_NONE,
             panels.rowBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
@@ -89,7 +90,8 @@ void encode(TensorMap& map, int bytes, const Operand& operand) {
 
 int64_t biasBytes(const AttentionShape& shape) {
   const int64_t last = (shape.batch - 1) * shape.bias.batch + (shape.heads - 1) * shape.bias.head +
-                       (shape.qLen - 1) * shape.bias.token + (shape.kvLen - 1) * shape.biasKeyStride;
+                       (shape.qLen - 1) * shape.bias.token +
+                       (shape.kvLen - 1) * shape.biasKeyStride;
   return (last + 1) * sizeOf(shape.biasType);
 }
 
@@ -107,7 +109,9 @@ std::optional<Plan> plan(const Variant& variant, const Problem& problem, const D
   if (problem.type == DType::kInt8 && problem.shape.probScale > 0) return std::nullopt;
   const double tiles = static_cast<double>(pairsOf(problem)) * rowTilesOf(tile, problem);
   if (tiles > std::numeric_limits<int32_t>::max() / 2) return std::nullopt;
-  return Plan{&variant, static_cast<unsigned>(std::clamp<double>(tiles, 1, device.multiprocessors * residentBlocks(tile))),
+  return Plan{&variant,
+              static_cast<unsigned>(
+                  std::clamp<double>(tiles, 1, device.multiprocessors * residentBlocks(tile))),
               static_cast<unsigned>(threadsOf(tile)),
               static_cast<unsigned>(sharedLayout(tile).total),
               estimateMicroseconds(tile, problem, device)};
@@ -139,8 +143,9 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   };
   const auto encodeKeyRows = [&](TensorMap& map, const void* data, const Strides& strides, int size,
                                  Panels panels) {
-    encode(map, bytes, {hasKeys ? data : buffers.q, hasKeys ? strides : shape.q, batch, shape.kvHeads,
-                 shape.kvLen, size, panels});
+    encode(map, bytes,
+           {hasKeys ? data : buffers.q, hasKeys ? strides : shape.q, batch, shape.kvHeads,
+            shape.kvLen, size, panels});
   };
   encodeQueryRows(params.q, buffers.q, shape.q, shape.headSize, layout.q);
   encodeKeyRows(params.k, buffers.k, shape.k, shape.headSize, layout.k);

@@ -10,31 +10,30 @@ namespace fmha {
 constexpr float kLargestFused = 1 << 11;
 
 template <int kCount, typename Visit>
-  __device__ __forceinline__ void forLiveScores(uint32_t live, Visit visit) {
+__device__ __forceinline__ void forLiveScores(uint32_t live, Visit visit) {
 #pragma unroll
-    for (int word = 0; word * kScoresPerWord < kCount; ++word) {
-      if (!(live >> word & 1)) continue;
+  for (int word = 0; word * kScoresPerWord < kCount; ++word) {
+    if (!(live >> word & 1)) continue;
 #pragma unroll
-      for (int i = 0; i < kScoresPerWord; ++i) {
-        if (word * kScoresPerWord + i < kCount) visit(word * kScoresPerWord + i);
-      }
+    for (int i = 0; i < kScoresPerWord; ++i) {
+      if (word * kScoresPerWord + i < kCount) visit(word * kScoresPerWord + i);
     }
   }
+}
 
-  template <int kCount>
-  __device__ __forceinline__ void findMaxima(const float (&scores)[kCount], uint32_t live,
-                                                    float (&tops)[2]) {
-    float highest[4] = {-ptx::kInfinity, -ptx::kInfinity, -ptx::kInfinity, -ptx::kInfinity};
-    forLiveScores<kCount>(live, [&](int i) {
-      highest[i % 4] = i < 4 ? scores[i] : fmaxf(highest[i % 4], scores[i]);
-    });
+template <int kCount>
+__device__ __forceinline__ void findMaxima(const float (&scores)[kCount], uint32_t live,
+                                           float (&tops)[2]) {
+  float highest[4] = {-ptx::kInfinity, -ptx::kInfinity, -ptx::kInfinity, -ptx::kInfinity};
+  forLiveScores<kCount>(
+      live, [&](int i) { highest[i % 4] = i < 4 ? scores[i] : fmaxf(highest[i % 4], scores[i]); });
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float top = fmaxf(highest[2 * half], highest[2 * half + 1]);
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
-      tops[half] = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
-    }
+  for (int half = 0; half < 2; ++half) {
+    float top = fmaxf(highest[2 * half], highest[2 * half + 1]);
+    top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
+    tops[half] = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
   }
+}
 
 template <int kCount>
 __device__ __forceinline__ void scaleRows(float (&values)[kCount], const float (&factors)[2]) {
@@ -115,8 +114,8 @@ struct Softmax {
   // integers, floats keep their order unless both are negative. So the result serves if the row's
   // maximum, new or old, is not negative. Returns whether that holds in the whole warp.
   template <int kCount>
-  __device__ __forceinline__ bool findMaximaAsIntegers(const float (&scores)[kCount], float scaleLog2,
-                                                       float (&tops)[2]) const {
+  __device__ __forceinline__ bool findMaximaAsIntegers(const float (&scores)[kCount],
+                                                       float scaleLog2, float (&tops)[2]) const {
     const auto bits = [&](int i) { return __float_as_int(scores[i]); };
     bool serves = true;
 #pragma unroll

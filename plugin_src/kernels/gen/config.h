@@ -10,8 +10,6 @@ namespace fmha::gen {
 enum Option : int {
   kLagging = 1,    // the maths of lagging.cuh, which gives no lse, rather than of overlapped.cuh
   kTwoBlocks = 2,  // share a multiprocessor
-  kPresetScores = 4,
-  kWidePanels = 8,
 };
 
 constexpr int kGroupThreads = 128;
@@ -31,8 +29,9 @@ FMHA_HOST_DEVICE constexpr int sharedLimit(Tile tile) {
 struct Panels {
   int rows, count, rowBytes;
 
-  static FMHA_HOST_DEVICE constexpr Panels of(int rows, int bytes, bool wide) {
-    const int rowBytes = wide || ceilDiv(bytes, 128) * 2 == ceilDiv(bytes, 64) ? 128 : 64;
+  static FMHA_HOST_DEVICE constexpr Panels of(int rows, int bytes) {
+    const int rowBytes =
+        bytes > 64 ? 128 : 64;  // TMA takes as long for a narrow row as for a wide one
     return {rows, ceilDiv(bytes, rowBytes), rowBytes};
   }
   FMHA_HOST_DEVICE constexpr int panelBytes() const { return rows * rowBytes; }
@@ -79,10 +78,10 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int
   const int bytes = sizeOf(tile.type);
   const bool lags = tile.options & kLagging;
   SharedLayout s{};
-  s.q = Panels::of(tile.rows, tile.headSize * bytes, tile.options & kWidePanels);
-  s.k = Panels::of(tile.keys, tile.headSize * bytes, tile.options & kWidePanels);
-  s.loadedV = Panels::of(tile.keys, tile.vHeadSize * bytes, tile.options & kWidePanels);
-  s.v = Panels::of(tile.keys, tile.vHeadSize * 2, tile.options & kWidePanels);
+  s.q = Panels::of(tile.rows, tile.headSize * bytes);
+  s.k = Panels::of(tile.keys, tile.headSize * bytes);
+  s.loadedV = Panels::of(tile.keys, tile.vHeadSize * bytes);
+  s.v = Panels::of(tile.keys, tile.vHeadSize * 2);
   s.out = {kWarpRows, outPanels, 128};
   s.qStages = qStages;
   s.biasPerWarp = tile.scored ? kWarpRows * biasPitch(tile.keys, 4) : 0;
@@ -94,7 +93,7 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int
   s.outStart = s.onesStart + (lags && !s.onesInV ? 16 * s.v.rowBytes : 0);
   s.biasStart = s.outStart + tile.warps * s.out.bytes();
   s.factorsStart = s.biasStart + tile.warps * s.biasPerWarp;
-  s.queryTilesStart = s.factorsStart + (tile.options & kPresetScores ? 2 * kFactorBytes : 0);
+  s.queryTilesStart = s.factorsStart + (bytes == 1 ? 2 * kFactorBytes : 0);
   s.stepsStart = s.queryTilesStart + kQueryTileRing * static_cast<int>(sizeof(QueryTile));
   s.barriersStart = s.stepsStart + 2 * tile.stages * static_cast<int>(sizeof(Step));
   s.total = s.barriersStart + (7 * tile.stages + qStages) * 8;

@@ -58,7 +58,8 @@ extern "C" __global__ void __launch_bounds__(threadsOf(kTile), kBlocks)
     }
   } else {
     if constexpr (kSharesRegisters) ptx::growRegisters<kMathsRegisters>();
-    std::conditional_t<kLags, LaggingMaths, OverlappedMaths>({params, warp - 4, warp - 4, lane}).run();
+    std::conditional_t<kLags, LaggingMaths, OverlappedMaths>({params, warp - 4, warp - 4, lane})
+        .run();
     awaitOutput();
   }
 }

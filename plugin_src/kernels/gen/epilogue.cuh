@@ -88,7 +88,7 @@ __device__ __forceinline__ void storeDirect(const OutputPairs& pairs, const Math
   }
 }
 
-// See widenRows() for the order of the columns, and for the unit and the offset of the values.
+// See widenRows() for the order of the columns.
 __device__ __forceinline__ void storeInt8(const Output& output, const float (&factors)[2],
                                           const MathsWarp& warp, const QueryTile& queries,
                                           int rows) {
@@ -100,8 +100,7 @@ __device__ __forceinline__ void storeInt8(const Output& output, const float (&fa
     const float factor = factors[half] * shape.outScale;
     const auto word = [&](int n) {
       const float* values = output + 8 * n + 2 * half;
-      return ptx::packInt8({values[0], values[1], values[4], values[5]},
-                           factor * (1 << 24), -128 * factor * sumOf(output, half));
+      return ptx::packInt8({values[0], values[1], values[4], values[5]}, factor);
     };
     const uint4 chunk{word(0), word(1), word(2), word(3)};
     if (warp.lane / 4 + 8 * half < rows && column < shape.vHeadSize) {

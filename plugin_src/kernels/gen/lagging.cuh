@@ -2,9 +2,10 @@
 // instruction in it counts. Warpgroups overlap each other rather than themselves.
 //
 // Any reference near a row's largest score serves for its exponentials. So a step uses the one it
-// inherits (the first takes a sample), looks for no maximum, and afterwards checks that no weight is too large; if one is, it
-// raises the reference and weighs its scores again. The second product sums the rounded weights
-// (see SharedLayout), so a row's weights add up to exactly one wherever its reference lies.
+// inherits (the first takes a sample), looks for no maximum, and afterwards checks that no weight
+// is too large; if one is, it raises the reference and weighs its scores again. The second product
+// sums the rounded weights (see SharedLayout), so a row's weights add up to exactly one wherever
+// its reference lies.
 #pragma once
 
 #include <cfloat>
@@ -57,11 +58,11 @@ class LaggingMaths {
     prepareScores(warp_, step);
     warp_.presetScores(scores_);
     warp_.awaitTurn();
-    if constexpr (kPresets) { ptx::wgmmaWait<0>(); ptx::pin(scores_); }
+    awaitPreset<0>();
     warp_.startScores(scores_, step);
     warp_.passTurn();
     reference_[0] = reference_[1] = -FLT_MAX;
-    StepState next = warp_.peek(step);  // while the products run, it costs nothing
+    StepState next = warp_.peek(step);
     ptx::wgmmaWait<0>();
     for (;;) {
       ptx::pin(scores_);
@@ -78,7 +79,7 @@ class LaggingMaths {
       warp_.awaitTurn();
       warp_.presetScores(scores_);
       warp_.startOutput(output_, weights_, step);
-      if constexpr (kPresets) { ptx::wgmmaWait<1>(); ptx::pin(scores_); }
+      awaitPreset<1>();
       warp_.startScores(scores_, next);
       warp_.passTurn();
       const StepState afterNext = warp_.peek(next);
@@ -103,42 +104,39 @@ class LaggingMaths {
     return next;
   }
 
+  template <int kPending>
+  __device__ __forceinline__ void awaitPreset() {
+    if constexpr (kInt8) {
+      ptx::wgmmaWait<kPending>();
+      ptx::pin(scores_);
+    }
+  }
+
   __device__ __forceinline__ float toLog2() const {
     return kTile.scored ? ptx::kLog2e : warp_.params.scaleLog2;
   }
   __device__ __forceinline__ bool isLarge() const { return detours_ != kUsualDetours; }
 
-  // An INT8 product is an integer. As a score, it is that plus kRounder.
-  static __device__ __forceinline__ float scoreOf(float product) {
-    return kInt8 && !kPresets ? __int_as_float(__float_as_int(product) + __float_as_int(ptx::kRounder)) : product;
-  }
-
   __device__ __forceinline__ void weighStep(StepState step) {
     changeScores(scores_, warp_, step);
     bool direct = !(step.bits & detours_);
     if (__builtin_expect(!direct, false) && (step.bits & kUsualDetours) == StepState::kFirst) {
-      float sample[kScoresPerWord];
-#pragma unroll
-      for (int i = 0; i < kScoresPerWord; ++i) sample[i] = scoreOf(scores_[i]);
-      raise(sample, kAllWords);
+      raise(/*live=*/1);
       direct = !isLarge();
     }
-    const auto product = [&](int i) { return scoreOf(scores_[i]); };
-    if (__builtin_expect(!direct || !weigh(product, kAllWords, reference_), false)) {
+    if (__builtin_expect(!direct || !weigh(kAllWords, reference_), false)) {
       weighWithCare(step);
     }
   }
 
   __device__ __forceinline__ void weighWithCare(StepState step) {
-#pragma unroll
-    for (float& score : scores_) score = scoreOf(score);
     const uint32_t live = step.is(StepState::kMasked) ? hideKeys(scores_, warp_, step) : kAllWords;
     // With the true maximum, only a NaN can fail the check.
     bool exact = isLarge() || (step.bits & kUsualDetours) != StepState::kMasked;
     for (;; exact = true) {
       if (exact) {
         const float before[2] = {reference_[0], reference_[1]};
-        raise(scores_, live);
+        raise(live);
         if (!step.is(StepState::kFirst)) {
           scaleRows(output_, {ptx::exp2((before[0] - reference_[0]) * toLog2()),
                               ptx::exp2((before[1] - reference_[1]) * toLog2())});
@@ -150,14 +148,13 @@ class LaggingMaths {
         for (int i = 0; i < kKeys / 2; ++i) scores_[i] -= reference_[halfOf(i)];
         subtrahend[0] = subtrahend[1] = 0;
       }
-      if (weigh([&](int i) { return scores_[i]; }, live, subtrahend) || exact) return;
+      if (weigh(live, subtrahend) || exact) return;
     }
   }
 
-  template <int kCount>
-  __device__ __forceinline__ void raise(const float (&scores)[kCount], uint32_t live) {
+  __device__ __forceinline__ void raise(uint32_t live) {
     float tops[2];
-    findMaxima(scores, live, tops);
+    findMaxima(scores_, live, tops);
     reference_[0] = fmaxf(reference_[0], tops[0]);
     reference_[1] = fmaxf(reference_[1], tops[1]);
     const float size = fmaxf(fabsf(reference_[0]), fabsf(reference_[1])) * toLog2();
@@ -165,12 +162,13 @@ class LaggingMaths {
   }
 
   // Returns whether all of the warp's weights are light enough.
-  template <typename Score>
-  __device__ __forceinline__ bool weigh(Score score, uint32_t live, const float (&subtrahend)[2]) {
+  __device__ __forceinline__ bool weigh(uint32_t live, const float (&subtrahend)[2]) {
     constexpr int kPairs = kScoresPerWord / 2;
     constexpr uint32_t kBoth = kHeaviest * 0x10001;
     const float offset[2] = {-subtrahend[0] * toLog2(), -subtrahend[1] * toLog2()};
-    const auto weight = [&](int i) { return ptx::exp2(fmaf(score(i), toLog2(), offset[halfOf(i)])); };
+    const auto weight = [&](int i) {
+      return ptx::exp2(fmaf(scores_[i], toLog2(), offset[halfOf(i)]));
+    };
     uint32_t heaviest = kBoth;
 #pragma unroll
     for (int word = 0; word < kStepWords; ++word) {
@@ -194,7 +192,7 @@ class LaggingMaths {
     float factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float sum = sumOf(output_, half);
+      const float sum = output_[kTile.vHeadSize / 2 + 2 * half];
       factors[half] = ptx::reciprocal(sum);
       if (params.buffers.sinks != nullptr) {
         const float reference = reference_[half] - (kInt8 ? ptx::kRounder : 0.f);

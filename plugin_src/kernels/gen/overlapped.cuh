@@ -24,6 +24,7 @@ class OverlappedMaths {
     warp_.awaitTurn();
     warp_.startScores(scores_, now);
     warp_.passTurn();
+    StepState next = warp_.peek(now);
     ptx::wgmmaWait<0>();
     for (;;) {
       const Softmax<kTile.scored> before = softmax_;
@@ -49,8 +50,11 @@ class OverlappedMaths {
       }
 
       previous = now;
-      warp_.awaitValues(previous);
-      now = warp_.awaitStep(previous.next());
+      now = next;
+      if (__builtin_expect(now.is(StepState::kPending), false)) {
+        warp_.awaitValues(previous);
+        now = warp_.awaitStep(now);
+      }
       if (!now.is(StepState::kNothing)) prepareScores(warp_, now);
       ptx::pin(output_);
       ptx::pin(weights_);
@@ -59,6 +63,7 @@ class OverlappedMaths {
       warp_.startScores(scores_, now);
       warp_.startOutput(output_, weights_, previous);
       warp_.passTurn();
+      next = warp_.peek(now);
       ptx::wgmmaWait<1>();
     }
     warp_.startOutput(output_, weights_, previous);

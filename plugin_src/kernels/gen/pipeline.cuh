@@ -28,7 +28,6 @@ constexpr int kQBytes = kLayout.q.bytes();
 constexpr int kKBytes = kLayout.k.bytes();
 constexpr int kVBytes = kLayout.v.bytes();
 constexpr bool kLags = kTile.options & kLagging;
-constexpr bool kPresets = kTile.options & kPresetScores;
 constexpr bool kInt8 = kType == DType::kInt8;
 constexpr DType kWeightType = kInt8 ? DType::kF16 : kType;  // and V's, once prepared
 constexpr int kPreparers = kInt8 ? 2 : 1;                   // warps; see values.cuh
@@ -61,11 +60,11 @@ __device__ __forceinline__ T& shared(int offset) {
 // being one word it stays in a uniform register, where wgmma needs its addresses.
 struct StepState {
   enum Flag : uint32_t {
-    kFirst = 1,    // of its query tile
-    kLast = 2,     // likewise
-    kMasked = 4,   // some scores are hidden
-    kByRow = 8,    // ... not alike in every row
-    kPacked = 16,  // ... by the packed mask
+    kFirst = 1,     // of its query tile
+    kLast = 2,      // likewise
+    kMasked = 4,    // some scores are hidden
+    kByRow = 8,     // ... not alike in every row
+    kPacked = 16,   // ... by the packed mask
     kNothing = 32,  // no step: before the block's first, or after its last
     kPending = 64   // only the place is known: the step has yet to be awaited
   };
@@ -103,7 +102,9 @@ struct StepState {
   }
 };
 
-__device__ __forceinline__ uint32_t barrierAt(int n) { return sharedAt(kLayout.barriersStart + 8 * n); }
+__device__ __forceinline__ uint32_t barrierAt(int n) {
+  return sharedAt(kLayout.barriersStart + 8 * n);
+}
 __device__ __forceinline__ uint32_t planned(int record) { return barrierAt(record); }
 __device__ __forceinline__ uint32_t kFull(int stage) { return barrierAt(2 * kStages + stage); }
 __device__ __forceinline__ uint32_t vFull(int stage) { return barrierAt(3 * kStages + stage); }

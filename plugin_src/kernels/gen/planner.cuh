@@ -37,16 +37,14 @@ struct KeyTile {
   uint32_t keyWord;  // lane n holds word n of the key mask
 };
 
-// The steps read the mask one after another. This spares the first few the wait for L2.
+// The steps read the key mask one after another, and would each wait for L2.
+constexpr int kPrefetchedKeys = 32 * 8;  // a sector for each lane
+
 __device__ __forceinline__ void prefetchKeyMask(const Params& params, const QueryTile& queries,
                                                 int firstKey) {
-  constexpr int kSectorKeys = 8;
   const int32_t* mask = params.buffers.keyMask + queries.batch * params.shape.keyMaskBatchStride;
-#pragma unroll
-  for (int round = 0; round < 2; ++round) {
-    const int key = firstKey + (round * 32 + ptx::laneNow()) * kSectorKeys;
-    if (key < queries.kvLen) ptx::prefetchToL1(mask + key);
-  }
+  const int key = firstKey + ptx::laneNow() * (kPrefetchedKeys / 32);
+  if (key < queries.kvLen) ptx::prefetchToL1(mask + key);
 }
 
 // Each of these two says whether its mask leaves any of the tile's keys below `end`.
@@ -61,6 +59,7 @@ __device__ __forceinline__ bool readKeyMask(const Params& params, const QueryTil
   for (int word = 0; word < kStepWords; ++word) {
     values[word] = word * 32 + lane < count ? __ldg(mask + word * 32) : 0;
   }
+  prefetchKeyMask(params, queries, tile.firstKey + kKeys);
   int visible = 0;
 #pragma unroll
   for (int word = 0; word < kStepWords; ++word) {
@@ -117,7 +116,8 @@ __device__ __forceinline__ void publish(const Params& params, StepState state,
   const uint32_t full = kFull(state.stage());
   ptx::wait(kEmpty(state.stage()), state.parity() ^ 1);
   if (const int lane = ptx::laneNow(); lane < kStepWords) {
-    state.step().keyBits[lane] = tile.keyWord & rangeBits({0, state.queries().kvLen}, tile.firstKey + lane * kMaskWordBits);
+    state.step().keyBits[lane] =
+        tile.keyWord & rangeBits({0, state.queries().kvLen}, tile.firstKey + lane * kMaskWordBits);
   }
   __syncwarp();
   if (ptx::electOne()) {
@@ -146,7 +146,6 @@ __device__ __forceinline__ StepState planSteps(const Params& params, StepState p
   KeyTile tile{(queries.kvLen + 8) & ~7, 0, 0};
   const uint32_t busyGroups = static_cast<uint32_t>(lastRow - queries.firstRow) / kGroupRows + 1;
   place.bits |= StepState::kFirst | busyGroups << StepState::kGroupsShift;
-  if (params.buffers.keyMask != nullptr) prefetchKeyMask(params, queries, top.begin);
   // Key tiles start on multiples of 8, which keeps an aligned bias aligned.
   for (int from = top.begin & ~7;; from = tile.firstKey + kKeys) {
     const KeyTile next = findKeyTile(params, queries, from, bottom.end);

@@ -45,7 +45,7 @@ __device__ __forceinline__ void writeConstants() {
   static_assert(kChunks == 0 || vPanels().count == 1, "the ones must be V's second panel");
   if (const int chunk = threadIdx.x - kGroupThreads; chunk >= 0 && chunk < kChunks) {
     shared<uint4>(kLayout.onesStart + chunk * 16) = eightOnes();
-    if (kPresets && chunk < 2 * kFactorBytes / 4) {
+    if (kInt8 && chunk < 2 * kFactorBytes / 4) {
       static_assert(16 * 768 * 1024 == ptx::kRounder);
       const float factor = chunk < kFactorBytes / 4 ? 768 : 1024;
       shared<uint32_t>(kLayout.factorsStart + chunk * 4) = ptx::pack<DType::kF16>(factor, factor);
@@ -78,9 +78,9 @@ __device__ __forceinline__ void appendOnes(int tile) {
   }
 }
 
-// wgmma cannot transpose 8-bit operands, so V becomes FP16: a value plus 128 is the low byte of a
-// subnormal. Column 16t + 2n + e moves to 8n + 2t + e, which leaves each maths lane with 16
-// adjacent columns of the output.
+// wgmma cannot transpose 8-bit operands, so V becomes FP16: under the exponent of 1024, a byte
+// counts in ones. Its offset must go here, as the tensor cores' sums of it would drift.
+// Column 16t + 2n + e moves to 8n + 2t + e, which leaves each maths lane with 16 adjacent columns.
 __device__ __forceinline__ void widenRows(int from, int to, int preparer) {
   static_assert(!kInt8 || (kTile.vHeadSize == 64 && kKeys % (kPreparers * 16) == 0));
   const int lane = ptx::laneNow();
@@ -98,9 +98,11 @@ __device__ __forceinline__ void widenRows(int from, int to, int preparer) {
     for (int n = 0; n < 4; ++n) {
       const auto pair = [&](int t) {
         const uint32_t raised = (n < 2 ? parts[t].x : parts[t].y) ^ 0x80808080;
-        return __byte_perm(raised, 0, n % 2 == 0 ? 0x4140 : 0x4342);
+        return ptx::subtractHalves(__byte_perm(raised, 0x64, n % 2 == 0 ? 0x4140 : 0x4342),
+                                   0x64806480);
       };
-      shared<uint4>((to ^ n * 16) + row * vPanels().rowBytes) = {pair(0), pair(1), pair(2), pair(3)};
+      shared<uint4>((to ^ n * 16) + row * vPanels().rowBytes) = {pair(0), pair(1), pair(2),
+                                                                 pair(3)};
     }
   }
 }

@@ -6,15 +6,9 @@
 
 namespace fmha::gen {
 
-// An INT8 product leaves the bits of integers in its scores.
 using Scores = float[kKeys / 2];
 using Weights = uint32_t[kKeys / 4];
 using Output = float[kTile.vHeadSize / 2 + (kLags ? 4 : 0)];
-
-// Of a row's weights, in the lagging maths.
-__device__ __forceinline__ float sumOf(const Output& output, int half) {
-  return output[kTile.vHeadSize / 2 + 2 * half];
-}
 
 struct MathsWarp {
   const Params& params;
@@ -32,11 +26,13 @@ struct MathsWarp {
     return {ptx::uniform(place.step().state)};
   }
   // The step after `step`, if it and the V of `step` are both ready; otherwise a pending one.
+  // Called while the products run, it takes two waits out of the softmax's way.
   __device__ __forceinline__ StepState peek(StepState step) const {
     const StepState place = step.next();
     const bool hasValues = ptx::test(vFull(step.stage()), step.parity());
     const bool hasKeys = ptx::test(kFull(place.stage()), place.parity());
-    return {ptx::uniform(hasValues && hasKeys ? place.step().state : place.bits | StepState::kPending)};
+    return {
+        ptx::uniform(hasValues && hasKeys ? place.step().state : place.bits | StepState::kPending)};
   }
   __device__ __forceinline__ void awaitValues(StepState step) const {
     ptx::wait(vFull(step.stage()), step.parity());
@@ -62,10 +58,10 @@ struct MathsWarp {
     }
   }
 
-  // Sets every score to kRounder, as the product of two constant matrices, for an INT8 product to
+  // INT8: sets every score to kRounder, as the product of two constant matrices, for Q x K to
   // add its integers to. That is cheaper than converting them.
   __device__ __forceinline__ void presetScores(Scores& scores) const {
-    if constexpr (kPresets) {
+    if constexpr (kInt8) {
       const uint32_t factors = sharedAt(kLayout.factorsStart) / 16;
       ptx::wgmmaFence();
       ptx::wgmmaShared<DType::kF16>(scores, ptx::constantMatrix(factors),
@@ -77,17 +73,18 @@ struct MathsWarp {
   // scores = Q x K'
   __device__ __forceinline__ void startScores(Scores& scores, StepState step) const {
     constexpr int kRowBytes = kLayout.q.rowBytes;
-    const uint32_t q =
-        sharedAt(0) / 16 + step.qStage() * (kQBytes / 16) + slot / 4 * (kGroupRows * kRowBytes / 16);
+    const uint32_t q = sharedAt(0) / 16 + step.qStage() * (kQBytes / 16) +
+                       slot / 4 * (kGroupRows * kRowBytes / 16);
     const uint32_t k = sharedAt(kLayout.kStart) / 16 + step.stage() * (kKBytes / 16);
     ptx::wgmmaFence();
 #pragma unroll
     for (int byte = 0; byte < kTile.headSize * sizeOf(kType); byte += 32) {
       const int panel = byte / kRowBytes * kRowBytes / 16;
       const int within = byte % kRowBytes / 16;
-      ptx::wgmmaShared<kType>(scores, ptx::matrixDescriptor<kRowBytes>(ptx::matrixAt(q + panel * kRows + within)),
-                              ptx::matrixDescriptor<kRowBytes>(ptx::matrixAt(k + panel * kKeys + within)),
-                              byte > 0 || kPresets);
+      ptx::wgmmaShared<kType>(
+          scores, ptx::matrixDescriptor<kRowBytes>(ptx::matrixAt(q + panel * kRows + within)),
+          ptx::matrixDescriptor<kRowBytes>(ptx::matrixAt(k + panel * kKeys + within)),
+          byte > 0 || kInt8);
     }
     ptx::wgmmaCommit();
   }
@@ -99,7 +96,8 @@ struct MathsWarp {
     const uint32_t v = sharedAt(kLayout.vStart) / 16 + step.stage() * (kVBytes / 16);
     // The shared ones stay where they are, so the stride to them shrinks as the keys advance.
     constexpr bool kSharedOnes = kLags && !kLayout.onesInV;
-    const uint32_t stride = kSharedOnes ? sharedAt(kLayout.onesStart) / 16 - v : kKeys * kRowBytes / 16;
+    const uint32_t stride =
+        kSharedOnes ? sharedAt(kLayout.onesStart) / 16 - v : kKeys * kRowBytes / 16;
     const uint32_t first = ptx::matrixAt(v, stride);
     ptx::wgmmaFence();
 #pragma unroll

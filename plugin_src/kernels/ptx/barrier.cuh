@@ -21,7 +21,8 @@ __device__ __forceinline__ void arrive(uint32_t barrier) {
 // A branch on the lane instead would make ptxas treat the loop around it as divergent.
 __device__ __forceinline__ void arriveIf(bool condition, uint32_t barrier) {
   asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+          barrier),
       "r"(int{condition})
       : "memory");
 }
@@ -58,7 +59,8 @@ __device__ __forceinline__ void wait(uint32_t barrier, uint32_t parity) {
 __device__ __forceinline__ bool test(uint32_t barrier, uint32_t parity) {
   uint32_t done;
   asm volatile(
-      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
+      "p; }"
       : "=r"(done)
       : "r"(barrier), "r"(parity)
       : "memory");

@@ -57,14 +57,21 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
   return pair;
 }
 
-// Four values x factor + offset, rounded and saturated; the first comes first in memory.
-__device__ __forceinline__ uint32_t packInt8(const float (&values)[4], float factor, float offset = 0) {
+// Four values times `factor`, rounded and saturated; the first comes first in memory.
+__device__ __forceinline__ uint32_t packInt8(const float (&values)[4], float factor) {
   const auto lowByte = [&](int i) {
-    const float fraction = __saturatef(fmaf(values[i], factor * (1.f / 255), (offset + 128) * (1.f / 255)));
+    const float fraction = __saturatef(fmaf(values[i], factor * (1.f / 255), 128.f / 255));
     return __float_as_uint(fmaf(fraction, 255.f, kRounder - 128));
   };
   return __byte_perm(__byte_perm(lowByte(0), lowByte(1), 0x40),
                      __byte_perm(lowByte(2), lowByte(3), 0x40), 0x5410);
+}
+
+// Of two pairs of FP16 values.
+__device__ __forceinline__ uint32_t subtractHalves(uint32_t a, uint32_t b) {
+  uint32_t difference;
+  asm("sub.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+  return difference;
 }
 
 // Widens one of a pair of 16-bit values.
