@@ -19,7 +19,13 @@ from pathlib import Path
 import table
 from compile import BuildError, Compiler, Image, Job
 
-_FAMILIES = {"gen": "kGen", "bert": "kBert", "pack_mask": "kPackMask"}
+_FAMILIES = {
+    "gen": "kGen",
+    "bert": "kBert",
+    "decode": "kDecode",
+    "pack_mask": "kPackMask",
+    "kv_append": "kKvAppend",
+}
 
 
 def select_jobs(archs: str, only: str) -> list[Job]:

@@ -31,8 +31,9 @@ class Job:
 
     @property
     def arch(self) -> str:
-        """nvcc's name for the SM. The gen family needs Hopper's own instructions."""
-        return f"{self.sm}{'a' if self.variant.family == 'gen' else ''}"
+        """nvcc's name for the SM. Two families need Hopper's own instructions."""
+        specific = self.sm == 90 and self.variant.family in ("gen", "decode")
+        return f"{self.sm}{'a' if specific else ''}"
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,6 @@ class Compiler:
         self._flags = ["-std=c++17", "-O3", "-Werror=all-warnings"]
         self._flags += ["-DFMHA_DEBUG"] if debug else []
         self._version = _run([nvcc, "--version"], "--version")
-        self._wgmma = wgmma.header()
         cache.mkdir(parents=True, exist_ok=True)
 
     def compile(self, job: Job) -> Image:
@@ -95,7 +95,7 @@ class Compiler:
         source = SOURCES / "kernels" / job.variant.source
         prelude = f"#define FMHA_NAME {job.variant.name}\n#define FMHA_TILE {job.variant.tile}\n"
         text = _source_text(source, set())
-        generated = self._wgmma if _WGMMA_HEADER in text else ""
+        generated = wgmma.header(text)
         key = repr((self._version, self._flags, job.arch, prelude, text, generated))
         stem = f"{job.variant.name}_sm{job.sm}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
         what = f"{job.variant.name} (SM {job.sm})"

@@ -7,6 +7,7 @@ from variant import Variant
 # The options of kernels/gen/config.h.
 LAGGING = 1
 TWO_BLOCKS = 2
+PAGED = 4
 
 # Head size, V's size, queries, keys, stages, options.
 _PLAIN = [
@@ -25,11 +26,14 @@ _PLAIN = [
     (192, 128, 128, 128, 2, 0),
     (192, 192, 128, 96, 2, 0),
     (256, 256, 128, 80, 2, 0),
+    (64, 64, 128, 128, 2, PAGED),
+    (128, 128, 128, 128, 2, PAGED),
 ]
 _SCORED = [
     (64, 64, 128, 128, 2, LAGGING),
     (128, 128, 128, 96, 2, 0),
     (256, 256, 128, 48, 2, 0),
+    (256, 256, 128, 48, 2, PAGED),
 ]
 _INT8 = [
     (64, 64, 192, 128, 4, LAGGING),

@@ -5,17 +5,21 @@ from __future__ import annotations
 from collections import Counter
 
 import bert_rows
+import decode_rows
 import gen_rows
 from variant import Variant
 
 PACK_MASK = Variant(
     family="pack_mask", source="common/pack_mask.cu", sms=(75, 80, 90, 100, 120), ptx_sms=(75,)
 )
+KV_APPEND = Variant(
+    family="kv_append", source="common/kv_append.cu", sms=(75, 80, 90, 100, 120), ptx_sms=(75,)
+)
 
 
 def rows() -> list[Variant]:
     """Every variant. Raises ValueError if two of them have the same traits and SM."""
-    table = [PACK_MASK, *gen_rows.rows(), *bert_rows.rows()]
+    table = [PACK_MASK, KV_APPEND, *gen_rows.rows(), *bert_rows.rows(), *decode_rows.rows()]
     keys = Counter(
         (row.name, sm, ptx)
         for row in table

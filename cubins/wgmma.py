@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 _TYPES = {"kF16": "f16", "kBF16": "bf16"}
+# Whether A is in registers, and the flags that say which operands are transposed.
+_FORMS = {
+    "wgmmaShared": (False, "0, 0"),
+    "wgmmaRegisters": (True, "1"),
+    "wgmmaSharedByValues": (False, "0, 1"),
+    "wgmmaRegistersByKeys": (True, "0"),
+}
 
 
-def _wrapper(dtype: str, width: int, a_in_registers: bool) -> str:
+def _wrapper(name: str, dtype: str, width: int) -> str:
+    a_in_registers, transposes = _FORMS[name]
     count = width // 2
     outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
     accumulators = ", ".join(f"%{i}" for i in range(count))
     b, accumulate, a = (f"%{count + i}" for i in range(3))
     if a_in_registers:
-        name, a_type = "wgmmaRegisters", "const uint32_t*"
+        a_type = "const uint32_t*"
         a = "{" + ", ".join(f"%{count + 2 + i}" for i in range(4)) + "}"
         a_inputs = ", ".join(f'"r"(a[{i}])' for i in range(4))
-        transposes = "1"
     else:
-        name, a_type, a_inputs, transposes = "wgmmaShared", "uint64_t", '"l"(a)', "0, 0"
+        a_type, a_inputs = "uint64_t", '"l"(a)'
     ptx_type = _TYPES[dtype]
     return f"""
 template <>
@@ -50,11 +57,12 @@ __device__ __forceinline__ void wgmmaShared<DType::kInt8, {count}>(
 """
 
 
-def header() -> str:
-    """The specialisations that kernels/ptx/wgmma.cuh declares and includes."""
+def header(source: str) -> str:
+    """The specialisations that kernels/ptx/wgmma.cuh declares and `source` calls."""
     return "".join(_int8_wrapper(width) for width in range(64, 257, 16)) + "".join(
-        _wrapper(dtype, width, a_in_registers)
+        _wrapper(name, dtype, width)
         for dtype in _TYPES
         for width in range(16, 257, 8)
-        for a_in_registers in (False, True)
+        for name in _FORMS
+        if f"ptx::{name}<" in source
     )

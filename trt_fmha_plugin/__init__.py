@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from trt_fmha_plugin.rewrite.expand import expand
     from trt_fmha_plugin.runtime.attention import attention
     from trt_fmha_plugin.runtime.engine import build_engine
+    from trt_fmha_plugin.runtime.kv_cache import kv_append
     from trt_fmha_plugin.runtime.library import library_path, register
     from trt_fmha_plugin.runtime.network import add_attention
     from trt_fmha_plugin.verification import verify
@@ -30,6 +31,7 @@ __all__ = [
     "attention",
     "build_engine",
     "expand",
+    "kv_append",
     "library_path",
     "register",
     "rewrite",
@@ -41,6 +43,7 @@ _HOMES = {
     "attention": "runtime.attention",
     "build_engine": "runtime.engine",
     "expand": "rewrite.expand",
+    "kv_append": "runtime.kv_cache",
     "library_path": "runtime.library",
     "register": "runtime.library",
     "rewrite": "rewrite",

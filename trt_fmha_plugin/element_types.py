@@ -70,6 +70,8 @@ def _plugin_outputs(node: NodeProto, inputs: Sequence[int]) -> Sequence[int]:
         return [TensorProto.INT32] * 2
     listed = next((a.s for a in node.attribute if a.name == "inputs"), b"q").split(b",")
     named = dict(zip(listed, inputs, strict=False))
+    if node.op_type == operators.KV_APPEND:
+        return [named.get(b"k", UNKNOWN)] * 2
     return [named.get(b"q", named.get(b"qkv", UNKNOWN)), TensorProto.FLOAT]
 
 

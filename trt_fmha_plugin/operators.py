@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 from trt_fmha_plugin.errors import InputError
 
@@ -17,6 +17,7 @@ SCHEMA = 1
 
 ATTENTION = "FmhaAttention"
 PACK_MASK = "FmhaPackMask"
+KV_APPEND = "FmhaKvAppend"
 
 MASK_WORD_BITS = 32
 MASK_TILE = 64
@@ -36,6 +37,18 @@ ATTENTION_INPUTS = (
     "sinks",
     "q_offsets",
     "kv_offsets",
+    "page_table",
+    "tree_mask",
+)
+KV_APPEND_INPUTS = (
+    "k_cache",
+    "v_cache",
+    "kv_cache",
+    "k",
+    "v",
+    "kv_lengths",
+    "page_table",
+    "q_offsets",
 )
 
 Attribute = int | float | str
@@ -60,10 +73,51 @@ def check_schema(op_type: str, attributes: Mapping[str, Any]) -> None:
         )
 
 
-@dataclass(frozen=True, kw_only=True)
-class AttentionSpec:
-    """The attributes of one FmhaAttention node. The plugin judges whether they are valid."""
+_Spec = TypeVar("_Spec", bound="Spec")
 
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """The attributes of one node. The plugin judges whether they are valid."""
+
+    op_type: ClassVar[str]
+
+    def to_attributes(self) -> dict[str, Attribute]:
+        """Every attribute of the node, each in the Python type that ONNX should store."""
+        attributes = common_attributes()
+        for field in dataclasses.fields(self):
+            attributes[field.name] = _WRITERS[str(field.type)](getattr(self, field.name))
+        return attributes
+
+    @classmethod
+    def from_attributes(cls: type[_Spec], attributes: Mapping[str, Any]) -> _Spec:
+        """Reads a node's attributes; strings may be bytes, as ONNX stores them."""
+        check_schema(cls.op_type, attributes)
+        values = {}
+        for field in dataclasses.fields(cls):
+            if field.name not in attributes:
+                if field.default is dataclasses.MISSING:
+                    raise InputError(
+                        f"{cls.op_type} lacks the attribute {field.name!r}: "
+                        "rewrite the original model again"
+                    )
+                continue
+            value = attributes[field.name]
+            try:
+                text = value.decode() if isinstance(value, bytes) else value
+                values[field.name] = _READERS[str(field.type)](text)
+            except (AttributeError, TypeError, ValueError) as error:
+                raise InputError(
+                    f"{cls.op_type} attribute {field.name!r} is {value!r}: give a {field.type}"
+                ) from error
+        return cls(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec(Spec):
+    """The attributes of one FmhaAttention node."""
+
+    op_type = ATTENTION
     inputs: tuple[str, ...] = ("q", "k", "v")
     num_heads: int
     num_kv_heads: int
@@ -84,35 +138,34 @@ class AttentionSpec:
     prob_scale: float = 0.0
     out_scale: float = 1.0
 
-    def to_attributes(self) -> dict[str, Attribute]:
-        """Every attribute of the node, each in the Python type that ONNX should store."""
-        attributes = common_attributes()
-        for field in dataclasses.fields(self):
-            attributes[field.name] = _WRITERS[str(field.type)](getattr(self, field.name))
-        return attributes
 
-    @classmethod
-    def from_attributes(cls, attributes: Mapping[str, Any]) -> AttentionSpec:
-        """Reads a node's attributes; strings may be bytes, as ONNX stores them."""
-        check_schema(ATTENTION, attributes)
-        values = {}
-        for field in dataclasses.fields(cls):
-            if field.name not in attributes:
-                if field.default is dataclasses.MISSING:
-                    raise InputError(
-                        f"{ATTENTION} lacks the attribute {field.name!r}: "
-                        "rewrite the original model again"
-                    )
-                continue
-            value = attributes[field.name]
-            try:
-                text = value.decode() if isinstance(value, bytes) else value
-                values[field.name] = _READERS[str(field.type)](text)
-            except (AttributeError, TypeError, ValueError) as error:
-                raise InputError(
-                    f"{ATTENTION} attribute {field.name!r} is {value!r}: give a {field.type}"
-                ) from error
-        return cls(**values)
+@dataclass(frozen=True, kw_only=True)
+class KvAppendSpec(Spec):
+    """The attributes of one FmhaKvAppend node."""
+
+    op_type = KV_APPEND
+    inputs: tuple[str, ...] = ("k_cache", "v_cache", "k", "v", "kv_lengths")
+    num_kv_heads: int
+    head_size: int
+    v_head_size: int
+    new_layout: str = "bshd"
+    cache_layout: str = "bshd"
+
+    @property
+    def caches(self) -> tuple[str, ...]:
+        """The inputs that come out again, in the order of the outputs."""
+        return tuple(name for name in ("k_cache", "v_cache", "kv_cache") if name in self.inputs)
+
+
+def check_kv_append_inputs(names: Sequence[str]) -> None:
+    """Raises InputError unless the inputs are one of the operator's forms."""
+    forms = ({"k_cache", "v_cache", "k", "v"}, {"kv_cache", "k", "v"}, {"k_cache", "k"})
+    tensors = set(names) - {"kv_lengths", "page_table", "q_offsets"}
+    if "kv_lengths" not in names or tensors not in forms:
+        raise InputError(
+            f"{KV_APPEND} is given {', '.join(names)}: give kv_lengths, k with its cache and, "
+            "except for MLA, v with its cache"
+        )
 
 
 _WRITERS: dict[str, Any] = {

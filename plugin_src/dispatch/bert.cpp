@@ -24,6 +24,7 @@ bool hasFeatures(const Tile& tile, const Problem& problem) {
   const bool fixedStep = problem.type == DType::kInt8 && shape.probScale > 0;
   const bool paddingOnly = !problem.packedMask && !problem.offsets && !problem.sinks &&
                            shape.windowLeft < 0 && shape.windowRight < 0 && shape.chunkSize == 0;
+  if (problem.paged && !hasPages(tile)) return false;
   return (!problem.lse || hasExactSum(tile)) && (!fixedStep || (tile.options & kFixedStep)) &&
          (paddingOnly || !(tile.options & kPaddingOnly)) &&
          (hasWideStrides(tile) || !needsWideStrides(problem));

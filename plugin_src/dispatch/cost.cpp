@@ -25,7 +25,8 @@ Workload Workload::of(const Problem& problem) {
   const AttentionShape& shape = problem.shape;
   const double sequences = problem.offsets ? std::max(shape.batch, 1) : 1;
   return {problem, 1.0 * shape.batch * shape.heads, std::max(shape.qLen / sequences, 1.0),
-          shape.kvLen / sequences, (problem.kvLengths || problem.keyMask) && shape.batch > 1};
+          shape.kvLen / (problem.paged ? 1 : sequences),
+          (problem.kvLengths || problem.keyMask) && shape.batch > 1};
 }
 
 double Workload::steps(int rows, int grain) const {

@@ -13,8 +13,9 @@ namespace fmha {
   X(cuDeviceGetAttribute)        \
   X(cuFuncSetAttribute)          \
   X(cuGetErrorString)            \
-  X(cuLaunchKernel)              \
+  X(cuLaunchKernelEx)            \
   X(cuMemAlloc)                  \
+  X(cuMemcpyDtoDAsync)           \
   X(cuMemsetD8Async)             \
   X(cuModuleGetFunction)         \
   X(cuModuleLoadData)            \

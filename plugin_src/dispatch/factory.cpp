@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "dispatch/error.h"
+#include "dispatch/family.h"
 
 namespace fmha {
 
@@ -43,7 +44,7 @@ CUfunction Factory::kernel(const Variant& variant) {
   CUfunction function = nullptr;
   check(driver().cuModuleLoadData(&module, variant.image), action.c_str());
   check(driver().cuModuleGetFunction(&function, module, variant.name), action.c_str());
-  if (variant.family != Family::kPackMask) {
+  if (isAttention(variant.family)) {
     check(driver().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                       device_.sharedPerBlock),
           "give a kernel its shared memory");
@@ -52,8 +53,8 @@ CUfunction Factory::kernel(const Variant& variant) {
 }
 
 uint32_t* Factory::takeCounter() {
-  constexpr size_t kBatch = 256;
-  constexpr size_t kSpacing = 128;  // a cache line each
+  constexpr size_t kBatch = 64;
+  constexpr size_t kSpacing = kCounters * sizeof(uint32_t);
   const std::lock_guard lock(mutex_);
   if (freeCounters_.empty()) {
     freeCounters_.reserve(counters_ += kBatch);

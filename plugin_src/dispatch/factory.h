@@ -23,7 +23,7 @@ class Factory {
   // Loads the kernel on first use, and lets it have all of the shared memory.
   CUfunction kernel(const Variant& variant);
 
-  // A device word that is zero. Giving it back calls no driver function.
+  // kCounters device words that are zero. Giving them back calls no driver function.
   uint32_t* takeCounter();
   void giveBack(uint32_t* counter) noexcept;
 

@@ -7,6 +7,8 @@
 
 namespace fmha {
 
+constexpr int kCounters = 1024;
+
 // A kernel's single parameter, as bytes.
 struct KernelArgument {
   alignas(64) unsigned char bytes[1536];
@@ -17,7 +19,8 @@ struct KernelArgument {
 // the shared memory fits.
 //
 // bind(): fills the argument. It is called again only when the problem or an address changes.
-// `counter` is a device word that is zero before each launch; a kernel must leave it so.
+// `counter` is the first of kCounters device words that are zero before each launch; a kernel must
+// leave them so.
 
 namespace gen {
 std::optional<Plan> plan(const Variant& variant, const Problem& problem, const Device& device);
@@ -30,5 +33,13 @@ std::optional<Plan> plan(const Variant& variant, const Problem& problem, const D
 void bind(const Plan& plan, const Problem& problem, const Device& device,
           const AttentionBuffers& buffers, uint32_t* counter, KernelArgument& argument);
 }  // namespace bert
+
+namespace decode {
+std::optional<Plan> plan(const Variant& variant, const Problem& problem, const Device& device,
+                         const Split& forced);
+void bind(const Plan& plan, const Problem& problem, const Device& device,
+          const AttentionBuffers& buffers, uint32_t* counter, KernelArgument& argument);
+size_t workspaceBytes(const Problem& problem);
+}  // namespace decode
 
 }  // namespace fmha

@@ -107,6 +107,7 @@ std::optional<Plan> plan(const Variant& variant, const Problem& problem, const D
   const Tile& tile = variant.tile;
   if (problem.lse && (tile.options & kLagging)) return std::nullopt;
   if (problem.type == DType::kInt8 && problem.shape.probScale > 0) return std::nullopt;
+  if (problem.paged != bool(tile.options & kPaged)) return std::nullopt;
   const double tiles = static_cast<double>(pairsOf(problem)) * rowTilesOf(tile, problem);
   if (tiles > std::numeric_limits<int32_t>::max() / 2) return std::nullopt;
   return Plan{&variant,
@@ -135,6 +136,8 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   const bool hasKeys = shape.kvLen > 0;
   const int batch = problem.offsets ? 1 : shape.batch;
   params.ragged = problem.kvLengths || problem.offsets;
+  const int multiples = shape.paging.tokens.value | tile.keys;
+  params.boxKeys = multiples & -multiples;
   const SharedLayout layout = sharedLayout(tile);
   const int bytes = sizeOf(tile.type);
   const auto encodeQueryRows = [&](TensorMap& map, const void* data, const Strides& strides,
@@ -143,6 +146,13 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   };
   const auto encodeKeyRows = [&](TensorMap& map, const void* data, const Strides& strides, int size,
                                  Panels panels) {
+    if (problem.paged) panels.rows = params.boxKeys;
+    if (problem.paged && hasKeys) {
+      const Paging& paging = shape.paging;
+      return encode(
+          map, bytes,
+          {data, strides, paging.pages, shape.kvHeads, paging.tokens.value, size, panels});
+    }
     encode(map, bytes,
            {hasKeys ? data : buffers.q, hasKeys ? strides : shape.q, batch, shape.kvHeads,
             shape.kvLen, size, panels});

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdio>
 #include <cstdlib>
 #include <map>
 #include <set>
 
+#include "dispatch/decode_cost.h"
 #include "dispatch/error.h"
 #include "dispatch/family.h"
 
@@ -13,17 +15,18 @@ namespace fmha {
 namespace {
 
 constexpr int kMaxHeadSize = 256;
+constexpr int kMaxLatentHeadSize = 576, kMaxLatentVHeadSize = 512;
 
 std::string environment(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
 }
 
-void checkHeadSize(const char* name, int size, DType type) {
+void checkHeadSize(const char* name, int size, DType type, int largest) {
   const int step = 16 / sizeOf(type);
-  if (size < step || size > kMaxHeadSize || size % step != 0) {
+  if (size < step || size > largest || size % step != 0) {
     fail(name, " is ", size, ", but ", nameOf(type), " attention takes multiples of ", step,
-         " up to ", kMaxHeadSize, ": pad the heads, or leave this block unfused");
+         " up to ", largest, ": pad the heads, or leave this block unfused");
   }
 }
 
@@ -36,8 +39,10 @@ bool needsScored(const Problem& problem) {
 
 bool serves(const Variant& variant, const Problem& problem) {
   const Tile& tile = variant.tile;
-  return variant.family != Family::kPackMask && tile.type == problem.type &&
-         tile.headSize >= problem.shape.headSize && tile.vHeadSize >= problem.shape.vHeadSize &&
+  return isAttention(variant.family) && tile.type == problem.type &&
+         tile.headSize >= problem.shape.headSize &&
+         (variant.family == Family::kDecode ||
+          (tile.vHeadSize >= problem.shape.vHeadSize && !problem.treeMask)) &&
          (tile.scored || !needsScored(problem));
 }
 
@@ -50,6 +55,27 @@ bool isPreferred(const Variant& variant, const Preference& preference) {
 bool runsOn(const Variant& image, int sm) {
   if (image.family == Family::kGen) return image.sm == sm;
   return image.sm <= sm && (image.ptx || image.sm / 10 == sm / 10);
+}
+
+std::optional<Plan> planOf(const Variant& variant, const Problem& problem, const Device& device,
+                           const Preference& preference) {
+  if (variant.family == Family::kGen) return gen::plan(variant, problem, device);
+  if (variant.family == Family::kBert) return bert::plan(variant, problem, device);
+  return decode::plan(variant, problem, device, preference.split);
+}
+
+Split readSplit(const std::string& text) {
+  Split split;
+  char kind[8] = {}, rest = 0;
+  if (std::sscanf(text.c_str(), "%4d,%4s%c", &split.teams, kind, &rest) == 2 && split.teams > 0) {
+    split.paired = kind == std::string("pair");
+    if (split.paired) return split;
+    for (split.ranks = 1; split.ranks <= decode::kMaxRanks; ++split.ranks) {
+      if (kind == std::to_string(split.ranks)) return split;
+    }
+  }
+  fail("TRT_FMHA_SPLIT is '", text, "': give the teams and 1 to ", decode::kMaxRanks,
+       " ranks, as in '4,8', or the teams and 'pair', or unset it");
 }
 
 std::string listImages(const Problem& problem) {
@@ -70,19 +96,25 @@ std::string listImages(const Problem& problem) {
 }  // namespace
 
 const char* nameOf(Family family) {
-  return family == Family::kGen ? "gen" : family == Family::kBert ? "bert" : "pack_mask";
+  constexpr const char* kNames[] = {"gen", "bert", "decode", "pack_mask", "kv_append"};
+  return kNames[static_cast<int>(family)];
 }
 
 Preference Preference::fromEnvironment() {
   Preference preference{environment("TRT_FMHA_FAMILY"), environment("TRT_FMHA_KERNEL")};
-  if (!preference.family.empty() && preference.family != "bert" && preference.family != "gen") {
-    fail("TRT_FMHA_FAMILY is '", preference.family, "': set it to bert or gen, or unset it");
+  if (!preference.family.empty() && preference.family != "bert" && preference.family != "gen" &&
+      preference.family != "decode") {
+    fail("TRT_FMHA_FAMILY is '", preference.family,
+         "': set it to bert, gen or decode, or unset it");
   }
   if (const std::string sm = environment("TRT_FMHA_SM"); !sm.empty()) {
     if (sm.size() <= 3 && sm.find_first_not_of("0123456789") == std::string::npos) {
       preference.sm = std::stoi(sm);
     }
     if (preference.sm < 75) fail("TRT_FMHA_SM is '", sm, "': give an SM from 75 up, or unset it");
+  }
+  if (const std::string split = environment("TRT_FMHA_SPLIT"); !split.empty()) {
+    preference.split = readSplit(split);
   }
   return preference;
 }
@@ -96,8 +128,13 @@ void checkSupported(const Problem& problem) {
     fail("num_heads is ", shape.heads, " and num_kv_heads is ", shape.kvHeads,
          ": give positive counts, the second a divisor of the first");
   }
-  checkHeadSize("head_size", shape.headSize, problem.type);
-  checkHeadSize("v_head_size", shape.vHeadSize, problem.type);
+  if (problem.type == DType::kInt8 && (problem.paged || problem.treeMask || problem.latent)) {
+    fail("page_table, tree_mask and V inside K are not for int8: use float16 or bfloat16");
+  }
+  checkHeadSize("head_size", shape.headSize, problem.type,
+                problem.latent ? kMaxLatentHeadSize : kMaxHeadSize);
+  checkHeadSize("v_head_size", shape.vHeadSize, problem.type,
+                problem.latent ? std::min(kMaxLatentVHeadSize, shape.headSize) : kMaxHeadSize);
   if (!std::isfinite(shape.scale)) fail("scale is ", shape.scale, ": give a finite number");
   if (!std::isfinite(shape.softcap) || shape.softcap < 0) {
     fail("softcap is ", shape.softcap, ": give a positive number, or 0 for none");
@@ -107,10 +144,10 @@ void checkSupported(const Problem& problem) {
     fail("bias is ", nameOf(shape.biasType), " beside ", nameOf(problem.type),
          " queries: cast it to float32");
   }
-  if (problem.offsets &&
-      (problem.kvLengths || problem.keyMask || problem.packedMask || problem.bias)) {
-    fail("q_offsets does not combine with kv_lengths, key_mask, mask_bits or bias: ",
-         "pad the batch instead");
+  if (problem.offsets && ((problem.kvLengths && !problem.paged) || problem.keyMask ||
+                          problem.packedMask || problem.treeMask || problem.bias)) {
+    fail("q_offsets does not combine with key_mask, mask_bits, tree_mask or bias, and with ",
+         "kv_lengths only beside page_table: pad the batch instead");
   }
 }
 
@@ -140,13 +177,24 @@ std::vector<Plan> candidatePlans(const Problem& problem, const Device& device,
         std::min(device.sharedPerBlock, typicalDevice(preference.sm).sharedPerBlock);
   }
   std::vector<Plan> plans;
-  for (const Variant* variant : imagesFor(device, preference)) {
-    if (!serves(*variant, problem) || !isPreferred(*variant, preference)) continue;
-    const auto plan = variant->family == Family::kGen ? gen::plan(*variant, problem, assumed)
-                                                      : bert::plan(*variant, problem, assumed);
-    if (plan && plan->sharedBytes <= static_cast<unsigned>(assumed.sharedPerBlock)) {
-      plans.push_back(*plan);
+  const std::vector<const Variant*> images = imagesFor(device, preference);
+  const auto addPlans = [&](bool decoding) {
+    for (const Variant* variant : images) {
+      if ((variant->family == Family::kDecode) != decoding) continue;
+      if (!serves(*variant, problem) || !isPreferred(*variant, preference)) continue;
+      const auto plan = planOf(*variant, problem, assumed, preference);
+      if (plan && plan->sharedBytes <= static_cast<unsigned>(assumed.sharedPerBlock)) {
+        plans.push_back(*plan);
+      }
     }
+  };
+  addPlans(false);
+  // The decode family competes where it has few queries. The others' estimates are for keys that
+  // were just written, so beside it they are charged for fetching a cache from memory.
+  if (const size_t others = plans.size(); others == 0 || decode::hasFewQueries(problem)) {
+    addPlans(true);
+    const double reading = plans.size() > others ? decode::readingMicroseconds(problem, device) : 0;
+    for (size_t n = 0; n < others; ++n) plans[n].microseconds += reading;
   }
   std::stable_sort(plans.begin(), plans.end(),
                    [](const Plan& a, const Plan& b) { return a.microseconds < b.microseconds; });
@@ -160,6 +208,7 @@ Plan choosePlan(const Problem& problem, const Device& device, const Preference& 
   if (!preference.family.empty()) forced += concat(", TRT_FMHA_FAMILY=", preference.family);
   if (!preference.kernel.empty()) forced += concat(", TRT_FMHA_KERNEL=", preference.kernel);
   if (preference.sm != 0) forced += concat(", TRT_FMHA_SM=", preference.sm);
+  if (preference.split.teams != 0) forced += ", TRT_FMHA_SPLIT";
   fail("no kernel runs ", describe(problem), " on SM ", device.sm, " with ", device.sharedPerBlock,
        " bytes of shared memory", forced,
        ". Kernels for this type and head size: ", listImages(problem), ". ",
@@ -169,10 +218,16 @@ Plan choosePlan(const Problem& problem, const Device& device, const Preference& 
            : "Rebuild with this SM in TRT_FMHA_ARCHS, or split a very large batch");
 }
 
+size_t workspaceBytes(const Problem& problem) { return decode::workspaceBytes(problem); }
+
 std::string describe(const Plan& plan) {
   const Variant& variant = *plan.variant;
-  return concat(variant.name, variant.ptx ? " (PTX " : " (SM ", variant.sm, "), ", plan.blocks,
-                " blocks of ", plan.threads, " threads, ", plan.sharedBytes,
+  const Split& split = plan.split;
+  const std::string teams = split.teams == 0 ? ""
+                                             : concat(split.teams, " teams of ", split.ranks,
+                                                      split.paired ? " in pairs, " : ", ");
+  return concat(variant.name, variant.ptx ? " (PTX " : " (SM ", variant.sm, "), ", teams,
+                plan.blocks, " blocks of ", plan.threads, " threads, ", plan.sharedBytes,
                 " bytes of shared memory, about ", std::round(plan.microseconds * 10) / 10, " us");
 }
 

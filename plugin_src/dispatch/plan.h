@@ -9,19 +9,28 @@
 
 namespace fmha {
 
+// How the decode family deals out the keys; see kernels/decode/config.h.
+struct Split {
+  int teams = 0;
+  int ranks = 1;
+  bool paired = false;
+};
+
 struct Plan {
   const Variant* variant = nullptr;
   unsigned blocks = 0;
   unsigned threads = 0;
   unsigned sharedBytes = 0;
   double microseconds = 0;  // the cost model's estimate
+  Split split{};
 };
 
 // Narrows the choice. Empty strings leave it free.
 struct Preference {
-  std::string family;  // TRT_FMHA_FAMILY: "bert" or "gen"
+  std::string family;  // TRT_FMHA_FAMILY: "bert", "gen" or "decode"
   std::string kernel;  // TRT_FMHA_KERNEL: a variant's name
   int sm = 0;          // TRT_FMHA_SM: choose as if on this older SM, and run its PTX
+  Split split{};       // TRT_FMHA_SPLIT: "teams,ranks" or "teams,pair"; free while `teams` is 0
 
   static Preference fromEnvironment();
 };
@@ -40,6 +49,9 @@ std::vector<Plan> candidatePlans(const Problem& problem, const Device& device,
 
 // The cheapest plan. On a miss, throws Error listing what was asked and what exists.
 Plan choosePlan(const Problem& problem, const Device& device, const Preference& preference = {});
+
+// Enough for every plan of the problem, and of any with smaller shapes, on any GPU.
+size_t workspaceBytes(const Problem& problem);
 
 std::string describe(const Plan& plan);
 

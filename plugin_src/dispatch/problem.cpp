@@ -50,6 +50,9 @@ std::string describe(const Problem& problem) {
       {problem.alibi, "ALiBi"},
       {problem.sinks, "sinks"},
       {problem.offsets, "offsets"},
+      {problem.paged, "pages"},
+      {problem.treeMask, "tree mask"},
+      {problem.latent, "V in K"},
       {problem.lse, "log-sum-exp"}};
   for (const auto& [present, name] : options) {
     if (present) text += concat(", ", name);

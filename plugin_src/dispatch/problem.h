@@ -19,6 +19,9 @@ struct Problem {
   bool sinks = false;
   bool offsets = false;
   bool lse = false;
+  bool paged = false;
+  bool treeMask = false;
+  bool latent = false;  // V is the first columns of K
 };
 
 struct Device {

@@ -24,17 +24,50 @@ void keepBytes(std::optional<Plain>& kept, const Plain& value) {
   std::memcpy(&kept.emplace(), &value, sizeof value);
 }
 
-void launch(CUfunction kernel, const Plan& plan, void* argument, void* stream) {
-  check(driver().cuLaunchKernel(kernel, plan.blocks, 1, 1, plan.threads, 1, 1, plan.sharedBytes,
-                                static_cast<CUstream>(stream), &argument, nullptr),
-        "launch a kernel");
+bool isSet(const char* variable, const char* value) {
+  const char* text = std::getenv(variable);
+  return text != nullptr && std::strcmp(text, value) == 0;
+}
+
+// With `early` the kernel may start while the one before it still runs. Only code for SM 90 and
+// later knows to wait for it.
+void launch(CUfunction kernel, const Plan& plan, bool early, void* argument, void* stream) {
+  CUlaunchAttribute attributes[2] = {};
+  CUlaunchConfig config{
+      plan.blocks, 1, 1, plan.threads, 1, 1, plan.sharedBytes, static_cast<CUstream>(stream),
+      attributes,  0};
+  if (const unsigned cluster = plan.split.paired ? 2 : plan.split.ranks; cluster > 1) {
+    attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[config.numAttrs++].value.clusterDim = {cluster, 1, 1};
+  }
+  if (early && plan.variant->sm >= 90) {
+    attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[config.numAttrs++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  check(driver().cuLaunchKernelEx(&config, kernel, &argument, nullptr), "launch a kernel");
+}
+
+// Of a family that has one kernel, whose blocks stride over the items.
+template <typename Params>
+void launchOnly(Family family, int64_t items, unsigned threads, Params params, void* stream) {
+  if (items == 0) return;
+  Factory& factory = Factory::current();
+  for (const Variant* variant : imagesFor(factory.device())) {
+    if (variant->family != family) continue;
+    const auto blocks = static_cast<unsigned>(std::min<int64_t>(items, 1 << 20));
+    return launch(factory.kernel(*variant), {variant, blocks, threads}, isSet("TRT_FMHA_PDL", "1"),
+                  &params, stream);
+  }
+  fail("no ", nameOf(family), " kernel runs on SM ", factory.device().sm,
+       ": rebuild with this SM in TRT_FMHA_ARCHS");
 }
 
 }  // namespace
 
 struct AttentionRunner::State {
   Preference preference = Preference::fromEnvironment();
-  bool logs = false;
+  bool logs = isSet("TRT_FMHA_LOG", "debug");
+  bool early = isSet("TRT_FMHA_PDL", "1");
   Factory* factory = nullptr;
   uint32_t* counter = nullptr;
   std::optional<Problem> planned;
@@ -59,10 +92,7 @@ struct AttentionRunner::State {
   }
 };
 
-AttentionRunner::AttentionRunner() : state_(std::make_unique<State>()) {
-  const char* level = std::getenv("TRT_FMHA_LOG");
-  state_->logs = level != nullptr && std::strcmp(level, "debug") == 0;
-}
+AttentionRunner::AttentionRunner() : state_(std::make_unique<State>()) {}
 
 AttentionRunner::~AttentionRunner() = default;
 
@@ -88,26 +118,32 @@ void AttentionRunner::run(const Problem& problem, const AttentionBuffers& buffer
   }
   if (!sameBytes(state.bound, buffers)) {
     state.bound.reset();
-    const auto bind = state.plan.variant->family == Family::kGen ? gen::bind : bert::bind;
+    const Family family = state.plan.variant->family;
+    const auto bind = family == Family::kGen    ? gen::bind
+                      : family == Family::kBert ? bert::bind
+                                                : decode::bind;
     bind(state.plan, problem, device, buffers, state.counter, state.argument);
     keepBytes(state.bound, buffers);
   }
-  launch(state.kernel, state.plan, state.argument.bytes, stream);
+  launch(state.kernel, state.plan, state.early, state.argument.bytes, stream);
 }
 
 void runPackMask(const PackMaskParams& params, void* stream) {
   const int64_t tiles =
       params.matrices * ceilDiv(params.rows, kMaskTile) * ceilDiv(params.keys, kMaskTile);
-  if (tiles == 0) return;
-  Factory& factory = Factory::current();
-  for (const Variant* variant : imagesFor(factory.device())) {
-    if (variant->family != Family::kPackMask) continue;
-    const auto blocks = static_cast<unsigned>(std::min<int64_t>(tiles, 1 << 20));
-    PackMaskParams argument = params;
-    return launch(factory.kernel(*variant), {variant, blocks, kPackMaskThreads}, &argument, stream);
-  }
-  fail("no FmhaPackMask kernel runs on SM ", factory.device().sm,
-       ": rebuild with this SM in TRT_FMHA_ARCHS");
+  launchOnly(Family::kPackMask, tiles, kPackMaskThreads, params, stream);
+}
+
+void runKvAppend(const AppendParams& params, void* stream) {
+  const int64_t sequences = params.qOffsets != nullptr ? std::min(params.batch, 1) : params.batch;
+  launchOnly(Family::kKvAppend, sequences * params.tokens, kAppendThreads, params, stream);
+}
+
+void copyOnDevice(void* to, const void* from, size_t bytes, void* stream) {
+  check(driver().cuMemcpyDtoDAsync(reinterpret_cast<CUdeviceptr>(to),
+                                   reinterpret_cast<CUdeviceptr>(from), bytes,
+                                   static_cast<CUstream>(stream)),
+        "copy a cache");
 }
 
 Device currentDevice() { return Factory::current().device(); }

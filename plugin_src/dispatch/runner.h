@@ -8,7 +8,7 @@
 namespace fmha {
 
 // Serves one execution context: its calls never overlap. Constructing one touches no GPU.
-// It reads the TRT_FMHA_FAMILY, TRT_FMHA_KERNEL, TRT_FMHA_SM and TRT_FMHA_LOG variables once.
+// It reads the TRT_FMHA_* variables once.
 class AttentionRunner {
  public:
   AttentionRunner();
@@ -19,7 +19,7 @@ class AttentionRunner {
   void attach();
 
   // Plans for the problem, unless it is the previous one, and launches on `stream` (a CUstream).
-  // Launches nothing when the output is empty. Needs no workspace; safe under graph capture.
+  // Launches nothing when the output is empty. It is safe under graph capture.
   void run(const Problem& problem, const AttentionBuffers& buffers, void* stream);
 
  private:
@@ -28,6 +28,8 @@ class AttentionRunner {
 };
 
 void runPackMask(const PackMaskParams& params, void* stream);
+void runKvAppend(const AppendParams& params, void* stream);
+void copyOnDevice(void* to, const void* from, size_t bytes, void* stream);
 
 // The GPU of the current context.
 Device currentDevice();

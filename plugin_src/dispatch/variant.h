@@ -7,7 +7,9 @@
 
 namespace fmha {
 
-enum class Family { kGen, kBert, kPackMask };
+enum class Family { kGen, kBert, kDecode, kPackMask, kKvAppend };
+
+inline bool isAttention(Family family) { return family <= Family::kDecode; }
 
 struct Variant {
   const char* name;  // also the kernel's symbol; the same for every SM

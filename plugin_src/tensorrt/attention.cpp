@@ -24,15 +24,20 @@ class Attention final : public Operator {
     return node_->outputShapes(inputs);
   }
 
+  size_t workspaceBytes(const Types& types, const std::vector<Shape>& largest) const override {
+    return node_->workspaceBytes(types, largest);
+  }
+
   void attach() override { runner_.emplace().attach(); }
 
   void prepare(const Types& types, const std::vector<Shape>& inputs) override {
     launch_ = node_->launchOf(types, inputs);
   }
 
-  void enqueue(const void* const* inputs, void* const* outputs, cudaStream_t stream) override {
+  void enqueue(const void* const* inputs, void* const* outputs, void* workspace,
+               cudaStream_t stream) override {
     if (!runner_) runner_.emplace();
-    runner_->run(launch_.problem, node_->buffersOf(launch_, inputs, outputs), stream);
+    runner_->run(launch_.problem, node_->buffersOf(launch_, inputs, outputs, workspace), stream);
   }
 
  private:

@@ -12,8 +12,9 @@ namespace {
 using nv::DataType;
 
 constexpr const char* kRoleNames[kRoleCount] = {
-    "q",         "k",          "v",    "kv",           "qkv",   "kv_lengths", "key_mask",
-    "mask_bits", "mask_tiles", "bias", "alibi_slopes", "sinks", "q_offsets",  "kv_offsets"};
+    "q",         "k",          "v",          "kv",       "qkv",          "kv_lengths",
+    "key_mask",  "mask_bits",  "mask_tiles", "bias",     "alibi_slopes", "sinks",
+    "q_offsets", "kv_offsets", "page_table", "tree_mask"};
 
 // Keeps products of head counts, head sizes and lengths inside 64 bits.
 constexpr int32_t kMaxHeadsOrSize = 65535;
@@ -71,32 +72,24 @@ AttentionNode::AttentionNode(FieldReader& fields) {
 }
 
 void AttentionNode::readInputs() {
-  const std::string& text = attributes_.inputs;
-  const auto refuse = [&](const auto&... reason) {
-    fail("attribute 'inputs' is '", text, "': ", reason...);
-  };
-  positions_.fill(-1);
-  for (size_t begin = 0; begin <= text.size();) {
-    const std::string name = text.substr(begin, text.find(',', begin) - begin);
-    begin += name.size() + 1;
-    const auto role =
-        static_cast<Role>(std::find(kRoleNames, kRoleNames + kRoleCount, name) - kRoleNames);
-    if (role == kRoleCount) {
-      std::string known;
-      for (const char* other : kRoleNames) known += concat(known.empty() ? "" : ", ", other);
-      refuse("'", name, "' is none of ", known);
-    }
-    if (has(role)) refuse("list '", name, "' only once");
-    positions_[role] = inputCount();
-    roles_.push_back(role);
+  positions_ = InputList(attributes_.inputs, {kRoleNames, kRoleNames + kRoleCount});
+  const auto refuse = [&](const auto&... reason) { positions_.refuse(reason...); };
+  for (int index = 0; index < positions_.size(); ++index) {
+    roles_.push_back(static_cast<Role>(positions_.roleAt(index)));
   }
-  if (has(kQ) + has(kQkv) != 1 || has(kK) + has(kKv) + has(kQkv) != 1 || has(kK) != has(kV)) {
-    refuse("it must hold exactly one of 'q,k,v', 'q,kv' and 'qkv'");
+  if (has(kQ) + has(kQkv) != 1 || has(kK) + has(kKv) + has(kQkv) != 1 || has(kV) > has(kK)) {
+    refuse("it must hold exactly one of 'q,k,v', 'q,k', 'q,kv' and 'qkv'");
   }
   if (has(kMaskBits) != has(kMaskTiles)) refuse("give both mask_bits and mask_tiles, or neither");
   if (has(kKvOffsets) && !has(kQOffsets)) refuse("kv_offsets needs q_offsets");
-  for (const Role role : {kKvLengths, kKeyMask, kMaskBits, kBias}) {
+  for (const Role role : {kKeyMask, kMaskBits, kTreeMask, kBias}) {
     if (has(kQOffsets) && has(role)) refuse("offsets do not combine with ", nameOf(role));
+  }
+  if (has(kQOffsets) && has(kKvLengths) && !has(kPageTable)) {
+    refuse("offsets do not combine with kv_lengths, unless there is a page_table");
+  }
+  for (const Role role : {kQkv, kKvOffsets}) {
+    if (has(kPageTable) && has(role)) refuse("page_table does not combine with ", nameOf(role));
   }
 }
 
@@ -104,6 +97,10 @@ void AttentionNode::readLayouts() {
   const AttentionAttributes& a = attributes_;
   const auto read = [&](const char* attribute, const std::string& text, std::vector<Part> parts) {
     Layout layout(attribute, text, std::move(parts));
+    if (has(kPageTable) && (attribute[0] == 'k' || attribute[0] == 'v')) {
+      if (layout.has('b')) return layout;
+      fail(attribute, " '", text, "' lacks the b axis that counts pages: use 'bshd' or 'bhsd'");
+    }
     if (has(kQOffsets) && layout.has('b')) {
       fail(attribute, " '", text,
            "' has a b axis, but offsets are given: use a layout such as 'shd'");
@@ -117,6 +114,9 @@ void AttentionNode::readLayouts() {
   } else if (has(kKv)) {
     const Layout packed = read("k_layout", a.kLayout, {k, v});
     sources_ = {{{kQ, read("q_layout", a.qLayout, {q}), 0}, {kKv, packed, 0}, {kKv, packed, 1}}};
+  } else if (isLatent()) {
+    const Layout keys = read("k_layout", a.kLayout, {k});
+    sources_ = {{{kQ, read("q_layout", a.qLayout, {q}), 0}, {kK, keys, 0}, {kK, keys, 0}}};
   } else {
     sources_ = {{{kQ, read("q_layout", a.qLayout, {q}), 0},
                  {kK, read("k_layout", a.kLayout, {k}), 0},
@@ -180,6 +180,9 @@ Problem AttentionNode::problemOf(const Types& types) const {
   problem.alibi = has(kAlibiSlopes);
   problem.sinks = has(kSinks);
   problem.offsets = has(kQOffsets);
+  problem.paged = has(kPageTable);
+  problem.treeMask = has(kTreeMask);
+  problem.latent = isLatent();
   problem.lse = a.outputLse != 0;
 
   AttentionShape& shape = problem.shape;

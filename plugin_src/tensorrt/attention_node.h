@@ -5,6 +5,7 @@
 #include <string>
 
 #include "dispatch/problem.h"
+#include "tensorrt/input_list.h"
 #include "tensorrt/layout.h"
 #include "tensorrt/operator.h"
 
@@ -61,6 +62,8 @@ enum Role {
   kSinks,
   kQOffsets,
   kKvOffsets,
+  kPageTable,
+  kTreeMask,
   kRoleCount
 };
 
@@ -83,11 +86,12 @@ class AttentionNode {
   void checkTypes(const Types& inputs) const;
   Types outputTypes(const Types& inputs) const;
   std::vector<Shape> outputShapes(const std::vector<Shape>& inputs) const;
+  size_t workspaceBytes(const Types& types, const std::vector<Shape>& largest) const;
 
   // For known shapes that passed the checks above.
   AttentionLaunch launchOf(const Types& types, const std::vector<Shape>& inputs) const;
   AttentionBuffers buffersOf(const AttentionLaunch& launch, const void* const* inputs,
-                             void* const* outputs) const;
+                             void* const* outputs, void* workspace) const;
 
  private:
   // The input that holds Q, K or V.
@@ -98,11 +102,13 @@ class AttentionNode {
   };
 
   struct Sizes {
-    Extent q, kv;
+    Extent q, kv;   // with pages, `kv` is the pool's
+    Dim keys;       // of one sequence, or with offsets and no pages of all
     Dim sequences;  // the batch, whether it is an axis or comes from offsets
   };
 
-  bool has(Role role) const { return positions_[role] >= 0; }
+  bool has(Role role) const { return positions_.has(role); }
+  bool isLatent() const { return has(kK) && !has(kV); }
   void readInputs();
   void readLayouts();
   Problem problemOf(const Types& types) const;
@@ -111,7 +117,7 @@ class AttentionNode {
 
   AttentionAttributes attributes_;
   std::vector<Role> roles_;
-  std::array<int, kRoleCount> positions_;  // -1 if absent
+  InputList positions_;
   std::array<Source, 3> sources_;
   Layout outLayout_;
 };

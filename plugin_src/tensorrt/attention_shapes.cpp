@@ -1,11 +1,11 @@
 // The part of AttentionNode that judges shapes, and turns them and addresses into a launch.
 #include "dispatch/error.h"
+#include "dispatch/plan.h"
 #include "tensorrt/attention_node.h"
+#include "tensorrt/sequences.h"
 
 namespace fmha::trt {
 namespace {
-
-constexpr uintptr_t kTensorAlignment = 16;
 
 int32_t narrow(const Dim& dim) { return static_cast<int32_t>(dim.value()); }
 
@@ -20,12 +20,6 @@ Strides broadcastStrides(const Shape& shape) {
   return {broadcastStride(shape, 0), broadcastStride(shape, 1), broadcastStride(shape, 2)};
 }
 
-void checkAligned(const char* tensor, const void* address) {
-  if (reinterpret_cast<uintptr_t>(address) % kTensorAlignment != 0) {
-    fail("'", tensor, "' is at ", address, ": align it to ", kTensorAlignment, " bytes");
-  }
-}
-
 }  // namespace
 
 AttentionNode::Sizes AttentionNode::sizesOf(const std::vector<Shape>& inputs) const {
@@ -33,19 +27,21 @@ AttentionNode::Sizes AttentionNode::sizesOf(const std::vector<Shape>& inputs) co
     return source.layout.extentOf(nameOf(source.role), inputs[positions_[source.role]]);
   };
   const Extent q = extentOf(sources_[0]), k = extentOf(sources_[1]), v = extentOf(sources_[2]);
-  if (!q.batch.mayEqual(k.batch) || !q.batch.mayEqual(v.batch) || !k.batch.mayEqual(v.batch)) {
+  if (has(kPageTable)) {
+    if (!k.batch.mayEqual(v.batch)) {
+      fail("K has ", k.batch, " pages and V has ", v.batch, ": they must be equal");
+    }
+  } else if (!q.batch.mayEqual(k.batch) || !q.batch.mayEqual(v.batch) ||
+             !k.batch.mayEqual(v.batch)) {
     fail("Q, K and V have the batch sizes ", q.batch, ", ", k.batch, " and ", v.batch,
          ": they must be equal");
   }
   if (!k.tokens.mayEqual(v.tokens)) {
     fail("K has ", k.tokens, " tokens and V has ", v.tokens, ": they must be equal");
   }
-  if (!has(kQOffsets)) return {q, k, q.batch};
-  const Shape& offsets = inputs[positions_[kQOffsets]];
-  if (offsets.size() != 1 || offsets[0].value() == 0) {
-    fail("input 'q_offsets' has the shape ", offsets, ": it must be [batch + 1]");
-  }
-  return {q, k, offsets[0].known() ? Dim(offsets[0].value() - 1) : Dim()};
+  const Dim sequences = has(kQOffsets) ? sequencesOf(inputs[positions_[kQOffsets]]) : q.batch;
+  if (!has(kPageTable)) return {q, k, k.tokens.value(), sequences};
+  return {q, k, pagedCapacity(k, inputs[positions_[kPageTable]], sequences), sequences};
 }
 
 void AttentionNode::checkOptionalShapes(const std::vector<Shape>& inputs,
@@ -67,8 +63,9 @@ void AttentionNode::checkOptionalShapes(const std::vector<Shape>& inputs,
     fail("input '", nameOf(role), "' has the shape ", shape, ": it must be [", text, "]");
   };
   const Dim batch = sizes.q.batch, heads = attributes_.numHeads;
-  const Dim queries = sizes.q.tokens, keys = sizes.kv.tokens.value();
-  expect(kKvLengths, {batch});
+  const Dim queries = sizes.q.tokens, keys = sizes.keys;
+  expect(kKvLengths, {sizes.sequences});
+  expect(kTreeMask, {batch, queries, Dim(queries.value()).ceilDiv(kMaskWordBits)}, 1);
   expect(kKeyMask, {batch, keys}, 1);
   expect(kBias, {batch, heads, queries, keys}, 4);
   expect(kAlibiSlopes, {heads});
@@ -91,6 +88,21 @@ std::vector<Shape> AttentionNode::outputShapes(const std::vector<Shape>& inputs)
   return outputs;
 }
 
+// The bounds of different tensors need not belong together, so they are not compared.
+size_t AttentionNode::workspaceBytes(const Types& types, const std::vector<Shape>& largest) const {
+  const Source& source = sources_[1];
+  const auto bounded = [](int64_t size) {
+    return size < 0 || size > kMaxLength ? kMaxLength : size;
+  };
+  int64_t keys = bounded(source.layout.mostTokens(largest[positions_[source.role]]));
+  if (has(kPageTable) && !largest[positions_[kPageTable]].empty()) {
+    keys *= bounded(largest[positions_[kPageTable]].back().value());
+  }
+  Problem problem = problemOf(types);
+  problem.shape.kvLen = static_cast<int32_t>(bounded(keys));
+  return fmha::workspaceBytes(problem);
+}
+
 AttentionLaunch AttentionNode::launchOf(const Types& types,
                                         const std::vector<Shape>& inputs) const {
   const Sizes sizes = sizesOf(inputs);
@@ -98,7 +110,10 @@ AttentionLaunch AttentionNode::launchOf(const Types& types,
   AttentionShape& shape = launch.problem.shape;
   shape.batch = narrow(sizes.sequences);
   shape.qLen = narrow(sizes.q.tokens);
-  shape.kvLen = narrow(sizes.kv.tokens);
+  shape.kvLen = narrow(sizes.keys);
+  if (has(kPageTable)) {
+    shape.paging = pagingOf(sizes.kv, inputs[positions_[kPageTable]], shape.batch);
+  }
 
   Strides* const strides[] = {&shape.q, &shape.k, &shape.v};
   for (size_t index = 0; index < sources_.size(); ++index) {
@@ -112,6 +127,7 @@ AttentionLaunch AttentionNode::launchOf(const Types& types,
 
   const auto input = [&](Role role) -> const Shape& { return inputs[positions_[role]]; };
   if (has(kKeyMask)) shape.keyMaskBatchStride = broadcastStride(input(kKeyMask), 0);
+  if (has(kTreeMask)) shape.treeMaskBatchStride = broadcastStride(input(kTreeMask), 0);
   if (has(kMaskBits)) {
     shape.maskBits = broadcastStrides(input(kMaskBits));
     shape.maskTiles = broadcastStrides(input(kMaskTiles));
@@ -124,7 +140,7 @@ AttentionLaunch AttentionNode::launchOf(const Types& types,
 }
 
 AttentionBuffers AttentionNode::buffersOf(const AttentionLaunch& launch, const void* const* inputs,
-                                          void* const* outputs) const {
+                                          void* const* outputs, void* workspace) const {
   const auto input = [&](Role role) { return has(role) ? inputs[positions_[role]] : nullptr; };
   const auto part = [&](size_t index) {
     const Role role = sources_[index].role;
@@ -147,7 +163,13 @@ AttentionBuffers AttentionNode::buffersOf(const AttentionLaunch& launch, const v
   buffers.alibiSlopes = static_cast<const float*>(input(kAlibiSlopes));
   buffers.sinks = static_cast<const float*>(input(kSinks));
   buffers.qOffsets = static_cast<const int32_t*>(input(kQOffsets));
-  buffers.kvOffsets = static_cast<const int32_t*>(input(has(kKvOffsets) ? kKvOffsets : kQOffsets));
+  if (!has(kPageTable)) {
+    buffers.kvOffsets =
+        static_cast<const int32_t*>(input(has(kKvOffsets) ? kKvOffsets : kQOffsets));
+  }
+  buffers.pageTable = static_cast<const int32_t*>(input(kPageTable));
+  buffers.treeMask = static_cast<const uint32_t*>(input(kTreeMask));
+  buffers.workspace = workspace;
   return buffers;
 }
 

@@ -92,6 +92,15 @@ Extent Layout::extentOf(const char* tensor, const Shape& shape) const {
   return extent;
 }
 
+int64_t Layout::mostTokens(const Shape& largest) const {
+  for (size_t index = 0; index < std::min(axes_.size(), largest.size()); ++index) {
+    if (axes_[index].open == 's' && largest[index].known()) {
+      return largest[index].value() / axes_[index].factor;
+    }
+  }
+  return kMaxLength;
+}
+
 Shape Layout::shapeOf(const Extent& extent) const {
   if (!has('b') && !extent.batch.mayEqual(1)) {
     fail(attribute_, " '", text_, "' lacks a b axis, but the batch is ", extent.batch);

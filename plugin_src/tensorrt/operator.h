@@ -33,6 +33,11 @@ class Operator {
   // Checks what is known of the inputs' shapes, and derives the outputs'.
   virtual std::vector<Shape> outputShapes(const std::vector<Shape>& inputs) const = 0;
 
+  // For inputs of these shapes, and for all smaller ones.
+  virtual size_t workspaceBytes(const Types&, const std::vector<Shape>& /*largest*/) const {
+    return 0;
+  }
+
   // Takes what one execution context needs.
   virtual void attach() {}
 
@@ -40,7 +45,8 @@ class Operator {
   virtual void prepare(const Types& types, const std::vector<Shape>& inputs) = 0;
 
   // Some output is not empty, and each tensor with elements has an address that suits its type.
-  virtual void enqueue(const void* const* inputs, void* const* outputs, cudaStream_t stream) = 0;
+  virtual void enqueue(const void* const* inputs, void* const* outputs, void* workspace,
+                       cudaStream_t stream) = 0;
 };
 
 struct OperatorKind {
@@ -51,5 +57,6 @@ struct OperatorKind {
 
 extern const OperatorKind kAttentionKind;
 extern const OperatorKind kPackMaskKind;
+extern const OperatorKind kKvAppendKind;
 
 }  // namespace fmha::trt

@@ -40,7 +40,8 @@ class PackMask final : public Operator {
     params_.keys = static_cast<int32_t>(mask[3].value());
   }
 
-  void enqueue(const void* const* inputs, void* const* outputs, cudaStream_t stream) override {
+  void enqueue(const void* const* inputs, void* const* outputs, void*,
+               cudaStream_t stream) override {
     params_.mask = static_cast<const int32_t*>(inputs[0]);
     params_.bits = static_cast<uint32_t*>(outputs[0]);
     params_.tiles = static_cast<int32_t*>(outputs[1]);

@@ -151,6 +151,21 @@ class Plugin final : public nv::IPluginV3,
     });
   }
 
+  size_t getWorkspaceSize(const DynamicDesc* in, int32_t inputCount, const DynamicDesc*,
+                          int32_t outputCount) const noexcept override {
+    size_t bytes = 0;
+    guarded(subject_.c_str(), [&] {
+      checkCounts(inputCount, outputCount);
+      Inputs largest;
+      for (int32_t index = 0; index < inputCount; ++index) {
+        largest.types.push_back(in[index].desc.type);
+        largest.shapes.push_back(shapeOf(in[index].max));
+      }
+      bytes = op_->workspaceBytes(largest.types, largest.shapes);
+    });
+    return bytes;
+  }
+
   nv::IPluginV3* attachToContext(nv::IPluginResourceContext*) noexcept override {
     return copy(/*attach=*/true);
   }
@@ -164,13 +179,13 @@ class Plugin final : public nv::IPluginV3,
   }
 
   int32_t enqueue(const Desc* in, const Desc* out, const void* const* inputs, void* const* outputs,
-                  void*, cudaStream_t stream) noexcept override {
+                  void* workspace, cudaStream_t stream) noexcept override {
     return guarded(subject_.c_str(), [&] {
       prepare(in, out);
       if (std::all_of(outputs_.begin(), outputs_.end(), isEmpty)) return;
       checkAddresses("input", inputs_, inputs);
       checkAddresses("output", outputs_, outputs);
-      op_->enqueue(inputs, outputs, stream);
+      op_->enqueue(inputs, outputs, workspace, stream);
     });
   }
 

@@ -76,6 +76,12 @@ void checkSize(const Shape& shape) {
   }
 }
 
+void checkAligned(const char* tensor, const void* address) {
+  if (reinterpret_cast<uintptr_t>(address) % 16 != 0) {
+    fail("'", tensor, "' is at ", address, ": align it to 16 bytes");
+  }
+}
+
 int bytesOf(nv::DataType type) {
   if (type == nv::DataType::kINT8) return 1;
   return type == nv::DataType::kHALF || type == nv::DataType::kBF16 ? 2 : 4;

@@ -46,6 +46,9 @@ bool mayEqual(const Shape& left, const Shape& right);
 // Throws Error if an axis exceeds kMaxLength, or if strides could overflow.
 void checkSize(const Shape& shape);
 
+// Throws Error unless the address suits copies of 16 bytes.
+void checkAligned(const char* tensor, const void* address);
+
 int bytesOf(nv::DataType type);
 const char* nameOf(nv::DataType type);
 

@@ -15,6 +15,10 @@ def test_padding_spreads_from_a_quarter_to_full():
     assert workloads.Workload(**ROW).lengths() is None
 
 
+def test_uneven_lengths_fall_with_the_square():
+    assert workloads.Workload(**ROW | {"kv_len": 900}, uneven=True).lengths() == [900, 225, 100, 68]
+
+
 def test_graphs_have_4_to_48_calls_and_decoding_reads_cold():
     for w in workloads.load():
         copies = w.copies(element_bytes=2)
@@ -22,7 +26,9 @@ def test_graphs_have_4_to_48_calls_and_decoding_reads_cold():
         assert w.calls(copies) % copies == 0
         width = w.head_dim if w.latent else 2 * w.head_dim
         if w.cold:
-            assert copies * w.batch * w.kv_len * w.kv_heads * width * 2 >= 200e6
+            assert (
+                copies * sum(w.lengths() or [w.batch * w.kv_len]) * w.kv_heads * width * 2 >= 200e6
+            )
         else:
             assert copies == 1
 

@@ -40,15 +40,22 @@ def open_route(fault_log):
     """Opens a route by name, such as `via_gen-f16`."""
     from .harness import Route
 
-    def opener(name, kernel=None):
+    def opener(name, kernel=None, split=None):
         path, dtype = name.split("-")
-        return Route(path, _DTYPES[dtype], fault_log, kernel)
+        return Route(path, _DTYPES[dtype], fault_log, kernel, split)
 
     return opener
 
 
 @pytest.fixture(
-    params=["via_gen-f16", "via_gen-bf16", "via_bert-f16", "via_bert-bf16", "via_sm75-f16"]
+    params=[
+        "via_gen-f16",
+        "via_gen-bf16",
+        "via_bert-f16",
+        "via_bert-bf16",
+        "via_sm75-f16",
+        "via_decode-bf16",
+    ]
 )
 def route(request, open_route):
     return open_route(request.param)

@@ -19,7 +19,13 @@ from .problems import arrange, expect, from_layout, make_tensors
 from trt_fmha_plugin.bench.reference import LIMITS
 
 # Each route's family, and the older SM whose PTX it runs.
-ROUTES = {"via_gen": ("gen", None), "via_bert": ("bert", None), "via_sm75": ("bert", 75)}
+ROUTES = {
+    "via_gen": ("gen", None),
+    "via_bert": ("bert", None),
+    "via_sm75": ("bert", 75),
+    "via_decode": ("decode", None),
+    "via_sm80": ("decode", 80),
+}
 # A fault costs a worker, so a broken kernel or route is given up.
 _FAULTS_PER_KERNEL, _FAULTS_PER_ROUTE = 3, 8
 
@@ -95,6 +101,7 @@ class Run(Call):
         if not plans and route.family == "gen" and route.dtype == "int8":
             pytest.skip("the gen family leaves this INT8 problem to the bert family")
         self.kernel = plans[0].variant.name if plans else "no kernel"
+        self.plan = plans[0] if plans else None
         route.skip_if_given_up(self.kernel)
         with route.environment():
             super().__init__(ATTENTION, self.spec.to_attributes(), inputs, **options)
@@ -136,7 +143,7 @@ class Run(Call):
     def fail(self, message):
         if is_lost():
             self.route.record_fault(self.kernel)
-        super().fail(f"{self.kernel} {self.problem}: {message}")
+        super().fail(f"{self.kernel} {self.route.split or ''} {self.problem}: {message}")
 
     def _compare(self, name, errors, got, wanted):
         wrong = errors > 1
@@ -165,19 +172,20 @@ class Run(Call):
 class Route:
     """A kernel family, or one kernel of it, forced for one type."""
 
-    def __init__(self, name, dtype, fault_log, kernel=None):
+    def __init__(self, name, dtype, fault_log, kernel=None, split=None):
         self.name, self.dtype, self.kernel, self._fault_log = name, dtype, kernel, fault_log
         self.family, self.sm = ROUTES[name]
+        self.split = split
         if self.family not in _families():
             pytest.skip(f"the library was built without the {self.family} family")
         if self.family == "gen" and device_sm() != 90:
             pytest.skip("the gen family needs a Hopper GPU")
-        if dtype == "bfloat16" and device_sm() < 80:
-            pytest.skip("bfloat16 needs SM 80")
+        if (dtype == "bfloat16" or self.family == "decode") and device_sm() < 80:
+            pytest.skip("bfloat16 and the decode family need SM 80")
 
     def environment(self):
         """Contexts created inside it take this route."""
-        values = {"FAMILY": self.family, "KERNEL": self.kernel, "SM": self.sm}
+        values = {"FAMILY": self.family, "KERNEL": self.kernel, "SM": self.sm, "SPLIT": self.split}
         return mock.patch.dict(
             os.environ, {f"TRT_FMHA_{k}": str(v or "") for k, v in values.items()}
         )

@@ -52,6 +52,9 @@ class Problem:
     sinks: bool = False
     q_offsets: tuple[int, ...] | None = None
     kv_offsets: tuple[int, ...] | None = None
+    page_size: int = 0  # K and V lie in a pool of shuffled pages; `keys` is a multiple of this
+    latent: bool = False  # V is the start of K
+    tree: str | None = None  # the axes of the tree mask: "b", or "" if the batch shares it
     seed: int = 0
 
     def __repr__(self):
@@ -83,6 +86,14 @@ def ragged(lengths, kv_lengths=None, *, before=0, after=0, **options):
     return Problem(batch=1, queries=q_offsets[-1] + after, q_offsets=q_offsets, **options)
 
 
+def mixed(lengths, kv_lengths, page_size, layout="bshd", *, before=0, after=0, **options):
+    """A variable-length batch of queries over a paged cache."""
+    keys = math.ceil(max(kv_lengths) / page_size) * page_size
+    layouts = f"shd {layout}" + ("" if "p" in layout else f" {layout}")
+    problem = ragged(lengths, before=before, after=after, keys=keys, layouts=layouts, **options)
+    return problem.but(kv_lengths=tuple(kv_lengths), page_size=page_size)
+
+
 def make_tensors(problem, dtype):
     """The tensors that `attend` takes, on the CPU. What the kernel must not use is poisoned."""
     p, sizes, dtype = problem, problem.sizes, getattr(torch, dtype)
@@ -97,12 +108,19 @@ def make_tensors(problem, dtype):
     def broadcast(axes):
         return [size if axis in axes else 1 for axis, size in sizes.items()]
 
-    kv_shape = (p.batch, sizes["t"], p.kv_heads or p.heads)
+    kv_batch = len(p.q_offsets) - 1 if p.q_offsets and p.page_size else p.batch
+    kv_shape = (kv_batch, sizes["t"], p.kv_heads or p.heads)
     tensors = {
         "q": normal(p.batch, p.queries, p.heads, p.size, dtype=dtype),
         "k": normal(*kv_shape, p.size, dtype=dtype),
         "v": normal(*kv_shape, p.v_size or p.size, dtype=dtype),
     }
+    if p.latent:
+        tensors["v"] = tensors["k"][..., : p.v_size]
+    if p.tree is not None:
+        tensors["tree"] = _mask(
+            "holes", (*broadcast(p.tree)[:1], 1, p.queries, p.queries), generator
+        )
     for name in ("kv_lengths", "q_offsets", "kv_offsets"):
         if getattr(p, name) is not None:
             tensors[name] = torch.tensor(getattr(p, name), dtype=torch.int32)
@@ -124,7 +142,7 @@ def make_tensors(problem, dtype):
         for sequence, length in enumerate(p.kv_lengths or ()):
             tensors[name][sequence, max(length, 0) :] = poison
     if p.q_offsets:
-        for name in "qkv":
+        for name in "q" if p.page_size else "qkv":
             offsets = p.q_offsets if name == "q" else p.kv_offsets or p.q_offsets
             tensors[name][:, : max(offsets[0], 0)] = poison
             tensors[name][:, max(offsets[-1], 0) :] = poison
@@ -168,17 +186,38 @@ def pack_mask(mask):
     return bits, (per_tile(visible) > 0).int() + (per_tile(1 - visible) == 0).int()
 
 
+def paginate(problem, tensors):
+    """Pools for K and V, and their table. Spare pages are poisoned, and spare entries garbage."""
+    size, (batch, keys) = problem.page_size, tensors["k"].shape[:2]
+    count = batch * keys // size
+    order = torch.randperm(count + 3, generator=torch.Generator().manual_seed(problem.seed))[:count]
+    pools = {}
+    for name in "kv":
+        pages = tensors[name].reshape(count, size, *tensors[name].shape[2:])
+        pools[name] = poisoned((count + 3, *pages.shape[1:]), pages.dtype)
+        pools[name][order] = pages
+    table = order.view(batch, keys // size).int()
+    for row, length in zip(table, problem.kv_lengths or (), strict=False):
+        row[math.ceil(max(length, 0) / size) :] = 2**31 - 1 if length % 2 else -1
+    return pools | {"page_table": table}
+
+
 def arrange(problem, tensors):
     """The spec, and the operator's inputs by name as they lie in memory."""
     p, layouts = problem, problem.layouts.split()
     if len(layouts) == 1 and "p" not in layouts[0]:
         layouts *= 3
     names = {1: ["qkv"], 2: ["q", "kv"], 3: ["q", "k", "v"]}[len(layouts)]
+    if p.page_size:
+        tensors = tensors | paginate(p, tensors)
     inputs = {
         name: _to_layout([tensors[part] for part in name], Layout.parse(layout))
         for name, layout in zip(names, layouts, strict=True)
+        if not (p.latent and name == "v")
     }
     inputs |= {name: t for name, t in tensors.items() if name not in ("q", "k", "v", "mask")}
+    if "tree" in inputs:
+        inputs["tree_mask"] = pack_mask(inputs.pop("tree"))[0][:, 0]
     if "mask" in tensors:
         inputs["mask_bits"], inputs["mask_tiles"] = pack_mask(tensors["mask"])
 
@@ -225,25 +264,41 @@ def from_layout(out, problem):
     return out.view([sizes[axis] for axis in order]).permute([order.index(a) for a in "bshd"])
 
 
+def _tree_over_keys(problem, tensors):
+    """The tree covers each sequence's last keys, and leaves the earlier ones visible."""
+    keys = problem.sizes["t"]
+    lengths = torch.tensor(problem.kv_lengths or (keys,) * problem.batch).clamp(0, keys)
+    node = (torch.arange(keys) - lengths[:, None] + problem.queries)[:, None, None]
+    tree = tensors["tree"].expand(problem.batch, -1, -1, -1)
+    index = node.clamp(0, problem.queries - 1).expand(-1, -1, problem.queries, -1)
+    return ((node < 0) | (tree.gather(3, index) != 0)) & (tensors.get("mask", 1) != 0)
+
+
 def expect(problem, spec, tensors):
     """The reference. `lse` is NaN where it is not defined: outside every sequence."""
+    if "tree" in tensors:
+        tensors = tensors | {"mask": _tree_over_keys(problem, tensors)}
     if math.prod(problem.sizes.values()) > _CPU_REFERENCE_SCORES and not SANITIZED:
         tensors = {name: tensor.cuda() for name, tensor in tensors.items()}
     if problem.q_offsets is None:
         return attend(spec, tensors)
 
-    def sequence(queries, keys):
-        spans = {"q": queries, "k": keys, "v": keys}
-        return attend(spec, tensors | {name: tensors[name][:, s] for name, s in spans.items()})
+    def sequence(queries, keys, row=0):
+        own = {name: tensors[name][row : row + 1, keys] for name in "kv"}
+        scores = {name: tensors[name] for name in ("alibi_slopes", "sinks") if name in tensors}
+        return attend(spec, {"q": tensors["q"][:, queries], **own, **scores})
 
     def spans(offsets):
         return [slice(max(a, 0), max(b, 0)) for a, b in itertools.pairwise(offsets)]
 
     blind = sequence(slice(None), slice(0))
     whole = Expected(blind.out, torch.full_like(blind.lse, math.nan), blind.allowance)
-    kv_offsets = problem.kv_offsets or problem.q_offsets
-    for queries, keys in zip(spans(problem.q_offsets), spans(kv_offsets), strict=True):
-        part = sequence(queries, keys)
+    if problem.page_size:
+        places = [(slice(max(length, 0)), row) for row, length in enumerate(problem.kv_lengths)]
+    else:
+        places = [(keys, 0) for keys in spans(problem.kv_offsets or problem.q_offsets)]
+    for queries, place in zip(spans(problem.q_offsets), places, strict=True):
+        part = sequence(queries, *place)
         for field in dataclasses.fields(Expected):
             getattr(whole, field.name)[:, queries] = getattr(part, field.name)
     return whole

@@ -16,6 +16,8 @@ SHORT_TYPES = {"float16": "f16", "bfloat16": "bf16", "int8": "int8"}
 def _kernels():
     """Each kernel on each route whose SM has it, which is the SM that a small problem gets."""
     for path, (family, sm) in ROUTES.items():
+        if family == "decode":  # see test_decode.py
+            continue
         images = [v for v in support.variants() if v.family == family]
         usable = [v for v in images if v.sm <= (sm or device_sm())]
         native = [v for v in usable if not v.ptx and v.sm // 10 == device_sm() // 10]
@@ -57,6 +59,9 @@ def test_variant(open_route, route_name, variant):
         base.but(queries=2 * variant.rows, keys=6 * variant.keys, heads=1),
         busy,
     ]
+    if variant.dtype != "int8":
+        paged = base.but(batch=2, queries=variant.rows + 7, keys=480, kv_lengths=(480, 131))
+        problems += [paged.but(page_size=size, causal=True, window_left=200) for size in (8, 96)]
     served = 0
     for problem in _with_steps(route, problems):
         tensors = route.tensors(problem)

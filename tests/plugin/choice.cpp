@@ -45,6 +45,13 @@ std::optional<fmha::Plan> fmha::gen::plan(const Variant& variant, const Problem&
   return Plan{&variant, 1, 1, 1, 0};
 }
 
+// The decode family's choice is tested on the built library, in test_generation.py.
+std::optional<fmha::Plan> fmha::decode::plan(const Variant&, const Problem&, const Device&,
+                                             const Split&) {
+  return std::nullopt;
+}
+size_t fmha::decode::workspaceBytes(const Problem&) { return 0; }
+
 extern "C" void clearImages() { table.clear(); }
 
 extern "C" void addImage(const char* name, int isGen, int sm, int ptx, int type, int headSize,

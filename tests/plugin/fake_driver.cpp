@@ -204,6 +204,11 @@ int cuMemcpyDtoH_v2(void* target, const void* source, size_t bytes) {
   return cuMemcpyHtoD_v2(target, source, bytes);
 }
 
+int cuMemcpyDtoDAsync_v2(void* target, const void* source, size_t bytes, void*) {
+  std::memcpy(target, source, bytes);
+  return 0;
+}
+
 int cuModuleLoadData(Context** module, const void*) {
   return record("load", [&] { *module = stack.back(); });
 }
@@ -215,11 +220,6 @@ int cuModuleGetFunction(Function** function, Context* module, const char* name) 
 
 int cuFuncSetAttribute() { return 0; }
 int cuTensorMapEncodeTiled() { return 0; }
-
-int cuLaunchKernel(Function* function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                   unsigned, void* stream, void** arguments, void**) {
-  return launch(function, stream, arguments);
-}
 
 int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** arguments, void**) {
   return launch(function, config->stream, arguments);

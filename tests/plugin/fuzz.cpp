@@ -2,6 +2,7 @@
 // the kernels touches the last element that each accepted launch could reach.
 // Usage: fuzz SEED ROUNDS. Prints how many nodes were built and how many launched.
 #include <cstdio>
+#include <cstring>
 #include <random>
 
 #include "dispatch/error.h"
@@ -31,15 +32,36 @@ AttentionRunner::AttentionRunner() = default;
 AttentionRunner::~AttentionRunner() = default;
 void AttentionRunner::attach() {}
 void checkSupported(const Problem&) {}
+size_t workspaceBytes(const Problem&) { return 0; }
 void runPackMask(const PackMaskParams&, void*) {}
+void copyOnDevice(void* to, const void* from, size_t bytes, void*) { std::memcpy(to, from, bytes); }
+
+void runKvAppend(const AppendParams& p, void*) {
+  const bool paged = p.paging.perSequence > 0;
+  for (const AppendPart& part : {p.k, p.v}) {
+    touch(part.tokens, 16, p.qOffsets ? 1 : p.batch, p.heads, p.tokens, part.from, part.chunks);
+    touch(part.cache, 16, paged ? p.paging.pages : p.batch, p.heads,
+          paged ? p.paging.tokens.value : p.capacity, part.to, part.chunks);
+  }
+  touch(p.kvLengths, 4, 1, 1, 1, {}, p.batch);
+  touch(p.pageTable, 4, 1, 1, 1, {}, int64_t{p.batch} * p.paging.perSequence);
+  if (p.qOffsets) touch(p.qOffsets, 4, 1, 1, 1, {}, p.batch + 1);
+  ++launched;
+}
 
 void AttentionRunner::run(const Problem& p, const AttentionBuffers& b, void*) {
   const AttentionShape& s = p.shape;
   const int bytes = sizeOf(p.type), batch = p.offsets ? 1 : s.batch;
   const auto tiles = [](int count) { return (count + kMaskTile - 1) / kMaskTile; };
   touch(b.q, bytes, batch, s.heads, s.qLen, s.q, s.headSize);
-  touch(b.k, bytes, batch, s.kvHeads, s.kvLen, s.k, s.headSize);
-  touch(b.v, bytes, batch, s.kvHeads, s.kvLen, s.v, s.vHeadSize);
+  const int outer = p.paged ? s.paging.pages : batch;
+  const int tokens = p.paged && s.kvLen > 0 ? s.paging.tokens.value : s.kvLen;
+  touch(b.k, bytes, outer, s.kvHeads, tokens, s.k, s.headSize);
+  touch(b.v, bytes, outer, s.kvHeads, tokens, s.v, s.vHeadSize);
+  if (p.paged) touch(b.pageTable, 4, 1, 1, 1, {}, int64_t{s.batch} * s.paging.perSequence);
+  if (p.treeMask) {
+    touch(b.treeMask, 4, batch, 1, 1, {s.treeMaskBatchStride}, s.qLen * ((s.qLen + 31) / 32));
+  }
   touch(b.out, bytes, batch, s.heads, s.qLen, s.out, s.vHeadSize);
   if (p.lse) touch(b.lse, 4, 1, 1, 1, {}, int64_t{batch} * s.heads * s.qLen);
   if (p.kvLengths) touch(b.kvLengths, 4, 1, 1, 1, {}, batch);
@@ -55,7 +77,7 @@ void AttentionRunner::run(const Problem& p, const AttentionBuffers& b, void*) {
   if (p.alibi) touch(b.alibiSlopes, 4, 1, 1, 1, {}, s.heads);
   if (p.sinks) touch(b.sinks, 4, 1, 1, 1, {}, s.heads);
   if (p.offsets) touch(b.qOffsets, 4, 1, 1, 1, {}, s.batch + 1);
-  if (p.offsets) touch(b.kvOffsets, 4, 1, 1, 1, {}, s.batch + 1);
+  if (p.offsets && !p.paged) touch(b.kvOffsets, 4, 1, 1, 1, {}, s.batch + 1);
   ++launched;
 }
 
@@ -125,7 +147,7 @@ Node validNode() {
     node.inputs.push_back(input);
     if (attribute != nullptr) node.fields.push_back(text(attribute, layout));
   };
-  const size_t form = below(4);
+  const size_t form = below(5);
   int64_t keys = s;
   if (form == 0) {
     add("q", {half, {b, s, 2, 8}}, "q_layout", "bshd");
@@ -138,6 +160,13 @@ Node validNode() {
     keys = t;
   } else if (form == 2) {
     add("qkv", {half, {b, s, 48}}, "q_layout", pick({"bs(phd)", "bs(hpd)"}));
+  } else if (form == 4) {
+    const int64_t width = below(4);
+    add("q", {half, {b, s, 2, 8}});
+    add("k", {half, {3, 2, 16, 8}}, "k_layout", "bhsd");
+    if (below(2)) add("v", {half, {3, 16, 2, 8}});
+    add("page_table", {index, {b, width}});
+    keys = 16 * width;
   } else {
     add("qkv", {half, {s, 48}}, "q_layout", "s(phd)");
     add("q_offsets", {index, {b + 1}}, "out_layout", "shd");
@@ -146,6 +175,7 @@ Node validNode() {
   const auto orOne = [](int64_t size) { return below(2) ? size : 1; };
   if (form != 3) {
     if (below(3) == 0) add("kv_lengths", {index, {b}});
+    if (below(3) == 0) add("tree_mask", {index, {orOne(b), s, (s + 31) / 32}});
     if (below(3) == 0) add("key_mask", {index, {orOne(b), keys}});
     if (below(3) == 0)
       add("bias", {pick({real, half}), {orOne(b), orOne(2), orOne(s), orOne(keys)}});
@@ -157,6 +187,26 @@ Node validNode() {
   }
   if (below(4) == 0) add("alibi_slopes", {real, {2}});
   if (below(4) == 0) add("sinks", {real, {2}});
+  node.fields.push_back(text("inputs", names));
+  return node;
+}
+
+Node validAppend() {
+  const auto b = pick<int64_t>({0, 1, 2, 3}), s = pick<int64_t>({0, 1, 5});
+  const DataType half = DataType::kHALF, index = DataType::kINT32;
+  const bool paged = below(2), packed = below(2), ragged = below(2);
+  const int64_t outer = paged ? 5 : b;
+  Node node{{integer("schema", 1), integer("num_kv_heads", 2), integer("head_size", 8),
+             integer("v_head_size", 8), text("new_layout", ragged ? "shd" : "bhsd"),
+             text("cache_layout", packed ? "bphsd" : "bshd")},
+            {}};
+  const Input fresh = ragged ? Input{half, {s, 2, 8}} : Input{half, {b, 2, s, 8}};
+  node.inputs = {fresh, fresh, {index, {b}}};
+  std::string names = packed ? "k,v,kv_lengths,kv_cache" : "k,v,kv_lengths,k_cache,v_cache";
+  if (packed) node.inputs.push_back({half, {outer, 2, 2, 16, 8}});
+  if (!packed) node.inputs.resize(5, {half, {outer, 16, 2, 8}});
+  if (paged) names += ",page_table", node.inputs.push_back({index, {b, 2}});
+  if (ragged) names += ",q_offsets", node.inputs.push_back({index, {b + 1}});
   node.fields.push_back(text("inputs", names));
   return node;
 }
@@ -259,13 +309,14 @@ bool attempt(nv::IPluginCreatorV3One& creator, const Node& node) {
 
 int main(int, char** arguments) {
   fuzz::generator.seed(std::atoi(arguments[1]));
-  fmha::trt::Creator creator(fmha::trt::kAttentionKind);
+  fmha::trt::Creator attention(fmha::trt::kAttentionKind), append(fmha::trt::kKvAppendKind);
   int built = 0;
   for (int round = std::atoi(arguments[2]); round > 0; --round) {
-    fuzz::Node node = fuzz::validNode();
+    const bool appends = round % 4 == 0;
+    fuzz::Node node = appends ? fuzz::validAppend() : fuzz::validNode();
     for (int count = fuzz::pick({0, 0, 1, 2}); count > 0; --count) fuzz::damageField(node.fields);
     if (fuzz::below(2)) fuzz::damageInput(node.inputs[fuzz::below(node.inputs.size())]);
-    built += fuzz::attempt(creator, node);
+    built += fuzz::attempt(appends ? append : attention, node);
   }
   std::printf("%d %d\n", built, fmha::launched);
 }

@@ -10,7 +10,7 @@ import numpy as np
 
 from trt_fmha_plugin.runtime.library import companion_path, library_path, register
 
-NAMES = ["FmhaAttention", "FmhaPackMask"]
+NAMES = ["FmhaAttention", "FmhaPackMask", "FmhaKvAppend"]
 STORED = json.loads(Path(__file__).with_name("serialized_fields.json").read_text())
 
 
@@ -38,7 +38,7 @@ def create(operator, fields, phase):
 
 
 def check_plugins():
-    assert registered() == NAMES
+    assert registered() == sorted(NAMES)
     for stored in STORED:
         creator = registry.get_creator(stored["operator"], "1", "")
         assert {field.name for field in creator.field_names} >= set(stored["fields"])

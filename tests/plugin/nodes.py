@@ -18,6 +18,7 @@ OPTIONAL_INPUTS = {
     "sinks": TensorDesc("float32", (HEADS,)),
     "q_offsets": TensorDesc("int32", (BATCH + 1,)),
     "kv_offsets": TensorDesc("int32", (BATCH + 1,)),
+    "tree_mask": TensorDesc("int32", (BATCH, QUERIES, 3)),
 }
 
 # No attribute has its default, and no two have the same value.

@@ -31,6 +31,8 @@ AttentionRunner::AttentionRunner() = default;
 AttentionRunner::~AttentionRunner() = default;
 void AttentionRunner::attach() {}
 void checkSupported(const Problem&) {}
+size_t workspaceBytes(const Problem&) { return 0; }
+void copyOnDevice(void*, const void*, size_t, void*) {}
 
 void AttentionRunner::run(const Problem& p, const AttentionBuffers& b, void* stream) {
   const AttentionShape& s = p.shape;
@@ -47,6 +49,16 @@ void AttentionRunner::run(const Problem& p, const AttentionBuffers& b, void* str
       ENTRY(b, k) ENTRY(b, v) ENTRY(b, out) ENTRY(b, lse) ENTRY(b, kvLengths) ENTRY(b, keyMask)
       ENTRY(b, maskBits) ENTRY(b, maskTiles) ENTRY(b, bias) ENTRY(b, alibiSlopes) ENTRY(b, sinks)
       ENTRY(b, qOffsets) "\"kvOffsets\":" + json(b.kvOffsets) + "},\"stream\":" + json(stream) + "}\n";
+  // clang-format on
+}
+
+void runKvAppend(const AppendParams& p, void*) {
+  // clang-format off
+  const auto part = [](const AppendPart& a) {
+    return "{" ENTRY(a, tokens) ENTRY(a, cache) ENTRY(a, from) "\"to\":" + json(a.to) + "}";
+  };
+  launches += "{" ENTRY(p, batch) ENTRY(p, tokens) ENTRY(p, capacity) "\"k\":" + part(p.k) +
+      ",\"v\":" + part(p.v) + "}\n";
   // clang-format on
 }
 

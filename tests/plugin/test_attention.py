@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import importlib
 import itertools
 import weakref
 
@@ -10,10 +9,9 @@ import numpy as np
 import pytest
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.runtime import _dlpack, _frameworks, cuda
-
-module = importlib.import_module("trt_fmha_plugin.runtime.attention")
-attention = module.attention
+from trt_fmha_plugin.runtime import _dlpack, _frameworks, _launch, cuda
+from trt_fmha_plugin.runtime.attention import attention
+from trt_fmha_plugin.runtime.kv_cache import kv_append
 
 B, S, T, H, D = 2, 5, 7, 4, 16
 
@@ -36,11 +34,11 @@ def driver(monkeypatch):
 
     monkeypatch.setattr(cuda, "call", call)
     cuda._primary_context.cache_clear()
-    module._context.cache_clear()
+    _launch._context.cache_clear()
     yield memory
     gc.collect()
     cuda._primary_context.cache_clear()
-    module._context.cache_clear()
+    _launch._context.cache_clear()
 
 
 class OnGpu:
@@ -235,11 +233,11 @@ def test_a_context_serves_every_shape_of_one_stream_and_kernel_choice(launches, 
     q, k, v = plain()
     attention(q, k, v)
     attention(k, q, q)
-    assert module._context.cache_info().currsize == 1
+    assert _launch._context.cache_info().currsize == 1
     attention(q, k, v, stream=5)
     monkeypatch.setenv("TRT_FMHA_FAMILY", "bert")
     attention(q, k, v)
-    assert module._context.cache_info().currsize == 3
+    assert _launch._context.cache_info().currsize == 3
     assert [launch["shape"]["qLen"] for launch in launches()] == [S, T, S, S]
 
 
@@ -294,3 +292,24 @@ def test_device_arrays(driver, dtype, shape):
     assert alive() and pointer in driver
     del view
     assert not driver
+
+
+def test_v_inside_k_is_read_in_place(launches):
+    q, k = half(B, S, H, 576), half(B, T, 1, 576)
+    assert attention(OnGpu(q), OnGpu(k), OnGpu(k[..., :512])).shape == (B, S, H, 512)
+    assert_read_in_place(*launches(), q, k, k[..., :512])
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_kv_append_reaches_both_caches(launches, packed):
+    """Strides count chunks of 8 elements."""
+    pool = half(9, 2, H, 8, D) if packed else half(2, 9, H, 8, D).swapaxes(0, 1)
+    caches, fresh = pool.transpose(1, 0, 3, 2, 4), half(2, B, S, H, D)
+    lengths, table = np.zeros(B, np.int32), np.zeros((B, 3), np.int32)
+    kv_append(*map(OnGpu, (*caches, *fresh, lengths)), page_table=OnGpu(table))
+    [launch] = launches()
+    assert (launch["batch"], launch["tokens"], launch["capacity"]) == (B, S, 24)
+    for part, cache, tokens in zip((launch["k"], launch["v"]), caches, fresh, strict=True):
+        assert (part["cache"], part["tokens"]) == (cache.ctypes.data, tokens.ctypes.data)
+        for name, array in (("to", cache), ("from", tokens)):
+            assert part[name] == [array.strides[axis] // 16 for axis in (0, 2, 1)]

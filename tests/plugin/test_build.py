@@ -72,10 +72,12 @@ def test_pack_mask_refusals(mask, reason):
 
 
 def test_every_combination_of_optional_inputs():
-    assert {"q", "k", "v", "kv", "qkv", *OPTIONAL_INPUTS} == set(ATTENTION_INPUTS)
+    assert {"q", "k", "v", "kv", "qkv", "page_table", *OPTIONAL_INPUTS} == set(ATTENTION_INPUTS)
     for count in range(len(OPTIONAL_INPUTS) + 1):
         for names in itertools.combinations(OPTIONAL_INPUTS, count):
-            padded = {"kv_lengths", "key_mask", "mask_bits", "bias"}.intersection(names)
+            padded = {"kv_lengths", "key_mask", "mask_bits", "tree_mask", "bias"}.intersection(
+                names
+            )
             valid = ("mask_bits" in names) == ("mask_tiles" in names) and (
                 not padded if "q_offsets" in names else "kv_offsets" not in names
             )

@@ -6,7 +6,13 @@ import json
 import pytest
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import ATTENTION, PACK_MASK, AttentionSpec, common_attributes
+from trt_fmha_plugin.operators import (
+    ATTENTION,
+    KV_APPEND,
+    PACK_MASK,
+    AttentionSpec,
+    common_attributes,
+)
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 
 from .conftest import HERE
@@ -48,4 +54,4 @@ def test_stored_fields_keep_their_meaning(stored):
 
 
 def test_every_operator_has_stored_fields():
-    assert {stored["operator"] for stored in STORED} == {ATTENTION, PACK_MASK}
+    assert {stored["operator"] for stored in STORED} == {ATTENTION, PACK_MASK, KV_APPEND}

@@ -160,7 +160,7 @@ def test_source_is_unchanged_and_domain_is_dropped(rng):
     ("change", "message"),
     [
         ({"num_kv_heads": 3}, "must divide"),
-        ({"inputs": ("q", "k", "bias")}, "q,k,v or q,kv or qkv"),
+        ({"inputs": ("q", "v", "bias")}, "q,k,v or q,kv or qkv"),
         ({"inputs": ("q", "k", "x")}, "different names"),
         ({"inputs": ("q", "kv")}, "one input for each"),
         ({"q_layout": "bsd"}, "needs an h"),

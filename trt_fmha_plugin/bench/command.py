@@ -25,6 +25,7 @@ class Family(str, enum.Enum):
 
     gen = "gen"
     bert = "bert"
+    decode = "decode"
 
 
 def bench(
@@ -42,6 +43,10 @@ def bench(
         float, typer.Option(min=0, help="INT8: the step of the probabilities; 0 follows each row.")
     ] = 0.0,
     family: Annotated[Family | None, typer.Option(help="Force a kernel family.")] = None,
+    page_size: Annotated[
+        int,
+        typer.Option(min=0, help="Tokens of a page in the groups decode and mla; 0: contiguous."),
+    ] = 16,
     workloads_file: Annotated[
         Path | None, typer.Option("--workloads", help="A JSON list of your own shapes.")
     ] = None,
@@ -62,6 +67,8 @@ def bench(
     """Time the plugin's kernels beside cuDNN and FlashAttention, checking every output."""
     if sweep and workloads_file:
         raise InputError("--sweep and --workloads both give the shapes: use one of them")
+    if page_size % 8:
+        raise InputError(f"--page-size is {page_size}: give a multiple of 8")
     if plot and not peers:
         raise InputError("--plot draws ratios to the peers: drop --no-peers")
     for path in (json_file, plot):
@@ -72,7 +79,11 @@ def bench(
     else:
         table = workloads.load(workloads_file or workloads.BUILT_IN)
     chosen = [
-        dataclasses.replace(workload, dtype=workload.dtype or dtype.value)
+        dataclasses.replace(
+            workload,
+            dtype=workload.dtype or dtype.value,
+            page_size=workload.page_size or page_size * workload.cold,
+        )
         for workload in workloads.select(table, group or (), only)
     ]
     device = _device_name()

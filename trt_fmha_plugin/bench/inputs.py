@@ -58,9 +58,13 @@ class Inputs:
             dtype = self.dtype if self.q.element_size() == 2 else "float32"
             self.extras["bias"] = self._normal(dtype, 1, w.q_heads, w.q_len, w.kv_len)
 
+        self._pools: dict[int, dict[str, Tensor]] = {}  # by the address of a contiguous K
+        if w.page_size:
+            self._paginate()
+
         int8 = self.dtype == "int8"
         self.spec = AttentionSpec(
-            inputs=("q", "k", "v", *self.extras),
+            inputs=tuple(self.tensors(*self.caches[0])),
             num_heads=w.q_heads,
             num_kv_heads=w.kv_heads,
             head_size=w.head_dim,
@@ -75,11 +79,13 @@ class Inputs:
         )
         rows = torch.linspace(0, w.q_len - 1, min(w.q_len, _SAMPLED_ROWS), dtype=torch.float64)
         self._rows = rows.round().long().to("cuda")
-        self._expected = attend(self.spec, self.tensors(*self.caches[0]), self._rows)
+        k, v = self.caches[0]
+        self._expected = attend(self.spec, {"q": self.q, "k": k, "v": v, **self.extras}, self._rows)
 
     def tensors(self, k: Tensor, v: Tensor) -> dict[str, Tensor]:
         """The plugin's inputs by name, in order."""
-        return {"q": self.q, "k": k, "v": v, **self.extras}
+        cache = {"k": k} if self.workload.latent else {"k": k, "v": v}
+        return {"q": self.q, **self._pools.get(k.data_ptr(), cache), **self.extras}
 
     def error(self, out: Tensor, gain: float) -> float:
         """The worst sampled row's error as a multiple of its limit; infinite after any NaN."""
@@ -87,6 +93,22 @@ class Inputs:
         if not values.isfinite().all():
             return float("inf")
         return float(self._expected.errors(values[:, self._rows] / gain).max())
+
+    def _paginate(self) -> None:
+        """Copies each cache into shuffled pages. As in serving, the lengths are on the device."""
+        w = self.workload
+        width = -(-w.kv_len // w.page_size)
+        order = torch.randperm(w.batch * width, generator=self._generator, device="cuda")
+        table = order.argsort().view(w.batch, width).int()
+
+        def pool(cache: Tensor) -> Tensor:
+            whole = torch.nn.functional.pad(cache, (0, 0, 0, 0, 0, -w.kv_len % w.page_size))
+            return whole.view(-1, w.page_size, *cache.shape[2:])[order]
+
+        for k, v in self.caches:
+            values = {} if w.latent else {"v": pool(v)}
+            self._pools[k.data_ptr()] = {"k": pool(k), **values, "page_table": table}
+        self.extras.setdefault("kv_lengths", torch.full_like(table[:, 0], w.kv_len).contiguous())
 
     def _normal(self, dtype: str, *shape: int) -> Tensor:
         values = torch.randn(shape, generator=self._generator, device="cuda")

@@ -70,8 +70,6 @@ class Measurement:
             raise UnsupportedError("this release has no FP8 kernel")
         if reason := support.refusal(inputs.spec, inputs.dtype):
             raise UnsupportedError(reason)
-        if inputs.workload.latent:
-            raise UnsupportedError("this release cannot read V from K")
         shapes = {name: tuple(t.shape) for name, t in inputs.tensors(*inputs.caches[0]).items()}
         with _environment(TRT_FMHA_FAMILY=self._family):
             plans = support.plans(inputs.spec, inputs.dtype, shapes)

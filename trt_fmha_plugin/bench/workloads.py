@@ -43,6 +43,8 @@ class Workload:
     bias: bool = False  # [1, heads, q_len, kv_len]
     window: int = 0  # keys visible on each side of a query's own; 0: all
     softcap: float = 0.0
+    uneven: bool = False  # sequence n has kv_len / n^2 keys, but at least 64 + n
+    page_size: int = 0  # the plugin reads shuffled pages of this many tokens; 0: the command's
 
     @property
     def value_size(self) -> int:
@@ -61,6 +63,10 @@ class Workload:
 
     def lengths(self) -> list[int] | None:
         """The keys of each sequence, if padded."""
+        if self.uneven:
+            return [
+                max(self.kv_len // n**2, min(self.kv_len, 64 + n)) for n in range(1, self.batch + 1)
+            ]
         if not (self.padded or self.key_mask):
             return None
         shortest = max(self.kv_len // 4, 1)
@@ -72,7 +78,12 @@ class Workload:
         if not self.cold:
             return 1
         width = self.head_dim + (0 if self.latent else self.value_size)
-        size = self.batch * self.kv_len * self.kv_heads * width * element_bytes
+        size = (
+            sum(self.lengths() or [self.batch * self.kv_len])
+            * self.kv_heads
+            * width
+            * element_bytes
+        )
         return min(math.ceil(_COLD_BYTES / size), _MOST_CALLS)
 
     def calls(self, copies: int) -> int:
@@ -113,6 +124,8 @@ def _parse(row: dict[str, Any], where: str) -> Workload:
         raise InputError(f"{where} has dtype={workload.dtype!r}: use {', '.join(DTYPES)}")
     if workload.q_heads % workload.kv_heads:
         raise InputError(f"{where}: kv_heads must divide q_heads")
+    if workload.page_size % 8:
+        raise InputError(f"{where}: page_size must be a multiple of 8")
     if workload.latent and workload.value_size > workload.head_dim:
         raise InputError(f"{where}: in the group mla, v_dim cannot exceed head_dim")
     return workload

@@ -13,6 +13,8 @@ from trt_fmha_plugin.runtime._dlpack import View
 class Framework:
     """Any producer of DLPack arrays. Nothing is known of its allocator, so each call waits."""
 
+    pools_memory = False  # whether `empty` is cheap
+
     def __init__(self, q: Any, stream: int | None) -> None:
         self.device = self._device_of("q", q)
         self._namespace = sys.modules.get(type(q).__module__.partition(".")[0])
@@ -70,6 +72,8 @@ class Framework:
 
 class Torch(Framework):
     """PyTorch. Its allocator follows its current stream, so nothing waits."""
+
+    pools_memory = True
 
     def __init__(self, q: Any, stream: int | None) -> None:
         self._torch = sys.modules["torch"]

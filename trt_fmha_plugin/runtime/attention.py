@@ -3,29 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import operator
-import os
-import threading
-from collections.abc import Sequence
 from typing import Any
 
-from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.operators import AttentionSpec
 from trt_fmha_plugin.runtime import cuda
 from trt_fmha_plugin.runtime._dlpack import View, dense_strides
 from trt_fmha_plugin.runtime._frameworks import Framework, framework_of
+from trt_fmha_plugin.runtime._launch import launch
 from trt_fmha_plugin.runtime._views import find_source, same_elements
-from trt_fmha_plugin.runtime.host import Context, Layer, TensorDesc
 
 _QKV_TYPES = ("float16", "bfloat16", "int8")
 _REAL_INPUTS = ("bias", "alibi_slopes", "sinks")
 _BROADCAST_RANKS = {"key_mask": 2, "mask": 4, "bias": 4}
-_CHOICE_VARIABLES = ("TRT_FMHA_FAMILY", "TRT_FMHA_KERNEL", "TRT_FMHA_SM")
-
-# A CUDA graph keeps using the device memory of the contexts that it recorded.
-_captured_contexts: list[Context] = []
 
 
 def attention(
@@ -48,6 +39,8 @@ def attention(
     sinks: Any = None,
     q_offsets: Any = None,
     kv_offsets: Any = None,
+    page_table: Any = None,
+    tree_mask: Any = None,
     prob_scale: float = 0.0,
     out_scale: float = 1.0,
     output_lse: bool = False,
@@ -60,6 +53,9 @@ def attention(
     another size. Transposed views and the slices of a packed projection are read in place. Any
     other view, or an optional input of another type, is copied if it is a torch tensor, and
     refused otherwise.
+
+    With ``page_table``, ``k`` and ``v`` are pools of shape [pages, tokens of a page, heads, size];
+    transpose a heads-first pool into that order. For MLA, give ``k[..., :512]`` as ``v``.
 
     ``scale`` defaults to 1 / sqrt(size), except for INT8. ``mask`` is an on/off mask that
     broadcasts to [batch, heads, queries, keys], where zero hides a key. The other options are the
@@ -83,13 +79,17 @@ def attention(
         "sinks": sinks,
         "q_offsets": q_offsets,
         "kv_offsets": kv_offsets,
+        "page_table": page_table,
+        "tree_mask": tree_mask,
     }
     with cuda.on_device(framework.device):
         parts = [framework.view("q", q), framework.view("k", k), framework.view("v", v)]
-        _check_parts(parts, ragged=q_offsets is not None)
+        _check_parts(parts, ragged=q_offsets is not None, paged=page_table is not None)
         dtype = parts[0].dtype
         *batch, _, heads, size = parts[0].shape
         keys, kv_heads = parts[1].shape[-3:-1]
+        if page_table is not None:
+            keys *= sum(framework.view("page_table", page_table).shape[-1:])
         v_size = parts[2].shape[-1]
         if scale is None and dtype == "int8":
             raise InputError("INT8 needs 'scale': give the softmax scale x Q's step x K's step")
@@ -97,11 +97,11 @@ def attention(
         inputs, layouts = _place(framework, parts)
         for name, array in optional.items():
             if array is not None:
-                inputs[name] = _optional_input(framework, name, array, dtype, keys)
+                inputs[name] = optional_input(framework, name, array, dtype, keys)
         # Held until the launches are made, so that its memory is not handed out again.
         unpacked_mask = inputs.pop("mask", None)
         if unpacked_mask is not None:
-            inputs["mask_bits"], inputs["mask_tiles"] = _run(framework, None, [unpacked_mask])
+            inputs["mask_bits"], inputs["mask_tiles"] = launch(framework, None, [unpacked_mask])
         spec = AttentionSpec(
             inputs=tuple(inputs),
             num_heads=heads,
@@ -123,7 +123,7 @@ def attention(
             prob_scale=float(prob_scale),
             out_scale=float(out_scale),
         )
-        results = framework.finish(_run(framework, spec, list(inputs.values())))
+        results = framework.finish(launch(framework, spec, list(inputs.values())))
     return tuple(results) if output_lse else results[0]
 
 
@@ -134,7 +134,7 @@ def _integer(name: str, value: Any) -> int:
         raise InputError(f"{name} is {value!r}: give an integer") from None
 
 
-def _check_parts(parts: list[View], *, ragged: bool) -> None:
+def _check_parts(parts: list[View], *, ragged: bool, paged: bool) -> None:
     q, k, v = parts
     if q.dtype not in _QKV_TYPES or k.dtype != q.dtype or v.dtype != q.dtype:
         raise InputError(
@@ -142,15 +142,17 @@ def _check_parts(parts: list[View], *, ragged: bool) -> None:
             f"cast all three to one of {', '.join(_QKV_TYPES)}"
         )
     if not (
-        len(q.shape) == len(k.shape) == len(v.shape) == (3 if ragged else 4)
-        and q.shape[:-3] == k.shape[:-3]
+        len(q.shape) == (3 if ragged else 4)
+        and len(k.shape) == len(v.shape) == (4 if paged else len(q.shape))
+        and (paged or q.shape[:-3] == k.shape[:-3])
         and q.shape[-1] == k.shape[-1]
         and k.shape[:-1] == v.shape[:-1]
     ):
         batch = "" if ragged else "B, "
+        keys = "pages, tokens" if paged else f"{batch}T"
         raise InputError(
             f"q, k and v have the shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)}: "
-            f"give [{batch}S, H, D], [{batch}T, Hk, D] and [{batch}T, Hk, Dv]"
+            f"give [{batch}S, H, D], [{keys}, Hk, D] and [{keys}, Hk, Dv]"
         )
 
 
@@ -158,8 +160,15 @@ def _place(framework: Framework, parts: list[View]) -> tuple[dict[str, View], li
     """The node's inputs that hold Q, K and V, and the three layout attributes."""
     sources = [find_source([part]) for part in parts]
     names = ["q", "k", "v"]
+    k, v = parts[1:]
+    if (
+        (k.pointer, k.strides) == (v.pointer, v.strides)
+        and 0 < v.shape[-1] < k.shape[-1]
+        and k.itemsize == 2
+    ):
+        del names[2], sources[2]  # V is the start of K
     for first, name in enumerate(("qkv", "kv")):
-        if None in sources[first:] and (packed := find_source(parts[first:])):
+        if len(names) == 3 and None in sources[first:] and (packed := find_source(parts[first:])):
             names[first:], sources[first:] = [name], [packed]
             break
     inputs, layouts = {}, ["bshd"] * 3
@@ -174,7 +183,7 @@ def _place(framework: Framework, parts: list[View]) -> tuple[dict[str, View], li
     return inputs, layouts
 
 
-def _optional_input(framework: Framework, name: str, array: Any, q_type: str, keys: int) -> View:
+def optional_input(framework: Framework, name: str, array: Any, q_type: str, keys: int) -> View:
     """The array as the node takes it: contiguous, of its type, and 1 wide where it broadcasts."""
     view = framework.view(name, array)
     real = name in _REAL_INPUTS
@@ -183,6 +192,8 @@ def _optional_input(framework: Framework, name: str, array: Any, q_type: str, ke
         raise InputError(
             f"{name} is {view.dtype}: give {remedy} ('mask' is on/off, and 'bias' is additive)"
         )
+    if name == "tree_mask" and view.dtype != "int32":
+        raise InputError(f"tree_mask is {view.dtype}: give its bits packed into int32 words")
     dtype = "float32" if real else "int32"
     if name == "bias" and view.dtype == q_type:
         dtype = q_type
@@ -190,7 +201,7 @@ def _optional_input(framework: Framework, name: str, array: Any, q_type: str, ke
         view = _broadcast(view, _BROADCAST_RANKS[name], None if name == "bias" else keys)
     if view.dtype == dtype and same_elements(view.shape, view.strides, dense_strides(view.shape)):
         return view
-    return framework.copy(name, view, dtype, as_mask=name.endswith("mask"))
+    return framework.copy(name, view, dtype, as_mask=name in ("mask", "key_mask"))
 
 
 def _broadcast(view: View, rank: int, keys: int | None) -> View:
@@ -205,46 +216,3 @@ def _broadcast(view: View, rank: int, keys: int | None) -> View:
     if keys is not None and shape[-1] == 1:
         shape[-1], strides[-1] = keys, 0
     return dataclasses.replace(view, shape=tuple(shape), strides=tuple(strides))
-
-
-def _run(framework: Framework, spec: AttentionSpec | None, inputs: Sequence[View]) -> list[View]:
-    """Launches FmhaAttention, or FmhaPackMask without a spec, into new arrays."""
-    shapes = tuple(view.shape for view in inputs)
-    context = _context(
-        spec,
-        tuple((view.dtype, len(view.shape)) for view in inputs),
-        framework.device,
-        framework.stream,
-        threading.get_ident(),
-        *map(os.environ.get, _CHOICE_VARIABLES),
-    )
-    if framework.is_capturing():
-        # A graph replays on any stream, beside other graphs and beside this stream's later calls.
-        context = context.layer.create_context()
-        _captured_contexts.append(context)
-    context.set_shapes(shapes)
-    outputs = [framework.empty(desc.shape, desc.dtype) for desc in _outputs(context.layer, shapes)]
-    context.enqueue(
-        shapes,
-        [view.pointer for view in inputs],
-        [view.pointer for view in outputs],
-        framework.stream,
-    )
-    return outputs
-
-
-@functools.lru_cache(maxsize=256)
-def _context(
-    spec: AttentionSpec | None, inputs: tuple[tuple[str, int], ...], *_user: Any
-) -> Context:
-    """A context serves any shapes, but only one device, stream, thread and choice of kernel.
-
-    Its launches draw their tiles from one counter on the device, so they must never overlap.
-    """
-    descs = [TensorDesc(dtype, (-1,) * rank) for dtype, rank in inputs]
-    if spec is None:
-        return Layer(operators.PACK_MASK, operators.common_attributes(), descs).create_context()
-    return Layer(operators.ATTENTION, spec.to_attributes(), descs).create_context()
-
-
-_outputs = functools.lru_cache(maxsize=256)(Layer.output_descs)

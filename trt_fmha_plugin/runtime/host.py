@@ -135,12 +135,13 @@ class Layer:
             for output in outputs
         ]
 
-    def create_context(self) -> Context:
+    def create_context(self, *, own_workspace: bool = True) -> Context:
         """Attaches a copy of the plugin to the current GPU, if there is one.
 
-        TRT_FMHA_FAMILY, TRT_FMHA_KERNEL and TRT_FMHA_SM are read now.
+        The TRT_FMHA_* variables are read now. Without ``own_workspace``, each ``enqueue`` must be
+        given ``workspace_bytes`` of memory.
         """
-        return Context(self)
+        return Context(self, own_workspace)
 
     def _dims(self, input_shapes: Shapes) -> ctypes.Array[_abi.Dims]:
         _check_count("input shapes", input_shapes, len(self.inputs))
@@ -150,7 +151,7 @@ class Layer:
 class Context:
     """An execution context. As in TensorRT, it serves one thread and one stream at a time."""
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: Layer, own_workspace: bool = True) -> None:
         self.layer = layer
         if cuda.gpu_available():
             cuda.ensure_context()
@@ -161,7 +162,7 @@ class Context:
         self._inputs = (ctypes.c_void_p * len(layer.inputs))()
         self._outputs = (ctypes.c_void_p * layer.output_count)()
         self._workspace = None
-        if layer.workspace_bytes and cuda.gpu_available():
+        if own_workspace and layer.workspace_bytes and cuda.gpu_available():
             self._workspace = cuda.DeviceArray([layer.workspace_bytes], "uint8")
 
     def set_shapes(self, input_shapes: Shapes) -> None:
@@ -178,6 +179,7 @@ class Context:
         input_pointers: Sequence[int],
         output_pointers: Sequence[int],
         stream: int = 0,
+        workspace: int | None = None,
     ) -> None:
         """Launches on a CUDA stream, given by its handle. It may be captured into a graph."""
         self.set_shapes(input_shapes)
@@ -185,7 +187,8 @@ class Context:
         _check_count("output addresses", output_pointers, len(self._outputs))
         self._inputs[:] = list(input_pointers)
         self._outputs[:] = list(output_pointers)
-        workspace = self._workspace and self._workspace.pointer
+        if workspace is None and self._workspace is not None:
+            workspace = self._workspace.pointer
         reason = _host().trtHostEnqueue(
             self._handle, self._inputs, self._outputs, workspace, int(stream)
         )

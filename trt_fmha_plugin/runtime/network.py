@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,20 +9,11 @@ import numpy as np
 
 from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import AttentionSpec, Attribute
+from trt_fmha_plugin.node_specs import attention_spec
+from trt_fmha_plugin.operators import Attribute
 from trt_fmha_plugin.runtime import _abi, support
 from trt_fmha_plugin.runtime.engine_api import require_plugin_layers, tensorrt
 from trt_fmha_plugin.runtime.library import register
-
-_PARTS = ("q", "k", "v")
-# The tensor and the axis that give each size.
-_SIZES = {
-    "num_heads": ("q", "h"),
-    "num_kv_heads": ("k", "h"),
-    "head_size": ("q", "d"),
-    "v_head_size": ("v", "d"),
-}
-_ATTRIBUTES = [field.name for field in dataclasses.fields(AttentionSpec) if field.name != "inputs"]
 
 
 def add_attention(
@@ -37,16 +27,9 @@ def add_attention(
     shapes where the layout gives them an axis, and ``scale`` defaults to 1 / sqrt(size).
     """
     require_plugin_layers()
-    tensors = {"q": q, "k": k, "v": v}
-    attributes = {f"{part}_layout": layout for part in (*_PARTS, "out")}
-    for key, value in options.items():
-        if key not in (*_ATTRIBUTES, *operators.ATTENTION_INPUTS, "mask"):
-            raise InputError(f"FmhaAttention has no input or attribute {key!r}: check the spelling")
-        if value is not None:
-            (attributes if key in _ATTRIBUTES else tensors)[key] = value
+    arguments = {"q": q, "k": k, "v": v, **options}
+    spec, tensors = attention_spec(arguments, layout, int8=_dtype(q) == "int8")
     mask = tensors.pop("mask", None)
-    packed = ("mask_bits", "mask_tiles") if mask is not None else ()
-    spec = _complete((*tensors, *packed), tensors, attributes)
     bias_dtype = _dtype(tensors["bias"]) if "bias" in tensors else "float32"
     if reason := support.refusal(spec, _dtype(q), bias_dtype=bias_dtype):
         raise InputError(reason)
@@ -61,25 +44,6 @@ def add_attention(
 
 def _dtype(tensor: Any) -> str:
     return _abi.dtype_name(int(tensor.dtype))
-
-
-def _complete(
-    inputs: tuple[str, ...], tensors: Mapping[str, Any], given: Mapping[str, Any]
-) -> AttentionSpec:
-    attributes = dict(given)
-    for key, (part, letter) in _SIZES.items():
-        layout, shape = attributes[f"{part}_layout"], tuple(tensors[part].shape)
-        if key not in attributes:
-            if len(layout) != len(shape) or letter not in layout or shape[layout.find(letter)] < 0:
-                raise InputError(
-                    f"{key} cannot be read from the shape {list(shape)} of {part} in the layout "
-                    f"{layout!r}: give it"
-                )
-            attributes[key] = shape[layout.find(letter)]
-    if "scale" not in attributes and _dtype(tensors["q"]) == "int8":
-        raise InputError("INT8 needs 'scale': give the softmax scale x Q's step x K's step")
-    attributes.setdefault("scale", max(attributes["head_size"], 1) ** -0.5)
-    return AttentionSpec(inputs=inputs, **attributes)
 
 
 def _add(

@@ -44,6 +44,10 @@ class Plan:
     threads: int
     shared_bytes: int
     microseconds: float
+    # How the decode family deals out the keys; see docs/generation.md. Other families have 0 teams.
+    teams: int
+    ranks: int
+    paired: bool
 
 
 def variants() -> list[Variant]:

@@ -67,6 +67,11 @@ FMHA_HOST_DEVICE constexpr bool hasExactSum(const Tile& tile) {
 // below 4 GiB, which halves their address arithmetic.
 FMHA_HOST_DEVICE constexpr bool hasWideStrides(const Tile& tile) { return tile.scored; }
 
+// Whether the variant reads paged caches.
+FMHA_HOST_DEVICE constexpr bool hasPages(const Tile& tile) {
+  return tile.scored && tile.type != DType::kInt8;
+}
+
 // Blocks are numbered by (band, tile of queries from the last, lane). A band is a few adjacent
 // (batch, head) pairs, one for each lane, whose K and V share the cache; within it the tiles that
 // a causal mask leaves longest start first. With offsets, a "tile" is a slot and the batch is 1.

@@ -6,6 +6,7 @@
 #include "kernels/bert/scoring.cuh"
 #include "kernels/bert/visibility.cuh"
 #include "kernels/common/uncovered.cuh"
+#include "kernels/ptx/launch.cuh"
 
 namespace fmha::bert {
 
@@ -111,6 +112,7 @@ class Attention {
 
 extern "C" __global__ __launch_bounds__(kGeometry.threads, kGeometry.residentBlocks) void FMHA_NAME(
     const __grid_constant__ Params params) {
+  ptx::awaitEarlierKernels();
   if (kAllMasks && params.buffers.qOffsets != nullptr) {
     clearUncoveredRows(params.shape, params.buffers, kElementBytes, threadIdx.x, kGeometry.threads);
     if (params.shape.batch == 0) return;

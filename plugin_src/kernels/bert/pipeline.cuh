@@ -4,6 +4,7 @@
 
 #include "kernels/bert/shared.cuh"
 #include "kernels/bert/work.cuh"
+#include "kernels/common/pages.cuh"
 #include "kernels/ptx/async_copy.cuh"
 
 namespace fmha::bert {
@@ -45,7 +46,7 @@ class Source {
     }
   }
 
- private:
+ protected:
   static __device__ __forceinline__ int row() { return threadIdx.x / kRowChunks; }
   static __device__ __forceinline__ int column() { return threadIdx.x % kRowChunks * kChunkBytes; }
 
@@ -54,14 +55,50 @@ class Source {
   bool inside_;
 };
 
+// The same for K or V, which may lie in pages.
+class KeySource : public Source {
+ public:
+  __device__ __forceinline__ KeySource(const Params& params, const Work& work, const void* tensor,
+                                       const Strides& strides, int headSize)
+      : Source(tensor, strides, isPaged(params) ? 0 : work.batch, work.kvHead,
+               isPaged(params) ? -row() : work.sequence.kvStart, headSize),
+        params_(params),
+        work_(work),
+        strides_(strides) {}
+
+  template <int kRows, typename Copy>
+  __device__ __forceinline__ void each(int first, int end, Copy copy) const {
+    if (!isPaged(params_)) return Source::each<kRows>(first, end, copy);
+    const Paging& paging = params_.shape.paging;
+    eachSlot<kRows>([&](int pass, int offset) {
+      const int wanted = first + pass * kPassRows + row(), key = min(wanted, end - 1);
+      const int page = pageOf(paging, params_.buffers.pageTable, work_.tableRow, key);
+      const char* address = advance(address_, page, strides_.batch);
+      copy(pass, offset, advance(address, tokenInPage(paging, key), stride_),
+           inside_ && wanted < end);
+    });
+  }
+
+ private:
+  static __device__ __forceinline__ bool isPaged(const Params& params) {
+    return hasPages(kTile) && params.buffers.pageTable != nullptr;
+  }
+
+  const Params& params_;
+  const Work& work_;
+  const Strides& strides_;
+};
+
 #if __CUDA_ARCH__ >= 800
 
 template <int kRows>
 struct Transfer {
-  __device__ __forceinline__ void start(const Source& source, int first, int end, int tile) {
-    source.each<kRows>(first, end, [&](int, int offset, const char* address, bool present) {
-      ptx::copyAsync(sharedAddress(tile + offset), address, present);
-    });
+  template <typename From>
+  __device__ __forceinline__ void start(const From& source, int first, int end, int tile) {
+    source.template each<kRows>(first, end,
+                                [&](int, int offset, const char* address, bool present) {
+                                  ptx::copyAsync(sharedAddress(tile + offset), address, present);
+                                });
   }
   __device__ __forceinline__ void land(int) {}
   __device__ __forceinline__ void commit() { ptx::commitCopies(); }
@@ -81,7 +118,8 @@ struct Transfer {
   static constexpr bool kWaits = kPasses + kOutTiles <= 24;
   uint4 chunks[kPasses];
 
-  __device__ __forceinline__ void start(const Source& source, int first, int end, int tile) {
+  template <typename From>
+  __device__ __forceinline__ void start(const From& source, int first, int end, int tile) {
     constexpr int kAtOnce = kWaits ? kRows : 16;
     FMHA_ROLLED
     for (int row = 0; row < kRows; row += kAtOnce) {
@@ -89,7 +127,7 @@ struct Transfer {
         chunks[pass] = present ? __ldg(reinterpret_cast<const uint4*>(address)) : uint4{};
         if (!kWaits) sharedAt<uint4>(tile + row * kRowBytes + offset) = chunks[pass];
       };
-      source.each<kAtOnce>(first + row, end, copy);
+      source.template each<kAtOnce>(first + row, end, copy);
     }
   }
   __device__ __forceinline__ void land(int tile) {
@@ -119,10 +157,8 @@ __device__ __forceinline__ void loadQueries(const Params& params, const Work& wo
 class Pipeline {
  public:
   __device__ __forceinline__ Pipeline(const Params& params, const Work& work)
-      : keys_(params.buffers.k, params.shape.k, work.batch, work.kvHead, work.sequence.kvStart,
-              params.shape.headSize),
-        values_(params.buffers.v, params.shape.v, work.batch, work.kvHead, work.sequence.kvStart,
-                params.shape.vHeadSize) {}
+      : keys_(params, work, params.buffers.k, params.shape.k, params.shape.headSize),
+        values_(params, work, params.buffers.v, params.shape.v, params.shape.vHeadSize) {}
 
   // The ring must be idle. `end` may shrink from one call to the next.
   __device__ __forceinline__ void start(int key, int end) {
@@ -168,7 +204,7 @@ class Pipeline {
   // Unlike __syncthreads(), this may be reached from a different branch by each warp.
   static __device__ __forceinline__ void meet() { __barrier_sync(0); }
 
-  __device__ __forceinline__ void request(const Source& source, int key, int end, int tile) {
+  __device__ __forceinline__ void request(const KeySource& source, int key, int end, int tile) {
     if (key < end) transfer_.start(source, key, end, tile);
   }
 
@@ -178,7 +214,7 @@ class Pipeline {
     transfer_.commit();
   }
 
-  __device__ __forceinline__ void exchange(int arriving, const Source& next, int key, int end,
+  __device__ __forceinline__ void exchange(int arriving, const KeySource& next, int key, int end,
                                            int freed) {
     transfer_.land(arriving);
     drain();
@@ -186,7 +222,7 @@ class Pipeline {
     transfer_.commit();
   }
 
-  Source keys_, values_;
+  KeySource keys_, values_;
   Transfer<kTile.keys> transfer_;
   int stage_ = 0;  // in bytes
 };

@@ -9,7 +9,8 @@
 namespace fmha::bert {
 
 struct Work {
-  int batch;  // index into the tensors, so 0 with offsets
+  int batch;     // index into the tensors, so 0 with offsets
+  int tableRow;  // of the page table
   int head, kvHead;
   Sequence sequence;
   int firstRow;  // of the block, within its sequence
@@ -35,11 +36,12 @@ __device__ __forceinline__ Work locateWork(const Params& params) {
   const int tile = (band + 1) * params.tiles.value - 1 - bandTile;
   Slot slot{work.batch, tile * kTile.rows};
   AttentionBuffers buffers = params.buffers;
-  if (!kAllMasks) buffers.qOffsets = nullptr;
+  if (!kAllMasks) buffers.qOffsets = buffers.kvOffsets = nullptr;
   if (buffers.qOffsets != nullptr) {
     slot = locateSlot(params.shape, buffers.qOffsets, kTile.rows, tile);
   }
   work.sequence = sequenceOf(params.shape, buffers, slot.batch);
+  work.tableRow = slot.batch;
   work.firstRow = slot.firstRow;
   // The shuffle tells the compiler that the warp's branches do not diverge.
   const unsigned warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);

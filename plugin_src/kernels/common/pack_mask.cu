@@ -1,5 +1,6 @@
 // FmhaPackMask: a block turns one 64 x 64 tile of the mask into bits and a state.
 #include "kernels/common/params.h"
+#include "kernels/ptx/launch.cuh"
 
 extern "C" __global__ void __launch_bounds__(fmha::kPackMaskThreads)
     FMHA_NAME(const fmha::PackMaskParams params) {
@@ -13,6 +14,7 @@ extern "C" __global__ void __launch_bounds__(fmha::kPackMaskThreads)
   const int keyTiles = ceilDiv(params.keys, kMaskTile);
   const int rowTiles = ceilDiv(params.rows, kMaskTile);
 
+  ptx::awaitEarlierKernels();
   for (int64_t tile = blockIdx.x; tile < params.matrices * rowTiles * keyTiles; tile += gridDim.x) {
     const int64_t matrix = tile / keyTiles / rowTiles;
     const int firstRow = static_cast<int>(tile / keyTiles % rowTiles) * kMaskTile + warp;

@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "kernels/common/divisor.h"
+
 #ifdef __CUDACC__
 #define FMHA_HOST_DEVICE __host__ __device__ __forceinline__
 #else
@@ -38,11 +40,21 @@ constexpr int kMaskWordBits = 32;
 constexpr int kMaskTile = 64;
 enum MaskTileState : int32_t { kTileHidden = 0, kTileMixed = 1, kTileVisible = 2 };
 
+// The tokens of a page are a multiple of this, so an aligned group of them lies in one page.
+constexpr int kPageUnit = 8;
+
+// Of a paged cache. Its batch stride steps over pages, and its token stride within one.
+struct Paging {
+  Divisor tokens;           // of one page
+  int32_t pages = 0;        // in the pool
+  int32_t perSequence = 0;  // the page table's width
+};
+
 // Everything that is known from shapes and attributes.
 struct AttentionShape {
   int32_t batch = 0;
   int32_t qLen = 0;   // with offsets: the tokens of all sequences
-  int32_t kvLen = 0;  // likewise
+  int32_t kvLen = 0;  // likewise; with pages: the tokens that a row of the table can name
   int32_t heads = 0;
   int32_t kvHeads = 0;
   int32_t headSize = 0;
@@ -64,6 +76,8 @@ struct AttentionShape {
   Strides bias, maskBits, maskTiles;
   int64_t biasKeyStride = 1;
   int64_t keyMaskBatchStride = 0;
+  int64_t treeMaskBatchStride = 0;
+  Paging paging;
 };
 
 // Device addresses; an absent input is null. q, k, v and out are 16-byte aligned. For a packed
@@ -82,7 +96,10 @@ struct AttentionBuffers {
   const float* alibiSlopes = nullptr;
   const float* sinks = nullptr;
   const int32_t* qOffsets = nullptr;
-  const int32_t* kvOffsets = nullptr;  // set whenever qOffsets is
+  const int32_t* kvOffsets = nullptr;  // set whenever qOffsets is, unless the keys are paged
+  const int32_t* pageTable = nullptr;
+  const uint32_t* treeMask = nullptr;
+  void* workspace = nullptr;
 };
 
 constexpr int kPackMaskThreads = 256;
@@ -95,6 +112,28 @@ struct PackMaskParams {
   int64_t matrices = 0;
   int32_t rows = 0;
   int32_t keys = 0;
+};
+
+constexpr int kAppendThreads = 256;
+
+// The new tokens of K or of V, and the cache that takes them. Strides count 16-byte chunks.
+struct AppendPart {
+  const void* tokens = nullptr;
+  void* cache = nullptr;
+  Strides from, to;
+  int32_t chunks = 0;  // of one head of one token
+};
+
+struct AppendParams {
+  AppendPart k, v;
+  const int32_t* kvLengths = nullptr;
+  const int32_t* pageTable = nullptr;
+  const int32_t* qOffsets = nullptr;
+  int32_t batch = 0;
+  int32_t tokens = 0;  // new ones: of each sequence, or with offsets of all
+  int32_t heads = 0;
+  int32_t capacity = 0;  // of one sequence
+  Paging paging;
 };
 
 }  // namespace fmha

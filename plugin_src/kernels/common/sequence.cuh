@@ -25,8 +25,10 @@ __device__ __forceinline__ Sequence sequenceOf(const AttentionShape& shape,
   Sequence sequence{0, shape.qLen, 0, shape.kvLen};
   if (buffers.qOffsets != nullptr) {
     sequence.qStart = clampedLoad(buffers.qOffsets + batch, shape.qLen);
-    sequence.kvStart = clampedLoad(buffers.kvOffsets + batch, shape.kvLen);
     sequence.qLen = max(clampedLoad(buffers.qOffsets + batch + 1, shape.qLen) - sequence.qStart, 0);
+  }
+  if (buffers.kvOffsets != nullptr) {
+    sequence.kvStart = clampedLoad(buffers.kvOffsets + batch, shape.kvLen);
     sequence.kvLen =
         max(clampedLoad(buffers.kvOffsets + batch + 1, shape.kvLen) - sequence.kvStart, 0);
   } else if (buffers.kvLengths != nullptr) {

@@ -10,6 +10,7 @@ namespace fmha::gen {
 enum Option : int {
   kLagging = 1,    // the maths of lagging.cuh, which gives no lse, rather than of overlapped.cuh
   kTwoBlocks = 2,  // share a multiprocessor
+  kPaged = 4,      // reads K and V from pages, and only so
 };
 
 constexpr int kGroupThreads = 128;
@@ -46,7 +47,7 @@ struct Panels {
 // What the steps of one tile of queries share.
 struct alignas(16) QueryTile {
   int32_t batch, head, firstRow, qLen;
-  int32_t qStart, kvStart, kvLen, kvHead;
+  int32_t qStart, kvStart, kvLen, kvHead;  // with pages, kvStart is the row of their table
 };
 constexpr int kQueryTileRing = 8;
 
@@ -137,6 +138,7 @@ struct Params {
   int32_t takesTurns;   // warpgroups start their products in a fixed order
   float scaleLog2;
   const char* biasEnd;
+  int32_t boxKeys;  // of one copy from a page: a power of two that divides page and tile
   AttentionBuffers buffers;
   AttentionShape shape;
 };

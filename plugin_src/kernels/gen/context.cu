@@ -7,6 +7,7 @@
 #include "kernels/gen/overlapped.cuh"
 #include "kernels/gen/planner.cuh"
 #include "kernels/gen/values.cuh"
+#include "kernels/ptx/launch.cuh"
 
 namespace fmha::gen {
 
@@ -16,15 +17,6 @@ constexpr int kLoaderRegisters = kGroups * kBlocks == 2 ? 40 : 32;
 constexpr int kMathsRegisters =
     (kLaunchRegisters * (kGroups + 1) - kLoaderRegisters) / kGroups / 8 * 8;
 constexpr bool kSharesRegisters = kGroups * kBlocks > 1;
-
-// The first read of each line of the argument takes hundreds of clocks. The planner would meet them
-// one after another; here the maths warps meet them side by side. The branch keeps the read alive.
-__device__ __forceinline__ void warmArguments(const Params& params, int warp) {
-  constexpr int kLineWords = 16;
-  constexpr int kLines = (sizeof(Params) - 4 * sizeof(TensorMap)) / (4 * kLineWords);
-  const int* words = reinterpret_cast<const int*>(&params.schedule);
-  if (words[min(warp, kLines - 1) * kLineWords] == INT32_MIN + 1) __nanosleep(1);
-}
 
 extern "C" __global__ void __launch_bounds__(threadsOf(kTile), kBlocks)
     FMHA_NAME(const __grid_constant__ Params params) {
@@ -40,8 +32,9 @@ extern "C" __global__ void __launch_bounds__(threadsOf(kTile), kBlocks)
   if (warp == 1) initBarriers<0, 3 * kStages>();
   if (warp == 2) initBarriers<3 * kStages, 6 * kStages>();
   if (warp == 3) initBarriers<6 * kStages, kBarriers>();
-  if (warp >= 4) warmArguments(params, warp - 4);
+  if (warp >= 4) ptx::warmArgument(&params.schedule, &params + 1, warp - 4);
   writeConstants();
+  ptx::awaitEarlierKernels();
   __syncthreads();
 
   if (warp < 4) {

@@ -26,7 +26,7 @@ __device__ __forceinline__ QueryTile locateTile(const Params& params, int tile) 
   const Sequence sequence = sequenceOf(params.shape, params.buffers, slot.batch);
   return {batch,           head,
           slot.firstRow,   sequence.qLen,
-          sequence.qStart, sequence.kvStart,
+          sequence.qStart, PageBox::kUsed ? slot.batch : sequence.kvStart,
           sequence.kvLen,  schedule.group.divide(head)};
 }
 
@@ -114,6 +114,8 @@ __device__ __forceinline__ void publish(const Params& params, StepState state,
                                         const KeyTile& tile) {
   const bool first = state.is(StepState::kFirst);
   const uint32_t full = kFull(state.stage());
+  PageBox box;
+  box.find(params, state, tile.firstKey);
   ptx::wait(kEmpty(state.stage()), state.parity() ^ 1);
   if (const int lane = ptx::laneNow(); lane < kStepWords) {
     state.step().keyBits[lane] =
@@ -127,6 +129,7 @@ __device__ __forceinline__ void publish(const Params& params, StepState state,
     ptx::arriveExpecting(full, first ? kKBytes + kQBytes : kKBytes);
     loadKeyRows(kLayout.kStart, keyPanels(), params.k, state, tile.firstKey, full);
   }
+  box.load(kLayout.kStart, keyPanels(), params.k, state, full);
   if (first) {
     ptx::wait(qEmpty(state.qStage()), state.qParity() ^ 1);
     if (ptx::electOne()) loadQueries(params, state);
@@ -146,8 +149,9 @@ __device__ __forceinline__ StepState planSteps(const Params& params, StepState p
   KeyTile tile{(queries.kvLen + 8) & ~7, 0, 0};
   const uint32_t busyGroups = static_cast<uint32_t>(lastRow - queries.firstRow) / kGroupRows + 1;
   place.bits |= StepState::kFirst | busyGroups << StepState::kGroupsShift;
-  // Key tiles start on multiples of 8, which keeps an aligned bias aligned.
-  for (int from = top.begin & ~7;; from = tile.firstKey + kKeys) {
+  // Key tiles start on multiples of 8, which keeps an aligned bias aligned, and boxes in pages.
+  for (int from = top.begin & (PageBox::kUsed ? -params.boxKeys : ~7);;
+       from = tile.firstKey + kKeys) {
     const KeyTile next = findKeyTile(params, queries, from, bottom.end);
     const bool last = next.firstKey >= bottom.end;
     if (last || tile.firstKey < bottom.end) {

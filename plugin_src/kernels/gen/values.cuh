@@ -21,6 +21,8 @@ __device__ __forceinline__ void runValueLoader(const Params& params) {
     const bool ends = state.is(StepState::kNothing);
     if (ends && !preparesValues(params)) return;
     const uint32_t barrier = preparesValues(params) ? vLanded(state.stage()) : vFull(state.stage());
+    PageBox box;
+    if (!ends) box.find(params, state, state.step().firstKey);
     ptx::wait(vEmpty(state.stage()), state.parity() ^ 1);
     if (ptx::electOne()) {
       ptx::arriveExpecting(barrier, ends ? 0 : loadedVPanels().bytes());
@@ -30,6 +32,7 @@ __device__ __forceinline__ void runValueLoader(const Params& params) {
       }
     }
     if (ends) return;
+    box.load(kLayout.loadedVStart, loadedVPanels(), params.v, state, barrier);
     __syncwarp();
   }
 }

@@ -14,6 +14,17 @@ __device__ __forceinline__ void copyAsync(uint32_t to, const void* from, bool pr
       : "memory");
 }
 
+// The same for data that is read once: it is the first to leave the L2 cache.
+__device__ __forceinline__ void copyAsyncOnce(uint32_t to, const void* from, bool present) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+      " cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, %3; }" ::"r"(to),
+      "l"(from), "r"(static_cast<uint32_t>(present)), "l"(policy)
+      : "memory");
+}
+
 // Closes the group of this thread's copies since the last one. A group may be empty.
 __device__ __forceinline__ void commitCopies() {
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -32,6 +32,17 @@ __device__ __forceinline__ void arriveExpecting(uint32_t barrier, uint32_t bytes
                : "memory");
 }
 
+__device__ __forceinline__ bool isComplete(uint32_t barrier, uint32_t parity) {
+  uint32_t complete;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+      " selp.u32 %0, 1, 0, p; }"
+      : "=r"(complete)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return complete != 0;
+}
+
 // Waits until the phase of this parity is complete. On a new barrier, parity 1 passes at once.
 __device__ __forceinline__ void wait(uint32_t barrier, uint32_t parity) {
 #ifdef FMHA_DEBUG
@@ -91,6 +102,7 @@ __device__ __forceinline__ void shrinkRegisters() {
 __device__ __forceinline__ int laneNow() {
   int lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < 32);
   return lane;
 }
 

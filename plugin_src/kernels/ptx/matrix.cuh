@@ -24,6 +24,12 @@ __device__ __forceinline__ void loadMatricesTransposed(uint32_t (&values)[4], ui
                : "memory");
 }
 
+// Of one matrix in registers.
+__device__ __forceinline__ uint32_t transposeMatrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 #if __CUDA_ARCH__ >= 900
 __device__ __forceinline__ void storeMatrices(uint32_t address, const uint32_t (&values)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"

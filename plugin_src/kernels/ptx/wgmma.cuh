@@ -13,6 +13,13 @@ __device__ void wgmmaShared(float (&d)[kCount], uint64_t a, uint64_t b, bool acc
 template <DType kType, int kCount>
 __device__ void wgmmaRegisters(float (&d)[kCount], const uint32_t* a, uint64_t b, bool accumulate);
 
+// The first with B as in the second, and the second with B as in the first.
+template <DType kType, int kCount>
+__device__ void wgmmaSharedByValues(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulate);
+template <DType kType, int kCount>
+__device__ void wgmmaRegistersByKeys(float (&d)[kCount], const uint32_t* a, uint64_t b,
+                                     bool accumulate);
+
 #include "wgmma_widths.inc"  // written by cubins/wgmma.py
 
 // Both arguments are in units of 16 bytes; `panelStride` counts only if the product spans panels.

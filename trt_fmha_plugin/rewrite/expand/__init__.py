@@ -12,9 +12,14 @@ from trt_fmha_plugin.onnx_io import ModelSource, open_model, save_model
 from trt_fmha_plugin.rewrite.expand.attention import expand_attention
 from trt_fmha_plugin.rewrite.expand.builder import Builder, Value
 from trt_fmha_plugin.rewrite.expand.packed_mask import expand_pack_mask
+from trt_fmha_plugin.rewrite.expand.pages import expand_kv_append
 from trt_fmha_plugin.rewrite.expand.replace import replace_nodes
 
-_RULES = {operators.ATTENTION: expand_attention, operators.PACK_MASK: expand_pack_mask}
+_RULES = {
+    operators.ATTENTION: expand_attention,
+    operators.PACK_MASK: expand_pack_mask,
+    operators.KV_APPEND: expand_kv_append,
+}
 
 
 def expand(source: ModelSource, output: StrPath | None = None) -> ModelProto:

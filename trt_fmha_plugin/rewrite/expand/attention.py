@@ -21,6 +21,7 @@ from trt_fmha_plugin.operators import ATTENTION_INPUTS, AttentionSpec
 from trt_fmha_plugin.rewrite.expand.builder import Builder, Value
 from trt_fmha_plugin.rewrite.expand.layouts import read_qkv, write_output
 from trt_fmha_plugin.rewrite.expand.packed_mask import unpack_mask
+from trt_fmha_plugin.rewrite.expand.pages import gather_pages
 
 Inputs = Mapping[str, Value]
 
@@ -31,6 +32,7 @@ class _Places:
 
     position: Value
     key: Value
+    keys: Value  # how many the sequence has
     # Whether the key belongs to the query's sequence; None if all do.
     belongs: Value | None
 
@@ -46,14 +48,17 @@ def expand_attention(builder: Builder, node: NodeProto, types: Types) -> list[Va
     element_type = types.get(inputs["q" if "q" in inputs else "qkv"].name, UNKNOWN)
     if element_type == UNKNOWN:
         raise InputError("the type of its Q is not known: add a value_info entry for it")
+    if "page_table" in inputs:
+        k, v = (gather_pages(pool, inputs["page_table"]) for pool in (k, v))
+    places = _places(spec, inputs, q.size(2), k.size(2))
+    if "page_table" in inputs and "q_offsets" in inputs:
+        k, v = _end_to_end(k), _end_to_end(v)
     if spec.num_heads != spec.num_kv_heads:
         key_heads = np.arange(spec.num_heads) // (spec.num_heads // spec.num_kv_heads)
         k, v = k.take(key_heads, axis=1), v.take(key_heads, axis=1)
 
-    keys = k.size(2)
-    places = _places(spec, inputs, q.size(2), keys)
     scores = _scores(spec, inputs, q @ k.transpose([0, 1, 3, 2]), places)
-    if conditions := list(_conditions(spec, inputs, places, keys)):
+    if conditions := list(_conditions(spec, inputs, places, q.size(2), k.size(2))):
         scores = functools.reduce(operator.and_, conditions).where(scores, -math.inf)
     probabilities, lse = _softmax(scores, inputs.get("sinks"))
 
@@ -80,8 +85,22 @@ def _check(spec: AttentionSpec, node: NodeProto) -> None:
         raise InputError(f"alignment is {spec.alignment!r}: give top_left or bottom_right")
     if "kv_offsets" in roles and "q_offsets" not in roles:
         raise InputError("kv_offsets needs q_offsets")
-    if "q_offsets" in roles and roles & {"kv_lengths", "key_mask", "mask_bits", "bias"}:
-        raise InputError("offsets do not combine with kv_lengths, key_mask, mask_bits or bias")
+    paged = "page_table" in roles
+    if "q_offsets" in roles and (
+        roles & {"key_mask", "mask_bits", "tree_mask", "bias"}
+        or ("kv_lengths" in roles and not paged)
+    ):
+        raise InputError(
+            "offsets do not combine with masks or bias, nor without pages with lengths"
+        )
+    if paged and roles & {"qkv", "kv_offsets"}:
+        raise InputError("page_table does not combine with qkv or kv_offsets")
+
+
+def _end_to_end(sequences: Value) -> Value:
+    """[B, H, T, D] as [1, H, B x T, D]."""
+    batch, heads, keys, size = map(sequences.size, range(4))
+    return sequences.transpose([1, 0, 2, 3]).reshape([1, heads, batch * keys, size])
 
 
 def _places(spec: AttentionSpec, inputs: Inputs, queries: Value, keys: Value) -> _Places:
@@ -89,20 +108,27 @@ def _places(spec: AttentionSpec, inputs: Inputs, queries: Value, keys: Value) ->
     belongs = None
     if "q_offsets" in inputs:
         q_offsets = inputs["q_offsets"].cast(TensorProto.INT64).clamp(0, queries)
-        kv_offsets = inputs.get("kv_offsets", inputs["q_offsets"])
-        kv_offsets = kv_offsets.cast(TensorProto.INT64).clamp(0, keys)
         batch = q_offsets.size(0) - 1
         sequence = (~(q_offsets > query)).cast(TensorProto.INT64).sum(3) - 1
         # A query outside every sequence gets an empty one.
         first, last = sequence.clamp(0, batch), (sequence + 1).clamp(0, batch)
         query, queries = query - q_offsets.take(first), q_offsets.take(last) - q_offsets.take(first)
-        key, keys = key - kv_offsets.take(first), kv_offsets.take(last) - kv_offsets.take(first)
+        if "page_table" in inputs:  # see _end_to_end
+            key = (batch * keys).indices().unsqueeze(0, 1, 2) - first * keys
+            if "kv_lengths" in inputs:
+                lengths = inputs["kv_lengths"].cast(TensorProto.INT64).clamp(0, keys)
+                keys = lengths.take(first.clamp(0, batch - 1))
+            keys *= last - first
+        else:
+            offsets = inputs.get("kv_offsets", inputs["q_offsets"])
+            offsets = offsets.cast(TensorProto.INT64).clamp(0, keys)
+            key, keys = key - offsets.take(first), offsets.take(last) - offsets.take(first)
         belongs = (key > -1) & (key < keys)
     elif "kv_lengths" in inputs:
         keys = inputs["kv_lengths"].cast(TensorProto.INT64).clamp(0, keys).unsqueeze(1, 2, 3)
         belongs = key < keys
     position = query + (keys - queries) if spec.alignment == "bottom_right" else query
-    return _Places(position, key, belongs)
+    return _Places(position, key, keys, belongs)
 
 
 def _scores(spec: AttentionSpec, inputs: Inputs, products: Value, places: _Places) -> Value:
@@ -118,7 +144,7 @@ def _scores(spec: AttentionSpec, inputs: Inputs, products: Value, places: _Place
 
 
 def _conditions(
-    spec: AttentionSpec, inputs: Inputs, places: _Places, keys: Value
+    spec: AttentionSpec, inputs: Inputs, places: _Places, queries: Value, keys: Value
 ) -> Iterator[Value]:
     """What must hold for a key to be visible."""
     position, key = places.position, places.key
@@ -128,6 +154,11 @@ def _conditions(
         yield ~inputs["key_mask"].cast(TensorProto.INT64).unsqueeze(1, 2).equals(0)
     if "mask_bits" in inputs:
         yield unpack_mask(inputs["mask_bits"], keys)
+    if "tree_mask" in inputs:
+        node = key - (places.keys - queries)
+        is_node = node.equals(queries.indices().unsqueeze(0, 1, 3)).cast()
+        tree = unpack_mask(inputs["tree_mask"].unsqueeze(1), queries).cast()
+        yield tree @ is_node + (node < 0).cast() > 0.0
     if spec.causal:
         yield key < position + 1
     if spec.window_left >= 0:
@@ -156,7 +187,7 @@ def _weighted_sum(probabilities: Value, v: Value, inputs: Inputs, places: _Place
     """P times V. A zero weight does not stop a NaN, so values outside the sequence are removed."""
     if places.belongs is None:
         return probabilities @ v
-    if "kv_lengths" in inputs:
+    if "q_offsets" not in inputs:
         return probabilities @ places.belongs.transpose([0, 1, 3, 2]).where(v, 0.0)
     finite = v.apply("Abs") < math.inf
     spoilt = places.belongs.cast() @ (~finite).cast() > 0.0

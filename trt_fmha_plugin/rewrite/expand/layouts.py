@@ -27,36 +27,52 @@ def read_qkv(spec: AttentionSpec, inputs: Mapping[str, Value]) -> list[Value]:
         "v": (spec.v_layout, [v]),
     }
     present = [name for name in holders if name in inputs]
-    if "".join(present) != "qkv":
-        raise InputError("its inputs must hold q,k,v or q,kv or qkv")
-    return [
+    if "".join(present) not in ("qkv", "qk"):
+        raise InputError("its inputs must hold q,k,v or q,kv or qkv, or q,k if V is inside K")
+    tensors = [
         tensor
         for name in present
-        for tensor in _read(inputs[name].cast(), Layout.parse(holders[name][0]), holders[name][1])
+        for tensor in read(inputs[name].cast(), Layout.parse(holders[name][0]), holders[name][1])
     ]
+    return tensors if len(tensors) == 3 else [*tensors, tensors[1].slice(0, spec.v_head_size, 3)]
 
 
 def write_output(spec: AttentionSpec, result: Value) -> Value:
     """The result in the layout of the output."""
-    layout = Layout.parse(spec.out_layout)
-    _check(layout, [(spec.num_heads, spec.v_head_size)])
-    known = {"h": spec.num_heads, "d": spec.v_head_size, "p": 1}
+    return write([result], Layout.parse(spec.out_layout), [(spec.num_heads, spec.v_head_size)])
+
+
+def write(tensors: Sequence[Value], layout: Layout, parts: Sequence[Part]) -> Value:
+    """The inverse of `read`."""
+    first = tensors[0]
+    if layout.concatenates:
+        single = Layout((*layout.groups[:-1], "hd"))
+        columns = (write([t], single, [part]) for t, part in zip(tensors, parts, strict=True))
+        return first.builder.op("Concat", *columns, axis=-1)
+
+    _check(layout, parts)
+    known = {"p": len(parts), "h": parts[0][0], "d": parts[0][1]}
     shape: list[Size] = []
     for group in layout.groups:
         factor = math.prod(known.get(letter, 1) for letter in group)
         axis = 0 if "b" in group else 2 if "s" in group else None
-        shape.append(factor if axis is None else result.size(axis) * factor)
-    letters = _completed(layout).replace("p", "")
-    return result.transpose(["bhsd".index(letter) for letter in letters]).reshape(shape)
+        shape.append(factor if axis is None else first.size(axis) * factor)
+    stacked, axes = first, "bhsd"
+    if len(parts) > 1:
+        stacked = first.builder.op("Concat", *(t.unsqueeze(0) for t in tensors), axis=0)
+        axes = "pbhsd"
+    order = [axes.index(letter) for letter in _completed(layout) if letter in axes]
+    return stacked.transpose(order).reshape(shape)
 
 
-def _read(tensor: Value, layout: Layout, parts: Sequence[Part]) -> list[Value]:
+def read(tensor: Value, layout: Layout, parts: Sequence[Part]) -> list[Value]:
+    """Each part of a tensor, as [batch, heads, tokens, size]."""
     if layout.concatenates:
         single = Layout((*layout.groups[:-1], "hd"))
         tensors, start = [], 0
         for heads, size in parts:
             columns = tensor.slice(start, start + heads * size, len(layout.groups) - 1)
-            tensors += _read(columns, single, [(heads, size)])
+            tensors += read(columns, single, [(heads, size)])
             start += heads * size
         return tensors
 

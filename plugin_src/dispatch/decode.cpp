@@ -1,0 +1,121 @@
+// Plans and arguments for the kernels of kernels/decode.
+#include <algorithm>
+#include <new>
+
+#include "dispatch/decode_cost.h"
+#include "dispatch/driver.h"
+#include "dispatch/error.h"
+#include "dispatch/family.h"
+#include "kernels/decode/config.h"
+
+namespace fmha::decode {
+namespace {
+
+static_assert(kMaxBlocksThatSplit <= kCounters);
+
+bool suits(const Tile& tile, const Problem& problem) {
+  const AttentionShape& shape = problem.shape;
+  if (isLatent(tile) ? !problem.latent : shape.vHeadSize > tile.vHeadSize) return false;
+  if (int64_t{shape.qLen} * (shape.heads / shape.kvHeads) > kMaxLength) return false;
+  // TMA loads whole panels, and needs a tensor to load from.
+  const int columns = isLatent(tile) ? shape.headSize : shape.headSize | shape.vHeadSize;
+  return !isWide(tile) || (columns % kPanel == 0 && shape.kvLen > 0 && shape.batch > 0);
+}
+
+int outerSizeOf(const Problem& problem) {
+  return problem.paged ? problem.shape.paging.pages : problem.offsets ? 1 : problem.shape.batch;
+}
+
+Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& device,
+                    uint32_t* counters) {
+  const AttentionShape& shape = problem.shape;
+  const Work work(*plan.variant, problem, device);
+  const int overhead = work.overheadSteps(plan.split);
+  Schedule schedule{};
+  schedule.ranks = Divisor::of(plan.split.ranks);
+  schedule.lanes = Divisor::of(static_cast<int32_t>(work.lanes));
+  schedule.tiles = Divisor::of(work.tiles);
+  schedule.parts = Divisor::of(work.parts);
+  schedule.group = Divisor::of(shape.heads / shape.kvHeads);
+  schedule.teams = plan.split.teams;
+  schedule.balanced = work.isBalanced(plan.split);
+  schedule.margin = work.runs > 1 ? overhead / 2 : 0;
+  schedule.leastShare = work.runs > 1 ? overhead : overhead / 4;
+  schedule.paired = plan.split.paired;
+  schedule.lastOuterIndex = outerSizeOf(problem) - 1;
+  schedule.counters = counters;
+  return schedule;
+}
+
+// See WideParams for the axes.
+void encode(TensorMap& map, const Problem& problem, const void* data, const Strides& strides,
+            int size, int tileSize) {
+  const AttentionShape& shape = problem.shape;
+  const auto count = [](int value) { return static_cast<cuuint64_t>(value); };
+  const cuuint64_t sizes[] = {
+      kPanel, count(problem.paged ? shape.paging.tokens.value : shape.kvLen), count(size / kPanel),
+      count(shape.kvHeads), count(outerSizeOf(problem))};
+  const auto bytes = [&](int axis, int64_t elements) {
+    return static_cast<cuuint64_t>(sizes[axis] > 1 ? elements * 2 : 16);
+  };
+  const cuuint64_t steps[] = {bytes(1, strides.token), bytes(2, kPanel), bytes(3, strides.head),
+                              bytes(4, strides.batch)};
+  const cuuint32_t box[] = {kPanel, kPageUnit, static_cast<cuuint32_t>(tileSize / kPanel), 1, 1};
+  const cuuint32_t ones[] = {1, 1, 1, 1, 1};
+  check(driver().cuTensorMapEncodeTiled(
+            reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
+            const_cast<void*>(data), sizes, steps, box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE,
+            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describe K or V to the GPU (addresses and strides must be multiples of 16 bytes)");
+}
+
+}  // namespace
+
+std::optional<Plan> plan(const Variant& variant, const Problem& problem, const Device& device,
+                         const Split& forced) {
+  const Tile& tile = variant.tile;
+  if (!suits(tile, problem)) return std::nullopt;
+  const Work work(variant, problem, device);
+  std::optional<Plan> best;
+  for (const Split& split : forced.teams > 0 ? std::vector{forced} : work.likelySplits()) {
+    if (!work.allows(split)) continue;
+    const double estimate = work.microseconds(split);
+    if (best && best->microseconds <= estimate) continue;
+    best = Plan{&variant,
+                static_cast<unsigned>(work.lanes * split.teams * split.ranks),
+                static_cast<unsigned>(tile.warps * 32),
+                static_cast<unsigned>(sharedBytesOf(tile, split.ranks)),
+                estimate,
+                split};
+  }
+  return best;
+}
+
+void bind(const Plan& plan, const Problem& problem, const Device& device,
+          const AttentionBuffers& buffers, uint32_t* counter, KernelArgument& argument) {
+  static_assert(sizeof(WideParams) <= sizeof argument.bytes);
+  const Tile& tile = plan.variant->tile;
+  const AttentionShape& shape = problem.shape;
+  Params params{scheduleOf(plan, problem, device, counter), buffers, shape};
+  if (params.schedule.balanced) {
+    const auto address = reinterpret_cast<uintptr_t>(buffers.workspace);
+    if (address == 0) fail("the workspace is null: give the bytes that getWorkspaceSize asks for");
+    params.buffers.workspace = reinterpret_cast<void*>((address + 15) / 16 * 16);
+  }
+  if (!isWide(tile)) {
+    new (argument.bytes) Params{params};
+    return;
+  }
+  WideParams& wide = *new (argument.bytes) WideParams{{}, {}, params};
+  encode(wide.k, problem, buffers.k, shape.k, shape.headSize, tile.headSize);
+  if (!isLatent(tile)) encode(wide.v, problem, buffers.v, shape.v, shape.vHeadSize, tile.vHeadSize);
+}
+
+size_t workspaceBytes(const Problem& problem) {
+  if (problem.type == DType::kInt8 || problem.shape.kvLen <= kUnsplitKeys) return 0;
+  return size_t{2} * kWorkspaceRows * (problem.shape.vHeadSize + kRowStatistics) * sizeof(float) +
+         16;
+}
+
+}  // namespace fmha::decode

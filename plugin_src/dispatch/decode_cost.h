@@ -1,0 +1,58 @@
+// The cost model of the decode kernels, and with it the choice of how to deal out the keys.
+#pragma once
+
+#include <vector>
+
+#include "dispatch/plan.h"
+
+namespace fmha::decode {
+
+constexpr int kMaxRanks = 8;
+
+// A cache of up to this many keys is never shared among teams, and so needs no workspace.
+constexpr int kUnsplitKeys = 512;
+
+// What shapes say of one kernel's work. Lengths are on the device, so every cache is taken as full.
+class Work {
+ public:
+  Work(const Variant& variant, const Problem& problem, const Device& device);
+
+  // Whether the kernel can run with this split.
+  bool allows(const Split& split) const;
+
+  // Whether teams get equal shares of the steps, rather than whole sequences.
+  bool isBalanced(const Split& split) const;
+
+  // What starting and ending a sequence costs a team, in steps.
+  int overheadSteps(const Split& split) const;
+
+  // Those that are worth an estimate.
+  std::vector<Split> likelySplits() const;
+
+  double microseconds(const Split& split) const;
+
+  int parts, tiles;  // of one key head, side by side
+  int64_t lanes;
+  int64_t runs;  // of one lane: its sequences, or with offsets their tiles
+
+ private:
+  int64_t concurrentBlocks(int ranks) const;
+  double streamingMicroseconds(const Split& split, double steps, double blocksAtOnce) const;
+  double segmentMicroseconds(const Split& split, double blocksAtOnce) const;
+  double cacheBytesPerMicrosecond() const;
+
+  const Variant& variant_;
+  const Tile& tile_;
+  const Problem& problem_;
+  const Device& device_;
+  int steps_;  // of one run
+  int rows_;   // of a full tile that are in use
+  double reading_;
+};
+
+bool hasFewQueries(const Problem& problem);
+
+// The least time in which the visible keys and values can leave memory.
+double readingMicroseconds(const Problem& problem, const Device& device);
+
+}  // namespace fmha::decode

@@ -1,0 +1,76 @@
+// The decode kernels' argument and their use of shared memory, for host and device.
+//
+// A row is one query of one head. The rows of a key head are numbered token by token and cut into
+// tiles. A lane is a key head, a part of V's columns and a tile; all lanes walk the keys in step,
+// so that what they share is read from memory once. In each lane the keys of the whole batch are
+// dealt to teams, and a team is a cluster of blocks, its ranks, which take its steps in turn.
+#pragma once
+
+#include "kernels/common/tile.h"
+
+namespace fmha::decode {
+
+// Tile::options. cubins/decode_rows.py repeats them.
+constexpr int kWide = 1;    // wide.cu, for many rows; otherwise narrow.cu
+constexpr int kLatent = 2;  // V is the start of K, and is not loaded
+
+constexpr int kMaxBlocksThatSplit = 1024;  // each has a counter
+constexpr int kWorkspaceRows = 9216;       // teams x lanes x rows of a tile; each is there twice
+constexpr int kRowStatistics = 4;          // floats after a partial row: maximum, sum, padding
+constexpr int kPanel = 64;                 // columns in 128 bytes
+
+FMHA_HOST_DEVICE constexpr bool isWide(Tile tile) { return tile.options & kWide; }
+FMHA_HOST_DEVICE constexpr bool isLatent(Tile tile) { return tile.options & kLatent; }
+
+FMHA_HOST_DEVICE constexpr int stageBytes(Tile tile) {
+  return tile.keys * (tile.headSize + (isLatent(tile) ? 0 : tile.vHeadSize)) * 2;
+}
+
+// The wide kernel holds this many columns of Q in registers, and the rest in shared memory. A
+// latent head fills both to the last word.
+constexpr int kHeldColumns = 496;
+
+FMHA_HOST_DEVICE constexpr int controlBytes(Tile tile) { return tile.stages * 280 + 184; }
+
+// In a cluster, a block of the narrow kernel also receives each rank's part of its own rows.
+FMHA_HOST_DEVICE constexpr int sharedBytesOf(Tile tile, int ranks = 1) {
+  if (!isWide(tile)) {
+    const int inboxRows = ranks == 1 ? 0 : ceilDiv(tile.rows, ranks) * ranks;
+    return tile.warps * tile.stages * stageBytes(tile) + 16 +
+           inboxRows * (tile.vHeadSize + kRowStatistics) * 4;
+  }
+  const int tailColumns = tile.headSize > kHeldColumns ? tile.headSize - kHeldColumns : 0;
+  return tile.stages * stageBytes(tile) + tile.rows * tailColumns * 2 + controlBytes(tile);
+}
+
+// Block index = (team x lanes + lane) x ranks + rank, and
+// lane = (key head x parts + part) x tiles + tile.
+struct Schedule {
+  Divisor ranks, lanes, tiles, parts;  // with offsets `tiles` is 1: the teams walk the tiles too
+  Divisor group;                       // query heads of one key head
+  int32_t teams;
+  int32_t balanced;    // teams get equal shares of the steps; otherwise whole sequences in turn
+  int32_t margin;      // steps charged before and after each sequence, for starting and ending it
+  int32_t leastShare;  // with fewer steps than this for each, some teams stay idle
+  int32_t paired;      // a cluster is two tiles, and each key is loaded for both at once
+  int32_t lastOuterIndex;  // of K and V: the last page, or sequence
+  uint32_t* counters;      // one for each block
+};
+
+struct alignas(64) TensorMap {
+  unsigned char opaque[128];
+};
+
+struct Params {
+  Schedule schedule;
+  AttentionBuffers buffers;
+  AttentionShape shape;
+};
+
+// The maps have the axes (column of a panel, token, panel, head, batch or page).
+struct WideParams {
+  TensorMap k, v;
+  Params common;
+};
+
+}  // namespace fmha::decode

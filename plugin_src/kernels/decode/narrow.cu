@@ -1,0 +1,355 @@
+// Decoding for few rows, on mma.sync with the operands swapped: 16 keys fill the tall side of the
+// product and the rows only its 8 columns. Each warp loads and scores steps of its own through a
+// ring of its own, so no warp waits for another until the segment ends.
+#include "kernels/common/uncovered.cuh"
+#include "kernels/decode/merge.cuh"
+#include "kernels/decode/scoring.cuh"
+#include "kernels/ptx/async_copy.cuh"
+#include "kernels/ptx/barrier.cuh"
+#include "kernels/ptx/launch.cuh"
+#include "kernels/ptx/matrix.cuh"
+#include "kernels/ptx/mma.cuh"
+
+namespace fmha::decode {
+
+constexpr int kWarps = kTile.warps;
+constexpr int kOctets = kRows / 8;
+constexpr int kStageBytes = stageBytes(kTile);
+constexpr int kRingBytes = kStages * kStageBytes;
+constexpr int kKRowBytes = kTile.headSize * 2;
+constexpr int kVRowBytes = isLatent(kTile) ? kKRowBytes : kTile.vHeadSize * 2;
+constexpr int kVOffset = kKeys * kKRowBytes;
+static_assert(kKeys == 16 && kRows <= 32 && kRows * kPartialPitch * 4 <= kRingBytes);
+
+// Of an accumulator, lane n holds the rows 2 * (n % 4) and the next, at n / 4 and 8 further on.
+struct SwappedOrder {
+  static constexpr int kRowStep = 1;
+  static __device__ constexpr int half(int i) { return i % 2; }
+  static __device__ constexpr int key(int i) { return i / 2 * 8; }
+};
+
+// One warp's part of a segment. In its ring, chunk c of key k lies at c ^ (k % 8) of the key's row.
+class Worker {
+ public:
+  __device__ __forceinline__ Worker(const Params& params, const Role& role, const Segment& segment,
+                                    int warp)
+      : params_(params), role_(role), segment_(segment), warp_(warp), lane_(threadIdx.x % 32) {
+    const int workers = params.schedule.ranks.value * kWarps;
+    const int worker = role.rank * kWarps + warp;
+    firstKey_ = segment.firstKey + worker * kKeys;
+    keyStride_ = workers * kKeys;
+    steps_ = params.schedule.ranks.divide(segment.steps - worker + workers - 1) / kWarps;
+#pragma unroll
+    for (auto& pair : maximum_) pair[0] = pair[1] = -ptx::kInfinity;
+  }
+
+  // Leaves the warp's partial result at the start of its ring.
+  __device__ __forceinline__ void run() {
+    const uint32_t ring = ptx::sharedAddress(sharedMemory) + warp_ * kRingBytes;
+    outer_.start(params_, segment_, *this);
+#pragma unroll 1
+    for (int step = 0; step < kStages; ++step) loadStep(step, ring + step * kStageBytes);
+    loadQueries();
+    uint32_t stage = ring;
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      const int key = firstKey_ + step * keyStride_;
+      const bool masked = isMasked(segment_.clear, key);
+      uint32_t visible = ~0u;  // lane n holds the bits of row n
+      if (masked) {
+        visible = keyMaskBits(params_, segment_, key) &
+                  visibleBits(params_, segment_, queryOf(params_, role_, segment_, lane_), key);
+      }
+      ptx::waitCopies<kStages - 1>();
+      __syncwarp();
+      float scores[kOctets][4];
+      multiplyKeys(stage, scores);
+      uint32_t weights[kOctets][2];
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        const int row = octet * 8 + lane_ % 4 * 2;
+        finishScores<SwappedOrder>(params_, role_, segment_, scores[octet], row, key + lane_ / 4);
+        if (masked) hide(scores[octet], visible, row);
+        weigh(octet, scores[octet], weights[octet]);
+      }
+      multiplyValues(stage + (isLatent(kTile) ? role_.firstColumn * 2 : kVOffset), weights);
+      __syncwarp();
+      loadStep(step + kStages, stage);
+      stage = stage + kStageBytes == ring + kRingBytes ? ring : stage + kStageBytes;
+    }
+    storePartial();
+  }
+
+  // A step has two groups of keys.
+  __device__ __forceinline__ int keyOfGroup(int n) const {
+    return n / 2 < steps_ ? firstKey_ + n / 2 * keyStride_ + n % 2 * kPageUnit : kMaxLength;
+  }
+
+ private:
+  __device__ __forceinline__ void loadQueries() {
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet) {
+      const Query query = queryOf(params_, role_, segment_, octet * 8 + lane_ / 4);
+      const auto* pairs = static_cast<const uint32_t*>(params_.buffers.q) +
+                          offsetOf(params_.shape.q, segment_, query) / 2 + lane_ % 4;
+#pragma unroll
+      for (int chunk = 0; chunk < kTile.headSize / 8; ++chunk) {
+        q_[octet][chunk] = chunk * 8 < params_.shape.headSize ? __ldg(pairs + chunk * 4) : 0;
+      }
+    }
+  }
+
+  // Eight keys of K or V. Keys past the end become zeros: they may hold NaN.
+  template <int kSize>
+  __device__ __forceinline__ void loadKeys(uint32_t to, const void* tensor, const Strides& strides,
+                                           int size, int page, int token, int keysLeft) const {
+    const uint16_t* from = static_cast<const uint16_t*>(tensor) + page * strides.batch +
+                           role_.kvHead * strides.head + (token + lane_ / 8) * strides.token +
+                           lane_ % 8 * 8;
+#pragma unroll
+    for (int down = 0; down < kPageUnit; down += 4) {
+      const int key = down + lane_ / 8;
+      const int columnsLeft = key < keysLeft ? size - lane_ % 8 * 8 : 0;
+#pragma unroll
+      for (int column = 0; column < kSize; column += kPanel) {
+        const uint32_t address = to + (key * kSize + column) * 2 + (lane_ % 8 ^ key) * 16;
+        ptx::copyAsyncOnce(address, from + down * strides.token + column, column < columnsLeft);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void loadStep(int step, uint32_t stage) {
+    const AttentionShape& shape = params_.shape;
+    if (step < steps_) {
+      outer_.reach(params_, segment_, *this, 2 * step);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int key = firstKey_ + step * keyStride_ + half * kPageUnit;
+        const int page = outer_.of(params_, 2 * step + half);
+        const int token = tokenIndexOf(params_, segment_, key);
+        const int left = segment_.sequence.kvLen - key;
+        loadKeys<kTile.headSize>(stage + half * kPageUnit * kKRowBytes, params_.buffers.k, shape.k,
+                                 shape.headSize, page, token, left);
+        if constexpr (!isLatent(kTile)) {
+          loadKeys<kTile.vHeadSize>(stage + kVOffset + half * kPageUnit * kVRowBytes,
+                                    params_.buffers.v, shape.v, shape.vHeadSize, page, token, left);
+        }
+      }
+    }
+    ptx::commitCopies();
+  }
+
+  // The byte of a key's row at which this lane's ldmatrix starts.
+  __device__ __forceinline__ uint32_t swizzled(int column, int nextChunk) const {
+    return column / kPanel * 128 + ((column % kPanel / 8 + nextChunk) ^ lane_ % 8) * 16;
+  }
+
+  __device__ __forceinline__ void multiplyKeys(uint32_t k, float (&scores)[kOctets][4]) const {
+    float sums[2][kOctets][4] = {};  // two chains, to halve the latency
+#pragma unroll
+    for (int column = 0; column < kTile.headSize; column += 16) {
+      uint32_t keys[4];
+      ptx::loadMatrices(keys, k + lane_ % 16 * kKRowBytes + swizzled(column, lane_ / 16));
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        ptx::mma<kType>(sums[column / 16 % 2][octet], keys, q_[octet][column / 8],
+                        q_[octet][column / 8 + 1]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kOctets * 4; ++i) {
+      scores[i / 4][i % 4] = sums[0][i / 4][i % 4] + sums[1][i / 4][i % 4];
+    }
+  }
+
+  __device__ __forceinline__ void hide(float (&scores)[4], uint32_t visible, int row) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t bits = __shfl_sync(~0u, visible, row + half) >> lane_ / 4;
+      if (!(bits & 1)) scores[half] = -ptx::kInfinity;
+      if (!(bits & 1 << 8)) scores[half + 2] = -ptx::kInfinity;
+    }
+  }
+
+  // The softmax runs down the columns. Its weights leave as the second operand of V' x P.
+  __device__ __forceinline__ void weigh(int octet, float (&scores)[4], uint32_t (&weights)[2]) {
+    float (&maximum)[2] = maximum_[octet];
+    const float tops[2] = {fmaxf(scores[0], scores[2]), fmaxf(scores[1], scores[3])};
+    if (__any_sync(~0u, tops[0] > maximum[0] || tops[1] > maximum[1])) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float top = fmaxf(tops[half], maximum[half]);
+#pragma unroll
+        for (int distance = 4; distance < 32; distance *= 2) {
+          top = fmaxf(top, __shfl_xor_sync(~0u, top, distance));
+        }
+        const float rescale = weightOf(maximum[half], top);
+        maximum[half] = top;
+        sum_[octet][half] *= rescale;
+#pragma unroll
+        for (int i = half; i < kTile.vHeadSize / 4; i += 2) output_[octet][i] *= rescale;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      scores[i] = weightOf(scores[i], maximum[i % 2]);
+      sum_[octet][i % 2] += scores[i];
+    }
+    weights[0] = ptx::transposeMatrix(ptx::pack<kType>(scores[0], scores[1]));
+    weights[1] = ptx::transposeMatrix(ptx::pack<kType>(scores[2], scores[3]));
+  }
+
+  __device__ __forceinline__ void multiplyValues(uint32_t v,
+                                                 const uint32_t (&weights)[kOctets][2]) {
+    const int key = lane_ / 16 * 8 + lane_ % 8;
+#pragma unroll
+    for (int column = 0; column < kTile.vHeadSize; column += 16) {
+      uint32_t values[4];
+      ptx::loadMatricesTransposed(values, v + key * kVRowBytes + swizzled(column, lane_ / 8 % 2));
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        ptx::mma<kType>(output_[octet] + column / 4, values, weights[octet][0], weights[octet][1]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void storePartial() const {
+    float* partial = reinterpret_cast<float*>(sharedMemory + warp_ * kRingBytes);
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float* row = partial + (octet * 8 + lane_ % 4 * 2 + half) * kPartialPitch;
+        float sum = sum_[octet][half];
+#pragma unroll
+        for (int distance = 4; distance < 32; distance *= 2) {
+          sum += __shfl_xor_sync(~0u, sum, distance);
+        }
+#pragma unroll
+        for (int i = half; i < kTile.vHeadSize / 4; i += 2) {
+          row[i / 2 * 8 + lane_ / 4] = output_[octet][i];
+        }
+        if (lane_ < 4) {
+          *reinterpret_cast<float2*>(row + kTile.vHeadSize) = {maximum_[octet][half], sum};
+        }
+      }
+    }
+  }
+
+  const Params& params_;
+  const Role& role_;
+  const Segment& segment_;
+  const int warp_, lane_;
+  int firstKey_, keyStride_, steps_;
+  OuterIndices outer_;
+  uint32_t q_[kOctets][kTile.headSize / 8];
+  float output_[kOctets][kTile.vHeadSize / 4] = {};
+  float maximum_[kOctets][2];
+  float sum_[kOctets][2] = {};
+};
+
+__device__ __forceinline__ Partial mergeWarps(int row) {
+  return Partial::merge<(kWarps < 4 ? kWarps : 4)>(kWarps, kTile.vHeadSize, [&](int warp) {
+    return reinterpret_cast<const float*>(sharedMemory + warp * kRingBytes) + row * kPartialPitch;
+  });
+}
+
+// Where a block receives its own rows from every rank of its team. Sending them costs one trip
+// through the cluster, where reading them would cost two, and two barriers.
+class Inbox {
+ public:
+  __device__ __forceinline__ Inbox(const Schedule& schedule, int rank)
+      : ranks_(schedule.ranks), rank_(rank) {
+#if __CUDA_ARCH__ >= 900
+    if (!isUsed() || threadIdx.x != 0) return;
+    ptx::initBarrier(barrier(), 1);
+    ptx::fenceNewBarriers();
+#endif
+  }
+
+  __device__ __forceinline__ bool isUsed() const {
+    return __CUDA_ARCH__ >= 900 && ranks_.value > 1;
+  }
+
+  // Tells the team that this block is ready for a segment's rows.
+  __device__ __forceinline__ void open([[maybe_unused]] int rows) const {
+#if __CUDA_ARCH__ >= 900
+    if (!isUsed()) return;
+    const int own = ranks_.divide(rows - rank_ + ranks_.value - 1);
+    if (threadIdx.x == 0) ptx::arriveExpecting(barrier(), own * ranks_.value * kPartialPitch * 4);
+    __syncwarp();
+    ptx::releaseInCluster();
+#endif
+  }
+
+  __device__ __forceinline__ void exchange([[maybe_unused]] int rows, [[maybe_unused]] int warp) {
+#if __CUDA_ARCH__ >= 900
+    ptx::waitInCluster();
+#pragma unroll 1
+    for (int row = warp; row < rows; row += kWarps) {
+      const int first = ranks_.divide(row) * ranks_.value;
+      const uint32_t to = ptx::sharedAddress(partialAt(first + rank_));
+      mergeWarps(row).send(ptx::inBlock(to, row - first), ptx::inBlock(barrier(), row - first));
+    }
+    ptx::wait(barrier(), parity_);
+    parity_ ^= 1;
+#endif
+  }
+
+  __device__ __forceinline__ Partial merge(int row) const {
+    return Partial::merge(ranks_.value, kTile.vHeadSize,
+                          [&](int rank) { return partialAt(row - rank_ + rank); });
+  }
+
+  static __device__ __forceinline__ uint32_t& spareWord() {
+    return *reinterpret_cast<uint32_t*>(sharedMemory + kStart + 8);
+  }
+
+ private:
+  static constexpr int kStart = kWarps * kRingBytes;
+
+  static __device__ __forceinline__ uint32_t barrier() {
+    return ptx::sharedAddress(sharedMemory + kStart);
+  }
+  static __device__ __forceinline__ const float* partialAt(int index) {
+    return reinterpret_cast<const float*>(sharedMemory + kStart + 16) + index * kPartialPitch;
+  }
+
+  const Divisor ranks_;
+  const int rank_;
+  uint32_t parity_ = 0;
+};
+
+// Afterwards the rings and the inbox are free again.
+__device__ __forceinline__ void endSegment(const Params& params, const Role& role,
+                                           const Segment& segment, Inbox& inbox, int warp) {
+  const Merger<kWarps> merger(params, role, segment, warp);
+  __syncthreads();
+  if (inbox.isUsed()) inbox.exchange(segment.rows, warp);
+  merger.deliver([&](int row) { return inbox.isUsed() ? inbox.merge(row) : mergeWarps(row); });
+  __syncthreads();
+  merger.mergeTeams(Inbox::spareWord(), [] { __syncthreads(); });
+}
+
+}  // namespace fmha::decode
+
+extern "C" __global__ void __launch_bounds__(fmha::decode::kWarps * 32, 1)
+    FMHA_NAME(const __grid_constant__ fmha::decode::Params params) {
+  using namespace fmha;
+  using namespace fmha::decode;
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  ptx::warmArgument<ceilDiv<int>(sizeof params, 64 * kWarps)>(&params, &params + 1, warp);
+  const Role role = roleOf(params.schedule);
+  ptx::awaitEarlierKernels();
+  Inbox inbox(params.schedule, role.rank);
+  Walk walk;
+  walk.start(params, role.team);
+  for (Segment segment; walk.next(params, role, segment);) {
+    inbox.open(segment.rows);
+    Worker(params, role, segment, warp).run();
+    endSegment(params, role, segment, inbox, warp);
+  }
+  if (params.buffers.qOffsets != nullptr) {
+    clearUncoveredRows(params.shape, params.buffers, sizeOf(kType), threadIdx.x, kWarps * 32);
+  }
+}

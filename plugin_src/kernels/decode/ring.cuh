@@ -1,0 +1,98 @@
+// The shared memory of the wide kernel.
+//
+// A stage holds K and then V, each as groups of eight keys, and each group as swizzled panels of
+// 64 columns: one TMA box, which never crosses a page. Once Q x K is done, the weights take the
+// place of K's last panel, which is no part of a latent V. A segment's first stage carries Q.
+//   full    loaders -> all      K and V have arrived
+//   ready   scorers -> loaders  the weights and their rescale factors are written, or Q is taken
+//   empty   loaders -> loaders  P x V is done, in both blocks of a pair
+#pragma once
+
+#include "kernels/decode/walk.cuh"
+#include "kernels/ptx/barrier.cuh"
+#include "kernels/ptx/cluster.cuh"
+#include "kernels/ptx/matrix.cuh"
+#include "kernels/ptx/wgmma.cuh"
+
+namespace fmha::decode {
+
+constexpr int kScorerWarps = 4;
+constexpr int kValueWarps = 8;
+constexpr int kPanelBytes = kPageUnit * kPanel * 2;
+constexpr int kKGroupBytes = kTile.headSize / kPanel * kPanelBytes;
+constexpr int kVGroupBytes =
+    isLatent(kTile) ? kKGroupBytes : kTile.vHeadSize / kPanel * kPanelBytes;
+constexpr int kVOffset = isLatent(kTile) ? 0 : kKeys / kPageUnit * kKGroupBytes;
+constexpr int kWeightsOffset = kKGroupBytes - kPanelBytes;
+constexpr int kStageBytes = stageBytes(kTile);
+constexpr int kQTailOffset = kStages * kStageBytes;
+static_assert(kRows == 64 && kKeys == kValueWarps * kPageUnit);
+static_assert(kTile.warps == kScorerWarps + kValueWarps);
+
+enum NamedBarrier { kWholeBlock = 1, kScorers, kValueGroups };
+
+struct Control {
+  uint64_t full[kStages], ready[kStages], empty[kStages];
+  float2 rescale[kStages][kRows / 2];  // of the rows n and n + 8 of each 16
+  Walk walk;
+  Role role;
+  Segment segments[2];  // the next is found while this one is merged; no steps: none is left
+  uint32_t isLast;
+};
+static_assert(sizeof(Control) <= controlBytes(kTile));
+
+__device__ __forceinline__ Control& control() {
+  return *reinterpret_cast<Control*>(sharedMemory + sharedBytesOf(kTile) - controlBytes(kTile));
+}
+
+// A place in the ring of stages.
+struct Turn {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  __device__ __forceinline__ void advance() {
+    const bool wraps = stage == kStages - 1;
+    stage = wraps ? 0 : stage + 1;
+    parity ^= wraps;
+  }
+  __device__ __forceinline__ uint32_t data() const {
+    return ptx::sharedAddress(sharedMemory) + stage * kStageBytes;
+  }
+  __device__ __forceinline__ uint32_t full() const { return at(control().full); }
+  __device__ __forceinline__ uint32_t ready() const { return at(control().ready); }
+  __device__ __forceinline__ uint32_t empty() const { return at(control().empty); }
+
+ private:
+  __device__ __forceinline__ uint32_t at(const uint64_t* barriers) const {
+    return ptx::sharedAddress(barriers) + stage * 8;
+  }
+};
+
+// This block's steps of a segment, and the first key of one.
+__device__ __forceinline__ int stepsOf(const Params& params, const Segment& segment) {
+  const Divisor& ranks = params.schedule.ranks;
+  return __reduce_max_sync(~0u,
+                           ranks.divide(segment.steps - control().role.rank + ranks.value - 1));
+}
+
+__device__ __forceinline__ int keyOf(const Params& params, const Segment& segment, int step) {
+  return segment.firstKey + (step * params.schedule.ranks.value + control().role.rank) * kKeys;
+}
+
+// For wgmma: rows in groups of eight, `kGroupBytes` apart, and panels side by side.
+template <int kGroupBytes>
+__device__ __forceinline__ uint64_t describe(uint32_t address, int offset) {
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  return kSwizzle128 | uint64_t{kGroupBytes / 16} << 32 |
+         ((address & 0x3ffff) / 16 + (offset / 16 + (kPanelBytes / 16 << 16)));
+}
+
+__device__ __forceinline__ void syncBlock() { ptx::syncNamed<kTile.warps * 32>(kWholeBlock); }
+
+__device__ __forceinline__ void syncRanks(const Schedule& schedule) {
+  if (schedule.ranks.value == 1) return syncBlock();
+  ptx::arriveInCluster();
+  ptx::waitInCluster();
+}
+
+}  // namespace fmha::decode

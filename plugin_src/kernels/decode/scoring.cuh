@@ -1,0 +1,80 @@
+// Masks and changes of scores, for rows that differ in head as well as in token.
+#pragma once
+
+#include "kernels/common/scores.cuh"
+#include "kernels/decode/walk.cuh"
+
+namespace fmha::decode {
+
+// Which of the 32 keys from `first` on the key mask shows. The whole warp calls it.
+__device__ __forceinline__ uint32_t keyMaskBits(const Params& params, const Segment& segment,
+                                                int first) {
+  if (params.buffers.keyMask == nullptr) return ~0u;
+  const int key = first + threadIdx.x % 32;
+  const int32_t* mask = params.buffers.keyMask + segment.batch * params.shape.keyMaskBatchStride;
+  return __ballot_sync(~0u, key < segment.sequence.kvLen && __ldg(mask + key) != 0);
+}
+
+// Which of them every other mask shows to a query.
+__device__ __forceinline__ uint32_t visibleBits(const Params& params, const Segment& segment,
+                                                Query query, int first) {
+  const AttentionShape& shape = params.shape;
+  const AttentionBuffers& buffers = params.buffers;
+  const Sequence& sequence = segment.sequence;
+  uint32_t bits = rangeBits(
+      visibleKeys(shape, query.token + diagonalOf(shape, sequence), sequence.kvLen), first);
+  if (buffers.maskBits != nullptr) {
+    bits &= packedBits(buffers.maskBits + offsetOf(shape.maskBits, segment, query), first,
+                       sequence.kvLen);
+  }
+  const int older = sequence.kvLen - sequence.qLen - first;  // keys before the tree's first
+  if (buffers.treeMask != nullptr && older < kMaskWordBits) {
+    const uint32_t* row = buffers.treeMask + segment.batch * shape.treeMaskBatchStride +
+                          int64_t{query.token} * ceilDiv(shape.qLen, kMaskWordBits);
+    bits &= __funnelshift_l(~0u, packedBits(row, max(-older, 0), shape.qLen), max(older, 0));
+  }
+  return bits;
+}
+
+// Turns dot products into final scores. Score i is of the row `row + Order::kRowStep *
+// Order::half(i)` and of the key `key + Order::key(i)`.
+template <typename Order, int kCount>
+__device__ __forceinline__ void finishScores(const Params& params, const Role& role,
+                                             const Segment& segment, float (&scores)[kCount],
+                                             int row, int key) {
+  const AttentionShape& shape = params.shape;
+  const AttentionBuffers& buffers = params.buffers;
+  const float factor = capScores(scores, shape.scale, shape.softcap);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) scores[i] = __fmul_rn(scores[i], factor);
+  if (buffers.bias == nullptr && buffers.alibiSlopes == nullptr) return;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Query query = queryOf(params, role, segment, row + Order::kRowStep * half);
+    if (buffers.bias != nullptr) {
+      const int bytes = sizeOf(shape.biasType);
+      const int step = static_cast<int>(shape.biasKeyStride) * bytes;
+      const char* bias = static_cast<const char*>(buffers.bias) +
+                         offsetOf(shape.bias, segment, query) * bytes + int64_t{key} * step;
+      const int left = segment.sequence.kvLen - key;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (Order::half(i) != half || Order::key(i) >= left) continue;
+        const void* entry = bias + Order::key(i) * step;
+        scores[i] += bytes == 4 ? __ldg(static_cast<const float*>(entry))
+                                : ptx::unpack<kType>(__ldg(static_cast<const uint16_t*>(entry)), 0);
+      }
+    }
+    if (buffers.alibiSlopes != nullptr) {
+      const float slope = __ldg(buffers.alibiSlopes + query.head);
+      const float distance = query.token + diagonalOf(shape, segment.sequence) - key;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (Order::half(i) != half) continue;
+        scores[i] = fmaf(-slope, fabsf(distance - Order::key(i)), scores[i]);
+      }
+    }
+  }
+}
+
+}  // namespace fmha::decode

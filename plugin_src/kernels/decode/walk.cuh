@@ -1,0 +1,236 @@
+// Finds a team's work from the lengths on the device. The steps of all sequences lie end to end on
+// one line, which is cut into equal shares. Every warp that walks it gets the same answer.
+#pragma once
+
+#include "kernels/common/pages.cuh"
+#include "kernels/decode/config.h"
+
+namespace fmha::decode {
+
+constexpr Tile kTile = FMHA_TILE;
+constexpr DType kType = kTile.type;
+constexpr int kRows = kTile.rows;
+constexpr int kKeys = kTile.keys;
+constexpr int kStages = kTile.stages;
+
+extern __shared__ __align__(1024) unsigned char sharedMemory[];
+
+// This block's place in the grid.
+struct Role {
+  int team, lane, rank, kvHead, firstColumn, tile;
+};
+
+__device__ __forceinline__ Role roleOf(const Schedule& schedule) {
+  const int cluster = schedule.ranks.divide(blockIdx.x);
+  const int team = schedule.lanes.divide(cluster);
+  const int lane = cluster - team * schedule.lanes.value;
+  const int part = schedule.tiles.divide(lane);
+  const int kvHead = schedule.parts.divide(part);
+  return {team,
+          lane,
+          static_cast<int>(blockIdx.x) - cluster * schedule.ranks.value,
+          kvHead,
+          (part - kvHead * schedule.parts.value) * kTile.vHeadSize,
+          lane - part * schedule.tiles.value};
+}
+
+// One tile of rows against the team's share of one sequence's keys.
+struct Segment {
+  int batch;
+  Sequence sequence;
+  int firstRow, rows;
+  int firstKey, steps;
+  KeyRange clear;        // keys that every row sees
+  int firstTeam, teams;  // that share the sequence
+};
+
+__device__ __forceinline__ bool isMasked(KeyRange clear, int firstKey) {
+  return firstKey < clear.begin || firstKey + kKeys > clear.end;
+}
+
+// The query of a tile's row. Rows past the end repeat the last one.
+struct Query {
+  int token, head;
+};
+
+__device__ __forceinline__ Query queryOf(const Params& params, const Role& role,
+                                         const Segment& segment, int row) {
+  const Divisor& group = params.schedule.group;
+  row = segment.firstRow + min(row, segment.rows - 1);
+  const int token = group.divide(row);
+  return {token, (role.kvHead - token) * group.value + row};
+}
+
+// In elements, for Q or the output. With offsets their batch stride is 0.
+__device__ __forceinline__ int64_t offsetOf(const Strides& strides, const Segment& segment,
+                                            Query query) {
+  return segment.batch * strides.batch + query.head * strides.head +
+         (segment.sequence.qStart + query.token) * strides.token;
+}
+
+// The outer indices of K and V, pages or sequences, for a run of key groups that a warp loads in
+// order. Each lane looks one up, a whole round of 32 before it is needed.
+class OuterIndices {
+ public:
+  // `loader.keyOfGroup(n)` is the first key of group n, or kMaxLength if there is no such group.
+  template <typename Loader>
+  __device__ __forceinline__ void start(const Params& params, const Segment& segment,
+                                        const Loader& loader) {
+    now_ = find(params, segment, loader.keyOfGroup(threadIdx.x % 32));
+    next_ = find(params, segment, loader.keyOfGroup(threadIdx.x % 32 + 32));
+  }
+
+  // Called before group n is read.
+  template <typename Loader>
+  __device__ __forceinline__ void reach(const Params& params, const Segment& segment,
+                                        const Loader& loader, int n) {
+    if (n % 32 != 0 || n == 0) return;
+    now_ = next_;
+    next_ = find(params, segment, loader.keyOfGroup(n + 32 + threadIdx.x % 32));
+  }
+
+  // Garbage stays inside the pool.
+  __device__ __forceinline__ int of(const Params& params, int n) const {
+    const int index = __shfl_sync(~0u, now_, n);
+    return min(max(index, 0), params.schedule.lastOuterIndex);
+  }
+
+ private:
+  static __device__ __forceinline__ int find(const Params& params, const Segment& segment,
+                                             int key) {
+    const int32_t* table = params.buffers.pageTable;
+    int index = segment.batch;
+    if (table != nullptr && key < segment.sequence.kvLen) {
+      index = __ldg(entryOf(params.shape.paging, table, segment.batch, key));
+    }
+    return index;
+  }
+
+  int now_, next_;
+};
+
+// A key's index along the tokens of K and V.
+__device__ __forceinline__ int tokenIndexOf(const Params& params, const Segment& segment, int key) {
+  return params.buffers.pageTable == nullptr ? segment.sequence.kvStart + key
+                                             : tokenInPage(params.shape.paging, key);
+}
+
+// All lanes of a warp call each method.
+class Walk {
+ public:
+  __device__ __forceinline__ void start(const Params& params, int team) {
+    const Schedule& schedule = params.schedule;
+    batch_ = team;
+    tile_ = teams_ = position_ = begin_ = total_ = 0;
+    end_ = INT32_MAX;
+    if (!schedule.balanced) return;
+
+    const int lane = threadIdx.x % 32;
+    int firstSpan = 0;
+#pragma unroll 1
+    for (int first = (params.shape.batch - 1) & -32; first >= 0; first -= 32) {
+      firstSpan = spanOf(params, first + lane);
+      total_ += firstSpan;
+    }
+    total_ = __reduce_add_sync(~0u, total_);
+    teams_ = schedule.teams;
+    if (total_ < teams_ * schedule.leastShare) {
+      teams_ = max(total_ / schedule.leastShare, 1);
+      if (teams_ > params.shape.batch) teams_ -= teams_ % params.shape.batch;
+    }
+    begin_ = cut(team);
+    end_ = team < teams_ ? cut(team + 1) : 0;
+    batch_ = 0;
+    if (team >= teams_) return;
+    for (int through = firstSpan; params.shape.batch > 1 && begin_ > 0;) {
+#pragma unroll
+      for (int distance = 1; distance < 32; distance *= 2) {
+        const int earlier = __shfl_up_sync(~0u, through, distance);
+        if (lane >= distance) through += earlier;
+      }
+      const bool passed = position_ + through <= begin_;
+      const int count = __popc(__ballot_sync(~0u, passed));
+      position_ += __reduce_max_sync(~0u, passed ? through : 0);
+      batch_ += count;
+      if (count < 32) break;
+      through = spanOf(params, batch_ + lane);
+    }
+  }
+
+  // False when the team has no more work.
+  __device__ __forceinline__ bool next(const Params& params, const Role& role, Segment& segment) {
+    const Schedule& schedule = params.schedule;
+    while (batch_ < params.shape.batch && position_ < end_) {
+      const int batch = batch_, tile = tile_;
+      const Extent extent = extentOf(params, batch);
+      if (++tile_ >= extent.tiles) {
+        tile_ = 0;
+        batch_ += schedule.balanced ? 1 : schedule.teams;
+      }
+      if (extent.tiles == 0) continue;
+      const int first = position_ + schedule.margin, last = first + extent.steps;
+      if (schedule.balanced) position_ = last + schedule.margin;
+      const int from = max(first, begin_), to = min(last, end_);
+      if (from >= to) continue;
+      segment.batch = batch;
+      segment.sequence = extent.sequence;
+      segment.firstRow = (role.tile + tile) * kRows;
+      segment.rows = min(extent.sequence.qLen * schedule.group.value - segment.firstRow, kRows);
+      segment.firstKey = extent.firstKey + (from - first) * kKeys;
+      segment.steps = to - from;
+      segment.clear = extent.clear;
+      segment.firstTeam = from > first ? teamAt(first) : role.team;
+      segment.teams = (to < last ? teamAt(last - 1) : role.team) - segment.firstTeam + 1;
+      return true;
+    }
+    return false;
+  }
+
+ private:
+  struct Extent {
+    Sequence sequence;
+    KeyRange clear;
+    int firstKey, steps, tiles;
+  };
+
+  // Rows that see nothing still need their zeros, so there is always a step.
+  static __device__ __forceinline__ Extent extentOf(const Params& params, int batch) {
+    const AttentionShape& shape = params.shape;
+    const AttentionBuffers& buffers = params.buffers;
+    const Sequence sequence = sequenceOf(shape, buffers, batch);
+    const int diagonal = diagonalOf(shape, sequence);
+    const KeyRange top = visibleKeys(shape, diagonal, sequence.kvLen);
+    const KeyRange bottom = visibleKeys(shape, diagonal + sequence.qLen - 1, sequence.kvLen);
+    KeyRange clear{bottom.begin, top.end};
+    if (buffers.treeMask != nullptr) clear.end = min(clear.end, sequence.kvLen - sequence.qLen);
+    if (buffers.keyMask != nullptr || buffers.maskBits != nullptr) clear.end = 0;
+    const int firstKey = top.begin & -kKeys;
+    const int rows = sequence.qLen * params.schedule.group.value;
+    return {sequence, clear, firstKey, max(ceilDiv(bottom.end - firstKey, kKeys), 1),
+            buffers.qOffsets != nullptr ? ceilDiv(rows, kRows) : 1};
+  }
+
+  static __device__ __forceinline__ int spanOf(const Params& params, int batch) {
+    if (batch >= params.shape.batch) return 0;
+    const Extent extent = extentOf(params, batch);
+    return extent.tiles * (extent.steps + 2 * params.schedule.margin);
+  }
+
+  // team x total / teams, rounded down. No share is empty, so the teams of a sequence are all those
+  // between its first and its last.
+  __device__ __forceinline__ int cut(uint32_t team) const {
+    const uint32_t total = total_, teams = teams_;
+    return team * (total / teams) + team * (total % teams) / teams;
+  }
+
+  // The last team whose cut is not past the position. The estimate is off by one at most.
+  __device__ __forceinline__ int teamAt(int position) const {
+    const int64_t bound = int64_t{position + 1} * teams_;
+    const int team = __float2int_rn(__fdividef((position + 1.f) * teams_, total_));
+    return int64_t{team} * total_ < bound ? team : team - 1;
+  }
+
+  int batch_, tile_, teams_, position_, begin_, end_, total_;
+};
+
+}  // namespace fmha::decode

@@ -1,0 +1,118 @@
+// Decoding for many rows, and MLA, on TMA and wgmma. One warpgroup scores a step while two others
+// weigh the values of the step before. At a segment's end the stages hold the partial result.
+#include "kernels/common/uncovered.cuh"
+#include "kernels/decode/scorer.cuh"
+#include "kernels/decode/values.cuh"
+#include "kernels/ptx/launch.cuh"
+#include "kernels/ptx/tma.cuh"
+
+namespace fmha::decode {
+
+static_assert(kRows * kPartialPitch * 4 <= kStages * kStageBytes);
+
+// One warp calls this.
+__device__ __forceinline__ void findSegment(const Params& params, Walk walk, const Role& role,
+                                            int slot) {
+  Segment segment{};
+  walk.next(params, role, segment);
+  __syncwarp();
+  if (threadIdx.x == 0) {
+    control().walk = walk;
+    control().segments[slot] = segment;
+  }
+  __syncwarp();
+}
+
+// Between segments, the cluster has finished with every stage and the next segment is known.
+__device__ __forceinline__ void leaveSegment(const Schedule& schedule) {
+  ptx::fenceAsyncProxy();
+  syncBlock();
+  if (schedule.ranks.value == 1 && !schedule.paired) return;
+  ptx::releaseInCluster();
+  ptx::waitInCluster();
+}
+
+__device__ __forceinline__ void runScorers(const Params& params, int warp) {
+  Turn turn;
+  for (int slot = 0; __any_sync(~0u, control().segments[slot].steps > 0); slot ^= 1) {
+    Scorer scorer(params, control().segments[slot], warp);
+    scorer.run(turn);
+    syncBlock();
+    scorer.storeStatistics();
+    syncRanks(params.schedule);
+    if (warp == 0) findSegment(params, control().walk, control().role, slot ^ 1);
+    leaveSegment(params.schedule);
+  }
+  if (params.buffers.qOffsets != nullptr) {
+    clearUncoveredRows(params.shape, params.buffers, sizeOf(kType), threadIdx.x, kScorerWarps * 32);
+  }
+}
+
+__device__ __forceinline__ void runValueWarps(const WideParams& wide, int warp) {
+  const Params& params = wide.common;
+  Turn turn;
+  for (int slot = 0; __any_sync(~0u, control().segments[slot].steps > 0); slot ^= 1) {
+    ValueWarp values(wide, control().segments[slot], warp);
+    values.run(turn);
+    syncBlock();
+    values.storePartial();
+    syncRanks(params.schedule);
+    const Role role = control().role;
+    const Segment segment = control().segments[slot];
+    const Merger<kValueWarps> merger(params, role, segment, warp);
+    merger.deliver([&](int row) {
+      const float* own = reinterpret_cast<const float*>(sharedMemory) + row * kPartialPitch;
+      const int ranks = params.schedule.ranks.value;
+      if (ranks == 1) return Partial::load(own, kTile.vHeadSize);
+      // Each row starts with another rank, so that no block is read by all at once.
+      return Partial::merge(ranks, kTile.vHeadSize, [&](int n) {
+        const int rank = n + row + warp;
+        return ptx::inBlock(own, rank - params.schedule.ranks.divide(rank) * ranks);
+      });
+    });
+    merger.mergeTeams(control().isLast, [] { ptx::syncNamed<kValueWarps * 32>(kValueGroups); });
+    leaveSegment(params.schedule);
+  }
+}
+
+}  // namespace fmha::decode
+
+extern "C" __global__ void __launch_bounds__(fmha::decode::kTile.warps * 32, 1)
+    FMHA_NAME(const __grid_constant__ fmha::decode::WideParams wide) {
+  using namespace fmha;
+  using namespace fmha::decode;
+  const Params& params = wide.common;
+  const int warp = ptx::uniform(threadIdx.x / 32);
+  if (warp > 2) ptx::warmArgument(&params, &params + 1, warp - 3);
+  if (const int stage = threadIdx.x - 32; stage >= 0 && stage < kStages) {
+    const Turn turn{stage};
+    ptx::initBarrier(turn.full(), kValueWarps);
+    ptx::initBarrier(turn.ready(), kScorerWarps);
+    ptx::initBarrier(turn.empty(), params.schedule.paired ? 2 * kValueWarps : kValueWarps);
+    ptx::fenceNewBarriers();
+  } else if (threadIdx.x == 64) {
+    ptx::prefetchTensorMap(&wide.k);
+    if (!isLatent(kTile)) ptx::prefetchTensorMap(&wide.v);
+  }
+  ptx::awaitEarlierKernels();
+  if (warp == 0) {
+    const Role role = roleOf(params.schedule);
+    Walk walk;
+    walk.start(params, role.team);
+    findSegment(params, walk, role, 0);
+    if (threadIdx.x == 0) control().role = role;
+  }
+  __syncthreads();
+  if (params.schedule.paired) {
+    ptx::releaseInCluster();
+    ptx::waitInCluster();
+  }
+
+  if (warp < kScorerWarps) {
+    if constexpr (isLatent(kTile)) ptx::growRegisters<184>();
+    runScorers(params, warp);
+  } else {
+    if constexpr (isLatent(kTile)) ptx::shrinkRegisters<160>();
+    runValueWarps(wide, warp - kScorerWarps);
+  }
+}

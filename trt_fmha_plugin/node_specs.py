@@ -1,0 +1,98 @@
+"""Completes a node's attributes from the shapes of its inputs, for any framework's tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from trt_fmha_plugin import operators
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.layout import Layout
+from trt_fmha_plugin.operators import AttentionSpec, KvAppendSpec, Spec
+
+Tensors = dict[str, Any]  # by name, in order; each has a `shape`, which may be None
+
+
+def attention_spec(
+    arguments: Mapping[str, Any], layout: str, *, int8: bool
+) -> tuple[AttentionSpec, Tensors]:
+    """Sorts the inputs from the attributes, and leaves out those that are None.
+
+    A `mask` comes last among the tensors, where the spec has its packed form. `layout` serves every
+    tensor that is not given one, less its b where offsets take the place of that axis.
+    """
+    tensors, given = _sort(AttentionSpec, (*operators.ATTENTION_INPUTS, "mask"), arguments)
+    if "mask" in tensors:
+        tensors["mask"] = tensors.pop("mask")
+    queries = layout.replace("b", "") if "q_offsets" in tensors else layout
+    keys = layout if "page_table" in tensors else queries
+    given = {"q_layout": queries, "k_layout": keys, "v_layout": keys, "out_layout": queries} | given
+
+    def read(attribute: str, part: str, letter: str) -> None:
+        holder = next(
+            (name for name in (part, "kv", "qkv") if name in tensors and part in name), ""
+        )
+        if not holder:
+            raise InputError(f"no input holds {part.upper()}: give q, k and v")
+        _read_size(given, attribute, tensors, holder, given[f"{holder[0]}_layout"], letter)
+
+    read("num_heads", "q", "h")
+    read("num_kv_heads", "k", "h")
+    read("head_size", "q", "d")
+    if "k" not in tensors or "v" in tensors:
+        read("v_head_size", "v", "d")
+    elif "v_head_size" not in given:
+        raise InputError("there is no v: give it, or v_head_size if V is the start of K")
+    if "scale" not in given and int8:
+        raise InputError("INT8 needs 'scale': give the softmax scale x Q's step x K's step")
+    given.setdefault("scale", max(given["head_size"], 1) ** -0.5)
+    names = list(tensors)
+    if "mask" in tensors:
+        names[-1:] = ["mask_bits", "mask_tiles"]
+    return AttentionSpec(inputs=tuple(names), **given), tensors
+
+
+def kv_append_spec(arguments: Mapping[str, Any], layout: str) -> tuple[KvAppendSpec, Tensors]:
+    """The same for FmhaKvAppend. The caches come first among the tensors."""
+    tensors, given = _sort(KvAppendSpec, operators.KV_APPEND_INPUTS, arguments)
+    tensors = {name: tensors[name] for name in operators.KV_APPEND_INPUTS if name in tensors}
+    operators.check_kv_append_inputs(list(tensors))
+    fresh = layout.replace("b", "") if "q_offsets" in tensors else layout
+    given = {"new_layout": fresh, "cache_layout": layout} | given
+    _read_size(given, "num_kv_heads", tensors, "k", given["new_layout"], "h")
+    _read_size(given, "head_size", tensors, "k", given["new_layout"], "d")
+    if "v" in tensors:
+        _read_size(given, "v_head_size", tensors, "v", given["new_layout"], "d")
+    given.setdefault("v_head_size", 0)
+    return KvAppendSpec(inputs=tuple(tensors), **given), tensors
+
+
+def _sort(
+    kind: type[Spec], inputs: tuple[str, ...], arguments: Mapping[str, Any]
+) -> tuple[Tensors, dict[str, Any]]:
+    attributes = {field.name for field in dataclasses.fields(kind)} - {"inputs"}
+    for key in arguments.keys() - {*inputs, *attributes}:
+        raise InputError(f"{kind.op_type} has no input or attribute {key!r}: check the spelling")
+    present = {key: value for key, value in arguments.items() if value is not None}
+    return (
+        {key: value for key, value in present.items() if key in inputs},
+        {key: value for key, value in present.items() if key in attributes},
+    )
+
+
+def _read_size(
+    given: dict[str, Any], attribute: str, tensors: Tensors, name: str, text: str, letter: str
+) -> None:
+    if attribute in given:
+        return
+    layout, shape = Layout.parse(text), tensors[name].shape
+    size = 1 if letter not in layout.letters else None
+    if shape is not None and len(shape) == len(layout.groups) and letter in layout.groups:
+        size = shape[layout.groups.index(letter)]
+    if size is None or isinstance(size, str) or int(size) < 0:
+        raise InputError(
+            f"{attribute} cannot be read from the shape {shape and list(shape)} of {name} in the "
+            f"layout {text!r}: give it"
+        )
+    given[attribute] = int(size)

@@ -1,0 +1,75 @@
+"""Launches one plugin node on a framework's arrays, through contexts that are kept for reuse."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from trt_fmha_plugin import operators
+from trt_fmha_plugin.operators import Spec
+from trt_fmha_plugin.runtime._dlpack import View
+from trt_fmha_plugin.runtime._frameworks import Framework
+from trt_fmha_plugin.runtime.host import Context, Layer, TensorDesc
+
+_CHOICE_VARIABLES = [f"TRT_FMHA_{name}" for name in ("FAMILY", "KERNEL", "SM", "SPLIT", "PDL")]
+
+# A CUDA graph keeps using the device memory of the contexts that it recorded.
+_captured_contexts: list[Context] = []
+
+
+def launch(
+    framework: Framework,
+    spec: Spec | None,
+    inputs: Sequence[View],
+    outputs: list[View] | None = None,
+) -> list[View]:
+    """Launches the node, or FmhaPackMask without a spec, by default into new arrays."""
+    shapes = tuple(view.shape for view in inputs)
+    context = _context(
+        spec,
+        tuple((view.dtype, len(view.shape)) for view in inputs),
+        not framework.pools_memory,
+        framework.device,
+        framework.stream,
+        threading.get_ident(),
+        *map(os.environ.get, _CHOICE_VARIABLES),
+    )
+    if framework.is_capturing():
+        # A graph replays on any stream, beside other graphs and beside this stream's later calls.
+        context = context.layer.create_context(own_workspace=False)
+        _captured_contexts.append(context)
+    context.set_shapes(shapes)
+    if outputs is None:
+        outputs = [framework.empty(d.shape, d.dtype) for d in _outputs(context.layer, shapes)]
+    size = context.layer.workspace_bytes if framework.pools_memory else 0
+    workspace = framework.empty((size,), "uint8") if size else None
+    context.enqueue(
+        shapes,
+        [view.pointer for view in inputs],
+        [view.pointer for view in outputs],
+        framework.stream,
+        workspace.pointer if workspace else None,
+    )
+    return outputs
+
+
+@functools.lru_cache(maxsize=256)
+def _context(
+    spec: Spec | None, inputs: tuple[tuple[str, int], ...], own_workspace: bool, *_user: Any
+) -> Context:
+    """A context serves any shapes, but only one device, stream, thread and choice of kernel.
+
+    Its launches draw their tiles from one counter on the device, so they must never overlap.
+    """
+    descs = [TensorDesc(dtype, (-1,) * rank) for dtype, rank in inputs]
+    if spec is None:
+        return Layer(operators.PACK_MASK, operators.common_attributes(), descs).create_context()
+    return Layer(spec.op_type, spec.to_attributes(), descs).create_context(
+        own_workspace=own_workspace
+    )
+
+
+_outputs = functools.lru_cache(maxsize=256)(Layer.output_descs)

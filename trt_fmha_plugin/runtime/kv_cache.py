@@ -1,0 +1,91 @@
+"""FmhaKvAppend as a function on GPU arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.operators import KvAppendSpec
+from trt_fmha_plugin.runtime import cuda
+from trt_fmha_plugin.runtime._dlpack import View
+from trt_fmha_plugin.runtime._frameworks import Framework, framework_of
+from trt_fmha_plugin.runtime._launch import launch
+from trt_fmha_plugin.runtime._views import Source, find_source
+from trt_fmha_plugin.runtime.attention import optional_input
+
+
+def kv_append(
+    k_cache: Any,
+    v_cache: Any,
+    k: Any,
+    v: Any,
+    kv_lengths: Any,
+    *,
+    page_table: Any = None,
+    q_offsets: Any = None,
+    stream: int | None = None,
+) -> None:
+    """Writes new tokens into the caches, in place, as the last ones of each sequence.
+
+    The caches are the ``k`` and ``v`` of ``attention``: [batch, capacity, heads, size], or with
+    ``page_table`` [pages, tokens of a page, heads, size]. They may be transposed views, or the two
+    halves of one tensor. ``k`` and ``v`` are [batch, new tokens, heads, size], or [tokens, heads,
+    size] with ``q_offsets``. ``kv_lengths`` counts the new tokens too, so ``attention`` takes the
+    same array. For MLA, ``v_cache`` and ``v`` are None. Streams are as for ``attention``.
+    """
+    if (v_cache is None) != (v is None):
+        raise InputError("only one of v_cache and v is given: give both, or for MLA neither")
+    framework = framework_of(k_cache, stream)
+    with cuda.on_device(framework.device):
+        caches = _views(framework, 4, k_cache=k_cache, v_cache=v_cache)
+        fresh = _views(framework, 4 if q_offsets is None else 3, k=k, v=v)
+        outputs, cache_layout = _in_place(caches)
+        inputs = {**outputs, **_contiguous(framework, fresh)}
+        indices = {"kv_lengths": kv_lengths, "page_table": page_table, "q_offsets": q_offsets}
+        for name, array in indices.items():
+            if array is not None:
+                inputs[name] = optional_input(framework, name, array, "", 0)
+        spec = KvAppendSpec(
+            inputs=tuple(inputs),
+            num_kv_heads=fresh["k"].shape[-2],
+            head_size=fresh["k"].shape[-1],
+            v_head_size=0 if v is None else fresh["v"].shape[-1],
+            new_layout="bshd" if q_offsets is None else "shd",
+            cache_layout=cache_layout,
+        )
+        launch(framework, spec, list(inputs.values()), list(outputs.values()))
+        framework.finish([])
+
+
+def _views(framework: Framework, rank: int, **arrays: Any) -> dict[str, View]:
+    views = {name: framework.view(name, a) for name, a in arrays.items() if a is not None}
+    for name, view in views.items():
+        if len(view.shape) != rank:
+            raise InputError(f"{name} has the shape {list(view.shape)}: give it {rank} axes")
+    return views
+
+
+def _contiguous(framework: Framework, views: dict[str, View]) -> dict[str, View]:
+    def serves(view: View) -> bool:
+        source = find_source([view])
+        return source is not None and source.layout in ("bshd", "shd")
+
+    return {n: v if serves(v) else framework.copy(n, v, v.dtype) for n, v in views.items()}
+
+
+def _in_place(caches: dict[str, View]) -> tuple[dict[str, View], str]:
+    """The node's cache inputs, and their layout."""
+    parts = list(caches.values())
+
+    def whole(source: Source, part: View) -> View:
+        return View(source.pointer, part.dtype, part.itemsize, source.shape, (), parts)
+
+    sources = [source for part in parts if (source := find_source([part]))]
+    if len(sources) == len(parts) and sources[0].layout == sources[-1].layout:
+        return dict(zip(caches, map(whole, sources, parts), strict=True)), sources[0].layout
+    if parts[0].dtype == parts[-1].dtype and (packed := find_source(parts)):
+        return {"kv_cache": whole(packed, parts[0])}, packed.layout
+    raise InputError(
+        f"the caches have the strides {[list(part.strides) for part in parts]}, which cannot be "
+        "written in place: give whole tensors, both with the same order of axes"
+    )

@@ -1,0 +1,101 @@
+"""The operators for PyTorch. They run eagerly, and ``torch.onnx.export`` writes them as nodes.
+
+On a GPU they launch the plugin's kernels. On the CPU they run their expansion in ONNX Runtime,
+which gives the same results slowly. They are for inference, and have no gradient.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_fmha_plugin import operators
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.node_specs import Tensors, attention_spec, kv_append_spec
+from trt_fmha_plugin.torch._ops import call
+
+__all__ = ["attention", "kv_append", "pack_mask"]
+
+_INDICES = ("kv_lengths", "page_table", "q_offsets", "kv_offsets")
+
+
+def attention(
+    q: Tensor | None,
+    k: Tensor | None,
+    v: Tensor | None = None,
+    *,
+    layout: str = "bshd",
+    **options: Any,
+) -> Any:
+    """FmhaAttention. Returns its output, and with ``output_lse`` also the log-sum-exp.
+
+    ``options`` are the other inputs and attributes of docs/operators.md, and ``mask``, the input of
+    FmhaPackMask. ``layout`` serves every tensor that is not given one. Head counts and sizes are
+    read from the shapes where the layout gives them an axis, and ``scale`` defaults to
+    1 / sqrt(size). For MLA, leave out ``v`` and give ``v_head_size``.
+    """
+    dtype = getattr(options.get("qkv") if q is None else q, "dtype", None)
+    spec, tensors = attention_spec(
+        {"q": q, "k": k, "v": v, **options}, layout, int8=dtype == torch.int8
+    )
+    _check_type("Q", dtype, torch.int8)
+    mask = tensors.pop("mask", None)
+    inputs = [*_converted(tensors, dtype), *(() if mask is None else pack_mask(mask))]
+    outputs = call(spec.op_type, spec.to_attributes(), inputs)
+    return tuple(outputs) if spec.output_lse else outputs[0]
+
+
+def pack_mask(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """FmhaPackMask. Returns ``mask_bits`` and ``mask_tiles``, which layers may share."""
+    if mask.ndim != 4:
+        raise InputError(f"mask has {mask.ndim} axes: give [batch, heads, queries, keys]")
+    inputs = _converted({"mask": mask}, None)
+    bits, tiles = call(operators.PACK_MASK, operators.common_attributes(), inputs)
+    return bits, tiles
+
+
+def kv_append(
+    k_cache: Tensor | None,
+    v_cache: Tensor | None,
+    k: Tensor,
+    v: Tensor | None,
+    kv_lengths: Tensor,
+    *,
+    layout: str = "bshd",
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    """FmhaKvAppend. Writes into the caches, which must be contiguous, and returns them.
+
+    Go on with what it returns: in an exported model those are the node's outputs. For MLA,
+    ``v_cache`` and ``v`` are None. ``layout`` and ``options`` are as for ``attention``.
+    """
+    arguments = {"k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "kv_lengths": kv_lengths}
+    spec, tensors = kv_append_spec(arguments | options, layout)
+    _check_type("K", k.dtype)
+    return tuple(call(spec.op_type, spec.to_attributes(), _converted(tensors, k.dtype)))
+
+
+def _check_type(name: str, dtype: Any, *others: Any) -> None:
+    if dtype not in (torch.float16, torch.bfloat16, *others):
+        raise InputError(f"{name} is {dtype}: cast it to float16 or bfloat16")
+
+
+def _converted(tensors: Tensors, q_type: Any) -> list[Tensor]:
+    """Each in the type that the node takes."""
+
+    def convert(name: str, tensor: Tensor) -> Tensor:
+        if name in ("mask", "key_mask", *_INDICES) and tensor.is_floating_point():
+            raise InputError(f"{name} is {tensor.dtype}: give integers or booleans")
+        if name in ("mask", "key_mask") and tensor.dtype != torch.int32:
+            return tensor.bool().int()
+        if name in _INDICES:
+            return tensor.int()
+        if name in ("alibi_slopes", "sinks") or (name == "bias" and tensor.dtype != q_type):
+            if not tensor.is_floating_point():
+                raise InputError(f"{name} is {tensor.dtype}: give floating-point values")
+            return tensor.float()
+        return tensor
+
+    return [convert(name, tensor) for name, tensor in tensors.items()]

@@ -1,0 +1,126 @@
+"""The custom ops `torch.ops.trt_fmha.*`, and what each exporter gets in their place."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_fmha_plugin import operators
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.layout import Layout
+from trt_fmha_plugin.operators import AttentionSpec, Attribute, KvAppendSpec
+from trt_fmha_plugin.torch._eager import run
+
+Attributes = Mapping[str, Attribute]
+Output = tuple[Any, list[Any]]  # a type, and a shape that may be symbolic
+
+_SUFFIXES = {int: "i", float: "f", str: "s"}
+
+
+def call(op_type: str, attributes: Attributes, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs of one node, in whichever way PyTorch is running."""
+    if torch.onnx.is_in_onnx_export():
+        outputs = _describe(op_type, attributes, inputs)
+        if torch.jit.is_tracing():
+            outputs = [(dtype, list(map(int, shape))) for dtype, shape in outputs]
+            return list(_Traced.apply(op_type, attributes, outputs, *inputs))
+        dtypes, shapes = zip(*outputs, strict=True)
+        return list(
+            torch.onnx.ops.symbolic_multi_out(
+                f"{operators.DOMAIN}::{op_type}",
+                inputs,
+                dict(attributes),
+                dtypes=dtypes,
+                shapes=shapes,
+                version=operators.DOMAIN_VERSION,
+            )
+        )
+    text = json.dumps(attributes)
+    if op_type == operators.ATTENTION:
+        return list(torch.ops.trt_fmha.attention(list(inputs), text))
+    if op_type == operators.PACK_MASK:
+        return list(torch.ops.trt_fmha.pack_mask(list(inputs), text))
+    count = str(attributes["inputs"]).count("_cache")
+    torch.ops.trt_fmha.kv_append(list(inputs[:count]), list(inputs[count:]), text)
+    return list(inputs[:count])
+
+
+def _describe(op_type: str, attributes: Attributes, inputs: Sequence[Tensor]) -> list[Output]:
+    if op_type == operators.PACK_MASK:
+        *outer, rows, keys = inputs[0].shape
+        tile, word = operators.MASK_TILE, operators.MASK_WORD_BITS
+        return [
+            (torch.int32, [*outer, rows, (keys + word - 1) // word]),
+            (torch.int32, [*outer, (rows + tile - 1) // tile, (keys + tile - 1) // tile]),
+        ]
+    if op_type == operators.KV_APPEND:
+        caches = inputs[: len(KvAppendSpec.from_attributes(attributes).caches)]
+        return [(cache.dtype, list(cache.shape)) for cache in caches]
+
+    spec = AttentionSpec.from_attributes(attributes)
+    q = inputs[spec.inputs.index("q" if "q" in spec.inputs else "qkv")]
+    groups = Layout.parse(spec.q_layout).groups
+    if q.ndim != len(groups):
+        raise InputError(f"Q has {q.ndim} axes, but its layout is {spec.q_layout!r}: give q_layout")
+    sizes = {"b": 1, "p": 3, "h": spec.num_heads, "d": spec.head_size}
+    for group, size in zip(groups, q.shape, strict=True):
+        for letter in set(group) & set("bs"):
+            sizes[letter] = size // math.prod(sizes[other] for other in group if other != letter)
+    out = Layout.parse(spec.out_layout).shape(sizes | {"d": spec.v_head_size})
+    lse = (torch.float32, [sizes["b"], spec.num_heads, sizes["s"]])
+    return [(q.dtype, list(out)), lse][: 1 + spec.output_lse]
+
+
+class _Traced(torch.autograd.Function):
+    """For the exporter that traces (``dynamo=False``), which needs the outputs' shapes alone."""
+
+    @staticmethod
+    def forward(
+        _: Any, op_type: str, attributes: Attributes, outputs: list[Output], *inputs: Tensor
+    ) -> Any:
+        device = inputs[0].device
+        return tuple(torch.zeros(shape, dtype=dtype, device=device) for dtype, shape in outputs)
+
+    @staticmethod
+    def symbolic(
+        graph: Any, op_type: str, attributes: Attributes, outputs: list[Output], *inputs: Any
+    ) -> Any:
+        typed = {f"{name}_{_SUFFIXES[type(value)]}": value for name, value in attributes.items()}
+        return graph.op(f"{operators.DOMAIN}::{op_type}", *inputs, outputs=len(outputs), **typed)
+
+
+def _define_functional(name: str, op_type: str) -> None:
+    def fake(inputs: list[Tensor], attributes: str) -> list[Tensor]:
+        outputs = _describe(op_type, json.loads(attributes), inputs)
+        return [inputs[0].new_empty(shape, dtype=dtype) for dtype, shape in outputs]
+
+    def real(inputs: list[Tensor], attributes: str) -> list[Tensor]:
+        outputs = fake(inputs, attributes)
+        run(op_type, json.loads(attributes), [tensor.contiguous() for tensor in inputs], outputs)
+        return outputs
+
+    schema = "(Tensor[] inputs, str attributes) -> Tensor[]"
+    op = torch.library.custom_op(f"trt_fmha::{name}", real, mutates_args=(), schema=schema)
+    op.register_fake(fake)
+
+
+def _append(caches: list[Tensor], others: list[Tensor], attributes: str) -> None:
+    if not all(cache.is_contiguous() for cache in caches):
+        raise InputError("a cache is not contiguous: give the whole tensor, and its cache_layout")
+    inputs = [*caches, *(tensor.contiguous() for tensor in others)]
+    run(operators.KV_APPEND, json.loads(attributes), inputs, caches)
+
+
+_define_functional("attention", operators.ATTENTION)
+_define_functional("pack_mask", operators.PACK_MASK)
+torch.library.custom_op(
+    "trt_fmha::kv_append",
+    _append,
+    mutates_args=("caches",),
+    schema="(Tensor(a!)[] caches, Tensor[] others, str attributes) -> ()",
+)
