@@ -14,19 +14,17 @@ constexpr int kRegisters = 64 * 1024;
 constexpr int kReservedSharedBytes = 1024;
 
 // Fitted to an H100. Other GPUs differ in all of them, but they rank the variants alike.
-constexpr double kLaunchMicroseconds = 0.239;
-constexpr double kMmaClocks = 6.67;
-constexpr double kMatrixLoadClocks = 0.0552;
-constexpr double kScoreClocks = 4.55;
-constexpr double kStepClocks = 147;
-constexpr double kStepLatency = 114;
-constexpr double kBlockClocks = 365;
-constexpr double kBlockLatency = 2670;
-constexpr double kLoadBytesPerClock = 36.1;
-constexpr double kExactSumFactor = 5.25;
-constexpr double kInt8Factor = 1.18;
-constexpr double kMaskClocks = 350;
-constexpr double kMergeClocks = 91.1;
+constexpr double kMmaClocks = 6.85;
+constexpr double kScoreClocks = 4.58;
+constexpr double kStepClocks = 155;
+constexpr double kStepLatency = 110;
+constexpr double kBlockClocks = 383;
+constexpr double kBlockLatency = 3150;
+constexpr double kLoadBytesPerClock = 35;
+constexpr double kExactSumFactor = 5.56;
+constexpr double kInt8Factor = 1.17;
+constexpr double kMaskClocks = 370;
+constexpr double kMergeClocks = 52.4;
 
 int residentBlocks(const Variant& variant, int sharedBytes, const Device& device) {
   const int registers =
@@ -48,9 +46,8 @@ double microseconds(const Variant& variant, const Problem& problem, const Device
   const double steps = work.steps(tile.rows, grain) * grain / tile.keys * passes;
 
   const double scores = geometry.warpRows * geometry.warpKeys / kWarpSize;
-  const double matrixLoads = geometry.warpKeys * geometry.rowBytes / 256.0;
-  const double mmas = matrixLoads * geometry.warpRows / 8;
-  const double step = mmas * kMmaClocks + matrixLoads * kMatrixLoadClocks + kStepClocks +
+  const double mmas = geometry.warpKeys * geometry.rowBytes * geometry.warpRows / 2048.0;
+  const double step = mmas * kMmaClocks + kStepClocks +
                       scores * kScoreClocks * (hasExactSum(tile) ? kExactSumFactor : 1) *
                           (tile.type == DType::kInt8 ? kInt8Factor : 1);
   const double warp = steps * step + kBlockClocks +
@@ -64,8 +61,8 @@ double microseconds(const Variant& variant, const Problem& problem, const Device
   const double waves =
       std::ceil(rounds / residentBlocks(variant, sharedBytesOf(tile, shape.kvLen), device));
   const double clocks =
-      softMax({(rounds - 1) * busy + alone, waves * alone, work.memoryClocks(device)});
-  return kLaunchMicroseconds + clocks / kClocksPerMicrosecond;
+      jointTime({(rounds - 1) * busy + alone, waves * alone, work.memoryClocks(device)});
+  return clocks / kClocksPerMicrosecond;
 }
 
 }  // namespace fmha::bert

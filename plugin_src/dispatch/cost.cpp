@@ -8,8 +8,8 @@ namespace {
 
 constexpr double kPaddedShare = 0.625;  // of a padded batch's keys that are real
 // Fitted: see docs/performance.md.
-constexpr double kMemoryBytesPerClock = 21.5;  // for each multiprocessor
-constexpr double kSharpness = 2;
+constexpr double kMemoryBytesPerClock = 13.2;  // for each multiprocessor
+constexpr double kSharpness = 2.23;
 
 // The keys between the ends of the windows and chunks of `rows` queries.
 double widestSpan(const AttentionShape& shape, double keys, int rows) {
@@ -54,7 +54,7 @@ double Workload::memoryClocks(const Device& device) const {
   return bytes * missed / kMemoryBytesPerClock / device.multiprocessors;
 }
 
-double softMax(std::initializer_list<double> times) {
+double jointTime(std::initializer_list<double> times) {
   double sum = 0;
   for (const double time : times) sum += std::pow(time, kSharpness);
   return std::pow(sum, 1 / kSharpness);

@@ -27,6 +27,6 @@ struct Workload {
 };
 
 // The time of work that waits for several resources: a little over the largest of their times.
-double softMax(std::initializer_list<double> times);
+double jointTime(std::initializer_list<double> times);
 
 }  // namespace fmha

@@ -10,31 +10,60 @@ namespace fmha::gen {
 namespace {
 
 // In clocks, unless named otherwise. Fitted: see docs/performance.md.
-constexpr double kStartClocks = 5840;
-constexpr double kStartPerWarp = 89.3;
-constexpr double kLaggingBusier = 0.893;  // times the busier of tensor cores and exponentials
-constexpr double kLaggingIdler = 0.172;   // times the other
-constexpr double kLaggingStep = 84.8;
-constexpr double kLaggingLatency = 34.1;
-constexpr double kOverlappedBusier = 0.471;
-constexpr double kOverlappedIdler = 0.402;
-constexpr double kOverlappedStep = 321;
-constexpr double kOverlappedLatency = 19;
-constexpr double kSerialShare = 0.988;  // of a step's work, when no other group hides it
-constexpr double kScoredFactor = 2.55;
-constexpr double kInt8Factor = 1.04;
-constexpr double kMaskedFactor = 0.306;
-constexpr double kTileClocks = 13.6;
-constexpr double kTileClocksPerColumn = 3.75;
-constexpr double kTileLatency = 55.3;
-constexpr double kRowClocks = 1.5;         // for TMA to move one row of a panel
-constexpr double kShortRowClocks = 2.53;   // likewise, if the head does not fill its panels
-constexpr double kAbsentRowClocks = 2.22;  // likewise, to fill it with zeros
-constexpr double kPlanTileClocks = 33.4;
-constexpr double kPlanStepClocks = 573;
-constexpr double kPlanReadClocks = 495;  // for each read of global memory
-constexpr double kBiasClocks = 310;
-constexpr double kUnevenTail = 0.418;  // of a tile
+constexpr double kStartClocks = 6100;
+constexpr double kStartPerWarp = 75.8;
+constexpr double kLaggingShare = 0.558;  // of the products and the softmax, which overlap
+constexpr double kLaggingStep = 80.4;
+constexpr double kOverlappedShare = 0.463;
+constexpr double kOverlappedStep = 364;
+constexpr double kScoredFactor = 3.68;
+constexpr double kInt8Factor = 1.19;
+constexpr double kMaskedFactor = 0.399;
+constexpr double kTileClocksPerColumn = 3.63;
+constexpr double kRowClocks = 1.9;         // for TMA to move one row of a panel
+constexpr double kShortRowClocks = 2.45;   // likewise, if the head does not fill its panels
+constexpr double kAbsentRowClocks = 2.28;  // likewise, to fill it with zeros
+constexpr double kPlanStepClocks = 646;
+constexpr double kPlanReadClocks = 507;  // for each read of global memory
+constexpr double kBiasClocks = 130;
+constexpr double kUnevenTail = 0.398;  // of a tile
+
+// One warpgroup's work on one step.
+struct StepClocks {
+  double softmax;
+  double alone;   // when no other group hides any of it
+  double shared;  // what it takes of a busy multiprocessor
+};
+
+StepClocks stepClocks(const Tile& tile, const Problem& problem) {
+  const bool int8 = tile.type == DType::kInt8;
+  const double products = tile.keys * (tile.headSize * (int8 ? 0.5 : 1) + tile.vHeadSize) / 32;
+  const double factor = (tile.scored ? kScoredFactor : 1) * (int8 ? kInt8Factor : 1);
+  const double softmax = tile.keys * 4 * factor + (problem.bias ? kBiasClocks : 0);
+  const double alone = products + softmax;
+  return {softmax, alone,
+          tile.options & kLagging ? kLaggingShare * alone + kLaggingStep
+                                  : kOverlappedShare * alone + kOverlappedStep};
+}
+
+// For TMA to serve one tile of queries.
+double copyClocks(const Tile& tile, const Workload& work, double steps) {
+  const SharedLayout layout = sharedLayout(tile);
+  const bool isShort =
+      work.problem.shape.headSize * sizeOf(tile.type) < layout.k.count * layout.k.rowBytes;
+  const double present =
+      std::min(steps * tile.keys, work.keys) + std::min<double>(tile.rows, work.queries);
+  const double absent = steps * tile.keys + tile.rows - present;
+  return (layout.k.count + layout.loadedV.count) *
+         (present * (isShort ? kShortRowClocks : kRowClocks) + absent * kAbsentRowClocks);
+}
+
+// For the planner to publish one tile of queries.
+double planClocks(const Problem& problem, double steps) {
+  const double reads =
+      hasUnevenTiles(problem) + problem.kvLengths + steps * (problem.keyMask + problem.packedMask);
+  return steps * kPlanStepClocks + reads * kPlanReadClocks;
+}
 
 }  // namespace
 
@@ -54,62 +83,31 @@ bool takesTurns(const Tile& tile, const Problem& problem, const Device& device) 
 
 double estimateMicroseconds(const Tile& tile, const Problem& problem, const Device& device) {
   const Workload work = Workload::of(problem);
-  const bool lags = tile.options & kLagging;
-  const bool int8 = tile.type == DType::kInt8;
-  const double rowTiles = std::ceil(work.queries / tile.rows);
-  const double tiles = std::max(work.pairs * rowTiles, 1.0);
+  const StepClocks step = stepClocks(tile, problem);
   const double steps = work.steps(tile.rows, tile.keys);
+  const double rowTiles = std::ceil(work.queries / tile.rows);
   const double groups = tile.rows / kGroupRows;
   const double busyGroups =
-      lags ? std::ceil(work.queries / kGroupRows) / std::max(rowTiles, 1.0) : groups;
-
-  // One warpgroup's step.
-  const double products = tile.keys * (tile.headSize * (int8 ? 0.5 : 1) + tile.vHeadSize) / 32;
-  const double softmax = tile.keys * 4 *
-                             (tile.scored ? kScoredFactor
-                              : int8      ? kInt8Factor
-                                          : 1) +
-                         (problem.bias ? kBiasClocks : 0);
-  const double busier = std::max(products, softmax), idler = std::min(products, softmax);
-  const double step = lags
-                          ? kLaggingBusier * busier + kLaggingIdler * idler + kLaggingStep
-                          : kOverlappedBusier * busier + kOverlappedIdler * idler + kOverlappedStep;
-  const double stepAlone =
-      kSerialShare * (products + softmax) + (lags ? kLaggingLatency : kOverlappedLatency);
-
-  // One tile: what it takes of the multiprocessor, and how long it takes however idle that is.
+      tile.options & kLagging ? std::ceil(work.queries / kGroupRows) / rowTiles : groups;
   const bool masked = hasUnevenTiles(problem) || std::fmod(work.keys, tile.keys) != 0;
-  const double extra =
-      kTileClocks + kTileClocksPerColumn * tile.vHeadSize + (masked ? kMaskedFactor * softmax : 0);
-  const double maths = busyGroups * (steps * step + extra);
-  const double alone = steps * stepAlone + extra + kTileLatency;
-  const SharedLayout layout = sharedLayout(tile);
-  const bool shortRows =
-      problem.shape.headSize * sizeOf(tile.type) < layout.k.count * layout.k.rowBytes;
-  const int panels = layout.k.count + layout.loadedV.count;
-  const double rowsMoved =
-      (std::min(steps * tile.keys, work.keys) + std::min<double>(tile.rows, work.queries)) * panels;
-  const double rowsAbsent = (steps * tile.keys + tile.rows) * panels - rowsMoved;
-  const double loads =
-      rowsMoved * (shortRows ? kShortRowClocks : kRowClocks) + rowsAbsent * kAbsentRowClocks;
-  const double reads =
-      hasUnevenTiles(problem) + problem.kvLengths + steps * (problem.keyMask + problem.packedMask);
-  const double planning = kPlanTileClocks + steps * kPlanStepClocks + reads * kPlanReadClocks;
+  const double perTile =
+      kTileClocksPerColumn * tile.vHeadSize + (masked ? kMaskedFactor * step.softmax : 0);
 
-  // Uneven tiles are handed out as blocks become free.
-  const double resident = residentBlocks(tile);
-  const double share = tiles / device.multiprocessors;
-  const bool dynamic = hasUnevenTiles(problem) && share > resident;
-  const double rounds = dynamic ? share + kUnevenTail * resident : std::ceil(share);
+  // The tiles of one multiprocessor. Uneven ones are handed out as blocks become free.
+  const double blocks = residentBlocks(tile);
+  const double share = work.pairs * rowTiles / device.multiprocessors;
+  const bool dynamic = hasUnevenTiles(problem) && share > blocks;
+  const double tiles = dynamic ? share + kUnevenTail * blocks : std::ceil(share);
   const double abreast =
-      resident * (takesTurns(tile, problem, device) ? 1 : std::min(groups / busyGroups, 2.0));
-  const double longest =
-      work.mostSteps(tile.rows, tile.keys) * softMax({stepAlone, busyGroups * step}) + extra +
-      kTileLatency;
-  const double clocks =
-      std::max(softMax({rounds * maths, rounds * loads, std::max(rounds / resident, 1.0) * planning,
-                        std::max(rounds / abreast, 1.0) * alone, work.memoryClocks(device)}),
-               longest);
+      blocks * (takesTurns(tile, problem, device) ? 1 : std::min(groups / busyGroups, 2.0));
+
+  const double all = jointTime({tiles * busyGroups * (steps * step.shared + perTile),
+                                std::max(tiles / abreast, 1.0) * (steps * step.alone + perTile),
+                                std::max(tiles / blocks, 1.0) * planClocks(problem, steps),
+                                tiles * copyClocks(tile, work, steps), work.memoryClocks(device)});
+  const double longest = perTile + work.mostSteps(tile.rows, tile.keys) *
+                                       jointTime({step.alone, busyGroups * step.shared});
+  const double clocks = std::max(all, longest);
   return (kStartClocks + kStartPerWarp * tile.warps + clocks) / kClocksPerMicrosecond;
 }
 

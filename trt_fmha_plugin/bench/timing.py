@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import random
 import statistics
 from collections.abc import Sequence
 
@@ -37,14 +38,15 @@ class Recording:
 def microseconds(recordings: Sequence[Recording], rounds: int) -> list[float]:
     """Each recording's median time for one call.
 
-    Every round replays all graphs, starting with another one, so that drifting clocks hit all
-    alike. The host never waits between replays, so its latency is not timed.
+    Every round replays all graphs in a new order, so that drifting clocks, and the throttling that
+    one leaves to the next, hit all alike. The host never waits between replays, so its latency is
+    not timed.
     """
     for recording in recordings:
         recording.graph.replay()
     spans: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in recordings]
-    for first, step in itertools.product(range(rounds), range(len(recordings))):
-        index = (first + step) % len(recordings)
+    draw, count = random.Random(0), len(recordings)
+    for index in [index for _ in range(rounds) for index in draw.sample(range(count), count)]:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         recordings[index].graph.replay()

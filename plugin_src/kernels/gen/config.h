@@ -94,7 +94,8 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int
   s.outStart = s.onesStart + (lags && !s.onesInV ? 16 * s.v.rowBytes : 0);
   s.biasStart = s.outStart + tile.warps * s.out.bytes();
   s.factorsStart = s.biasStart + tile.warps * s.biasPerWarp;
-  s.queryTilesStart = s.factorsStart + (bytes == 1 ? 2 * kFactorBytes : 0);
+  // compute-sanitizer checks a factor as if it were stored in full.
+  s.queryTilesStart = s.factorsStart + (bytes == 1 ? kFactorBytes + tile.keys * 32 : 0);
   s.stepsStart = s.queryTilesStart + kQueryTileRing * static_cast<int>(sizeof(QueryTile));
   s.barriersStart = s.stepsStart + 2 * tile.stages * static_cast<int>(sizeof(Step));
   s.total = s.barriersStart + (7 * tile.stages + qStages) * 8;

@@ -24,7 +24,6 @@ class OverlappedMaths {
     warp_.awaitTurn();
     warp_.startScores(scores_, now);
     warp_.passTurn();
-    StepState next = warp_.peek(now);
     ptx::wgmmaWait<0>();
     for (;;) {
       const Softmax<kTile.scored> before = softmax_;
@@ -50,11 +49,8 @@ class OverlappedMaths {
       }
 
       previous = now;
-      now = next;
-      if (__builtin_expect(now.is(StepState::kPending), false)) {
-        warp_.awaitValues(previous);
-        now = warp_.awaitStep(now);
-      }
+      warp_.awaitValues(previous);
+      now = warp_.awaitStep(previous.next());
       if (!now.is(StepState::kNothing)) prepareScores(warp_, now);
       ptx::pin(output_);
       ptx::pin(weights_);
@@ -63,7 +59,6 @@ class OverlappedMaths {
       warp_.startScores(scores_, now);
       warp_.startOutput(output_, weights_, previous);
       warp_.passTurn();
-      next = warp_.peek(now);
       ptx::wgmmaWait<1>();
     }
     warp_.startOutput(output_, weights_, previous);
