@@ -94,10 +94,11 @@ def test_a_failed_launch_fails_enqueue(on_fake_gpu):
 
 
 def calls_of_cycles(count):
+    """The workspace is the caller's, as in TensorRT."""
     enqueue(new_layer().create_context())
     take_calls()
     for _ in range(count):
-        enqueue(new_layer().create_context())
+        enqueue(new_layer().create_context(own_workspace=False))
     return [call["call"] for call in take_calls()]
 
 

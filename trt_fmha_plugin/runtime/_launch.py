@@ -28,6 +28,7 @@ def launch(
 ) -> list[View]:
     """Launches the node, or FmhaPackMask without a spec, by default into new arrays."""
     shapes = tuple(view.shape for view in inputs)
+    capturing = framework.is_capturing()
     context = _context(
         spec,
         tuple((view.dtype, len(view.shape)) for view in inputs),
@@ -37,7 +38,7 @@ def launch(
         threading.get_ident(),
         *map(os.environ.get, _CHOICE_VARIABLES),
     )
-    if framework.is_capturing():
+    if capturing:
         # A graph replays on any stream, beside other graphs and beside this stream's later calls.
         context = context.layer.create_context(own_workspace=False)
         _captured_contexts.append(context)
