@@ -81,6 +81,7 @@ std::vector<Split> Work::likelySplits() const {
   const auto add = [&](int ranks, bool paired) {
     if (!allows({1, ranks, paired})) return;
     int64_t most = std::max<int64_t>(concurrentBlocks(ranks) / (lanes * ranks), 1);
+    if (problem_.shape.kvLen <= kUnsplitKeys) most = std::min(most, batch);
     for (; most > 0; most = ranks > 2 && most <= 8 ? most - 1 : most / 2) {
       // With equal lengths, a multiple or a divisor of the batch cuts fewer sequences.
       const int64_t aligned =
@@ -113,9 +114,9 @@ double Work::microseconds(const Split& split) const {
 // two of them that land on the same ones halve each other's bandwidth.
 int64_t Work::concurrentBlocks(int ranks) const {
   if (ranks > 2) return std::max(device_.multiprocessors * 10 / 11 / ranks, 1) * ranks;
+  if (ranks == 2) return device_.multiprocessors;
   constexpr int kReservedBytes = 1024, kRegisters = 65536;
-  const int byShared =
-      device_.sharedPerMultiprocessor / (sharedBytesOf(tile_, ranks) + kReservedBytes);
+  const int byShared = device_.sharedPerMultiprocessor / (sharedBytesOf(tile_) + kReservedBytes);
   const int byRegisters = kRegisters / (ceilDiv(variant_.registers, 8) * 8 * tile_.warps * 32);
   return int64_t{device_.multiprocessors} * std::max(std::min(byShared, byRegisters), 1);
 }
@@ -124,21 +125,28 @@ int64_t Work::concurrentBlocks(int ranks) const {
 double Work::streamingMicroseconds(const Split& split, double steps, double blocksAtOnce) const {
   const double sharing = std::max(blocksAtOnce / device_.multiprocessors, 1.0);
   const double bytes = stageBytes(tile_);
-  const double warpStep = 0.2 + bytes / 8192 * (0.3 + 0.0175 * tile_.rows);
+  const double warpStep = 0.17 + 0.3 * bytes / 8192 + 0.024 * tile_.rows;
   const double maths = isWide(tile_) ? 0.62 + 0.00145 * tile_.headSize
                                      : warpStep * std::max(sharing / 8, 1.0 / tile_.warps);
-  const double step = std::max(maths, bytes / kBlockBytesPerMicrosecond * sharing);
+  // Few blocks are spread evenly over the GPU only as clusters.
+  const bool bunched = split.ranks == 1 && 2 * blocksAtOnce < device_.multiprocessors;
+  const double step =
+      std::max(maths, bytes / kBlockBytesPerMicrosecond * (bunched ? 1.35 : sharing));
   const double loaded = bytes * runs * steps_ * lanes / (1 + split.paired);
-  return softMaximum(steps * step, softMaximum(reading_, loaded / cacheBytesPerMicrosecond()));
+  // Lanes with a multiprocessor each stay in step, and L2 serves their equal requests together.
+  const double sharedRate =
+      (sharing > 1 && tiles * parts > 1 ? 1 : 1.6) * cacheBytesPerMicrosecond();
+  return softMaximum(steps * step, softMaximum(reading_, loaded / sharedRate));
 }
 
 // To fill the ring, and to merge within the team.
 double Work::segmentMicroseconds(const Split& split, double blocksAtOnce) const {
   const bool clusters = split.ranks > 1;
-  if (!isWide(tile_)) return 1 + 0.08 * tile_.warps + clusters * (0.4 + 0.08 * split.ranks);
+  if (!isWide(tile_))
+    return 0.08 * tile_.warps + 0.12 * tile_.rows + clusters * (0.4 + 0.08 * split.ranks);
   const double partialBytes = 4.0 * rows_ * tile_.vHeadSize;
   return 1 + 3 * blocksAtOnce * stageBytes(tile_) / cacheBytesPerMicrosecond() +
-         partialBytes / 35e3 + clusters * (1 + partialBytes / 90e3);
+         partialBytes / 35e3 + clusters * (1 + partialBytes / 90e3) + 1.5 * split.paired;
 }
 
 double Work::cacheBytesPerMicrosecond() const {

@@ -111,6 +111,7 @@ def test_exported_past_gets_the_decode_family(kv_heads):
 def test_one_long_sequence_is_split_and_many_rows_go_wide():
     assert best(*paged(batch=1, keys=65536)).blocks >= 64
     assert best(*paged(batch=64)).variant.rows == 8
+    assert best(*paged(batch=32, keys=32768)).blocks > 132  # so that uneven lengths even out
     assert best(*paged(MLA, batch=64)).variant.rows == 64
 
 

@@ -47,9 +47,9 @@ class Worker {
   __device__ __forceinline__ void run() {
     const uint32_t ring = ptx::sharedAddress(sharedMemory) + warp_ * kRingBytes;
     outer_.start(params_, segment_, *this);
+    loadQueries();  // behind the keys, they would arrive only when the whole ring has
 #pragma unroll 1
     for (int step = 0; step < kStages; ++step) loadStep(step, ring + step * kStageBytes);
-    loadQueries();
     uint32_t stage = ring;
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
