@@ -6,7 +6,7 @@ import pytest
 from trt_fmha_plugin import rewrite
 
 from .building import BOOL, FLOAT, HALF, HEADS, INF, INT64, LOWEST, Graph
-from .checks import fused_alike, left_alone, operators, specs
+from .checks import fused_alike, left_alone, operators, run, specs
 
 SLOPES = np.array([0.5, 0.125]).reshape(HEADS, 1, 1)
 
@@ -268,3 +268,19 @@ def test_zeroed_probabilities_do_not_excuse_another_mask():
     scores = g.Where(g.Greater(i, 0), g.Where(causal(g, i, j), g.scores(q, k), LOWEST), LOWEST)
     weights = g.Where(causal(g, i, j), g.Softmax(scores, axis=3), 0.0)
     left_alone(g.model(g.MatMul(weights, v)), "zeroes keys")
+
+
+@pytest.mark.parametrize(("fill", "words"), [(-1e4, "bias"), (LOWEST, "causal, bias")])
+def test_a_bias_that_undoes_the_fill_shows_the_key_again(fill, words):
+    g = Graph()
+    q, k, v = g.qkv()
+    i, j = g.positions(q, k)
+    scores = g.Add(g.scores(q, k), g.Where(causal(g, i, j), 0.0, fill))
+    is_global = g.Equal(j, 3)
+    model = g.model(g.weigh(g.Add(scores, g.Where(is_global, 1e4, 0.0)), v))
+    report = rewrite(model)
+    assert mask_of(report) == words
+    for feed in g.feeds():
+        # FP32 keeps three decimals of a score that is added to 10,000.
+        (actual,), (expected,) = (run(m, feed).values() for m in (report.model, model))
+        np.testing.assert_allclose(actual, expected, atol=1e-2)

@@ -70,6 +70,8 @@ def read_terms(core: Core) -> Terms:
         # Zeroing the score or probability of a key that is hidden anyway only affects empty rows.
         if not all(_excluded(cube, reader.visible) for cube in reader.partition(gate)[1]):
             raise Blocked(gate.node, "it zeroes keys that the mask does not hide")
+    if _lifts_hidden_keys(reader.terms.biases, reader.highest_fill):
+        return reader.as_bias()
     zeroed = [reader.partition(gate)[0] for gate in core.zeroed]
     if any(not _excluded(cube, zeroed) for cube in reader.finitely_hidden):
         key = visible_key(core, reader.terms.literals, reader.hidden)
@@ -84,6 +86,13 @@ def read_terms(core: Core) -> Terms:
     return reader.terms
 
 
+def _lifts_hidden_keys(biases: list[Bias | Fill], fill: float) -> bool:
+    """Whether a bias holds a number that undoes the fill, as one for global tokens may."""
+    values = [value for bias in biases if isinstance(bias, Bias) for _, value in bias.cases]
+    numbers = [value.number or 0 for value in values]
+    return any(number >= -HIDING / 2 and fill + number > HIDING / 2 for number in numbers)
+
+
 def _excluded(cube: Cube, formulas: list[Formula]) -> bool:
     """Whether one of the formulas is proved to fail wherever the cube holds."""
     return any(not any(compatible(cube, other) for other in formula) for formula in formulas)
@@ -95,6 +104,7 @@ class _Reader:
         self.visible: list[Formula] = []
         self.hidden: list[Cube] = []
         self.finitely_hidden: list[Cube] = []
+        self.highest_fill = -math.inf
         self._core = core
         self._evaluator = core.evaluator
         self._analysis = core.evaluator.analysis
@@ -115,6 +125,7 @@ class _Reader:
         self.visible.append(visible)
         self.hidden += hidden
         self.finitely_hidden += hidden if fill > -math.inf or self._core.clamp else ()
+        self.highest_fill = max(self.highest_fill, fill if hidden else -math.inf)
         self.terms.literals += needed
         if any(compatible(cube, needed) for cube in hidden):
             self.terms.formulas.append(tuple(cube.difference(needed) for cube in visible))
