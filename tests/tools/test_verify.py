@@ -13,7 +13,7 @@ from trt_fmha_plugin.demo import demo_model
 from trt_fmha_plugin.runtime import cuda
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.signature import Sizes, choose_shapes, model_inputs
-from trt_fmha_plugin.verification import rows
+from trt_fmha_plugin.verification import probes, rows
 from trt_fmha_plugin.verification.cases import make_cases
 from trt_fmha_plugin.verification.feeds import FeedMaker
 from trt_fmha_plugin.verification.probes import is_attention
@@ -118,6 +118,26 @@ def test_wholly_hidden_positions_are_named_and_no_others(name):
     result = verify(corpus.path(name), fused(name), inputs=feed)
     assert result.passed, result.failure
     assert (result.comparisons[0].hidden, result.comparisons[0].rows) == (("[1, 0:3]",), 13)
+
+
+def test_one_sensitive_row_excuses_no_other(monkeypatch):
+    name = "bert_dy18_sdpa"
+    measure = probes.rounding_noise
+
+    def with_a_sensitive_row(*arguments):
+        movements = measure(*arguments)
+        for movement in movements:
+            for noise in movement.values():
+                noise.flat[0] = 1
+        return movements
+
+    monkeypatch.setattr(probes, "rounding_noise", with_a_sensitive_row)
+    model = fused(name)
+    assert verify(corpus.path(name), model, shapes="input_ids:2x11").passed
+    attribute(model, "scale").f *= 1.1
+    result = verify(corpus.path(name), model, shapes="input_ids:2x11")
+    assert not result.passed
+    assert all(entry.error < 0.25 for entry in result.comparisons)
 
 
 def test_right_padded_rewrite_passes_only_on_its_promise():

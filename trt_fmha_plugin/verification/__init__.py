@@ -34,6 +34,8 @@ NOISE_FACTOR = 2
 FP32_FLOOR = 1e-4
 FLOOR_STEPS = 4
 MAX_TOLERANCE = 0.25
+# One row's noise is a rough estimate, so its own limit has a wider margin.
+ROW_NOISE_FACTOR = 8
 # A row that a query with no key moves by less than this is still compared.
 _NEGLIGIBLE = FP32_FLOOR / 10
 
@@ -88,10 +90,12 @@ def verify(
             left_out = rows.nan_rows(expected)
             for movements in hidden:
                 left_out = left_out | (movements[index].get(name, 0) > _NEGLIGIBLE)
-            limit = tolerance or 0.0
+            limits = np.asarray(tolerance or 0.0)
             if noise is not None:
-                limit = _tolerance(noise[index].get(name, np.zeros(())), left_out, floor)
-            comparisons.append(_compare(case, name, results[name], left_out, limit))
+                limits = _limits(noise[index].get(name, np.zeros(())), left_out, floor)
+                # Rounding flips an integer in any row, whether or not the noise did.
+                limits = limits if rows.is_float(expected) else np.asarray(limits.max(initial=0))
+            comparisons.append(_compare(case, name, results[name], left_out, limits))
     notes = (*runner.notes, *_notes(source, model, cases))
     return Verification(runner.backend, tuple(comparisons), notes)
 
@@ -137,27 +141,34 @@ def _floor(original: ModelProto) -> float:
     return max([FP32_FLOOR, *(FLOOR_STEPS * probes.EPSILON.get(found, 0) for found in types)])
 
 
-def _tolerance(noise: NDArray[Any], left_out: NDArray[np.bool_], floor: float) -> float:
-    largest = np.where(left_out | np.isinf(noise), 0, noise).max(initial=0)
-    return min(MAX_TOLERANCE, NOISE_FACTOR * float(largest) + floor)
+def _limits(noise: NDArray[Any], left_out: NDArray[np.bool_], floor: float) -> NDArray[Any]:
+    """Each row's tolerance. One very sensitive row must not excuse a fault in the others."""
+    usable = np.where(left_out | np.isinf(noise), 0, noise)
+    typical = np.median(usable[usable > 0]) if usable.any() else 0.0
+    own = ROW_NOISE_FACTOR * np.maximum(noise, typical)
+    shared = NOISE_FACTOR * usable.max(initial=0)
+    return np.asarray(np.minimum(MAX_TOLERANCE, np.minimum(own, shared) + floor))
 
 
 def _compare(
-    case: Case, output: str, actual: NDArray[Any], left_out: NDArray[np.bool_], tolerance: float
+    case: Case, output: str, actual: NDArray[Any], left_out: NDArray[np.bool_], limits: NDArray[Any]
 ) -> Comparison:
     expected = case.expected[output]
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         found, wanted = (f"{array.dtype}{list(array.shape)}" for array in (actual, expected))
         return Comparison(case=case.name, output=output, mismatch=f"it is {found}, not {wanted}")
     errors = np.where(left_out, 0, rows.row_errors(actual, expected))
-    worst = np.unravel_index(errors.argmax(), errors.shape) if errors.size else ()
+    failed = errors > limits
+    shown = np.where(failed, errors, 0) if failed.any() else errors
+    worst = np.unravel_index(shown.argmax(), errors.shape) if errors.size else ()
+    limit = np.broadcast_to(limits, errors.shape)[worst] if failed.any() else limits.max(initial=0)
     return Comparison(
         case=case.name,
         output=output,
         rows=int(errors.size - left_out.sum()),
-        error=float(errors.max(initial=0)),
+        error=float(shown.max(initial=0)),
         worst_row=tuple(map(int, worst)),
-        tolerance=tolerance,
+        tolerance=float(limit),
         hidden=rows.describe_rows(left_out),
     )
 

@@ -14,6 +14,7 @@ class Comparison:
     case: str
     output: str
     # The number of rows compared, the largest relative error among them, and its row.
+    # If rows exceed their limits, it is the worst of those, and `tolerance` is that row's limit.
     rows: int = 0
     error: float = float("inf")
     worst_row: tuple[int, ...] = ()
