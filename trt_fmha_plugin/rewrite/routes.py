@@ -66,16 +66,20 @@ def _walk_back(indexer: Indexer, element: Element, *, scales: bool, int8: bool) 
                 element, factor = scaled
                 scale, step = scale * factor, step / factor if int8 else step
             elif own := int8 and reading.int8_step(analysis, node):
-                if node.op == "QuantizeLinear":
-                    scale, step = scale / own, own
-                elif step == 0 or math.isclose(step, own):
-                    scale, step = scale * own, 1.0
-                else:
+                if not (crossed := _cross(scale, step, own, node.op == "DequantizeLinear")):
                     break
+                scale, step = crossed
                 element = Element(arg(node), element.index)
             else:
                 element = indexer.back(node, element)
     return stops
+
+
+def _cross(scale: float, step: float, own: float, to_int8: bool) -> tuple[float, float] | None:
+    """The scale and step beyond a Q or DQ node of step `own`; None if an earlier step differs."""
+    if not to_int8:
+        return scale / own, own
+    return (scale * own, 1.0) if step == 0 or math.isclose(step, own) else None
 
 
 def _scaled_input(indexer: Indexer, node: Node, index: Index) -> tuple[Element, float] | None:
@@ -101,12 +105,9 @@ def _walk_forward(indexer: Indexer, element: Element, *, int8: bool) -> list[Sto
             elif kind(node) in PERMUTATIONS:
                 element = indexer.forward(node, element.index)
             elif own := int8 and reading.int8_step(analysis, node):
-                if node.op == "DequantizeLinear":
-                    scale, step = scale / own, own
-                elif step == 0 or math.isclose(step, own):
-                    scale, step = scale * own, 1.0
-                else:
+                if not (crossed := _cross(scale, step, own, node.op == "QuantizeLinear")):
                     break
+                scale, step = crossed
                 element = Element(result(node), element.index)
             else:
                 break
