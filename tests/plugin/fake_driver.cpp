@@ -3,6 +3,7 @@
 // context, and allocating or waiting while a graph is captured.
 #include <dlfcn.h>
 
+#include <atomic>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -46,6 +47,7 @@ std::map<uintptr_t, Allocation> allocations;
 std::string calls;
 void* capturedStream = nullptr;
 bool launchesFail = false;
+std::atomic<int> tensorMaps = 0;
 thread_local std::vector<Context*> stack{nullptr};
 thread_local int captureMode = 0;
 
@@ -103,6 +105,7 @@ const char* fakeTakeCalls() {
 }
 
 int fakeAllocations() { return static_cast<int>(allocations.size()); }
+int fakeTakeTensorMaps() { return tensorMaps.exchange(0); }
 void fakeCapture(void* stream) { capturedStream = stream; }
 void fakeFailLaunches(int fail) { launchesFail = fail; }
 
@@ -219,7 +222,11 @@ int cuModuleGetFunction(Function** function, Context* module, const char* name) 
 }
 
 int cuFuncSetAttribute() { return 0; }
-int cuTensorMapEncodeTiled() { return 0; }
+
+int cuTensorMapEncodeTiled() {
+  ++tensorMaps;
+  return 0;
+}
 
 int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** arguments, void**) {
   return launch(function, config->stream, arguments);

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -77,6 +78,34 @@ def test_enqueue_only_launches_and_may_be_captured_cold(on_fake_gpu):
     """Other work on other streams broke graph capture (NVIDIA/TensorRT issue 802)."""
     calls = on_fake_gpu(calls_of_a_capture)
     assert [(call["call"], call.get("stream")) for call in calls] == [("launch", STREAM)] * 2
+
+
+def work_of_enqueues():
+    """The plans made and the tensor maps encoded by each call."""
+    with mock.patch.dict(os.environ, TRT_FMHA_LOG="debug", TRT_FMHA_FAMILY="gen"):
+        context = new_layer().create_context()
+
+    def work(shape, address):
+        driver().fakeTakeTensorMaps()
+        with tempfile.TemporaryFile() as log, open(os.dup(2)) as stderr:
+            os.dup2(log.fileno(), 2)
+            try:
+                context.enqueue([shape] * 3, [address] * 3, [0x20000], STREAM)
+            finally:
+                os.dup2(stderr.fileno(), 2)
+            log.seek(0)
+            return len(log.readlines()), driver().fakeTakeTensorMaps() > 0
+
+    other = (63, *SHAPE[1:])
+    calls = [(SHAPE, 0x10000)] * 2 + [(SHAPE, 0x30000)] * 2 + [(other, 0x30000)] * 2
+    return [work(*call) for call in calls]
+
+
+def test_enqueue_repeats_no_work(on_fake_gpu):
+    """New addresses need new tensor maps, and new shapes also a plan."""
+    works = on_fake_gpu(work_of_enqueues)
+    assert works[::2] == [(1, True), (0, True), (1, True)]
+    assert works[1::2] == [(0, False)] * 3
 
 
 def failing_launch():
