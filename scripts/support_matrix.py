@@ -1,0 +1,163 @@
+"""Prints docs/support.md, from the variant table and the dispatcher of a full build."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from trt_fmha_plugin.operators import AttentionSpec
+from trt_fmha_plugin.runtime import support
+
+GPUS = {
+    75: "T4",
+    80: "A100",
+    86: "A10",
+    87: "Jetson Orin",
+    89: "L4, L40S",
+    90: "H100, H200",
+    100: "B200",
+    120: "RTX 5090",
+}
+TYPES = {"float16": "FP16", "bfloat16": "BF16", "int8": "INT8"}
+FAMILIES = ("bert", "gen", "decode")
+HEAD_SIZES = (16, 32, 64, 80, 96, 128, 192, 256)
+QUERIES = (1, 8, 512)
+BATCH, HEADS, KV_HEADS, KEYS, PAGE = 2, 16, 2, 1024, 16
+
+# Each row's optional inputs and attributes.
+FEATURES: dict[str, tuple[str, dict[str, Any]]] = {
+    "Plain, cross attention, GQA": ("", {}),
+    "Causal, window, chunks": ("", {"causal": True, "window_left": 64, "chunk_size": 256}),
+    "Key lengths, key mask, packed mask": ("kv_lengths key_mask mask_bits mask_tiles", {}),
+    "Bias, ALiBi, soft cap": ("bias alibi_slopes", {"softcap": 30.0}),
+    "Sinks, log-sum-exp": ("sinks", {"output_lse": True}),
+    "Packed variable-length batch": ("q_offsets kv_offsets", {}),
+    "Paged cache": ("page_table kv_lengths", {}),
+    "Prefill and decoding in one batch": ("page_table kv_lengths q_offsets", {}),
+    "Tree mask": ("page_table kv_lengths tree_mask", {}),
+}
+
+INTRODUCTION = """\
+# Support matrix
+
+This is what the dispatcher accepts. **The kernels have run on SM 90 only**, where the bert family's
+code for SM 75 was also run, as PTX. `trt-fmha kernels` lists each kernel, and the choice for a
+problem. `python scripts/support_matrix.py` prints this page, and a test keeps it current.
+"""
+
+
+def plans(
+    sm: int, dtype: str, size: int, queries: int, extras: str, attributes: dict[str, Any]
+) -> list[support.Plan]:
+    """Those of one problem; none if the operator refuses it. V is inside K if it is narrower."""
+    names, words = extras.split(), -(-KEYS // 32)
+    q: tuple[int, ...] = (BATCH, queries, HEADS, size)
+    k: tuple[int, ...] = (BATCH, KEYS, KV_HEADS, size)
+    options = {"v_head_size": size, **attributes}
+    if "q_offsets" in names:
+        q, options["q_layout"], options["out_layout"] = (BATCH * queries, *q[2:]), "shd", "shd"
+    if "kv_offsets" in names:
+        k, options["k_layout"], options["v_layout"] = (BATCH * KEYS, *k[2:]), "shd", "shd"
+    if "page_table" in names:
+        k = (BATCH * KEYS // PAGE, PAGE, *k[2:])
+    optional = {
+        "kv_lengths": (BATCH,),
+        "key_mask": (BATCH, KEYS),
+        "mask_bits": (1, 1, 1, words),
+        "mask_tiles": (1, 1, 1, -(-KEYS // 64)),
+        "bias": (1, HEADS, queries, KEYS),
+        "alibi_slopes": (HEADS,),
+        "sinks": (HEADS,),
+        "q_offsets": (BATCH + 1,),
+        "kv_offsets": (BATCH + 1,),
+        "page_table": (BATCH, KEYS // PAGE),
+        "tree_mask": (1, queries, -(-queries // 32)),
+    }
+    shapes = {"q": q, "k": k} | ({"v": k} if options["v_head_size"] == size else {})
+    shapes |= {name: optional[name] for name in names}
+    options |= {"num_heads": HEADS, "num_kv_heads": KV_HEADS, "head_size": size, "scale": 1.0}
+    spec = AttentionSpec(inputs=tuple(shapes), **options)
+    return [] if support.refusal(spec, dtype) else support.plans(spec, dtype, shapes, sm)
+
+
+def served_types(sm: int, sizes: Sequence[int], extras: str, attributes: dict[str, Any]) -> str:
+    """The types that run at every count of queries, with the head sizes that are missing."""
+    cells = []
+    for dtype, name in TYPES.items():
+        missing = [
+            size
+            for size in sizes
+            if not all(plans(sm, dtype, size, queries, extras, attributes) for queries in QUERIES)
+        ]
+        if len(missing) < len(sizes):
+            cells.append(name + (f" (not {', '.join(map(str, missing))})" if missing else ""))
+    return ", ".join(cells) or "no"
+
+
+def code_of(sm: int, family: str) -> str:
+    """The images of the family that the SM uses."""
+    chosen = {
+        plan.variant
+        for dtype in TYPES
+        for size in HEAD_SIZES
+        for queries in QUERIES
+        for plan in plans(sm, dtype, size, queries, "", {})
+        if plan.variant.family == family
+    }
+    targets = {f"{'PTX' if variant.ptx else 'SM'} {variant.sm}" for variant in chosen}
+    return ", ".join(sorted(targets)) or "no"
+
+
+def table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> Iterator[str]:
+    """Markdown."""
+    yield f"| {' | '.join(header)} |"
+    yield "|---" * len(header) + "|"
+    yield from (f"| {' | '.join(map(str, row))} |" for row in rows)
+
+
+def features() -> Iterator[str]:
+    """SMs that serve the same share a column."""
+    columns: dict[tuple[str, ...], list[str]] = {}
+    for sm in GPUS:
+        cells = [served_types(sm, HEAD_SIZES, *feature) for feature in FEATURES.values()]
+        cells.append(served_types(sm, [576], "page_table kv_lengths", {"v_head_size": 512}))
+        columns.setdefault(tuple(cells), []).append(str(sm))
+    header = ["Feature", *(f"SM {', '.join(sms)}" for sms in columns.values())]
+    return table(header, zip([*FEATURES, "MLA (576/512)"], *columns, strict=True))
+
+
+def tiles() -> Iterator[str]:
+    """The head sizes that have kernels of their own."""
+    sizes: dict[tuple[str, int], dict[str, set[int]]] = {}
+    for variant in support.variants():
+        if variant.family in FAMILIES and not variant.ptx:
+            by_type = sizes.setdefault((variant.family, variant.sm), {})
+            by_type.setdefault(variant.dtype, set()).add(variant.head_size)
+    rows = (
+        (*key, *(", ".join(map(str, sorted(by_type.get(dtype, ())))) or "no" for dtype in TYPES))
+        for key, by_type in sorted(sizes.items())
+    )
+    return table(["Family", "SM", *TYPES.values()], rows)
+
+
+def page() -> str:
+    """The whole text."""
+    gpus = ((sm, name, *(code_of(sm, family) for family in FAMILIES)) for sm, name in GPUS.items())
+    lines = [
+        INTRODUCTION,
+        "## Features\n",
+        f"A type is listed if it runs with head sizes from {HEAD_SIZES[0]} to {HEAD_SIZES[-1]}, "
+        f"and with {QUERIES[0]} to {QUERIES[-1]} queries.\n",
+        *features(),
+        "\n## The code that a GPU runs\n",
+        "The driver compiles PTX when a kernel is first used.\n",
+        *table(["SM", "Such as", *FAMILIES], gpus),
+        "\n## Head sizes with kernels of their own\n",
+        "Another size is filled with zeros inside the kernel, up to one of these.\n",
+        *tiles(),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    print(page(), end="")
