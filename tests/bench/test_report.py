@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -42,6 +44,15 @@ def test_chart(tmp_path):
     pytest.importorskip("matplotlib")
     report.write_chart(RESULTS, tmp_path / "chart.svg", "a GPU")
     assert "4.00" in (tmp_path / "chart.svg").read_text()
+
+
+def test_the_manuals_chart_shows_its_tables():
+    docs = Path(__file__).parents[2] / "docs"
+    row = r"^\| `(\w+)` (?:\|[^|\n]*){4}\| ([\d.]+) \|"
+    names, ratios = zip(*re.findall(row, (docs / "performance.md").read_text(), re.M), strict=True)
+    texts = "|".join(re.findall(">([^<]+)</text>", (docs / "ratios.svg").read_text()))
+    assert "|".join(names) in texts
+    assert "|".join(ratios) in texts
 
 
 def test_missing_torch_is_named(monkeypatch):

@@ -2,14 +2,20 @@
 
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from trt_fmha_plugin.bench import report, workloads
 from trt_fmha_plugin.errors import CheckError, InputError, UnavailableError
+from trt_fmha_plugin.files import check_input
+
+if TYPE_CHECKING:
+    from trt_fmha_plugin.bench.tracing import Call
+
+_PAGE_SIZE = 16
 
 
 class DType(str, enum.Enum):
@@ -46,7 +52,7 @@ def bench(
     page_size: Annotated[
         int,
         typer.Option(min=0, help="Tokens of a page in the groups decode and mla; 0: contiguous."),
-    ] = 16,
+    ] = _PAGE_SIZE,
     workloads_file: Annotated[
         Path | None, typer.Option("--workloads", help="A JSON list of your own shapes.")
     ] = None,
@@ -63,10 +69,25 @@ def bench(
     plot: Annotated[
         Path | None, typer.Option(help="Draw the ratios into this .svg or .png file.")
     ] = None,
+    model: Annotated[
+        Path | None, typer.Option(help="Time the attention nodes of this fused ONNX file instead.")
+    ] = None,
+    shapes: Annotated[
+        str | None, typer.Option(help="The shapes of --model's inputs, such as input_ids:8x128.")
+    ] = None,
+    inputs: Annotated[
+        Path | None, typer.Option(help="An .npz file of --model's inputs, for real padding.")
+    ] = None,
 ) -> None:
     """Time the plugin's kernels beside cuDNN and FlashAttention, checking every output."""
-    if sweep and workloads_file:
-        raise InputError("--sweep and --workloads both give the shapes: use one of them")
+    if sum(map(bool, (sweep, workloads_file, model))) > 1:
+        raise InputError("--sweep, --workloads and --model each give the shapes: use one of them")
+    if (shapes or inputs) and not model:
+        raise InputError("--shapes and --inputs describe a model: give --model too")
+    if shapes and inputs:
+        raise InputError("--inputs have shapes of their own: give --inputs or --shapes, not both")
+    if model and (dtype != DType.bf16 or prob_scale or page_size != _PAGE_SIZE):
+        raise InputError("a model has its own types and pages: drop --dtype and the like")
     if page_size % 8:
         raise InputError(f"--page-size is {page_size}: give a multiple of 8")
     if plot and not peers:
@@ -74,7 +95,10 @@ def bench(
     for path in (json_file, plot):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise InputError(f"cannot write {path}: name a file in a folder that exists")
-    if sweep:
+    calls = _trace(model, shapes, inputs) if model else {}
+    if model:
+        table = [call.workload for call in calls.values()]
+    elif sweep:
         table = workloads.sweep(sweep, seed)
     else:
         table = workloads.load(workloads_file or workloads.BUILT_IN)
@@ -89,12 +113,26 @@ def bench(
     device = _device_name()
     typer.echo(device)
     forced = family.value if family else None
-    results = _measure(chosen, forced, prob_scale, peers, kernels, json_file)
+    results = _measure(chosen, calls, forced, prob_scale, peers, kernels, json_file)
     typer.echo("\n".join(report.summary(results)))
+    if model:
+        typer.echo(report.model_total(results))
     if plot:
         report.write_chart(results, plot, device)
     if failed := [result.name for result in results if result.failure]:
         raise CheckError(f"the plugin failed on {', '.join(failed)}: see the table")
+
+
+def _trace(model: Path, shapes: str | None, inputs: Path | None) -> dict[str, "Call"]:
+    """The model's calls, by the names of their workloads."""
+    from trt_fmha_plugin.bench.tracing import trace
+    from trt_fmha_plugin.signature import format_shapes
+
+    check_input(model)
+    _device_name()  # fails before the model runs, which may take long
+    calls, used = trace(model, shapes, inputs)
+    typer.echo(f"Inputs: {format_shapes(used)!r}")
+    return {call.workload.name: call for call in calls}
 
 
 def _device_name() -> str:
@@ -112,6 +150,7 @@ def _device_name() -> str:
 
 def _measure(
     chosen: Sequence[workloads.Workload],
+    calls: Mapping[str, "Call"],
     family: str | None,
     prob_scale: float,
     with_peers: bool,
@@ -128,6 +167,13 @@ def _measure(
     library_path()  # fails early if the library is not built
     results: list[report.Result] = []
 
+    def inputs_of(workload: workloads.Workload) -> Inputs:
+        if not calls:
+            return Inputs(workload, prob_scale)
+        from trt_fmha_plugin.bench.model_inputs import ModelInputs
+
+        return ModelInputs(calls[workload.name])
+
     def publish(line: str) -> None:
         typer.echo(line)
         if json_file:
@@ -137,10 +183,11 @@ def _measure(
     typer.echo(table.header())
     stream = torch.cuda.Stream()  # the default stream cannot be captured
     for workload in chosen:
-        result = report.Result(workload.name, workload.group)
+        count = calls[workload.name].count if calls else 1
+        result = report.Result(workload.name, workload.group, calls=count)
         try:
             with torch.cuda.stream(stream):
-                measurement = Measurement(Inputs(workload, prob_scale), family, result)
+                measurement = Measurement(inputs_of(workload), family, result)
                 measurement.compare(with_peers)
                 results.append(result)
                 publish(table.row(result))

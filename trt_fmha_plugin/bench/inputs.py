@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -29,8 +30,22 @@ class Contender:
     gain: float = 1.0  # by which the output is scaled
 
 
+def with_usual_scales(spec: AttentionSpec, dtype: str) -> AttentionSpec:
+    """Scales that give normal inputs scores of unit variance. The sign stays: it picks kernels."""
+    int8 = dtype == "int8"
+    sign = (spec.scale > 0) - (spec.scale < 0)
+    return dataclasses.replace(
+        spec,
+        scale=sign * spec.head_size**-0.5 / (_INT8_STEPS**2 if int8 else 1),
+        prob_scale=spec.prob_scale if int8 else 0.0,
+        out_scale=_INT8_OUT_SCALE if int8 else 1.0,
+    )
+
+
 class Inputs:
     """Normal values in [batch, length, heads, size], and the expected result of sampled rows."""
+
+    withheld: str | None = None  # a feature that no peer is given
 
     def __init__(self, workload: Workload, prob_scale: float) -> None:
         w = self.workload = workload
@@ -62,37 +77,45 @@ class Inputs:
         if w.page_size:
             self._paginate()
 
-        int8 = self.dtype == "int8"
-        self.spec = AttentionSpec(
+        spec = AttentionSpec(
             inputs=tuple(self.tensors(*self.caches[0])),
             num_heads=w.q_heads,
             num_kv_heads=w.kv_heads,
             head_size=w.head_dim,
             v_head_size=w.value_size,
-            scale=w.head_dim**-0.5 / (_INT8_STEPS**2 if int8 else 1),
+            scale=1.0,
             causal=w.causal,
             window_left=w.window or -1,
             window_right=-1 if w.causal else w.window or -1,
             softcap=w.softcap,
-            prob_scale=prob_scale if int8 else 0.0,
-            out_scale=_INT8_OUT_SCALE if int8 else 1.0,
+            prob_scale=prob_scale,
         )
-        rows = torch.linspace(0, w.q_len - 1, min(w.q_len, _SAMPLED_ROWS), dtype=torch.float64)
-        self._rows = rows.round().long().to("cuda")
-        k, v = self.caches[0]
-        self._expected = attend(self.spec, {"q": self.q, "k": k, "v": v, **self.extras}, self._rows)
+        self.spec = with_usual_scales(spec, self.dtype)
+        (k, v), rows = self.caches[0], self._sample(w.q_len)
+        tensors = {"q": self.q, "k": k, "v": v, **self.extras}
+        self._checks = [(rows, attend(self.spec, tensors, rows))]
 
     def tensors(self, k: Tensor, v: Tensor) -> dict[str, Tensor]:
         """The plugin's inputs by name, in order."""
         cache = {"k": k} if self.workload.latent else {"k": k, "v": v}
         return {"q": self.q, **self._pools.get(k.data_ptr(), cache), **self.extras}
 
+    def outputs(self) -> list[Tensor]:
+        """New tensors for the plugin's outputs; the first as [batch, length, heads, size]."""
+        w = self.workload
+        return [self.q.new_empty(w.batch, w.q_len, w.q_heads, w.value_size)]
+
     def error(self, out: Tensor, gain: float) -> float:
         """The worst sampled row's error as a multiple of its limit; infinite after any NaN."""
         values = out.float()
         if not values.isfinite().all():
             return float("inf")
-        return float(self._expected.errors(values[:, self._rows] / gain).max())
+        errors = (expected.errors(values[:, rows] / gain) for rows, expected in self._checks)
+        return max((float(own.max()) for own in errors), default=0.0)
+
+    def _sample(self, queries: int) -> Tensor:
+        rows = torch.linspace(0, queries - 1, min(queries, _SAMPLED_ROWS), dtype=torch.float64)
+        return rows.round().long().to(self.q.device)
 
     def _paginate(self) -> None:
         """Copies each cache into shuffled pages. As in serving, the lengths are on the device."""
@@ -111,7 +134,7 @@ class Inputs:
         self.extras.setdefault("kv_lengths", torch.full_like(table[:, 0], w.kv_len).contiguous())
 
     def _normal(self, dtype: str, *shape: int) -> Tensor:
-        values = torch.randn(shape, generator=self._generator, device="cuda")
+        values = torch.randn(shape, generator=self._generator, device=self._generator.device)
         if dtype == "int8":
             values = (values * _INT8_STEPS).round().clamp(-127, 127)
         return values.to(getattr(torch, dtype))

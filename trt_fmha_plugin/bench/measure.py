@@ -78,19 +78,19 @@ class Measurement:
         return plans
 
     def _plugin(self, kernel: str | None = None) -> Contender:
-        inputs, w = self._inputs, self._inputs.workload
+        inputs = self._inputs
         tensors = inputs.tensors(*inputs.caches[0]).values()
         descs = [TensorDesc(str(t.dtype).removeprefix("torch."), tuple(t.shape)) for t in tensors]
         with _environment(TRT_FMHA_FAMILY=self._family, TRT_FMHA_KERNEL=kernel):
             context = Layer(ATTENTION, inputs.spec.to_attributes(), descs).create_context()
         shapes = [desc.shape for desc in descs]
-        out = inputs.q.new_empty(w.batch, w.q_len, w.q_heads, w.value_size)
+        outputs = inputs.outputs()
 
         def call(k: Tensor, v: Tensor) -> Tensor:
             pointers = [tensor.data_ptr() for tensor in inputs.tensors(k, v).values()]
             stream = torch.cuda.current_stream().cuda_stream
-            context.enqueue(shapes, pointers, [out.data_ptr()], stream)
-            return out
+            context.enqueue(shapes, pointers, [out.data_ptr() for out in outputs], stream)
+            return outputs[0]
 
         return Contender(call)
 

@@ -20,6 +20,8 @@ _FP8_OUTPUT_GAIN = 64.0
 
 def _refuse(inputs: Inputs, *features: str) -> None:
     """Raises UnsupportedError if the workload has one of these features, or one that all lack."""
+    if inputs.withheld:
+        raise UnsupportedError(f"not called with {inputs.withheld}")
     w = inputs.workload
     present = {
         "INT8": w.dtype == "int8",

@@ -14,6 +14,7 @@ A row that sees no key must be exactly zero. INT8 is judged per element: see `_i
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -78,6 +79,19 @@ def attend(
         smallest = torch.finfo(q.dtype).tiny * math.sqrt(v.shape[-1])
         allowance = LIMITS[q.dtype] * torch.where(size > 0, size.clamp(min=smallest), 0)
     return Expected(out, lse[..., 0].transpose(1, 2), allowance)
+
+
+def additive_mask(
+    spec: AttentionSpec,
+    tensors: Mapping[str, Tensor],
+    queries: int,
+    keys: int,
+    device: torch.device,
+) -> Tensor:
+    """All that is added to the scores, as [B or 1, H or 1, S, T], with -inf for a hidden key."""
+    q, k = (torch.zeros(1, length, 1, 1, device=device) for length in (queries, keys))
+    one_head = dataclasses.replace(spec, num_heads=1, num_kv_heads=1)
+    return _scores(one_head, {**tensors, "q": q, "k": k}, torch.arange(queries, device=device))
 
 
 def _scores(spec: AttentionSpec, tensors: Mapping[str, Tensor], rows: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from pathlib import Path
 from trt_fmha_plugin.errors import InputError, UnavailableError
 
 PEER_NAMES = ("cuDNN", "FA3", "FA2")
+_NO_CREDITS = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Result:
     failure: str | None = None
     peer_failures: dict[str, str] = field(default_factory=dict)
     candidates: list[Candidate] = field(default_factory=list)
+    calls: int = 1  # in one run of a model
 
     @property
     def ratio(self) -> float | None:
@@ -104,6 +106,19 @@ def summary(results: Sequence[Result]) -> list[str]:
     return lines
 
 
+def model_total(results: Sequence[Result]) -> str:
+    """The attention time of one run of a model, ours and with the best peer for each call."""
+    counts = " + ".join(str(result.calls) for result in results)
+    if not all(result.us for result in results):
+        return f"{counts} calls: no total, as a row has no time"
+    ours = sum(result.calls * (result.us or 0) for result in results)
+    line = f"{counts} calls: {ours:.1f} us in all"
+    if all(result.peers for result in results):
+        peers = sum(result.calls * min(result.peers.values()) for result in results)
+        line += f", the best peers {peers:.1f} us ({peers / ours:.2f}x)"
+    return line
+
+
 def write_json(results: Sequence[Result], path: Path) -> None:
     """Replaces the file atomically, so that an interrupted run leaves its finished rows."""
     partial = path.parent / f"{path.name}.partial"
@@ -117,8 +132,9 @@ def write_json(results: Sequence[Result], path: Path) -> None:
 
 
 def write_chart(results: Sequence[Result], path: Path, device: str) -> None:
-    """One bar for each row that has a ratio; the suffix picks the format."""
+    """A bar from 1 to each row's ratio; the suffix picks the format."""
     try:
+        matplotlib = importlib.import_module("matplotlib")
         figures = importlib.import_module("matplotlib.figure")
     except ImportError as error:
         raise UnavailableError("--plot needs matplotlib: pip install matplotlib") from error
@@ -129,16 +145,19 @@ def write_chart(results: Sequence[Result], path: Path, device: str) -> None:
     axes = figure.subplots()
     for group in dict.fromkeys(result.group for result, _ in rows):
         bars = {n: ratio for n, (result, ratio) in enumerate(rows) if result.group == group}
-        drawn = axes.barh(list(bars), list(bars.values()), label=group)
-        axes.bar_label(drawn, fmt="%.2f", padding=2, fontsize=8)
+        drawn = axes.barh(list(bars), [ratio - 1 for ratio in bars.values()], left=1, label=group)
+        axes.bar_label(drawn, [f"{ratio:.2f}" for ratio in bars.values()], padding=2, fontsize=8)
     axes.set_yticks(range(len(rows)), [result.name for result, _ in rows], parse_math=False)
     axes.set_ylim(len(rows), -1)
+    axes.use_sticky_edges = False
     axes.margins(x=0.08)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel(f"best peer's time / ours, {device}")
     axes.legend()
     try:
-        figure.savefig(path)
+        # An SVG file keeps its text as text, and the same results give the same bytes.
+        with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "trt-fmha"}):
+            figure.savefig(path, metadata=_NO_CREDITS if path.suffix == ".svg" else None)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot write {path}: {error}") from error
 
