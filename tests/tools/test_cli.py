@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import trt_fmha_plugin
@@ -97,6 +98,26 @@ def test_strict_explains_and_writes_no_model(cli, tmp_path):
     assert "is not fused at node" in outcome.out
     assert cli("inspect", path).status == 0
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("op_type", ["Relu", "Softmax"])
+def test_strict_fails_without_attention(cli, tmp_path, op_type):
+    path, output = tmp_path / "plain.onnx", tmp_path / "x.onnx"
+    text = f'<opset_import: ["" : 17]> g (float[2, 8] x) => (float[2, 8] y) {{ y = {op_type}(x) }}'
+    save_model(onnx.parser.parse_model(text), path)
+    outcome = cli("rewrite", path, "-o", output, "--strict")
+    assert outcome.status == 1
+    assert "no attention was found" in outcome.err
+    with pytest.raises(trt_fmha_plugin.CheckError, match="no attention was found"):
+        trt_fmha_plugin.rewrite(path, output, strict=True)
+    assert not output.exists()
+    assert cli("rewrite", path, "-o", output).status == 0
+
+
+def test_strict_passes_a_model_that_was_fused_already(cli, model):
+    for _ in range(2):
+        assert cli("rewrite", model, "-o", model, "--strict").status == 0
+    assert plugin_nodes(model) == 2
 
 
 def test_names_are_printed_as_text(cli, model):

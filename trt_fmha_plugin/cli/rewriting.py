@@ -31,7 +31,10 @@ Calibration = Annotated[
     ),
 ]
 Strict = Annotated[
-    bool, typer.Option("--strict", help="Exit with 1, writing no model, if a block stays unfused.")
+    bool,
+    typer.Option(
+        "--strict", help="Exit with 1, writing no model, if a block stays unfused or none is found."
+    ),
 ]
 ReportFile = Annotated[Path | None, typer.Option("--report", help="Also write the table as JSON.")]
 Only = Annotated[
@@ -102,6 +105,7 @@ def _rewrite(
     right_padded: bool,
 ) -> None:
     from trt_fmha_plugin.onnx_io import load_model, model_files, save_model
+    from trt_fmha_plugin.rewrite import check_strict
     from trt_fmha_plugin.rewrite import rewrite as rewrite_model
 
     sources = [*model_files(load_model(model), model), *(calibration or ())]
@@ -125,7 +129,7 @@ def _rewrite(
         with atomic_write(report_file) as file:
             file.write(f"{report.to_json()}\n".encode())
     if strict:
-        report.check()
+        check_strict(report)
     if output:
         save_model(report.model, output, source_dir=model.parent)
         say(f"Wrote {output}")

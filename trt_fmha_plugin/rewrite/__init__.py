@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from onnx import ModelProto, TensorProto
 
 from trt_fmha_plugin import graphs, operators
-from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.errors import CheckError, InputError
 from trt_fmha_plugin.files import StrPath
 from trt_fmha_plugin.onnx_io import ModelSource, open_model, save_model
 from trt_fmha_plugin.rewrite import migrate
@@ -53,7 +53,7 @@ def rewrite(
             INT8, a 16-bit model keeps its type, and an FP32 model gets FP16.
         calibration: Typical inputs on which to measure the scales for "int8": an .npz file, arrays
             by input name, or several of either.
-        strict: Raise CheckError, and save nothing, if an attention block stays unfused.
+        strict: Raise CheckError, and save nothing, if a block stays unfused or none is found.
         pack_qkv: Merge projections of one input into one MatMul.
         only: Fuse just these blocks, each given by its index or by a name with wildcards.
         skip: Leave these blocks alone.
@@ -100,10 +100,20 @@ def rewrite(
         model = _copy(original)
     report = Report(model, tuple(rewriter.blocks), tuple(_foreign_operators(model)))
     if strict:
-        report.check()
+        check_strict(report)
     if output is not None:
         save_model(model, output, source_dir=folder)
     return report
+
+
+def check_strict(report: Report) -> None:
+    """Raises CheckError if a block stayed unfused, or if the model shows no attention at all."""
+    report.check()
+    if all(block.status == "other" for block in report.blocks):
+        raise CheckError(
+            "no attention was found in the model: check the export, or rewrite without the "
+            "strict option"
+        )
 
 
 def _selectors(given: Iterable[Selector]) -> list[Selector]:
