@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,13 @@ from trt_fmha_plugin.operators import AttentionSpec, KvAppendSpec, Spec
 
 Tensors = dict[str, Any]  # by name, in order; each has a `shape`, which may be None
 
+_KINDS: dict[str, tuple[type, str]] = {
+    "int": (int, "an integer"),
+    "bool": (bool, "True or False"),
+    "float": (float, "a number"),
+    "str": (str, "a string"),
+}
+
 
 def attention_spec(
     arguments: Mapping[str, Any], layout: str, *, int8: bool
@@ -23,6 +31,7 @@ def attention_spec(
     tensor that is not given one, less its b where offsets take the place of that axis.
     """
     tensors, given = _sort(AttentionSpec, (*operators.ATTENTION_INPUTS, "mask"), arguments)
+    layout = _typed("layout", layout, "str")
     if "mask" in tensors:
         tensors["mask"] = tensors.pop("mask")
     queries = layout.replace("b", "") if "q_offsets" in tensors else layout
@@ -58,6 +67,7 @@ def kv_append_spec(arguments: Mapping[str, Any], layout: str) -> tuple[KvAppendS
     tensors, given = _sort(KvAppendSpec, operators.KV_APPEND_INPUTS, arguments)
     tensors = {name: tensors[name] for name in operators.KV_APPEND_INPUTS if name in tensors}
     operators.check_kv_append_inputs(list(tensors))
+    layout = _typed("layout", layout, "str")
     fresh = layout.replace("b", "") if "q_offsets" in tensors else layout
     given = {"new_layout": fresh, "cache_layout": layout} | given
     _read_size(given, "num_kv_heads", tensors, "k", given["new_layout"], "h")
@@ -71,14 +81,23 @@ def kv_append_spec(arguments: Mapping[str, Any], layout: str) -> tuple[KvAppendS
 def _sort(
     kind: type[Spec], inputs: tuple[str, ...], arguments: Mapping[str, Any]
 ) -> tuple[Tensors, dict[str, Any]]:
-    attributes = {field.name for field in dataclasses.fields(kind)} - {"inputs"}
+    attributes = {f.name: str(f.type) for f in dataclasses.fields(kind) if f.name != "inputs"}
     for key in arguments.keys() - {*inputs, *attributes}:
         raise InputError(f"{kind.op_type} has no input or attribute {key!r}: check the spelling")
     present = {key: value for key, value in arguments.items() if value is not None}
     return (
         {key: value for key, value in present.items() if key in inputs},
-        {key: value for key, value in present.items() if key in attributes},
+        {key: _typed(key, x, attributes[key]) for key, x in present.items() if key in attributes},
     )
+
+
+def _typed(name: str, value: Any, kind: str) -> Any:
+    """The value as a plain Python one, unless that would change it."""
+    convert, wanted = _KINDS[kind]
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if (plain := convert(value)) == value or (kind == "float" and not isinstance(value, str)):
+            return plain
+    raise InputError(f"{name} is {value!r}: give {wanted}")
 
 
 def _read_size(

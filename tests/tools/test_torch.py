@@ -46,6 +46,15 @@ def test_torch_export_keeps_the_custom_ops():
     torch.testing.assert_close(program.module()(*arguments(2, 3)), Step()(*arguments(2, 3)))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiles_as_one_graph(dynamic):
+    compiled = torch.compile(Step(), fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for sizes in ((2, 3), (3, 5)):
+        given, eager = arguments(*sizes), arguments(*sizes)
+        torch.testing.assert_close(compiled(*given), Step()(*eager), rtol=0, atol=0)
+        assert torch.equal(given[0], eager[0]) and torch.equal(given[1], eager[1])
+
+
 @pytest.mark.parametrize("dynamo", [True, False])
 @pytest.mark.filterwarnings("ignore")
 def test_export_writes_the_nodes(dynamo, tmp_path):
@@ -76,6 +85,11 @@ def test_refusals():
         fmha.attention(q.float(), k, v, layout="bhsd")
     with pytest.raises(InputError, match="'kv_lengths' has the shape"):
         fmha.attention(q, k, v, layout="bhsd", kv_lengths=lengths[:1])
+    with pytest.raises(InputError, match="kv_lengths is a list"):
+        fmha.attention(q, k, v, layout="bhsd", kv_lengths=[3, 3])
+    for name, value in (("window_left", 2.5), ("causal", "no"), ("scale", "1"), ("layout", None)):
+        with pytest.raises(InputError, match=f"{name} is {value!r}: give"):
+            fmha.attention(q, k, v, **{name: value})
     with pytest.raises(InputError, match="not contiguous"):
         fmha.kv_append(k_cache[:, :, :35], v_cache[:, :, :35], k, v, lengths, layout="bhsd")
 

@@ -36,10 +36,10 @@ def attention(
     read from the shapes where the layout gives them an axis, and ``scale`` defaults to
     1 / sqrt(size). For MLA, leave out ``v`` and give ``v_head_size``.
     """
+    arguments = {"q": q, "k": k, "v": v, **options}
+    _check_tensors(arguments)
     dtype = getattr(options.get("qkv") if q is None else q, "dtype", None)
-    spec, tensors = attention_spec(
-        {"q": q, "k": k, "v": v, **options}, layout, int8=dtype == torch.int8
-    )
+    spec, tensors = attention_spec(arguments, layout, int8=dtype == torch.int8)
     _check_type("Q", dtype, torch.int8)
     mask = tensors.pop("mask", None)
     inputs = [*_converted(tensors, dtype), *(() if mask is None else pack_mask(mask))]
@@ -49,6 +49,7 @@ def attention(
 
 def pack_mask(mask: Tensor) -> tuple[Tensor, Tensor]:
     """FmhaPackMask. Returns ``mask_bits`` and ``mask_tiles``, which layers may share."""
+    _check_tensors({"mask": mask})
     if mask.ndim != 4:
         raise InputError(f"mask has {mask.ndim} axes: give [batch, heads, queries, keys]")
     inputs = _converted({"mask": mask}, None)
@@ -72,9 +73,16 @@ def kv_append(
     ``v_cache`` and ``v`` are None. ``layout`` and ``options`` are as for ``attention``.
     """
     arguments = {"k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "kv_lengths": kv_lengths}
+    _check_tensors(arguments | options)
     spec, tensors = kv_append_spec(arguments | options, layout)
     _check_type("K", k.dtype)
     return tuple(call(spec.op_type, spec.to_attributes(), _converted(tensors, k.dtype)))
+
+
+def _check_tensors(arguments: dict[str, Any]) -> None:
+    for name in (*operators.ATTENTION_INPUTS, *operators.KV_APPEND_INPUTS, "mask"):
+        if not isinstance(value := arguments.get(name), Tensor | None):
+            raise InputError(f"{name} is a {type(value).__name__}: give a torch tensor")
 
 
 def _check_type(name: str, dtype: Any, *others: Any) -> None:
@@ -99,3 +107,7 @@ def _converted(tensors: Tensors, q_type: Any) -> list[Tensor]:
         return tensor
 
     return [convert(name, tensor) for name, tensor in tensors.items()]
+
+
+# They only read shapes and call custom ops, but in Python that torch.compile cannot follow.
+torch.compiler.allow_in_graph([attention, kv_append, pack_mask])
