@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +17,9 @@ from trt_fmha_plugin.errors import InputError, UnavailableError
 from trt_fmha_plugin.files import Arrays
 from trt_fmha_plugin.onnx_io import save_model
 from trt_fmha_plugin.rewrite.expand import expand_model
-from trt_fmha_plugin.runtime import cuda, engine_api
-from trt_fmha_plugin.runtime.engine import build_engine
+from trt_fmha_plugin.runtime import cuda, engine_api, gpu
+from trt_fmha_plugin.runtime.engine import build_for
 from trt_fmha_plugin.runtime.engine_run import Engine
-from trt_fmha_plugin.runtime.library import library_path
 from trt_fmha_plugin.runtime.model import PartitionedModel
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 
@@ -61,11 +62,11 @@ def open_runner(
 def _require_gpu() -> None:
     if not cuda.gpu_available():
         raise UnavailableError("no GPU was found ('trt-fmha doctor' says more)")
+    gpu.require_kernels()
 
 
 def _open_host(model: ModelProto, folder: Path | None) -> Run:
     _require_gpu()
-    library_path()
     if not any(map(graphs.is_plugin, graphs.all_nodes(model))):
         raise UnavailableError("the model has no plugin node to run on the GPU")
     return PartitionedModel(model, folder).run
@@ -77,18 +78,13 @@ def _open_tensorrt(model: ModelProto, folder: Path | None) -> Run:
     _require_gpu()
     if foreign := next((n for n in graphs.all_nodes(model) if n.domain == "com.microsoft"), None):
         raise UnavailableError(f"TensorRT lacks the operator com.microsoft.{foreign.op_type}")
-    scratch = tempfile.TemporaryDirectory(prefix="trt-fmha-")
-    save_model(model, Path(scratch.name, "model.onnx"), source_dir=folder)
+    scratch = tempfile.mkdtemp(prefix="trt-fmha-")
+    source = Path(scratch, "model.onnx")
 
     def run(feed: Arrays) -> Arrays:
         # An engine for each feed: a profile around several may break ties between their axes.
-        build = build_engine(
-            Path(scratch.name, "model.onnx"),
-            Path(scratch.name, "model.engine"),
-            opt_shapes={name: array.shape for name, array in feed.items()},
-            timing_cache=Path(scratch.name, "timing.cache"),
-            tf32=False,
-        )
-        return Engine(build.output).run(feed)
+        return Engine(build_for(feed, source, source.with_suffix(".engine"), tf32=False)).run(feed)
 
+    weakref.finalize(run, shutil.rmtree, scratch, ignore_errors=True)
+    save_model(model, source, source_dir=folder)
     return run

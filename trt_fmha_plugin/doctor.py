@@ -9,11 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trt_fmha_plugin.errors import FmhaError, UnavailableError
-from trt_fmha_plugin.operators import AttentionSpec
-from trt_fmha_plugin.runtime import cuda, library, support
-
-# The kernels are compiled by CUDA 13, which needs driver 580 or later.
-_MIN_DRIVER_CUDA = 13000
+from trt_fmha_plugin.runtime import cuda, gpu, library, support
 
 
 @dataclass(frozen=True)
@@ -91,46 +87,20 @@ def _driver() -> str:
         raise UnavailableError(
             f"{reason}: install NVIDIA's driver, 580 or later, and give a container '--gpus all'"
         )
-    version = int(cuda.call("cuDriverGetVersion"))
-    text = f"supports CUDA {version // 1000}.{version % 1000 // 10}"
-    if version < _MIN_DRIVER_CUDA:
-        raise UnavailableError(f"{text}, and the kernels need 13.0: install driver 580 or later")
-    return text
+    return f"supports CUDA {gpu.require_driver()}"
 
 
 def _gpus() -> str:
     if not cuda.gpu_available():
         raise UnavailableError("none found: rewrite, inspect, expand and verify work without one")
-    attribute = cuda.driver().CUdevice_attribute
-    texts, served = [], False
-    for index in range(cuda.call("cuDeviceGetCount")):
-        device = cuda.call("cuDeviceGet", index)
-        name = cuda.call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
-        major, minor = (
-            cuda.call("cuDeviceGetAttribute", part, device)
-            for part in (
-                attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-                attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-            )
-        )
-        families = _families(10 * major + minor)
-        served |= bool(families)
-        texts.append(f"{name} (SM {major}{minor}, kernels: {families or 'none'})")
-    if not served:
-        raise UnavailableError(
-            f"{'; '.join(texts)}: SM 75 or later is needed; install again with TRT_FMHA_ARCHS unset"
-        )
-    return "; ".join(texts)
-
-
-def _families(sm: int) -> str:
-    """The kernel families that can run an ordinary problem on this SM."""
-    spec = AttentionSpec(num_heads=1, num_kv_heads=1, head_size=64, v_head_size=64, scale=1.0)
-    try:
-        plans = support.plans(spec, "float16", dict.fromkeys(spec.inputs, (1, 128, 1, 64)), sm)
-    except FmhaError:
-        return ""
-    return ", ".join(sorted({plan.variant.family for plan in plans}))
+    found = [gpu.Gpu.at(index) for index in range(cuda.call("cuDeviceGetCount"))]
+    text = "; ".join(
+        f"{card.name} (SM {card.sm}, kernels: {', '.join(card.families()) or 'none'})"
+        for card in found
+    )
+    if not any(card.families() for card in found):
+        raise UnavailableError(f"{text}: {gpu.NO_KERNEL_REMEDY}")
+    return text
 
 
 def _tensorrt() -> str:

@@ -6,7 +6,6 @@ needs a serialised copy of the weights.
 
 from __future__ import annotations
 
-import functools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 
@@ -58,7 +57,7 @@ class ElementTypes:
             return [inner.get(value.name, UNKNOWN) for value in results]
         if stated := _stated_type(node, inputs):
             return [stated]
-        schema = _schema(node.op_type, self._opset)
+        schema = graphs.schema(node.op_type, self._opset)
         if schema is None or node.domain not in graphs.STANDARD_DOMAINS:
             # Contributed operators return the type of their first floating-point input.
             return [next((found for found in inputs if found in FLOATS), UNKNOWN)]
@@ -91,14 +90,6 @@ def _stated_type(node: NodeProto, inputs: Sequence[int]) -> int:
     if node.op_type == "QuantizeLinear":
         return inputs[2] if len(inputs) > 2 and node.input[2] else TensorProto.UINT8
     return UNKNOWN
-
-
-@functools.cache
-def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op_type, opset)
-    except onnx.defs.SchemaError:
-        return None
 
 
 def _signature_outputs(schema: onnx.defs.OpSchema, inputs: Sequence[int], count: int) -> list[int]:

@@ -59,7 +59,7 @@ class Extent:
             )
         path, needed = folder / location, byte_size(tensor)
         if not os.path.isfile(path):
-            raise InputError(f"{about} is missing: put {location!r} beside the model in {folder}")
+            raise InputError(f"{about} is missing: put {location!r} beside the model")
         try:
             offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
         except ValueError:

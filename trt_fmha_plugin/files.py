@@ -6,7 +6,6 @@ import contextlib
 import os
 import secrets
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,16 +19,29 @@ StrPath = str | os.PathLike[str]
 Arrays = dict[str, NDArray[Any]]
 
 
+def _path(given: StrPath) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"a {type(given).__name__} is given for a file: give its path")
+    if "\0" in str(given):
+        raise InputError(f"{given!r} is not a path: remove the NUL")
+    return Path(given)
+
+
 def check_output(path: StrPath, *sources: StrPath) -> Path:
     """Raises InputError unless `path` can become a file and is none of `sources`."""
-    path = Path(path)
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: its folder does not exist; create it first")
-    if path.exists():
-        if not path.is_file():
-            raise InputError(f"cannot write {path}: it is not a plain file; name a file")
-        if any(Path(source).exists() and path.samefile(source) for source in sources):
-            raise InputError(f"cannot write {path}: it is also an input; choose another name")
+    path = _path(path)
+    try:
+        if not path.parent.is_dir():
+            raise InputError(f"cannot write {path}: its folder does not exist; create it first")
+        if not os.access(path.parent, os.W_OK):
+            raise InputError(f"cannot write {path}: its folder is read-only; choose another")
+        if path.exists():
+            if not path.is_file():
+                raise InputError(f"cannot write {path}: it is not a plain file; name a file")
+            if any(Path(source).exists() and path.samefile(source) for source in sources):
+                raise InputError(f"cannot write {path}: it is also an input; choose another name")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}; choose another name") from error
     return path
 
 
@@ -54,7 +66,7 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
 
 def check_input(path: StrPath) -> Path:
     """Raises InputError unless `path` is a readable plain file with something in it."""
-    path = Path(path)
+    path = _path(path)
     try:
         if not path.exists():
             raise InputError(f"{path} does not exist: check the path")
@@ -77,7 +89,7 @@ def load_arrays(path: StrPath) -> Arrays:
     try:
         with np.load(path, allow_pickle=False) as archive:
             arrays = {name: archive[name] for name in archive.files}
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # zipfile, its codecs and numpy's parser share no narrower base.
         raise InputError(f"{path} is not a usable .npz file ({error}): {remedy}") from error
     for name, array in arrays.items():
         if not isinstance(array, np.ndarray):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -32,9 +33,23 @@ def standard_opset(model: ModelProto) -> int | None:
     return next((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), None)
 
 
+@functools.cache
+def schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    """The definition of a standard operator at that opset, if there is one."""
+    try:
+        return onnx.defs.get_schema(op_type, opset)
+    except onnx.defs.SchemaError:
+        return None
+
+
 def is_plugin(node: NodeProto) -> bool:
     """Whether the node is one of this package's operators."""
     return bool(node.domain == operators.DOMAIN and node.op_type.startswith("Fmha"))
+
+
+def is_attention(node: NodeProto) -> bool:
+    """Whether the node is an FmhaAttention."""
+    return is_plugin(node) and node.op_type == operators.ATTENTION
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:

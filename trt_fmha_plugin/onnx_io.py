@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import graphlib
 import itertools
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,11 @@ from trt_fmha_plugin import external_data, graphs
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.external_data import Extent, byte_size, is_external
 from trt_fmha_plugin.files import StrPath, atomic_write, check_input, check_output
+from trt_fmha_plugin.model_checks import check_model
 
 ModelSource = StrPath | ModelProto
 
 PROTOBUF_LIMIT = 2**31 - 1
-MAX_CALL_DEPTH = 32
 # Leaves room under protobuf's limit for the nodes.
 _MAX_INLINE_BYTES = PROTOBUF_LIMIT - (128 << 20)
 # Shape inference reads small tensors, and cannot follow them into another file.
@@ -34,7 +34,7 @@ def load_model(path: StrPath) -> ModelProto:
     path = check_input(path)
     model = _parse(path)
     try:
-        _check_structure(model)
+        _sort(model)
         files = model_files(model, path)[1:]
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
@@ -57,9 +57,16 @@ def model_files(model: ModelProto, path: Path) -> list[Path]:
 
 def open_model(source: ModelSource) -> tuple[ModelProto, Path | None]:
     """The model at a path, or the one given, and the folder of its external data if known."""
-    if isinstance(source, ModelProto):
-        return source, None
-    return load_model(source), Path(source).parent
+    if isinstance(source, str | os.PathLike):
+        return load_model(source), Path(source).parent
+    if not isinstance(source, ModelProto):
+        raise InputError(
+            f"the model is a {type(source).__name__}: give an ONNX file's path, or a ModelProto"
+        )
+    if not source.graph.output:
+        raise InputError("the model has no output: give a complete ModelProto")
+    check_model(source)
+    return source, None
 
 
 def read_tensor(tensor: TensorProto, base_dir: StrPath | None) -> NDArray[Any]:
@@ -150,38 +157,19 @@ def _parse(path: Path) -> ModelProto:
         raise InputError(message) from error
     if not (model.graph.output and model.opset_import):
         raise InputError(message)
-    # Protobuf hands back bytes for a name that is not UTF-8.
-    for node in graphs.all_nodes(model):
-        names = (node.name, node.op_type, node.domain, *node.input, *node.output)
-        if any(isinstance(name, bytes) for name in names):
-            raise InputError(f"{path} is damaged: a name is not UTF-8; export or copy it again")
+    try:
+        check_model(model)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
     return model
 
 
-def _check_structure(model: ModelProto) -> None:
+def _sort(model: ModelProto) -> None:
     try:
-        graphs.sort_graph(model.graph)
-        for function in model.functions:
-            graphs.sort_graph(function)
-        _check_calls(model)
+        for graph in (model.graph, *model.functions):
+            graphs.sort_graph(graph)
     except InputError as error:
         raise InputError(f"{error}: export the model again") from error
-
-
-def _check_calls(model: ModelProto) -> None:
-    functions = {(function.domain, function.name): function for function in model.functions}
-    calls = {
-        key: {(node.domain, node.op_type) for node in graphs.walk(function.node)} & set(functions)
-        for key, function in functions.items()
-    }
-    depths: dict[tuple[str, str], int] = {}
-    try:
-        for key in graphlib.TopologicalSorter(calls).static_order():
-            depths[key] = 1 + max((depths[callee] for callee in calls[key]), default=0)
-    except graphlib.CycleError as error:
-        raise InputError("its local functions call each other in a cycle") from error
-    if max(depths.values(), default=0) > MAX_CALL_DEPTH:
-        raise InputError(f"its local functions nest more than {MAX_CALL_DEPTH} deep")
 
 
 def _shares_data(path: Path, folder: Path | None, sources: set[Path], data_path: Path) -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import fnmatch
+import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
@@ -15,11 +17,16 @@ import onnx
 from onnx import ModelProto
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.files import Arrays
+from trt_fmha_plugin.files import Arrays, StrPath, load_arrays
 
 Shapes = dict[str, tuple[int, ...]]
 # trtexec's syntax, such as "input_ids:8x128,attention_mask:8x128", or the same as a mapping.
 ShapesLike = str | Mapping[str, Sequence[int]]
+# An .npz file, or arrays by input name.
+Feed = StrPath | Mapping[str, Any]
+
+# No memory holds as many, and numpy refuses a little more.
+_MAX_ELEMENTS = 2**48
 
 _ARITHMETIC = {
     ast.Add: operator.add,
@@ -92,15 +99,22 @@ def model_inputs(model: ModelProto) -> list[Input]:
 def check_feed(inputs: Sequence[Input], feed: Mapping[str, Any]) -> Arrays:
     """The feed in the inputs' own types. Raises InputError if it does not fit them."""
     names = [entry.name for entry in inputs]
-    for wrong, fault in (
-        (set(names) - set(feed), "lack"),
-        (set(feed) - set(names), "have the unknown"),
-    ):
-        if wrong:
-            raise InputError(f"the inputs {fault} {min(wrong)!r}: give {', '.join(names)}")
+    faults = [
+        f"{fault} {min(wrong, key=str)!r}"
+        for fault, wrong in (
+            ("lack", set(names) - set(feed)),
+            ("have the unknown", set(feed) - set(names)),
+        )
+        if wrong
+    ]
+    if faults:
+        raise InputError(f"the inputs {' and '.join(faults)}: give {', '.join(names)}")
     checked = {}
     for entry in inputs:
-        array = np.asarray(feed[entry.name])
+        try:
+            array = np.asarray(feed[entry.name])
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise InputError(f"input {entry.name!r} is no array ({error}): give one") from error
         entry.check_shape(array.shape)
         if array.dtype != entry.dtype:
             # Floats may be rounded, since .npz files cannot hold BF16. Integers must survive.
@@ -120,6 +134,17 @@ def check_feed(inputs: Sequence[Input], feed: Mapping[str, Any]) -> Arrays:
     return checked
 
 
+def read_feed(inputs: Sequence[Input], feed: Feed) -> Arrays:
+    """`check_feed` for a file too, which an error then names."""
+    if isinstance(feed, Mapping):
+        return check_feed(inputs, feed)
+    arrays = load_arrays(feed)
+    try:
+        return check_feed(inputs, arrays)
+    except InputError as error:
+        raise InputError(f"{feed}: {error}") from error
+
+
 def parse_shapes(given: ShapesLike, inputs: Sequence[Input]) -> Shapes:
     """Reads shapes as trtexec does: a name may be in single quotes, and may hold a ``*``."""
     if isinstance(given, str):
@@ -130,8 +155,11 @@ def parse_shapes(given: ShapesLike, inputs: Sequence[Input]) -> Shapes:
         if not all(entries):
             raise InputError(f"cannot read the shapes {given!r}: write name:8x128,other:8x128")
         given = {e[1]: [int(n) for n in re.findall("[0-9]+", e[2])] for e in entries if e}
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise InputError(f"the shapes are {given!r}: give them by name, as in {{'x': (8, 128)}}")
     shapes = {}
-    for pattern, shape in sorted(given.items(), key=lambda item: "*" not in item[0]):
+    for pattern in sorted(given, key=lambda name: "*" not in name):
+        shape = _sizes(pattern, given[pattern])
         literal = re.sub(r"([\[?])", r"[\1]", pattern)
         matches = [entry for entry in inputs if fnmatch.fnmatchcase(entry.name, literal)]
         if not matches:
@@ -139,8 +167,18 @@ def parse_shapes(given: ShapesLike, inputs: Sequence[Input]) -> Shapes:
             raise InputError(f"the model has no input {pattern!r}: its inputs are {names}")
         for entry in matches:
             entry.check_shape(shape)
-            shapes[entry.name] = tuple(shape)
+            shapes[entry.name] = shape
     return shapes
+
+
+def _sizes(name: str, given: Sequence[int]) -> tuple[int, ...]:
+    with contextlib.suppress(TypeError):
+        shape = tuple(map(operator.index, given))
+        if math.prod(max(size, 1) for size in shape) > _MAX_ELEMENTS:
+            raise InputError(f"the shape {list(shape)} of {name!r} fits no memory: make it smaller")
+        if min(shape, default=0) >= 0:
+            return shape
+    raise InputError(f"the shape of {name!r} is {given!r}: give integers from 0, such as (8, 128)")
 
 
 def format_shapes(shapes: Mapping[str, Sequence[int]]) -> str:

@@ -129,10 +129,12 @@ def test_names_are_printed_as_text(cli, model):
     assert "\x1b" not in outcome.out
 
 
-@pytest.mark.parametrize("command", ["rewrite", "inspect", "expand", "verify", "build", "run"])
+@pytest.mark.parametrize(
+    "command", ["rewrite", "inspect", "expand", "verify", "build", "run", "compare"]
+)
 def test_bad_models_give_one_line(cli, model, tmp_path, command):
     bad, output = tmp_path / "bad.onnx", tmp_path / "out"
-    arguments = {"inspect": [], "verify": [model]}.get(command, ["-o", output])
+    arguments = {"inspect": [], "verify": [model], "compare": [model]}.get(command, ["-o", output])
     assert_refused(cli(command, bad, *arguments), "does not exist")
     assert_refused(cli(command, tmp_path, *arguments), "not a plain file")
     for data, message in ((b"", "is empty"), (model.read_bytes()[:9999], "truncated")):
@@ -147,7 +149,7 @@ def test_wrong_npz(cli, model, tmp_path):
         feed.write_text("text")
         assert_refused(cli(*command, "--inputs", feed), "not an .npz file")
         np.savez(feed, input_ids=[[1]])
-        assert_refused(cli(*command, "--inputs", feed), "lack 'attention_mask'")
+        assert_refused(cli(*command, "--inputs", feed), f"{feed}: the inputs lack 'attention_mask'")
         np.savez(feed, input_ids=[[10**6]], attention_mask=[[1]])
         assert_refused(cli(*command, "--inputs", feed), "cannot run these inputs")
 

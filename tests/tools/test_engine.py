@@ -11,8 +11,11 @@ from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import numpy as np
+import onnx.parser
 import pytest
 from onnx import helper
+from polygraphy.backend.trt import Profile
+from polygraphy.logger import G_LOGGER
 
 import trt_fmha_plugin
 from tests import corpus
@@ -20,7 +23,8 @@ from trt_fmha_plugin import InputError, UnavailableError, library_path
 from trt_fmha_plugin.demo import demo_model
 from trt_fmha_plugin.onnx_io import save_model
 from trt_fmha_plugin.runtime import cuda
-from trt_fmha_plugin.runtime.engine import build_engine, plan_build
+from trt_fmha_plugin.runtime.engine import build_engine, build_for, plan_build
+from trt_fmha_plugin.runtime.engine_api import explained
 from trt_fmha_plugin.runtime.engine_run import Engine, is_engine
 from trt_fmha_plugin.signature import Sizes, choose_shapes, model_inputs
 
@@ -86,6 +90,23 @@ def test_outputs_may_not_replace_the_model(original, tmp_path):
             build_engine(original, output, timing_cache=cache)
 
 
+def test_the_fp16_model_replaces_only_an_earlier_one(original, fused, tmp_path):
+    before = original.read_bytes()
+    with pytest.raises(InputError, match="would replace"):
+        plan_build(fused, original.with_suffix(""), precision="fp16")
+    assert original.read_bytes() == before
+    for _ in range(2):
+        assert plan_build(fused, tmp_path / "x", precision="fp16").source == tmp_path / "x.onnx"
+
+
+def test_a_builder_that_cannot_start_gives_its_logged_reason():
+    with pytest.raises(InputError, match="CUDA initialization failure"), explained("build"):
+        G_LOGGER.error("CUDA initialization failure")
+        raise TypeError("pybind11::init(): factory function returned nullptr")
+    with pytest.raises(TypeError), explained("build"):
+        raise TypeError("a fault of ours")
+
+
 def test_without_tensorrt_it_says_how_to_install_it(original, tmp_path, monkeypatch, cli):
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     outcome = cli("build", original, "-o", tmp_path / "x.engine")
@@ -104,6 +125,28 @@ def test_rtx_builds_with_a_suggested_profile_and_a_timing_cache(rtx, original, t
     assert is_engine(engine)
     assert not is_engine(original)
     assert cache.stat().st_size > 0
+
+
+def profile_for(feed, source, output):
+    """The profile that reaches the builder."""
+    to_trt, profiles = Profile.to_trt, []
+
+    def record(*arguments):
+        profiles.append(to_trt(*arguments))
+        return profiles[-1]
+
+    with mock.patch.object(Profile, "to_trt", record):
+        build_for(feed, source, output)
+    return [tuple(map(int, point)) for point in profiles[0].get_shape_input("shape")]
+
+
+def test_rtx_builds_for_the_values_of_an_input_that_sets_shapes(rtx, tmp_path):
+    text = """<ir_version: 10, opset_import: ["" : 17]>
+        g (float[n] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }"""
+    save_model(onnx.parser.parse_model(text), tmp_path / "x.onnx")
+    feed = {"x": np.ones(6, np.float32), "shape": np.array([3, 2])}
+    assert rtx(profile_for, feed, tmp_path / "x.onnx", tmp_path / "out") == [(3, 2)] * 3
+    assert is_engine(tmp_path / "out")
 
 
 def test_rtx_refusals_are_explained(rtx, fused, tmp_path):

@@ -9,7 +9,6 @@ import ctypes
 import importlib.util
 import io
 import shutil
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -18,10 +17,10 @@ import onnx.parser
 import pytest
 
 import trt_fmha_plugin
-from trt_fmha_plugin import InputError, cli
+from trt_fmha_plugin import InputError, backends, cli
 from trt_fmha_plugin.demo import demo_model
 from trt_fmha_plugin.onnx_io import save_model
-from trt_fmha_plugin.runtime import engine_api, engine_run
+from trt_fmha_plugin.runtime import cuda, engine, engine_api, engine_run, gpu
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.verification import engines
 
@@ -118,14 +117,15 @@ class IExecutionContext:
 
 @contextlib.contextmanager
 def stand_in():
-    def build_engine(source, output, **_):
-        return SimpleNamespace(output=shutil.copy(source, output))
+    def build_for(feed, source, output, **_):
+        return shutil.copy(source, output)
 
     with (
         mock.patch.object(engine_api, "tensorrt", trt),
         mock.patch.multiple(engine_run, tensorrt=trt, register=lambda: None),
         mock.patch.object(engine_run.polygraphy_trt, "engine_from_bytes", ICudaEngine),
-        mock.patch.object(engines, "build_engine", build_engine),
+        mock.patch.object(engines, "build_for", build_for),
+        mock.patch.object(backends, "build_for", build_for),
     ):
         yield
 
@@ -166,11 +166,24 @@ def test_bf16_shape_tensors_and_shapes_that_depend_on_values(on_fake_gpu, tmp_pa
         on_fake_gpu(run_engine, tmp_path / "x.engine", {"x": np.ones(513), "shape": [1, 513]})
 
 
-def compare(folder):
+def verify_in_engines(error):
+    fused = trt_fmha_plugin.rewrite(demo_model()).model
+    fused.doc_string = str(error)
+    with stand_in():
+        result = trt_fmha_plugin.verify(demo_model(), fused, shapes="*:2x9")
+    return result.backend, result.passed
+
+
+@pytest.mark.parametrize("error", [0, 0.05])
+def test_verify_prefers_an_engine_and_judges_it(on_fake_gpu, error):
+    assert on_fake_gpu(verify_in_engines, error) == ("tensorrt", error == 0)
+
+
+def command(*arguments):
     text = io.StringIO()
     with stand_in(), contextlib.redirect_stdout(text), contextlib.redirect_stderr(text):
         try:
-            cli.main(["compare", f"{folder}/a.onnx", f"{folder}/b.onnx", "--shapes", "*:2x9"])
+            cli.main([str(argument) for argument in arguments])
         except SystemExit as stop:
             return stop.code, text.getvalue()
 
@@ -182,9 +195,38 @@ def test_compare_reports_and_judges(on_fake_gpu, tmp_path, error, status):
     fused.doc_string = str(error)
     save_model(fused, tmp_path / "b.onnx")
 
-    found, text = on_fake_gpu(compare, tmp_path)
+    found, text = on_fake_gpu(
+        command, "compare", tmp_path / "a.onnx", tmp_path / "b.onnx", "--shapes", "*:2x9"
+    )
 
     assert found == status, text
     assert all(part in text for part in ("GPU: Fake", "input_ids:2x9", "0.1000", "1.00x"))
     assert ("'hidden_states' of the fused engine is off by 0.05" in text) == bool(status)
     assert str(tmp_path) not in text
+
+
+def on_old_machine(part, *arguments):
+    call = cuda.call
+
+    def old_driver(function, *others):
+        return 12040 if function == "cuDriverGetVersion" else call(function, *others)
+
+    with (
+        mock.patch.object(cuda, "call", old_driver)
+        if part == "driver"
+        else mock.patch.object(gpu.Gpu, "at", lambda index: gpu.Gpu("V100", 70)),
+        mock.patch.object(engine, "tensorrt", trt),
+    ):
+        return command(*arguments)
+
+
+@pytest.mark.parametrize(("part", "remedy"), [("driver", "driver 580"), ("GPU", "SM 75 or later")])
+def test_an_old_machine_verifies_on_the_cpu_and_builds_nothing(on_fake_gpu, tmp_path, part, remedy):
+    status, text = on_fake_gpu(on_old_machine, part, "demo", "--keep", tmp_path)
+    assert status == 0, text
+    assert "Back end: cpu" in text and remedy in text
+    assert remedy in on_fake_gpu(on_old_machine, part, "doctor")[1]
+    original, fused = tmp_path / "model.onnx", tmp_path / "fused.onnx"
+    for arguments in (("build", fused, "-o", tmp_path / "x.engine"), ("compare", original, fused)):
+        status, text = on_fake_gpu(on_old_machine, part, *arguments)
+        assert status == 2 and remedy in text

@@ -111,6 +111,7 @@ def test_scan_falls_back_to_the_cpu_and_says_so(monkeypatch):
     scan = helper.make_node("Scan", ["q"], ["out"], body=body, num_scan_inputs=1)
     model = model_of([scan], [value(name, "e") for name in "qkv"], [value("out", "e")])
     monkeypatch.setattr(cuda, "gpu_available", lambda: True)
+    monkeypatch.setattr(backends.gpu, "require_kernels", lambda: None)
     with pytest.raises(UnavailableError, match="Scan"):
         backends.open_runner(model, None, "host")
     runner = backends.open_runner(model, None, engines=False)

@@ -14,6 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tests import corpus
 from trt_fmha_plugin import InputError, external_data, graphs, onnx_io
+from trt_fmha_plugin.demo import demo_model
 from trt_fmha_plugin.files import load_arrays, save_arrays
 from trt_fmha_plugin.onnx_io import load_model, read_tensor, save_model
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
@@ -302,6 +303,44 @@ def test_graph_structure(tmp_path):
             load_nodes(tmp_path, *nodes)
 
 
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda graph: setattr(graph.input[0].type.tensor_type, "elem_type", 99), "unknown type"),
+        (lambda graph: setattr(graph.initializer[0], "data_type", 99), "unknown type 99"),
+        (lambda graph: graph.initializer[0].dims.append(-4), "negative size"),
+        (lambda graph: graph.node[1].ClearField("input"), "Cast node 'shown' has no input"),
+        (lambda graph: graph.node.add(op_type="Softmax", input=["x0"]), "has no output"),
+    ],
+)
+def test_damage_is_named_in_a_file_and_in_memory(tmp_path, damage, message):
+    model = demo_model()
+    damage(model.graph)
+    (tmp_path / "x.onnx").write_bytes(model.SerializeToString())
+    for source in (model, tmp_path / "x.onnx"):
+        with pytest.raises(InputError, match=message):
+            onnx_io.open_model(source)
+
+
+def test_an_axis_name_must_be_text(tmp_path):
+    (tmp_path / "x").write_bytes(demo_model().SerializeToString().replace(b"batch", b"b\xfftch"))
+    with pytest.raises(InputError, match="not UTF-8"):
+        load_model(tmp_path / "x")
+
+
+def test_arguments_of_the_wrong_kind(tmp_path, monkeypatch):
+    model = demo_model()
+    for source in (None, model.graph, model.SerializeToString(), onnx.ModelProto()):
+        with pytest.raises(InputError, match="ModelProto"):
+            onnx_io.open_model(source)
+    for output in (5, "a\0b", tmp_path / ("x" * 300)):
+        with pytest.raises(InputError):
+            save_model(model, output)
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    with pytest.raises(InputError, match="read-only"):
+        save_model(model, tmp_path / "x.onnx")
+
+
 def test_recursive_function_is_refused(tmp_path):
     call = helper.make_node("F", ["x"], ["out"], domain="local")
     function = helper.make_function("local", "F", ["x"], ["out"], [call], [])
@@ -329,6 +368,12 @@ def test_npz_files(tmp_path):
     }
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(InputError, match="truncated"):
+        load_arrays(path)
+    np.savez(path, x=[1])
+    encrypted = bytearray(path.read_bytes())
+    encrypted[encrypted.find(b"PK\1\2") + 8] |= 1
+    path.write_bytes(encrypted)
+    with pytest.raises(InputError, match="encrypted"):
         load_arrays(path)
     np.savez(path, x=np.array([{}], object))
     with pytest.raises(InputError, match="not a usable"):

@@ -88,6 +88,20 @@ def test_given_shapes_spread_along_named_axes():
         make_profile(ENCODER, "input_ids:4x8", "input_ids:2x8", "input_ids:8x8")
 
 
+def test_a_minimum_alone_is_not_what_the_engine_is_tuned_for():
+    for low, best in (((1, 1), (4, 128)), ((8, 1), (8, 1))):
+        profile = make_profile(ENCODER, min_shapes={"input_ids": low})
+        assert profile.opt == {"input_ids": best, "attention_mask": best}
+
+
+@pytest.mark.parametrize(
+    "shapes", [(2, 8), {0: (2, 8)}, *({"*": s} for s in (8, "28", (2, -1), (2, 8.5), (2**40,) * 2))]
+)
+def test_wrong_shapes_are_refused(shapes):
+    with pytest.raises(InputError, match="shape"):
+        parse_shapes(shapes, ENCODER)
+
+
 def test_feeds_are_converted_without_loss_or_refused():
     ids = np.ones((1, 2), np.int64)
     assert (
@@ -96,6 +110,8 @@ def test_feeds_are_converted_without_loss_or_refused():
     for feed, message in (
         ({}, "lack 'attention_mask'"),
         ({"attention_mask": ids, "other": ids}, "unknown 'other'"),
+        ({"arr_0": ids}, "lack 'attention_mask' and have the unknown 'arr_0'"),
+        ({"attention_mask": [[1], [1, 1]]}, "is no array"),
         ({"attention_mask": ids[0]}, r"give \[batch, seq\]"),
         ({"attention_mask": ids / 2}, "is float64: give int32"),
         ({"attention_mask": ids << 40}, "is int64: give int32"),

@@ -16,7 +16,6 @@ from trt_fmha_plugin.signature import Sizes, choose_shapes, model_inputs
 from trt_fmha_plugin.verification import probes, rows
 from trt_fmha_plugin.verification.cases import make_cases
 from trt_fmha_plugin.verification.feeds import FeedMaker
-from trt_fmha_plugin.verification.probes import is_attention
 
 from .problems import constant
 
@@ -33,7 +32,7 @@ def fused(name, precision=None):
 
 
 def first_node(model):
-    return next(filter(is_attention, model.graph.node))
+    return next(filter(graphs.is_attention, model.graph.node))
 
 
 def attribute(model, name):
@@ -107,6 +106,14 @@ def test_a_wrong_mask_is_caught(name, fault):
     assert not verify(corpus.path(name), model).passed
 
 
+def test_swapped_keys_and_values_are_caught():
+    model = trt_fmha_plugin.rewrite(demo_model(), pack_qkv=False).model
+    assert attribute(model, "inputs").s.startswith(b"q,k,v")
+    inputs = first_node(model).input
+    inputs[1], inputs[2] = inputs[2], inputs[1]
+    assert "differs" in verify(demo_model(), model).failure
+
+
 @pytest.mark.parametrize(
     "name", ["gpt2_ts14_eager_hf4", "llama_ts17_eager_fp16", "llama_dy23_sdpa"]
 )
@@ -176,6 +183,8 @@ def test_bad_requests():
     model = demo_model()
     for options, message in (
         ({"tolerance": float("nan")}, "tolerance"),
+        ({"tolerance": "0.1"}, "tolerance"),
+        ({"inputs": np.ones((2, 2))}, "ndarray is given for a file"),
         ({"backend": "other"}, "unknown back end"),
         ({"inputs": {"input_ids": np.ones((1, 1), int)}}, "lack 'attention_mask'"),
         ({"shapes": "input_ids:1x4,attention_mask:1x5"}, "refuses the inputs"),

@@ -61,7 +61,7 @@ def rewrite(
     pack_qkv: PackQkv = True,
     right_padded: RightPadded = False,
 ) -> None:
-    """Replace a model's attention by plugin nodes, and list what became of each block."""
+    """Replace a model's attention by plugin nodes, and list each block."""
     _rewrite(
         model, output, precision, calibration, strict, report, only, skip, pack_qkv, right_padded
     )
@@ -85,7 +85,7 @@ def inspect(
 
 
 def expand(model: Model, output: Output) -> None:
-    """Turn plugin nodes back into standard ONNX, which ONNX Runtime can run."""
+    """Turn plugin nodes back into standard ONNX, for ONNX Runtime."""
     import trt_fmha_plugin
 
     trt_fmha_plugin.expand(model, check_output(output))

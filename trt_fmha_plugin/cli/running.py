@@ -12,7 +12,7 @@ from trt_fmha_plugin.cli.output import progress_bar, say, table
 from trt_fmha_plugin.cli.reports import show_backend, show_trial, show_verification
 from trt_fmha_plugin.cli.rewriting import RightPadded
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.files import check_output, load_arrays, save_arrays
+from trt_fmha_plugin.files import check_output, save_arrays
 
 
 class Backend(str, enum.Enum):
@@ -100,7 +100,7 @@ def build(
         bool, typer.Option("--dry-run", help="Print the profile and the command; build nothing.")
     ] = False,
 ) -> None:
-    """Build a TensorRT engine, and print the trtexec command that does the same."""
+    """Build a TensorRT engine, and print the equal trtexec command."""
     from trt_fmha_plugin.runtime.engine import plan_build
 
     plan = plan_build(
@@ -144,16 +144,16 @@ def run(
     shapes: ShapesOption = None,
     backend: BackendOption = Backend.auto,
 ) -> None:
-    """Run an engine, or a fused ONNX file through the host, and summarise the outputs."""
+    """Run an engine or a fused ONNX file, and summarise the outputs."""
     from trt_fmha_plugin.backends import Runner, open_runner
     from trt_fmha_plugin.onnx_io import load_model, model_files
     from trt_fmha_plugin.runtime.engine_run import Engine, is_engine
     from trt_fmha_plugin.signature import (
         Sizes,
-        check_feed,
         choose_shapes,
         model_inputs,
         parse_shapes,
+        read_feed,
     )
     from trt_fmha_plugin.verification.feeds import FeedMaker
 
@@ -170,7 +170,7 @@ def run(
     else:
         signature, usual = model_inputs(graph), {}
     if inputs:
-        feed = check_feed(signature, load_arrays(inputs))
+        feed = read_feed(signature, inputs)
     else:
         given = usual | (parse_shapes(shapes, signature) if shapes else {})
         chosen = choose_shapes(signature, Sizes(batch=2, length=16, past=4), given)
@@ -197,7 +197,7 @@ def compare(
     shapes: ShapesOption = None,
     precision: EnginePrecisionOption = None,
 ) -> None:
-    """Build both models' engines, compare their results and latency, and print a report."""
+    """Build both models' engines, and compare their results and latency."""
     from trt_fmha_plugin.verification.engines import compare_engines
 
     name = precision.value if precision else None

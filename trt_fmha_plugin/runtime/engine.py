@@ -8,25 +8,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnx import ModelProto
 from polygraphy.backend import trt as polygraphy_trt
 from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 from polygraphy.exception import PolygraphyException
 
 from trt_fmha_plugin import graphs
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.files import StrPath, atomic_write, check_output
+from trt_fmha_plugin.files import Arrays, StrPath, atomic_write, check_output
 from trt_fmha_plugin.onnx_io import load_model, model_files, save_model
-from trt_fmha_plugin.runtime import cuda
+from trt_fmha_plugin.runtime import cuda, gpu
 from trt_fmha_plugin.runtime.engine_api import explained, require_plugin_layers, tensorrt, uses_rtx
 from trt_fmha_plugin.runtime.engine_profile import Profile, make_profile
+from trt_fmha_plugin.runtime.engine_run import ENGINE_SUFFIXES
 from trt_fmha_plugin.runtime.library import library_path, register
-from trt_fmha_plugin.signature import ShapesLike, format_shapes, model_inputs
+from trt_fmha_plugin.signature import Shapes, ShapesLike, format_shapes, model_inputs
 
 # Called with the name of a phase of the build, its finished steps and all its steps.
 Progress = Callable[[str, int, int], None]
 
 # TensorRT-RTX builds without a GPU if it is told which one to build for.
 _RTX_DEFAULT_TARGET = (8, 9)
+# Among the metadata of a model that was converted to FP16 for a build.
+_CONVERTED = "trt_fmha_plugin.converted"
 
 
 @dataclass(frozen=True)
@@ -58,13 +62,17 @@ class EngineBuild:
             words.append("--noTF32")
         return shlex.join(["trtexec", *words, "--skipInference"])
 
-    def run(self, progress: Progress | None = None) -> list[str]:
-        """Builds and writes the engine, and returns TensorRT's warnings."""
+    def run(self, progress: Progress | None = None, feed: Arrays | None = None) -> list[str]:
+        """Builds and writes the engine, and returns TensorRT's warnings.
+
+        An input whose values set shapes is fixed to its values in `feed`.
+        """
         trt = tensorrt()
         if self.has_plugin:
             require_plugin_layers()
-        if not uses_rtx():
-            cuda.driver()  # TensorRT times its kernels on the GPU.
+            gpu.require_kernels()
+        elif not uses_rtx():
+            gpu.require_driver()  # TensorRT times its kernels on the GPU.
         with explained(f"build {self.source}") as warnings:
             # Strong typing keeps the Casts around the plugin, and is all that TensorRT 11 has.
             builder, network = polygraphy_trt.create_network(strongly_typed=True)
@@ -74,7 +82,7 @@ class EngineBuild:
                     builder.get_plugin_registry().load_library(str(library_path()))
             parser = _parse(trt, network, self.source)
             monitor = progress and _monitor(trt, progress)
-            config = self._config(monitor)(builder, network)
+            config = self._config(monitor, _shape_values(network, feed or {}))(builder, network)
             if self.has_plugin and self.embed_plugin:
                 config.plugins_to_serialize = [str(library_path())]
             engine = polygraphy_trt.engine_bytes_from_network(
@@ -84,10 +92,12 @@ class EngineBuild:
             file.write(engine)
         return warnings
 
-    def _config(self, monitor: Any) -> Any:
+    def _config(self, monitor: Any, values: Shapes) -> Any:
         profile = polygraphy_trt.Profile()
         for name, shape in self.profile.opt.items():
             profile.add(name, self.profile.min[name], shape, self.profile.max[name])
+        for name, numbers in values.items():
+            profile.add(name, numbers, numbers, numbers)
         cache = self.timing_cache
         options = {
             "profiles": [profile],
@@ -124,11 +134,13 @@ def plan_build(
     profile = make_profile(model_inputs(model), min_shapes, opt_shapes, max_shapes)
     has_plugin = any(map(graphs.is_plugin, graphs.all_nodes(model)))
     if precision:
-        # Importing ONNX Runtime's converter adds its folder to sys.path.
-        from trt_fmha_plugin.half import to_float16
-
         half = check_output(output.with_name(f"{output.name}.onnx"), *sources)
-        save_model(to_float16(model, source.parent), half, source_dir=source.parent)
+        # For an engine named "model", this is likely the user's own export.
+        if output.suffix not in ENGINE_SUFFIXES and half.exists() and not _is_converted(half):
+            raise InputError(
+                f"the FP16 model would replace {half}: name the engine {output.name}.engine"
+            )
+        _convert(model, source.parent, half)
         source = half
     return EngineBuild(source, output, profile, has_plugin, cache, embed_plugin, tf32)
 
@@ -165,6 +177,42 @@ def build_engine(
     )
     build.run(progress)
     return build
+
+
+def build_for(
+    feed: Arrays, source: StrPath, output: Path, progress: Progress | None = None, **options: Any
+) -> Path:
+    """Builds an engine for just these inputs. Engines in one folder share a timing cache."""
+    shapes = {name: array.shape for name, array in feed.items()}
+    cache = output.with_name("timing.cache")
+    plan_build(source, output, opt_shapes=shapes, timing_cache=cache, **options).run(progress, feed)
+    return output
+
+
+def _convert(model: ModelProto, folder: Path, output: Path) -> None:
+    # Importing ONNX Runtime's converter adds its folder to sys.path.
+    from trt_fmha_plugin.half import to_float16
+
+    half = to_float16(model, folder)
+    if all(entry.key != _CONVERTED for entry in half.metadata_props):
+        half.metadata_props.add(key=_CONVERTED, value="fp16")
+    save_model(half, output, source_dir=folder)
+
+
+def _is_converted(path: Path) -> bool:
+    try:
+        return any(entry.key == _CONVERTED for entry in load_model(path).metadata_props)
+    except InputError:
+        return False
+
+
+def _shape_values(network: Any, feed: Arrays) -> Shapes:
+    """A profile bounds the values of such inputs, which Polygraphy would fix to 1."""
+    return {
+        tensor.name: tuple(feed[tensor.name].ravel().tolist())
+        for tensor in map(network.get_input, range(network.num_inputs))
+        if tensor.name in feed and tensor.is_shape_tensor
+    }
 
 
 def _parse(trt: Any, network: Any, source: Path) -> Any:

@@ -68,7 +68,10 @@ def explained(action: str) -> Iterator[list[str]]:
     try:
         with G_LOGGER.verbosity(G_LOGGER.WARNING):
             yield collector.warnings
-    except (PolygraphyException, OSError) as error:
+    except (PolygraphyException, OSError, TypeError) as error:
+        # The bindings raise TypeError where TensorRT cannot make a builder or a runtime.
+        if isinstance(error, TypeError) and not collector.errors:
+            raise
         causes = list(dict.fromkeys(collector.errors))[:3] or [str(error)]
         raise InputError(f"TensorRT cannot {action}: {' '.join(causes)}") from error
     finally:

@@ -40,7 +40,7 @@ def make_profile(
         for given in (min_shapes, opt_shapes, max_shapes)
     )
     fixed = {name: shape for name, shape in best.items() if name not in low | high}
-    given = [fixed | low, low | high | best, fixed | high]
+    given = [fixed | low, _past_suggestion(inputs, low, high | best) | high | best, fixed | high]
     dynamic = [entry.name for entry in inputs if entry.is_dynamic]
 
     def complete(sizes: Sequence[Sizes]) -> list[Shapes]:
@@ -57,3 +57,11 @@ def make_profile(
                 f"max {list(high[name])}: give all three, with min <= opt <= max on every axis"
             )
     return Profile(low, best, high, suggested)
+
+
+def _past_suggestion(inputs: Sequence[Input], low: Shapes, others: Shapes) -> Shapes:
+    """The minimal shapes that must be the optimal ones too, as the suggestion lies below them."""
+    unranked = {entry.name for entry in inputs if entry.axes is None} & set(low)
+    usual = choose_shapes(inputs, SUGGESTED_SIZES[1], {n: low[n] for n in unranked} | others)
+    fits = all(a <= b for name in low for a, b in zip(low[name], usual[name], strict=False))
+    return {name: low[name] for name in unranked} if fits else low

@@ -19,11 +19,12 @@ from polygraphy.exception import PolygraphyException
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays, StrPath, check_input
-from trt_fmha_plugin.runtime import cuda
+from trt_fmha_plugin.runtime import cuda, gpu
 from trt_fmha_plugin.runtime.engine_api import explained, tensorrt, uses_rtx
 from trt_fmha_plugin.runtime.library import register
 from trt_fmha_plugin.signature import Input, Shapes, check_feed
 
+ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 # An engine starts with a letter for its kind, and then this.
 _MAGIC = b"trt"
 _NUMPY_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
@@ -32,7 +33,7 @@ _NUMPY_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8"
 def is_engine(path: StrPath) -> bool:
     """Whether a file is meant as an engine rather than as an ONNX model."""
     with check_input(path).open("rb") as file:
-        return file.read(4)[1:] == _MAGIC or Path(path).suffix in (".engine", ".plan", ".trt")
+        return file.read(4)[1:] == _MAGIC or Path(path).suffix in ENGINE_SUFFIXES
 
 
 class Engine:
@@ -42,6 +43,7 @@ class Engine:
         self._path, trt = check_input(path), tensorrt()
         cuda.ensure_context()  # Says why, if there is no GPU.
         if not uses_rtx():
+            gpu.require_driver()
             register()
         with explained(f"load {path}"):
             self._engine = engine = polygraphy_trt.engine_from_bytes(self._path.read_bytes())

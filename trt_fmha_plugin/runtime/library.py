@@ -70,10 +70,15 @@ def register(registry: Any = None) -> None:
     if registry is None:
         try:
             registry = importlib.import_module("tensorrt").get_plugin_registry()
-        except ImportError as error:
+        except (ImportError, OSError) as error:
             raise UnavailableError(
                 f"TensorRT cannot be imported ({error}): run 'pip install tensorrt'"
             ) from error
+    if not hasattr(registry, "all_creators"):
+        raise UnavailableError(
+            f"a {type(registry).__name__} cannot hold the plugins: use an IPluginRegistry of "
+            "TensorRT 10 or 11"
+        )
     key = (operators.ATTENTION, operators.PLUGIN_VERSION, operators.PLUGIN_NAMESPACE)
     with _registration_lock:
         # A second load would fail as a duplicate, and get_creator logs an error on a miss.

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Iterator, Mapping, Sequence
+import numbers
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,19 +14,17 @@ from onnx import ModelProto, NodeProto
 from trt_fmha_plugin import graphs
 from trt_fmha_plugin.backends import open_runner
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.files import StrPath, load_arrays
+from trt_fmha_plugin.files import Arrays
 from trt_fmha_plugin.onnx_io import ModelSource, open_model
 from trt_fmha_plugin.operators import AttentionSpec
 from trt_fmha_plugin.rewrite.expand import expand_model
 from trt_fmha_plugin.runtime.model_cpu import CpuSession, misreads_attention
-from trt_fmha_plugin.signature import ShapesLike, check_feed, model_inputs, parse_shapes
+from trt_fmha_plugin.signature import Feed, ShapesLike, model_inputs, parse_shapes, read_feed
 from trt_fmha_plugin.verification import probes, rows
 from trt_fmha_plugin.verification.cases import Case, make_cases
 from trt_fmha_plugin.verification.result import Comparison, Verification
 
 __all__ = ["Comparison", "Verification", "verify"]
-
-Feed = StrPath | Mapping[str, Any]
 
 # The tolerance is NOISE_FACTOR times the effect of rounding noise, plus the rounding of the other
 # nodes. The limit keeps a very sensitive model, or a fault that makes one, from passing anything.
@@ -56,8 +54,10 @@ def verify(
     several sizes, and with masks that hide only trailing keys if `right_padded`.
     `tolerance` limits a row's relative error; by default it is measured.
     """
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise InputError(f"the tolerance is {tolerance}: give a number from 0, such as 0.01")
+    if tolerance is not None and not (
+        isinstance(tolerance, numbers.Real) and 0 <= tolerance < math.inf
+    ):
+        raise InputError(f"the tolerance is {tolerance!r}: give a number from 0, such as 0.01")
     if inputs is not None and shapes:
         raise InputError("inputs have shapes of their own: give inputs or shapes, not both")
     (source, source_folder), (model, folder) = open_model(original), open_model(fused)
@@ -66,7 +66,7 @@ def verify(
     runner = open_runner(model, folder, backend)
 
     session = CpuSession(expand_model(source), source_folder)
-    cases = [Case(name, feed, session.run(feed)) for name, feed in feeds]
+    cases = [Case(name, feed, session.run(feed)) for name, feed in feeds.items()]
     cases = cases or make_cases(
         source, session, parse_shapes(shapes, model_inputs(source)) if shapes else {}, right_padded
     )
@@ -115,17 +115,16 @@ def _check_interfaces(original: ModelProto, fused: ModelProto) -> None:
             raise InputError(f"output {value.name!r} is not a tensor: only tensors are compared")
 
 
-def _read_feeds(model: ModelProto, given: Feed | Sequence[Feed] | None) -> list[tuple[str, Any]]:
-    feeds = []
-    entries = [given] if isinstance(given, str | os.PathLike | Mapping) else given or ()
-    for index, entry in enumerate(entries):
-        name = f"inputs {index}" if isinstance(entry, Mapping) else os.fspath(entry)
-        arrays = entry if isinstance(entry, Mapping) else load_arrays(entry)
-        try:
-            feeds.append((name, check_feed(model_inputs(model), arrays)))
-        except InputError as error:
-            raise InputError(f"{name}: {error}") from error
-    return feeds
+def _read_feeds(model: ModelProto, given: Feed | Sequence[Feed] | None) -> dict[str, Arrays]:
+    if given is None:
+        return {}
+    is_one = isinstance(given, str | Mapping) or not isinstance(given, Iterable)
+    entries: list[Any] = [given] if is_one else list(given)  # type: ignore[arg-type]
+    inputs = model_inputs(model)
+    return {
+        f"inputs {index}" if isinstance(entry, Mapping) else str(entry): read_feed(inputs, entry)
+        for index, entry in enumerate(entries)
+    }
 
 
 def _hides_softmax(node: NodeProto) -> bool:
@@ -179,10 +178,10 @@ def _notes(original: ModelProto, fused: ModelProto, cases: Sequence[Case]) -> It
             "this ONNX Runtime may compute the original's Attention operator wrongly: if the "
             "models differ, check again with onnxruntime 1.30 or later (it needs Python 3.11)"
         )
-    nodes = graphs.all_nodes(graphs.inline_functions(fused, probes.is_attention))
+    nodes = graphs.all_nodes(graphs.inline_functions(fused, graphs.is_attention))
     specs = [
         AttentionSpec.from_attributes(graphs.attributes(n))
-        for n in filter(probes.is_attention, nodes)
+        for n in filter(graphs.is_attention, nodes)
     ]
     if not specs:
         yield "the fused model has no FmhaAttention node"

@@ -12,8 +12,8 @@ from typing import Any
 from trt_fmha_plugin.errors import CheckError
 from trt_fmha_plugin.files import Arrays, StrPath
 from trt_fmha_plugin.onnx_io import load_model
-from trt_fmha_plugin.runtime import cuda, engine_api
-from trt_fmha_plugin.runtime.engine import Progress, build_engine
+from trt_fmha_plugin.runtime import engine_api, gpu
+from trt_fmha_plugin.runtime.engine import Progress, build_for
 from trt_fmha_plugin.runtime.engine_profile import make_profile
 from trt_fmha_plugin.runtime.engine_run import Engine
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
@@ -60,31 +60,24 @@ def compare_engines(
     progress: Progress | None = None,
 ) -> Trial:
     """Both engines are built alike, for one set of shapes, and timed in turns."""
+    load_model(fused)  # A bad file is named before a missing TensorRT.
     model = load_model(original)
     inputs = model_inputs(model)
     chosen = choose_shapes(inputs, Sizes(1, 1), make_profile(inputs, opt_shapes=shapes).opt)
     engine_api.require_plugin_layers()
     engine_api.tensorrt()
-    cuda.driver()  # Says why, if there is no GPU.
+    gpu.require_kernels()
     feed = FeedMaker(inputs, model).make(chosen)
     rewrite = verify(original, fused, inputs=feed, backend="cpu")
     rewrite.check()
     expected = CpuSession(model, Path(original).parent).run(feed)
 
     with tempfile.TemporaryDirectory(prefix="trt-fmha-") as scratch:
-        engines = [
-            Engine(
-                build_engine(
-                    source,
-                    Path(scratch, f"{index}.engine"),
-                    opt_shapes=chosen,
-                    precision=precision,
-                    timing_cache=Path(scratch, "timing.cache"),
-                    progress=progress,
-                ).output
-            )
-            for index, source in enumerate((original, fused))
+        paths = [
+            build_for(feed, source, Path(scratch, name), precision=precision, progress=progress)
+            for source, name in ((original, "original.engine"), (fused, "fused.engine"))
         ]
+        engines = [Engine(path) for path in paths]
     with engines[0].bound_to(feed) as first, engines[1].bound_to(feed) as second:
         errors = [_errors(execution.run(), expected) for execution in (first, second)]
         times = [(first.milliseconds(RUNS), second.milliseconds(RUNS)) for _ in range(ROUNDS)]

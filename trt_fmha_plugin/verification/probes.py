@@ -15,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from trt_fmha_plugin import graphs, operators
+from trt_fmha_plugin import graphs
 from trt_fmha_plugin.element_types import UNKNOWN, Types
 from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.graphs import is_attention
 from trt_fmha_plugin.operators import AttentionSpec
 from trt_fmha_plugin.rewrite.expand import expand_model
 from trt_fmha_plugin.rewrite.expand.builder import Builder, Value
@@ -39,10 +40,6 @@ _NOISE_PERIOD = 8191
 # A short row says little about its noise, so it is run until this many numbers were seen.
 _NOISE_SAMPLES = 16
 _DATA_INPUTS = ("q", "k", "v", "kv", "qkv")
-
-
-def is_attention(node: NodeProto) -> bool:
-    return graphs.is_plugin(node) and node.op_type == operators.ATTENTION
 
 
 def rounding_noise(fused: ModelProto, folder: Path | None, cases: Sequence[Case]) -> list[Movement]:
