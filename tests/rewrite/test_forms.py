@@ -70,7 +70,7 @@ def test_learned_keys_have_heads_and_a_weight_matrix_has_none():
     fused_alike(g.model(g.weigh(g.scores(q, k), v)), g.feeds())
     g = Graph()
     q = g.input("q", ["B", HEADS, "S", SIZE])
-    report = rewrite(g.model(g.weigh(g.MatMul(q, k[0, 0].T), v[0, 0])), strict=True)
+    report = rewrite(g.model(g.weigh(g.MatMul(q, k[0, 0].T), v[0, 0])))
     assert report.blocks[0].status == "other"
 
 
@@ -97,6 +97,24 @@ def test_only_neighbouring_heads_share_a_key_head(axis, key_heads):
     assert key_heads in (None, block.num_kv_heads)
 
 
+@pytest.mark.parametrize(
+    ("repeat", "key_heads"),
+    [
+        (lambda g, x: g.Gather(x, [0, 0, 1, 1], axis=1), 2),
+        (lambda g, x: g.Gather(x, [0, 1, 1, 1], axis=1), 4),
+        (lambda g, x: g.Concat(*(g.Unsqueeze(x, axes=[2]) for _ in range(2)), axis=2), 2),
+        (lambda g, x: g.Concat(*(g.Unsqueeze(y, axes=[2]) for y in (x, g.Neg(x))), axis=2), 4),
+        (lambda g, x: g.Concat(x, x, axis=1), 4),
+    ],
+)
+def test_key_heads_repeated_by_index_or_by_stacking(repeat, key_heads):
+    g = Graph()
+    q = g.input("q", ["B", 4, "S", SIZE])
+    k, v = (g.Reshape(repeat(g, g.input(x, ["B", 2, "T", SIZE])), [0, 4, -1, SIZE]) for x in "kv")
+    (block,) = fused_alike(g.model(g.weigh(g.scores(q, k), v)), g.feeds()).blocks
+    assert block.num_kv_heads == key_heads
+
+
 def test_a_bias_added_on_a_grid_of_keys():
     g = Graph()
     q, k, v = g.qkv(6, 6)
@@ -112,6 +130,11 @@ def spelt_out(g, x):
     return g.Div(weights, g.ReduceSum(weights, axes=[3]))
 
 
+def reduced(g, op, x, axis):
+    """Over the keys, with a new axis of 1 at `axis`."""
+    return g.Unsqueeze(getattr(g, op)(x, axes=[3], keepdims=0), axes=[axis])
+
+
 def without_nan(g, x):
     weights = g.Softmax(x)
     weights = g.Where(g.IsNaN(weights), 0.0, weights)
@@ -124,6 +147,14 @@ def without_nan(g, x):
         spelt_out,
         without_nan,
         lambda g, x: g.Exp(g.LogSoftmax(x)),
+        lambda g, x: g.Exp(g.Sub(x, g.ReduceLogSumExp(x, axes=[3]))),
+        lambda g, x: g.Div(e := g.Exp(x), reduced(g, "ReduceSum", e, 3)),
+        lambda g, x: g.Softmax(
+            g.Mul(g.Sub(y := g.Div(x, 32.0), reduced(g, "ReduceMax", y, 3)), 32.0)
+        ),
+        lambda g, x: g.Div(g.Softmax(x), 2.0),
+        lambda g, x: g.Where(g.mask("rows", ["B", 1, "S", 1], BOOL), g.Softmax(x), 0.0),
+        lambda g, x: g.Where(g.Greater(g.input("rows", ["S", 1]), 0.0), 0.0, g.Softmax(x)),
         lambda g, x: g.Dropout(g.Softmax(x), 0.1),
         lambda g, x: g.Dropout(g.Softmax(x), 0.1, False),
         lambda g, x: g.Mul(g.Softmax(x), np.array([0.0, 2.0]).reshape(HEADS, 1, 1)),
@@ -149,12 +180,73 @@ def test_around_the_softmax(softmax):
         (lambda g, x: g.Where(g.Greater(p := g.Softmax(x), 0.2), 0.0, p), "also reads"),
         (lambda g, x: g.Where(g.IsNaN(p := g.Softmax(x)), 0.5, p), "Where"),
         (lambda g, x: g.Div(e := g.Exp(x), g.ReduceSum(e, axes=[2])), "does not sum"),
+        (lambda g, x: g.Div(e := g.Exp(x), reduced(g, "ReduceSum", e, 2)), "another axis"),
+        (lambda g, x: g.Softmax(g.Sub(x, reduced(g, "ReduceMax", x, 2))), "also reads"),
+        (lambda g, x: g.Div(g.Softmax(x), g.input("by_key", ["S"])), "Div changes"),
+        (lambda g, x: g.Softmax(g.Div(g.input("bias", ["S", "S"]), x)), "divides by the scores"),
+        (lambda g, x: g.Softmax(g.Neg(g.Max(x, 1e4))), "limits"),
     ],
 )
 def test_near_misses(softmax, reason):
     g = Graph()
     q, k, v = g.qkv()
     left_alone(g.model(g.MatMul(softmax(g, g.scores(q, k)), v)), reason)
+
+
+@pytest.mark.parametrize("axis", [3, 2])
+def test_a_division_after_the_second_product(axis):
+    g = Graph()
+    q, k, v = g.qkv(SIZE, SIZE)
+    weights = g.Exp(g.scores(q, k))
+    model = g.model(g.Div(g.MatMul(weights, v), g.ReduceSum(weights, axes=[axis])))
+    if axis == 3:
+        assert "MatMul" not in operators(fused_alike(model, g.feeds()).model)
+    else:
+        left_alone(model, "inner axis")
+
+
+@pytest.mark.parametrize(
+    ("change", "scale"),
+    [
+        (lambda g, x, bias: g.Sub(bias, x), -0.25),
+        (lambda g, x, bias: g.Neg(g.Add(x, bias)), -0.25),
+        (lambda g, x, bias: g.Div(g.Sub(bias, x), -2.0), 0.125),
+        (lambda g, x, bias: g.Sub(bias, g.Mul(g.Tanh(x), 3.0)), -0.75),
+        (lambda g, x, bias: g.Sub(g.ReduceMax(x, axes=[3]), x), -0.25),
+        (
+            lambda g, x, bias: g.Neg(g.Where(g.per_key(g.mask("m", ["B", "T+1"], BOOL)), x, INF)),
+            -0.25,
+        ),
+        (lambda g, x, bias: g.Sub(g.Concat(g.input("b", ["T"]), [1.0], axis=0), x), -0.25),
+    ],
+)
+def test_negated_scores(change, scale):
+    g = Graph()
+    q, k, v = g.qkv("S", "T+1")
+    bias = g.input("bias", [1, "T+1"])
+    report = fused_alike(g.model(g.weigh(change(g, g.scores(q, k), bias), v)), g.feeds())
+    assert specs(report.model)[0].scale == pytest.approx(scale)
+
+
+def test_weights_from_a_projection_are_not_attention():
+    g = Graph()
+    x = g.input("x", ["B", "S", WIDTH])
+    weights = g.Softmax(g.Transpose(g.linear(x, columns=3), perm=[0, 2, 1]), axis=2)
+    (block,) = rewrite(g.model(g.MatMul(weights, x))).blocks
+    assert block.status == "other"
+    assert "projection" in block.reason
+
+
+def test_a_batch_of_one_that_broadcasts_over_tokens_is_not_taken_for_their_number():
+    g = Graph()
+    x = g.input("x", ["B", "S", WIDTH])
+    x = g.Add(
+        x, g.Unsqueeze(g.Slice(g.ReduceMean(x, axes=[1], keepdims=0), [0], [1], [1]), axes=[0])
+    )
+    table = g.rng.standard_normal((20, 20))
+    ends = g.Gather(g.Shape(x), [1, 1])
+    model = g.model(g.layer(x, lambda scores: g.Add(scores, g.Slice(table, [0, 0], ends))))
+    fused_alike(model, [g.feed(B=1, S=7)])
 
 
 def test_two_sequences_that_attend_to_each_other():

@@ -39,6 +39,11 @@ CONDITIONS = {
         "causal, window -4095",
     ),
     "band": (lambda g, i, j: g.Less(g.Abs(g.Sub(i, j)), 3), "window -2/+2"),
+    "float band": (
+        lambda g, i, j: g.Less(g.Abs(g.Cast(g.Sub(i, j), to=FLOAT)), 2.5),
+        "window -2/+2",
+    ),
+    "clipped": (lambda g, i, j: g.Equal(g.Clip(g.Sub(j, i), -2, 1), g.Sub(j, i)), "window -2/+1"),
     "look-ahead": (lambda g, i, j: at_most(g, j, g.Add(i, 1)), "window +1"),
     "anti-causal": (lambda g, i, j: at_most(g, i, j), "window -0"),
     "chunks": (same_chunk, "chunks of 4"),
@@ -153,6 +158,69 @@ def test_sequences_found_from_positions_that_never_restart(step, words):
     same = g.Equal(g.Unsqueeze(sequence, axes=[1, 3]), g.per_key(sequence))
     scores = g.Where(g.And(same, causal(g, *g.positions(q, k))), g.scores(q, k), LOWEST)
     assert mask_of(fused_alike(g.model(g.weigh(scores, v)), g.feeds())) == words
+
+
+def ones(g, q):
+    return g.Expand(1.0, g.Gather(g.Shape(q), [2, 2]))
+
+
+@pytest.mark.parametrize(
+    ("mask", "words"),
+    [
+        (lambda g, x: g.Log(g.Trilu(x, upper=0)), "causal"),
+        (lambda g, x: g.Log(g.Add(g.Trilu(x, upper=0), 0.5)), "bias"),
+        (lambda g, x: g.Mul(g.Sub(g.Trilu(x), g.EyeLike(x)), -1e9), "causal"),
+        (lambda g, x: g.Mul(g.Sub(g.Trilu(x, 1), g.EyeLike(x, k=1)), -1e9), "window +1"),
+        (lambda g, x: g.Clip(g.Trilu(g.Mul(x, -INF), 1), -1e9), "causal"),
+        (lambda g, x: g.Clip(g.Trilu(g.Mul(x, -INF), 1), -5.0), "bias"),
+    ],
+)
+def test_masks_computed_from_ones(mask, words):
+    g = Graph()
+    q, k, v = g.qkv()
+    model = g.model(g.weigh(g.Add(g.scores(q, k), mask(g, ones(g, q))), v))
+    assert mask_of(fused_alike(model, g.feeds())) == words
+
+
+@pytest.mark.parametrize(
+    ("pads", "fill", "words"),
+    [([0, 3, 0, 0], 0.0, "causal"), ([0, 0, 0, 3], -INF, "causal"), ([0, 3, 0, 0], 1.0, "bias")],
+)
+def test_a_triangle_padded_for_further_keys(pads, fill, words):
+    g = Graph()
+    q = g.input("q", ["B", HEADS, "S", 16])
+    k = g.Concat(g.input("memory", ["B", HEADS, 3, 16]), q, axis=2)
+    mask = g.Pad(g.Trilu(g.Mul(ones(g, q), -INF), 1), pads, fill)
+    model = g.model(g.weigh(g.Add(g.scores(q, k), mask), k))
+    assert mask_of(fused_alike(model, g.feeds())).startswith(words)
+
+
+def additive(g, mask):
+    return g.Mul(g.Sub(1.0, g.Cast(mask, to=FLOAT)), -1e4)
+
+
+@pytest.mark.parametrize(
+    ("longer", "words"),
+    [
+        (lambda g, m: additive(g, g.Pad(m, [0, 1, 0, 0], 1)), "key mask"),
+        (lambda g, m: additive(g, g.Pad(m, [0, 1, 0, 0], 2)), "bias"),
+        (lambda g, m: g.Pad(g.Where(g.Equal(m, 0), -INF, 0.0), [0, 0, 0, 1]), "key mask"),
+        (lambda g, m: g.Pad(g.Where(g.Equal(m, 0), -INF, 0.0), [0, 0, 0, 1], 2.0), "bias"),
+    ],
+)
+def test_a_key_mask_padded_for_one_more_token(longer, words):
+    g = Graph()
+    q, k, v = g.qkv("S", "S+1")
+    model = g.model(g.weigh(g.Add(g.scores(q, k), g.per_key(longer(g, g.mask()))), v))
+    assert mask_of(fused_alike(model, g.feeds())) == words
+
+
+def test_a_key_mask_stacked_for_each_head():
+    g = Graph()
+    q, k, v = g.qkv()
+    seen = g.Concat(*[g.per_key(g.mask(dtype=BOOL))] * HEADS, axis=1)
+    model = g.model(g.weigh(g.Where(seen, g.scores(q, k), -INF), v))
+    assert mask_of(fused_alike(model, g.feeds())) == "key mask"
 
 
 def test_a_lower_limit_on_hidden_scores():

@@ -6,7 +6,7 @@ import fnmatch
 import re
 from collections.abc import Iterable
 
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto
 
 from trt_fmha_plugin import graphs, operators
 from trt_fmha_plugin.errors import CheckError, InputError
@@ -78,7 +78,7 @@ def rewrite(
     ranges = {}
     if calibration is not None:
         ranges = measure_ranges(_copy(model), folder, options, calibration)
-    elif precision == "int8" and not any(n.op_type in _SCALED for n in graphs.all_nodes(model)):
+    elif precision == "int8" and not any(map(_holds_scales, graphs.all_nodes(model))):
         raise InputError(
             "the model has no Q/DQ nodes to take INT8 scales from: give calibration inputs"
         )
@@ -116,6 +116,10 @@ def check_strict(report: Report) -> None:
         )
 
 
+def _holds_scales(node: NodeProto) -> bool:
+    return node.op_type.endswith(_SCALED)
+
+
 def _selectors(given: Iterable[Selector]) -> list[Selector]:
     return [given] if isinstance(given, int | str) else list(given)
 
@@ -145,7 +149,7 @@ def _foreign_operators(model: ModelProto) -> list[str]:
     names = {
         f"{node.domain}.{node.op_type}"
         for node in graphs.all_nodes(model)
-        if node.domain not in (*graphs.STANDARD_DOMAINS, operators.DOMAIN)
+        if node.domain not in (*graphs.STANDARD_DOMAINS, operators.DOMAIN, "trt")
         and (node.domain, node.op_type) not in local
         and not _TENSORRTS_OWN.search(node.op_type)
     }

@@ -11,7 +11,7 @@ from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import FmhaError
 from trt_fmha_plugin.rewrite import lower, lower_contrib, lower_softmax, migrate
 from trt_fmha_plugin.rewrite.builder import Builder
-from trt_fmha_plugin.rewrite.core import Core
+from trt_fmha_plugin.rewrite.core import Core, NotAttention
 from trt_fmha_plugin.rewrite.describe import fused_block
 from trt_fmha_plugin.rewrite.emit import Emitter, Fusion, Options
 from trt_fmha_plugin.rewrite.lower import Lowering
@@ -105,9 +105,10 @@ class Rewriter:
         try:
             fusion = work.fuse(node, self._ranges.get(index))
         except Blocked as blocked:
-            is_softmax = kind(node) in _SOFTMAXES
-            if is_softmax and not weights_values(work.analysis, node):
-                reason = "not attention: no product with values follows it"
+            is_alone = kind(node) in _SOFTMAXES and not weights_values(work.analysis, node)
+            if is_alone or isinstance(blocked, NotAttention):
+                cause = "no product with values follows it" if is_alone else blocked
+                reason = f"not attention: {cause}"
                 return Block(
                     index=index, name=name, status="other", blocking_node=name, reason=reason
                 )

@@ -5,13 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from trt_fmha_plugin.rewrite.reading import Gate, Term
-from trt_fmha_plugin.rewrite.scope import Node
+from trt_fmha_plugin.rewrite.scope import Blocked, Node
 from trt_fmha_plugin.rewrite.symbolic.elements import Evaluator
 from trt_fmha_plugin.rewrite.symbolic.indexing import Element
 from trt_fmha_plugin.rewrite.symbolic.poly import Var
 
 # How many nodes may lie between a Softmax and a product.
 MAX_STEPS = 32
+
+
+class NotAttention(Blocked):
+    """The Softmax serves something else."""
 
 
 @dataclass
@@ -37,10 +41,11 @@ class Core:
     zeroed: list[Gate] = field(default_factory=list)
     # Tensors that scale the scores alike for every key.
     gains: list[Term] = field(default_factory=list)
-    # The same for the probabilities.
+    # The same for the probabilities, and the conditions of Where nodes that zero whole rows.
     output_gains: list[Term] = field(default_factory=list)
-    # The Q and DQ nodes on the probabilities.
+    # The Q and DQ nodes on the probabilities, and on the scores.
     rounding: list[Node] = field(default_factory=list)
+    score_rounding: list[Node] = field(default_factory=list)
     sink: Term | None = None
     query: tuple[Var, ...] = field(init=False)
     depth: Var = field(init=False)

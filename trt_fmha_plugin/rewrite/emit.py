@@ -215,8 +215,14 @@ class Emitter:
     ) -> str:
         for gain in gains:
             element = core.evaluator.indexer.operand(gain.node, gain.place, gain.index)
-            factor = maker.values(Poly(core.evaluator.load(element)), FLOAT, groups)
-            name = self._build.op(gain.node.op, name, factor)
+            value = Poly(core.evaluator.load(element))
+            if gain.node.op == "Where":
+                sides = [name, self._build.constant(0, FLOAT)]
+                keeps = reading.constant(core.evaluator, gain.node, 2, gain.index) == 0
+                condition = maker.values(value, TensorProto.BOOL, groups)
+                name = self._build.op("Where", condition, *(sides if keeps else sides[::-1]))
+            else:
+                name = self._build.op(gain.node.op, name, maker.values(value, FLOAT, groups))
         return name
 
     def _repoint(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass
 
 from trt_fmha_plugin.rewrite import reading
 from trt_fmha_plugin.rewrite.lower import Lowering
@@ -13,33 +14,64 @@ from trt_fmha_plugin.rewrite.symbolic.facts import Unknown
 _MAX_SUMMANDS = 4
 
 
-def spelt(scope: Scope, node: Node) -> tuple[str, Node] | None:
-    """For `Exp(x) / ReduceSum(Exp(x))` or `Exp(LogSoftmax(x))`: x, and the node with the axis."""
+@dataclass(frozen=True)
+class Spelt:
+    """A Softmax in several nodes."""
+
+    scores: str
+    # The node that names the axis, and for a reduction its result as it meets the scores.
+    holder: Node
+    total: str = ""
+    # V, if the product comes before the division.
+    values: str = ""
+
+
+def spelt(scope: Scope, node: Node) -> Spelt | None:
+    """For the last node of `e / sum(e)`, `e @ v / sum(e)`, or Exp of a logarithm of Softmax."""
     if kind(node) not in ("Div", "Exp") or (first := scope.producer(arg(node))) is None:
         return None
     if node.op == "Exp":
-        return (arg(first), first) if kind(first) == "LogSoftmax" else None
-    total = scope.producer(arg(node, 1))
-    if total is None or (kind(first), kind(total), arg(total)) != ("Exp", "ReduceSum", arg(node)):
+        if kind(first) == "LogSoftmax":
+            return Spelt(arg(first), first)
+        total = _reduction(scope, arg(first, 1), "ReduceLogSumExp", arg(first))
+        return Spelt(arg(first), total, arg(first, 1)) if total and kind(first) == "Sub" else None
+    weights, values = (arg(first), arg(first, 1)) if kind(first) == "MatMul" else (arg(node), "")
+    power, total = scope.producer(weights), _reduction(scope, arg(node, 1), "ReduceSum", weights)
+    if power is None or total is None or kind(power) != "Exp":
         return None
-    return (arg(first), total) if total.attrs.get("keepdims", 1) else None
+    return Spelt(arg(power), total, arg(node, 1), values)
+
+
+def _reduction(scope: Scope, name: str, op: str, source: str) -> Node | None:
+    node = scope.producer(name)
+    if node is not None and kind(node) == "Unsqueeze":
+        node = scope.producer(arg(node))
+        if node is not None and node.attrs.get("keepdims", 1):
+            return None
+    elif node is not None and not node.attrs.get("keepdims", 1):
+        return None
+    return node if node is not None and (kind(node), arg(node)) == (op, source) else None
 
 
 def lower_spelt(it: Lowering) -> None:
     """One Softmax node for several."""
     if (found := spelt(it.analysis.scope, it.node)) is None:
         raise Unknown
-    scores, holder = found
-    attrs = dict(holder.attrs)
-    if holder.op == "ReduceSum":
-        axes, rank = it.analysis.call(holder).integers(1, "axes") or [], it.rank(scores)
+    analysis, attrs = it.analysis, dict(found.holder.attrs)
+    if found.total:
+        axes, rank = analysis.call(found.holder).integers(1, "axes") or [], it.rank(found.scores)
         it.refuse(len(axes) != 1, "a sum over several axes")
+        if (back := analysis.scope.producer(found.total)) and back is not found.holder:
+            added = analysis.call(back).integers(1, "axes") or []
+            moved = len(added) != 1 or (added[0] - axes[0]) % rank
+            it.refuse(moved, "sums that are moved to another axis")
         # Before opset 13, Softmax also covers the axes behind its own.
-        old = it.analysis.scope.document.opset < 13
-        it.refuse(old and axes[0] % rank != rank - 1, "a sum over an inner axis")
+        needs_last = analysis.scope.document.opset < 13 or found.values
+        it.refuse(needs_last and axes[0] % rank != rank - 1, "a sum over an inner axis")
         attrs = {"axis": axes[0]}
-    it.softmax = result(it.build.scope.add_node("Softmax", [scores], **attrs))
-    it.give(0, it.softmax)
+    it.softmax = result(it.build.scope.add_node("Softmax", [found.scores], **attrs))
+    it.refuse(found.values and it.rank(found.values) < 2, "a vector of values")
+    it.give(0, it.build.op("MatMul", it.softmax, found.values) if found.values else it.softmax)
 
 
 def reshaped_bias(analysis: Analysis, softmax: Node) -> tuple[Node, list[str]] | None:

@@ -250,7 +250,12 @@ class _Reader:
                 found.add(name)
             elif node is not None and kind(node) in (*MOVERS, "Cast", "Concat"):
                 names += [t.name for t in node.inputs[: None if node.op == "Concat" else 1]]
-            elif node is None or kind(node) != "ConstantOfShape" or fill_of(node) not in (0, 1):
+            elif node is not None and kind(node) == "Pad":
+                names += filter(None, (arg(node), arg(node, 2)))
+            elif node is not None and kind(node) == "ConstantOfShape":
+                if fill_of(node) not in (0, 1):
+                    break
+            elif info.number not in (0, 1):
                 break
         return set()
 

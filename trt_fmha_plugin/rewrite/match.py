@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from trt_fmha_plugin.rewrite import reading
 from trt_fmha_plugin.rewrite.core import MAX_STEPS, Core
+from trt_fmha_plugin.rewrite.lower_softmax import spelt
 from trt_fmha_plugin.rewrite.probabilities import follow_probabilities
 from trt_fmha_plugin.rewrite.reading import Term
 from trt_fmha_plugin.rewrite.scope import Blocked, Node, Scope, arg, kind, result
@@ -46,8 +47,10 @@ def trace(analysis: Analysis, memory: Memory, softmax: Node, splits: Mapping[str
 
 def weights_values(analysis: Analysis, softmax: Node) -> bool:
     """Whether a product with computed values soon follows, as it does not in a classifier."""
-    passes = (*SCORE_INPUTS, "Dropout", "Slice", "Split", *reading.QUANTISERS)
+    passes = (*SCORE_INPUTS, "Dropout", "Slice", "Split")
     names, steps = {result(softmax)}, 8
+    if (found := spelt(analysis.scope, softmax)) and found.values:
+        return not analysis[found.values].weight
     if len(analysis[arg(softmax)].shape or ()) > 3:
         # Talking heads mix the probabilities by weights, and local attention shifts them.
         passes, steps = (*passes, *PRODUCTS, "Conv", "Pad"), 16

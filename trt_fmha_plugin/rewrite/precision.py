@@ -11,8 +11,8 @@ from onnx import TensorProto
 from trt_fmha_plugin.rewrite import reading
 from trt_fmha_plugin.rewrite.core import Core
 from trt_fmha_plugin.rewrite.routes import Chains, follow
-from trt_fmha_plugin.rewrite.scope import Blocked, Node, Scope
-from trt_fmha_plugin.rewrite.symbolic.facts import HALVES
+from trt_fmha_plugin.rewrite.scope import Blocked, Node, Scope, kind
+from trt_fmha_plugin.rewrite.symbolic.facts import FP8S, HALVES
 
 INT8 = TensorProto.INT8
 INT8_MAX = 127
@@ -43,22 +43,33 @@ def choose_precision(core: Core, wanted: int | None, ranges: Ranges | None) -> P
         raise Blocked(core.softmax, "its element type is unknown: run ONNX shape inference first")
     if any(found not in (*HALVES, TensorProto.FLOAT) for found in types):
         raise Blocked(core.softmax, "it computes in a type other than FP32, FP16 or BF16")
-    if wanted not in HALVES and (int8 := _int8(core, plain, wanted == INT8, ranges)):
-        return int8
-    notes = []
-    if core.rounding:
-        if wanted not in HALVES:
-            raise Blocked(
-                core.rounding[0],
-                "it quantises the probabilities, and an INT8 node needs them, Q, K and V as INT8 "
-                "with one scale each and zero point 0: quantise so, or choose the precision fp16",
-            )
-        notes.append("the probabilities are no longer quantised")
+    if wanted not in HALVES:
+        if not core.score_rounding and (int8 := _int8(core, plain, wanted == INT8, ranges)):
+            return int8
+        _refuse_rounding(core)
+    dropped = {"scores": core.score_rounding, "probabilities": core.rounding}
+    notes = [f"the {what} are no longer quantised" for what, nodes in dropped.items() if nodes]
     if wanted == INT8:
         notes.append("it is not INT8, as its scales could not be measured or applied")
     dtype = next(found for found in (wanted, *types, HALVES[0]) if found in HALVES)
     check_opset(analysis.scope, core.softmax, dtype)
     return Precision(dtype, plain, tuple(notes))
+
+
+def _refuse_rounding(core: Core) -> None:
+    """Raises Blocked if Q/DQ nodes lie between the products, where a 16-bit node has none."""
+    for node in (*core.score_rounding, *core.rounding)[:1]:
+        what = "scores" if core.score_rounding else "probabilities"
+        if reading.quantised_type(core.evaluator.analysis, node) in FP8S:
+            cause = f"it rounds the {what} to FP8, and the plugin has no FP8 kernel:"
+        elif core.score_rounding:
+            cause = "the plugin cannot round scores: quantise only the products' inputs, or"
+        else:
+            cause = (
+                "it quantises the probabilities, and an INT8 node needs them, Q, K and V as INT8 "
+                "with one scale each and zero point 0: quantise so, or"
+            )
+        raise Blocked(node, f"{cause} give --precision fp16 to drop this rounding")
 
 
 def check_opset(scope: Scope, node: Node, dtype: int) -> None:
@@ -69,7 +80,7 @@ def check_opset(scope: Scope, node: Node, dtype: int) -> None:
 
 def _int8(core: Core, plain: Chains, wanted: bool, ranges: Ranges | None) -> Precision | None:
     source = core.evaluator.analysis.scope.producer(plain["q"][-1].tensor)
-    if not wanted and (source is None or source.op != "DequantizeLinear"):
+    if not wanted and (source is None or kind(source) != "DequantizeLinear"):
         return None
     steps = {reading.int8_step(core.evaluator.analysis, node) for node in core.rounding}
     if core.gains or core.output_gains or None in steps or len(steps) > 1:

@@ -9,7 +9,7 @@ from trt_fmha_plugin.rewrite.scope import Blocked, Node, Scope, arg, kind, resul
 from trt_fmha_plugin.rewrite.scores import element_at
 from trt_fmha_plugin.rewrite.symbolic.facts import Unknown
 from trt_fmha_plugin.rewrite.symbolic.indexing import PERMUTATIONS, Element
-from trt_fmha_plugin.rewrite.symbolic.poly import ZERO, Poly, Var, variables_of
+from trt_fmha_plugin.rewrite.symbolic.poly import ZERO, Index, Poly, Var, variables_of
 from trt_fmha_plugin.rewrite.symbolic.products import PRODUCTS, Contraction
 
 _TESTS = ("IsNaN", "IsInf", "Greater", "Less")
@@ -71,8 +71,10 @@ def _probability_step(core: Core, node: Node, element: Element, tests: list[Node
         unchanged = indexer.drops_nothing(node, result(node))
     elif op in reading.QUANTISERS and place == 0:
         core.rounding.append(node)
-        forms = {reading.quantisation(analysis, other) for other in core.rounding}
-        unchanged = len(forms) == 1 and None not in forms
+        unchanged = reading.only_rounds(analysis, node)
+    elif op == "Div" and place == 0:
+        unchanged = core.key not in variables_of(indexer.operand(node, 1, index).index)
+        core.output_gains.append(Term(node, 1, index, 1.0))
     elif op == "Mul":
         unchanged = True
         if core.key in variables_of(indexer.operand(node, 1 - place, index).index):
@@ -87,12 +89,19 @@ def _probability_step(core: Core, node: Node, element: Element, tests: list[Node
         unchanged = any(test.op == "IsInf" or (test.op == "IsNaN" and zeroes) for test in own)
         if unchanged:
             core.interior += used
+        elif zeroes and _is_per_query(core, node, index):
+            core.output_gains.append(Term(node, 0, index, 1.0))
+            unchanged = True
         elif zeroes:
             core.zeroed.append(Gate(node, index, place == 1, 0.0))
             unchanged = True
     if not unchanged or output.dims != before:
         raise Blocked(node, f"this {node.op} changes the probabilities")
     return Element(result(node), index)
+
+
+def _is_per_query(core: Core, where: Node, index: Index) -> bool:
+    return core.key not in variables_of(core.evaluator.indexer.operand(where, 0, index).index)
 
 
 def _conjuncts(scope: Scope, name: str, depth: int = 4) -> list[Node]:

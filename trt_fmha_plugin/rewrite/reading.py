@@ -13,7 +13,7 @@ from trt_fmha_plugin.rewrite.scope import Node, Scope, arg, kind, result
 from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
 from trt_fmha_plugin.rewrite.symbolic.cases import only
 from trt_fmha_plugin.rewrite.symbolic.elements import Evaluator
-from trt_fmha_plugin.rewrite.symbolic.facts import FLOATS, Unknown
+from trt_fmha_plugin.rewrite.symbolic.facts import FLOATS, FP8S, Unknown
 from trt_fmha_plugin.rewrite.symbolic.indexing import PERMUTATIONS
 from trt_fmha_plugin.rewrite.symbolic.poly import Index
 
@@ -79,26 +79,48 @@ def is_float_cast(analysis: Analysis, node: Node) -> bool:
     return is_cast and all(analysis[name].dtype in FLOATS for name in (arg(node), result(node)))
 
 
-def factor(analysis: Analysis, node: Node, place: int) -> float | None:
-    """The positive constant by which a Mul or Div scales, if it is the input at `place`."""
+def factor(analysis: Analysis, node: Node, place: int, *, signed: bool = False) -> float | None:
+    """The constant at `place` by which a Mul or Div scales; positive, unless `signed`."""
     if kind(node) != "Mul" and (kind(node), place) != ("Div", 1):
         return None
     number = analysis[arg(node, place)].number
-    if number is None or not 0 < number < math.inf:
+    if number is None or not 0 < (abs(number) if signed else number) < math.inf:
         return None
     return number if node.op == "Mul" else 1 / number
 
 
 def quantisation(analysis: Analysis, node: Node) -> tuple[int, float, float] | None:
-    """The integer type, step and zero point of a Q or DQ node that has one of each."""
+    """The narrow type, step and zero point of a Q or DQ node that has one of each."""
     if kind(node) not in QUANTISERS:
         return None
-    integers = result(node) if node.op == "QuantizeLinear" else arg(node)
-    step = analysis[arg(node, 1)].number
-    zero = analysis[arg(node, 2)].number if arg(node, 2) else 0
+    dtype, step = quantised_type(analysis, node), analysis[arg(node, 1)].number
+    zero = analysis[arg(node, 2)].number if arg(node, 2) and dtype not in FP8S else 0
     if step is None or zero is None or not 0 < step < math.inf:
         return None
-    return analysis[integers].dtype, step, zero
+    return dtype, step, zero
+
+
+def quantised_type(analysis: Analysis, node: Node) -> int:
+    """The narrow type of a Q or DQ node."""
+    return analysis[result(node) if kind(node) == "QuantizeLinear" else arg(node)].dtype
+
+
+def only_rounds(analysis: Analysis, node: Node) -> bool:
+    """False for a DQ node that does not undo the Q node before it."""
+    if kind(node) == "QuantizeLinear":
+        return True
+    source = analysis.scope.producer(arg(node))
+    while source is not None and kind(source) in PERMUTATIONS:
+        source = analysis.scope.producer(arg(source))
+    if source is None or kind(source) != "QuantizeLinear":
+        return False
+    first, second = quantisation(analysis, source), quantisation(analysis, node)
+    if first is None or second is None:
+        alike = all(arg(source, place) == arg(node, place) for place in (1, 2))
+        axes = {x.attrs.get("axis", 1) for x in (source, node)}
+        return alike and len(axes) == 1 and arg(node) == result(source)
+    # One of the two may hold the step in 16 bits.
+    return first[::2] == second[::2] and math.isclose(first[1], second[1], rel_tol=2**-8)
 
 
 def int8_step(analysis: Analysis, node: Node) -> float | None:

@@ -66,7 +66,7 @@ def _walk_back(indexer: Indexer, element: Element, *, scales: bool, int8: bool) 
                 element, factor = scaled
                 scale, step = scale * factor, step / factor if int8 else step
             elif own := int8 and reading.int8_step(analysis, node):
-                if not (crossed := _cross(scale, step, own, node.op == "DequantizeLinear")):
+                if not (crossed := _cross(scale, step, own, kind(node) == "DequantizeLinear")):
                     break
                 scale, step = crossed
                 element = Element(arg(node), element.index)
@@ -105,7 +105,7 @@ def _walk_forward(indexer: Indexer, element: Element, *, int8: bool) -> list[Sto
             elif kind(node) in PERMUTATIONS:
                 element = indexer.forward(node, element.index)
             elif own := int8 and reading.int8_step(analysis, node):
-                if not (crossed := _cross(scale, step, own, node.op == "QuantizeLinear")):
+                if not (crossed := _cross(scale, step, own, kind(node) == "QuantizeLinear")):
                     break
                 scale, step = crossed
                 element = Element(result(node), element.index)
@@ -113,4 +113,4 @@ def _walk_forward(indexer: Indexer, element: Element, *, int8: bool) -> list[Sto
                 break
     # TensorRT gives the next layer INT8 only if the graph's own DequantizeLinear feeds it.
     last = analysis.scope.producer(stops[-1].tensor)
-    return stops[:-1] if last is not None and last.op == "DequantizeLinear" else stops
+    return stops[:-1] if last is not None and kind(last) == "DequantizeLinear" else stops

@@ -27,6 +27,12 @@ from trt_fmha_plugin.external_data import byte_size, is_external
 from trt_fmha_plugin.onnx_io import read_tensor
 
 Node: TypeAlias = gs.Node
+# TensorRT Model Optimizer's spellings of Q and DQ nodes. TensorRT's parser ignores the domain.
+_QUANTISERS = {
+    f"{prefix}{op}": op
+    for prefix in ("trt.", "TRT_FP8", "trt.TRT_FP8")
+    for op in ("QuantizeLinear", "DequantizeLinear")
+}
 _LISTED_CONSTANTS = {"value_int": np.int64, "value_float": np.float32}
 
 
@@ -51,7 +57,8 @@ def result(node: Node, position: int = 0) -> str:
 def kind(node: Node) -> str:
     """The operator, with its domain in front unless that is the standard one."""
     standard = (node.domain or "") in graphs.STANDARD_DOMAINS
-    return str(node.op) if standard else f"{node.domain}.{node.op}"
+    name = str(node.op) if standard else f"{node.domain}.{node.op}"
+    return _QUANTISERS.get(name, name)
 
 
 def title(node: Node) -> str:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
+import contextlib
 from collections.abc import Mapping
 
 from trt_fmha_plugin.rewrite import reading
-from trt_fmha_plugin.rewrite.core import MAX_STEPS, Core
+from trt_fmha_plugin.rewrite.core import MAX_STEPS, Core, NotAttention
 from trt_fmha_plugin.rewrite.reading import Gate, Term
 from trt_fmha_plugin.rewrite.scope import Blocked, Node, arg, kind, result
 from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
@@ -18,8 +18,9 @@ from trt_fmha_plugin.rewrite.symbolic.products import PRODUCTS, Contraction
 _CASTS = ("Cast", "CastLike")
 # The inputs through which scores can pass.
 SCORE_INPUTS = {
-    **dict.fromkeys((*PERMUTATIONS, *_CASTS, "Sub", "Div", "Tanh", "Clip", "Concat"), (0,)),
-    **dict.fromkeys(("Add", "Sum", "Mul", "Max"), (0, 1)),
+    **dict.fromkeys((*PERMUTATIONS, *_CASTS, *reading.QUANTISERS), (0,)),
+    **dict.fromkeys(("Neg", "Tanh", "Clip", "Concat"), (0,)),
+    **dict.fromkeys(("Add", "Sum", "Sub", "Mul", "Div", "Max"), (0, 1)),
     "Where": (1, 2),
 }
 
@@ -28,6 +29,8 @@ def has_sink(analysis: Analysis, softmax: Node) -> bool:
     """Whether one extra column is appended to the scores."""
     node: Node | None = softmax
     while node is not None and kind(node) in ("Softmax", "Sub", "Identity", *_CASTS):
+        if node.op == "Sub" and _depth_of_product(analysis, arg(node, 1)):
+            return False
         node = analysis.scope.producer(arg(node))
     if node is None or kind(node) != "Concat" or len(node.inputs) != 2:
         return False
@@ -75,40 +78,50 @@ def _score_step(core: Core, node: Node, element: Element) -> Element:
     op, index, evaluator = kind(node), element.index, core.evaluator
     analysis, indexer = evaluator.analysis, evaluator.indexer
     if op in reading.QUANTISERS:
-        raise Blocked(node, "the plugin cannot round scores: quantise only the products' inputs")
+        if not reading.only_rounds(analysis, node):
+            raise Blocked(node, "no QuantizeLinear with the same scale and zero point precedes it")
+        core.score_rounding.append(node)
+        return Element(arg(node), index)
     if op not in SCORE_INPUTS or (op in ("Sum", "Max") and len(node.inputs) != 2):
         raise Blocked(node, f"{node.op} is applied to the scores, which the plugin cannot do")
     if op in PERMUTATIONS:
         return indexer.back(node, element)
     if reading.is_float_cast(analysis, node):
         return Element(arg(node), index)
+    if op == "Neg":
+        core.scale = -core.scale
+        return Element(arg(node), index)
     appends = op == "Concat" and index[node.attrs["axis"]] == Poly(core.key)
     if appends and not (core.sink or core.terms) and has_sink(analysis, core.softmax):
         core.sink = Term(node, 1, index, 1.0)
         return Element(arg(node), index)
-    places = SCORE_INPUTS[op]
-    place = max(places, key=lambda p: _depth_of_product(analysis, arg(node, p)))
+    depths = {p: _depth_of_product(analysis, arg(node, p)) for p in SCORE_INPUTS[op]}
+    place = 0 if op == "Div" and depths[0] else max(depths, key=depths.__getitem__)
+    if op == "Div" and place:
+        raise Blocked(node, "it divides by the scores, which the plugin cannot do")
     other = 3 - place if op == "Where" else 1 - place
     if op != "Concat":
         _pin_lengths(analysis, node, place)
     if op == "Concat" or not indexer.is_exact(node, place):
         raise Unknown
-    scores = indexer.operand(node, place, index)
+    scores, signs = indexer.operand(node, place, index), (1, -1 if op == "Sub" else 1)
     if op in ("Mul", "Div"):
         _read_factor(core, node, other, index)
-    elif op == "Sub" and (peak := _row_maximum(core, node, index)):
-        core.interior.append(peak)
+    elif op == "Sub" and (peak := _row_maximum(core, node, place, index)):
+        core.interior += peak
+        core.scale *= signs[place]
     elif core.softcap or core.gains:
         raise Blocked(node, f"this {op} comes before the scores are capped or scaled by a tensor")
     elif op in ("Add", "Sum", "Sub"):
-        core.terms.append(Term(node, other, index, -core.scale if op == "Sub" else core.scale))
+        core.terms.append(Term(node, other, index, core.scale * signs[other]))
+        core.scale *= signs[place]
     elif op == "Where":
         gate = reading.gate(evaluator, node, other, index, core.scale)
         if gate is None:
             raise Blocked(node, "it replaces scores by something above -10000")
         core.terms.append(gate)
     elif op == "Tanh":
-        core.softcap = core.scale
+        core.softcap = abs(core.scale)
     elif _lifts_only_fills(analysis, node, other, core.scale):
         core.clamp = node
     else:
@@ -125,13 +138,13 @@ def _pin_lengths(analysis: Analysis, node: Node, place: int) -> None:
 
 
 def _read_factor(core: Core, node: Node, place: int, index: Index) -> None:
-    factor = reading.factor(core.evaluator.analysis, node, place)
+    factor = reading.factor(core.evaluator.analysis, node, place, signed=True)
     if factor is not None:
         core.scale *= factor
         return
     gain = core.evaluator.indexer.operand(node, place, index)
     number = core.evaluator.analysis[gain.tensor].number
-    if core.key not in variables_of(gain.index) and (number is None or -math.inf < number < 0):
+    if core.key not in variables_of(gain.index) and number is None:
         core.gains.append(Term(node, place, index, 1.0))
     elif node.op == "Mul" and number is None:
         core.blanked.append(Gate(node, index, True, 0.0, place))
@@ -139,13 +152,18 @@ def _read_factor(core: Core, node: Node, place: int, index: Index) -> None:
         raise Blocked(node, "it scales the scores by zero, by infinity, or differently by key")
 
 
-def _row_maximum(core: Core, subtract: Node, index: Index) -> Node | None:
-    """The ReduceMax in `x - max(x)`, which changes no probability."""
-    peak = core.evaluator.analysis.scope.producer(arg(subtract, 1))
-    if peak is None or kind(peak) != "ReduceMax" or arg(peak) != arg(subtract):
-        return None
-    per_row = core.key not in variables_of(core.evaluator.indexer.operand(subtract, 1, index).index)
-    return peak if per_row and not (core.softcap or core.sink) else None
+def _row_maximum(core: Core, subtract: Node, place: int, index: Index) -> list[Node]:
+    """The nodes that give the maximum in `x - max(x)`, which changes no probability."""
+    scope, indexer, nodes = core.evaluator.analysis.scope, core.evaluator.indexer, []
+    element = indexer.operand(subtract, 1 - place, index)
+    with contextlib.suppress(Unknown):
+        while (node := scope.producer(element.tensor)) is not None:
+            nodes.append(node)
+            if kind(node) == "ReduceMax" and arg(node) == arg(subtract, place):
+                per_row = core.key not in variables_of(element.index)
+                return nodes if per_row and not (core.softcap or core.sink) else []
+            element = indexer.back(node, element)
+    return []
 
 
 def _lifts_only_fills(analysis: Analysis, node: Node, place: int, scale: float) -> bool:
@@ -153,7 +171,7 @@ def _lifts_only_fills(analysis: Analysis, node: Node, place: int, scale: float) 
     if kind(node) not in ("Max", "Clip") or arg(node, 2) or not arg(node, place):
         return False
     bound = analysis[arg(node, place)]
-    return bound.number is not None and bound.number * scale <= reading.HIDING
+    return bound.number is not None and scale > 0 and bound.number * scale <= reading.HIDING
 
 
 def _read_first_product(core: Core, node: Node, index: Index) -> None:
@@ -183,7 +201,7 @@ def _read_first_product(core: Core, node: Node, index: Index) -> None:
     # Learned queries or keys have heads. A weight matrix has none.
     shares_heads = len(variables_of(core.q.index) & variables_of(core.k.index)) > 1
     if not shares_heads and any(analysis[x.tensor].weight for x in (core.q, core.k)):
-        raise Blocked(node, "the Softmax follows a projection by weights, not a product of Q and K")
+        raise NotAttention(node, "it follows a projection by weights, not a product of Q and K")
     own = [x for x in contraction.operands[place] if x not in contraction.operands[1 - place]]
     rows = [var for var in core.others if var in variables_of(at.get(x, ZERO) for x in own)]
     core.query = tuple(([var for var in rows if var.extent.size is None] or rows)[-1:])

@@ -111,6 +111,10 @@ def compare(poly: Poly, relation: str) -> Cases:
             zero = select(zero, just(ONE), compare(Poly(symbol), "=="))
         return zero
     if not poly.integral:
+        shift = poly.terms.get((), 0)
+        counts = not any(isinstance(symbol, Load) for symbol in poly.symbols)
+        if counts and abs(shift) < 2**24 and (whole := poly - shift).integral:
+            return just(ZERO) if relation == "==" else compare(whole + math.floor(shift), ">=")
         return _compare_load(poly, relation)
     terms = {monomial: int(factor) for monomial, factor in poly.terms.items()}
     poly = Poly(terms) - (relation == ">")

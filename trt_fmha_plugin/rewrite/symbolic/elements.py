@@ -5,6 +5,7 @@ Where an operator is not understood, its output element stands in the formula as
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -29,6 +30,7 @@ from trt_fmha_plugin.rewrite.symbolic.poly import (
     Var,
     variables_of,
 )
+from trt_fmha_plugin.rewrite.symbolic.shapes import pad_widths
 
 _MAX_DEPTH = 48
 _MAX_TABLE = 2**27
@@ -38,7 +40,7 @@ _SCALAR_OPS = (
     *values.ARITHMETIC,
     *values.ORDERINGS,
     *_UNARY,
-    *["Div", "Mod", "Min", "Max", "Equal", "Xor", "Not", "Cast", "CastLike"],
+    *["Div", "Mod", "Min", "Max", "Equal", "Xor", "Not", "Log", "Cast", "CastLike"],
 )
 
 
@@ -98,8 +100,7 @@ class Evaluator:
     def _stand_in(self, element: Element) -> Cases:
         """A Load, or a test of it if the tensor holds only 0 and one other number."""
         leaf, name = self._leaf(element), element.tensor
-        probing = any(var.label.startswith("any") for var in variables_of(element.index))
-        if probing or self.analysis[name].dtype not in FLOATS:
+        if _is_probe(element.index) or self.analysis[name].dtype not in FLOATS:
             return leaf
         while (node := self.analysis.scope.producer(name)) is not None and kind(node) in MOVERS:
             name = arg(node)
@@ -192,8 +193,7 @@ class Evaluator:
                 compare(left, ">"), _TRUE, select(compare(left, ">="), _FALSE, just(-ONE))
             )
         if op in ("Min", "Max"):
-            larger = compare((left - right) * (1 if op == "Max" else -1), ">=")
-            return select(larger, just(left), just(right))
+            return _extreme(left, right, 1 if op == "Max" else -1)
         if op == "Div" and dtype in FLOATS and right.number:
             return just(left * (1 / right.number))
         if dtype in FLOATS or (right.size or 0) < 1 or not left.never_negative():
@@ -208,6 +208,18 @@ class Evaluator:
     def _and_or(self, node: Node, index: Index) -> Cases:
         left, right = (self.operand(node, place, index) for place in (0, 1))
         return select(left, right, _FALSE) if node.op == "And" else select(left, _TRUE, right)
+
+    def _clip(self, node: Node, index: Index) -> Cases:
+        cases = self(Element(arg(node), index))
+        for place, sign in ((1, 1), (2, -1)):
+            if arg(node, place):
+                (limit,) = self.analysis.call(node).values(place)
+                cases = bind(cases, functools.partial(_extreme, right=limit, sign=sign))
+        return cases
+
+    def _eye(self, node: Node, index: Index) -> Cases:
+        gap = index[1] - index[0] - node.attrs.get("k", 0)
+        return select(compare(gap, ">="), compare(-gap, ">="), _FALSE)
 
     def _range(self, node: Node, index: Index) -> Cases:
         call = self.analysis.call(node)
@@ -255,12 +267,24 @@ class Evaluator:
 
         if len(node.inputs) > 8:
             raise Unknown
-        cases = piece(0, index[axis])
-        # A Load from one piece would be out of range where another piece applies.
-        polys = [poly for cube, value in cases for poly in (value, *(x.poly for x in cube))]
-        if index[axis].variables and any(isinstance(s, Load) for p in polys for s in p.symbols):
+        with contextlib.suppress(Unknown):
+            return self(self.indexer.back(node, Element(result(node), index)))
+        return _pieced(piece(0, index[axis]), (index[axis],))
+
+    def _pad(self, node: Node, index: Index) -> Cases:
+        call = self.analysis.call(node)
+        fill = call.values(2)[0] if call.has(2) else ZERO
+        if node.attrs.get("mode", "constant") != "constant" or fill.number is None:
             raise Unknown
-        return cases
+        moved, inside, cut = list(index), _TRUE, []
+        for axis, before, after in pad_widths(call):
+            moved[axis] -= before
+            for width, gap in ((before, moved[axis]), (after, call.dims()[axis] - 1 - moved[axis])):
+                if width != 0:
+                    inside = select(inside, compare(gap, ">="), _FALSE)
+                    cut.append(index[axis])
+        data = Element(arg(node), tuple(moved))
+        return _pieced(bind(inside, lambda x: just(fill) if x == 0 else self(data)), tuple(cut))
 
     def _pick(self, node: Node, index: Index, axis: int) -> Poly:
         """An entry of a gather's indices, which must not depend on data."""
@@ -301,6 +325,27 @@ class Evaluator:
         return self(Element(arg(node, 2), index))
 
 
+def _is_probe(index: Index) -> bool:
+    """Whether an element is only asked which values it can have."""
+    return any(var.label.startswith("any") for var in variables_of(index))
+
+
+def _pieced(cases: Cases, cut: Index) -> Cases:
+    """Refuses a Load from one piece of a tensor: it is out of range where another applies."""
+    polys = [poly for cube, value in cases for poly in (value, *(x.poly for x in cube))]
+    loads = any(isinstance(symbol, Load) for poly in polys for symbol in poly.symbols)
+    if loads and variables_of(cut) and not _is_probe(cut):
+        raise Unknown
+    return cases
+
+
+def _extreme(left: Poly, right: Poly, sign: int) -> Cases:
+    """The larger of two values, or with a `sign` of -1 the smaller."""
+    if left == right:
+        return just(left)
+    return select(compare((left - right) * sign, ">="), just(left), just(right))
+
+
 def _cast(value: Poly, dtype: int) -> Cases:
     if dtype == TensorProto.BOOL:
         return negate(compare(value, "=="))
@@ -318,6 +363,9 @@ _RULES: dict[str, Callable[[Evaluator, Node, Index], Cases]] = {
     "And": Evaluator._and_or,
     "Or": Evaluator._and_or,
     "ConstantOfShape": lambda _, node, __: just(values.fill_of(node)),
+    "Clip": Evaluator._clip,
+    "EyeLike": Evaluator._eye,
+    "Pad": Evaluator._pad,
     "Range": Evaluator._range,
     "Trilu": Evaluator._trilu,
     "CumSum": Evaluator._cumulative_sum,

@@ -16,6 +16,7 @@ from trt_fmha_plugin.rewrite.symbolic.poly import ONE, Index, Poly, Shape, Symbo
 
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 FLOATS = (*HALVES, TensorProto.FLOAT, TensorProto.DOUBLE)
+FP8S = tuple(code for name, code in TensorProto.DataType.items() if name.startswith("FLOAT8E"))
 WIDE_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 
 
@@ -134,8 +135,19 @@ class Lengths:
         dims = [ONE] * max(map(len, shapes))
         for shape in shapes:
             for axis in range(-len(shape), 0):
-                dims[axis] = self.broadcast(dims[axis], shape[axis])
+                pair = self.resolve(dims[axis]), self.resolve(shape[axis])
+                if not any(self._mixes_batch(other, *pair) for other in shapes):
+                    dims[axis] = self.broadcast(*pair)
+                else:
+                    dims[axis] = self.symbol("broadcast", *pair)
         return tuple(dims)
+
+    def _mixes_batch(self, shape: Shape, left: Poly, right: Poly) -> bool:
+        """Whether these are a tensor's first axis and a later one: then one of them is just 1."""
+        if len(shape) < 3 or left == right or left.size is not None or right.size is not None:
+            return False
+        first, *later = map(self.resolve, shape)
+        return (left == first and right in later) or (right == first and left in later)
 
     def quotient(self, total: Poly, part: Poly) -> Poly | None:
         """`total / part` for a Reshape, which may take a length from any axis of its name."""

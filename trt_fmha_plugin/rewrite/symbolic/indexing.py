@@ -132,7 +132,30 @@ class Indexer:
             if len(picks) == 1:
                 pick = Poly(picks[0]) + (call.dims()[axis] if picks[0] < 0 else 0)
                 return Element(source, (*index[:axis], pick, *index[axis + len(call.dims(1)) :]))
+            # Each entry so many times in a row, as in one way to repeat key heads.
+            copies = picks.count(0)
+            if (
+                copies
+                and len(call.dims(1)) == 1
+                and picks == sorted([*range(len(set(picks)))] * copies)
+            ):
+                pick = self._divide(index[axis], Poly(copies))[0]
+                return Element(source, (*index[:axis], pick, *index[axis + 1 :]))
+        if op == "Concat" and all(self._is_copy(tensor.name, source) for tensor in node.inputs):
+            call = self.analysis.call(node)
+            axis = call.axis()
+            entry = self._divide(index[axis], call.dims()[axis])[1]
+            return Element(source, (*index[:axis], entry, *index[axis + 1 :]))
         raise Unknown
+
+    def _is_copy(self, name: str, other: str) -> bool:
+        """Whether two names are one tensor, or the same view of one."""
+        nodes = [self.analysis.scope.producer(x) for x in (name, other)]
+        views = {arg(node) if node and kind(node) in RESHAPES else None for node in nodes}
+        same_view = len(views) == 1 and None not in views
+        return name == other or (
+            same_view and self.analysis[name].dims == self.analysis[other].dims
+        )
 
     def forward(self, node: Node, index: Index) -> Element:
         """Where one of PERMUTATIONS puts an element of its input."""

@@ -69,7 +69,8 @@ def _cast(call: Call) -> list[Info]:
 
 @_rule("QuantizeLinear")
 def _quantise(call: Call) -> list[Info]:
-    named = call.node.attrs.get("output_dtype") or TensorProto.UINT8
+    default = TensorProto.FLOAT8E4M3FN if "FP8" in call.node.op else TensorProto.UINT8
+    named = call.node.attrs.get("output_dtype") or default
     return [Info(call.inputs[2].dtype if call.has(2) else named, call.inputs[0].shape)]
 
 
@@ -77,6 +78,12 @@ def _quantise(call: Call) -> list[Info]:
 def _dequantise(call: Call) -> list[Info]:
     dtype = call.node.attrs.get("output_dtype") or call.inputs[1].dtype
     return [Info(dtype, call.inputs[0].shape)]
+
+
+@_rule("TRT_DynamicQuantize TRT_MXFP8DynamicQuantize TRT_FP4DynamicQuantize", "trt.")
+@_rule("TRT_BlockDequantize TRT_MXFP8DequantizeLinear", "trt.")
+def _quantise_blocks(call: Call) -> list[Info]:
+    return [Info(call.node.attrs.get("output_dtype", 0), call.inputs[0].shape)]
 
 
 @_rule("Shape")
@@ -259,11 +266,16 @@ def _window(call: Call, dim: Poly, start: Poly, stop: Poly, step: int) -> tuple[
     return None, call.lengths.symbol("slice", dim, start, stop, step)
 
 
+def pad_widths(call: Call) -> list[tuple[int, Poly, Poly]]:
+    """Each axis of a Pad, with what it gains before and after."""
+    pads, axes = call.values(1), call.integers(3) or range(len(call.dims()))
+    return list(zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True))
+
+
 @_rule("Pad")
 def _pad(call: Call) -> list[Info]:
-    dims, pads = list(call.dims()), call.values(1)
-    axes = call.integers(3) or range(len(dims))
-    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+    dims = list(call.dims())
+    for axis, before, after in pad_widths(call):
         dims[axis] += before + after
     return _like(call, dims)
 
