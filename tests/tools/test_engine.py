@@ -1,5 +1,6 @@
 """Engine builds: with TensorRT-RTX, which needs no GPU, and with TensorRT where it exists."""
 
+import dataclasses
 import importlib.util
 import multiprocessing
 import os
@@ -147,6 +148,19 @@ def test_rtx_builds_for_the_values_of_an_input_that_sets_shapes(rtx, tmp_path):
     feed = {"x": np.ones(6, np.float32), "shape": np.array([3, 2])}
     assert rtx(profile_for, feed, tmp_path / "x.onnx", tmp_path / "out") == [(3, 2)] * 3
     assert is_engine(tmp_path / "out")
+
+
+def build_with_the_library(source, output):
+    """As for a fused model, whose nodes TensorRT-RTX cannot parse."""
+    plan = dataclasses.replace(plan_build(source, output, embed_plugin=True), has_plugin=True)
+    unchecked = dict.fromkeys(("require_plugin_layers", "gpu", "register"), mock.DEFAULT)
+    with mock.patch.multiple("trt_fmha_plugin.runtime.engine", **unchecked):
+        plan.run()
+
+
+def test_rtx_embeds_the_library(rtx, original, tmp_path):
+    rtx(build_with_the_library, original, tmp_path / "out")
+    assert library_path().read_bytes() in (tmp_path / "out").read_bytes()
 
 
 def test_rtx_refusals_are_explained(rtx, fused, tmp_path):

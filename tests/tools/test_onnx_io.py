@@ -107,7 +107,7 @@ def test_copy_stands_alone_and_leaves_the_model_unchanged(source, tmp_path):
 
 
 def test_copy_without_kernel_support(source, tmp_path, monkeypatch):
-    monkeypatch.delattr(os, "copy_file_range")
+    monkeypatch.delattr(os, "copy_file_range", raising=False)
     resave(source, tmp_path / "out.onnx")
     assert_sound(tmp_path / "out.onnx")
 
