@@ -16,7 +16,7 @@ from onnx import NodeProto, helper
 from trt_fmha_plugin import graphs, operators
 from trt_fmha_plugin.bench.workloads import DTYPES, Workload
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.files import Arrays, load_arrays
+from trt_fmha_plugin.files import Arrays
 from trt_fmha_plugin.layout import Layout
 from trt_fmha_plugin.onnx_io import load_model
 from trt_fmha_plugin.operators import AttentionSpec, KvAppendSpec
@@ -24,7 +24,7 @@ from trt_fmha_plugin.rewrite.expand import expand_model
 from trt_fmha_plugin.runtime.engine_profile import SUGGESTED_SIZES
 from trt_fmha_plugin.runtime.model import PartitionedModel, build_layer
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
-from trt_fmha_plugin.signature import Shapes, check_feed, choose_shapes, model_inputs, parse_shapes
+from trt_fmha_plugin.signature import Shapes, choose_shapes, model_inputs, parse_shapes, read_feed
 from trt_fmha_plugin.verification.feeds import FeedMaker
 
 _HOLDERS = ("q", "k", "v", "kv", "qkv")
@@ -50,10 +50,10 @@ def trace(path: Path, shapes: str | None, inputs: Path | None) -> tuple[list[Cal
     """
     model = load_model(path)
     signature = model_inputs(model)
-    if not any(node.op_type == operators.ATTENTION for node in graphs.all_nodes(model)):
+    if not any(map(graphs.is_attention, graphs.all_nodes(model))):
         raise InputError(f"{path} has no {operators.ATTENTION} node: give the result of rewrite")
     if inputs:
-        feed = check_feed(signature, load_arrays(inputs))
+        feed = read_feed(signature, inputs)
     else:
         given = parse_shapes(shapes, signature) if shapes else {}
         feed = FeedMaker(signature, model).make(choose_shapes(signature, SUGGESTED_SIZES[1], given))
