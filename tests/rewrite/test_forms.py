@@ -115,6 +115,22 @@ def test_key_heads_repeated_by_index_or_by_stacking(repeat, key_heads):
     assert block.num_kv_heads == key_heads
 
 
+def test_lengths_that_a_split_takes_from_a_shape():
+    g = Graph()
+    q = g.input("q", ["B", 4, "S", SIZE])
+
+    def repeated(x):
+        batch, heads, tokens, size = g.Split(g.Shape(x), outputs=4)
+        copies = g.Expand(
+            g.Unsqueeze(x, axes=[2]), g.Concat(batch, heads, [2], tokens, size, axis=0)
+        )
+        return g.Reshape(copies, g.Concat(batch, g.Mul(heads, 2), tokens, size, axis=0))
+
+    k, v = (repeated(g.input(x, ["B", 2, "T", SIZE])) for x in "kv")
+    (block,) = fused_alike(g.model(g.weigh(g.scores(q, k), v)), g.feeds()).blocks
+    assert block.num_kv_heads == 2
+
+
 def test_a_bias_added_on_a_grid_of_keys():
     g = Graph()
     q, k, v = g.qkv(6, 6)

@@ -6,7 +6,7 @@ import pytest
 from tests import corpus
 from trt_fmha_plugin import InputError, rewrite
 
-from .building import BOOL, HEADS, INF, SIZE, Graph
+from .building import BOOL, FLOAT, HEADS, INF, SIZE, Graph
 from .checks import assert_accepted, left_alone, operators, run, specs
 
 STEPS = {"q": 0.03, "k": 0.035, "v": 0.04, "p": 1 / 127, "out": 0.025}
@@ -91,10 +91,39 @@ def test_other_quantisation_is_refused_unless_a_precision_is_chosen(zero):
     assert differences(model, report.model, feeds).mean() < STEPS["out"]
 
 
-def test_quantised_scores_are_refused():
+def test_quantised_scores_are_refused_unless_a_precision_is_chosen():
     g = Graph()
     q, k, v = g.qkv()
-    left_alone(g.model(g.weigh(rounded(g, g.scores(q, k), 0.1), v)), "round scores")
+    model = g.model(g.weigh(rounded(g, g.scores(q, k), 0.05), v))
+    left_alone(model, "round scores")
+    report = rewrite(model, precision="fp16", strict=True)
+    assert report.blocks[0].notes == ("the scores are no longer quantised",)
+    assert differences(model, report.model, g.feeds()).max() < 0.05
+
+
+def dynamic_product(g, left, right):
+    (a, a_step, a_zero), (b, b_step, b_zero) = (
+        g.DynamicQuantizeLinear(x, outputs=3) for x in (left, right)
+    )
+    return g.Mul(g.Cast(g.MatMulInteger(a, b, a_zero, b_zero), to=FLOAT), g.Mul(a_step, b_step))
+
+
+def static_product(g, left, right):
+    form = (0.05, np.uint8(128))
+    operands = [y for x in (left, right) for y in (g.QuantizeLinear(x, *form), *form)]
+    return g.DequantizeLinear(g.QLinearMatMul(*operands, *form), *form)
+
+
+@pytest.mark.parametrize("product", [dynamic_product, static_product])
+@pytest.mark.parametrize("values", ["input", "weight"])
+def test_integer_products_are_named_as_such(product, values):
+    g = Graph()
+    q, k, v = g.qkv("S", 5)
+    weights = g.Softmax(product(g, q, g.Transpose(k, perm=[0, 1, 3, 2])), axis=3)
+    if values == "input":
+        left_alone(g.model(product(g, weights, v)), "integer operator")
+    else:
+        assert rewrite(g.model(product(g, weights, np.ones((5, 3))))).blocks[0].status == "other"
 
 
 @pytest.mark.parametrize(

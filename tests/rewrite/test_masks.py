@@ -85,6 +85,31 @@ def test_the_diagonal_keeps_its_corner(corner):
     assert (spec.causal, spec.alignment, spec.inputs) == (True, corner, ("q", "k", "v"))
 
 
+@pytest.mark.parametrize(("axis", "words"), [("P", "causal, window -2"), ("T", "bias")])
+def test_a_diagonal_from_another_layers_cache_and_a_window_from_its_own(axis, words):
+    g = Graph()
+    q, own = g.input("q", ["B", HEADS, "S", 16]), g.input("own", ["B", HEADS, "P", 16])
+    k, other = g.Concat(own, q, axis=2), g.input("other", ["B", HEADS, axis, 16])
+    i, j = g.positions(q, k)
+    near = g.Greater(j, g.Add(i, g.Sub(g.length(own), 3)))
+    scores = g.Where(g.And(causal(g, g.Add(i, g.length(other)), j), near), g.scores(q, k), LOWEST)
+    assert mask_of(fused_alike(g.model(g.weigh(scores, k)), g.feeds())) == words
+
+
+@pytest.mark.parametrize(("factor", "words"), [(2.0, "key mask, bias"), (None, "bias")])
+def test_a_scaled_sum_of_a_bias_and_an_infinite_mask(factor, words):
+    g = Graph()
+    q, k, v = g.qkv()
+    padding = g.Where(g.per_key(g.mask(dtype=BOOL)), 0.0, -INF)
+    both = g.Mul(
+        g.Add(g.input("bias", [HEADS, "S", "S"]), padding),
+        factor or np.array([1.0, 2.0]).reshape(HEADS, 1, 1),
+    )
+    assert (
+        mask_of(fused_alike(g.model(g.weigh(g.Add(g.scores(q, k), both), v)), g.feeds())) == words
+    )
+
+
 @pytest.mark.parametrize(("flipped", "words"), [(None, "causal"), ((200, 3), "packed mask")])
 def test_a_stored_triangle_is_checked_to_its_last_entry(flipped, words):
     g, table = Graph(), np.tri(256, dtype=bool)

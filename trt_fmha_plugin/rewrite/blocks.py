@@ -19,6 +19,7 @@ from trt_fmha_plugin.rewrite.match import trace, weights_values
 from trt_fmha_plugin.rewrite.precision import DTYPE_NAMES, Ranges
 from trt_fmha_plugin.rewrite.report import Block
 from trt_fmha_plugin.rewrite.scope import Blocked, Node, Scope, arg, kind, title
+from trt_fmha_plugin.rewrite.scores import INTEGER_REASON
 from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
 from trt_fmha_plugin.rewrite.symbolic.elements import Memory
 from trt_fmha_plugin.rewrite.symbolic.facts import Unknown
@@ -35,7 +36,8 @@ LOWERINGS: dict[str, Callable[[Lowering], None]] = {
     "Div": lower_softmax.lower_spelt,
     "Exp": lower_softmax.lower_spelt,
 }
-_SOFTMAXES = ("Softmax", "Div", "Exp")
+_INTEGER_SOFTMAX = "QLinearSoftmax"
+_SOFTMAXES = ("Softmax", "Div", "Exp", f"com.microsoft.{_INTEGER_SOFTMAX}")
 _FUSED = f"{operators.DOMAIN}.{operators.ATTENTION}"
 _MIN_OPSET = 11
 _MAX_SPLITS = 8
@@ -45,7 +47,7 @@ T = TypeVar("T")
 
 def may_be_candidate(op: str) -> bool:
     """Whether a node of this operator can be the middle of an attention block."""
-    return op in ("Softmax", "Exp", migrate.OPERATOR) or "Attention" in op
+    return op in ("Softmax", "Exp", _INTEGER_SOFTMAX, migrate.OPERATOR) or "Attention" in op
 
 
 def _candidates(scope: Scope) -> list[Node]:
@@ -152,6 +154,8 @@ class _ScopeWork:
         """Raises Blocked, with the graph as it was."""
         if self._scope.document.opset < _MIN_OPSET:
             raise Blocked(node, f"the model's opset is below {_MIN_OPSET}: export with a later one")
+        if node.op == _INTEGER_SOFTMAX:
+            raise Blocked(node, INTEGER_REASON)
         if node.op == migrate.OPERATOR:
             wanted = self._options.precision
             return _guarded(

@@ -32,10 +32,17 @@ def visible_key(core: Core, needed: Sequence[Literal], hidden: Sequence[Cube]) -
         # Each layer's cache is an input of its own, so the mask's diagonal has another name.
         bounds = [x.poly + Poly(core.key) for x in needed if x.relation == ">="]
         keys += [key for key in bounds if _is_diagonal(key - query)]
-    for key in keys:
-        if all(any(_fails(x, core.key, key) for x in cube) for cube in cubes):
-            return key
+    for spelt in (cubes, [frozenset(_renamed(core, x, spare) for x in cube) for cube in cubes]):
+        for key in keys:
+            if all(any(_fails(x, core.key, key) for x in cube) for cube in spelt):
+                return key
     return None
+
+
+def _renamed(core: Core, literal: Literal, spare: Poly) -> Literal:
+    """The condition with this layer's cache in place of another's."""
+    names = core.evaluator.analysis.lengths.namesakes(literal.poly, spare.symbols)
+    return Literal(literal.relation, literal.poly.substitute(names))
 
 
 def _is_diagonal(shift: Poly) -> bool:

@@ -65,7 +65,8 @@ def choose_mask(terms: Terms, axes: Axes, length_tensors: set[str], known: Lengt
     if renamed := known.namesakes(keys - queries, used):
         options.append(("bottom_right", (keys - queries).substitute(renamed), None))
     masks = [
-        _fit(Mask(name, lengths=n), shift, literals, terms, axes) for name, shift, n in options
+        _fit(Mask(name, lengths=n), shift, literals, terms, axes, known)
+        for name, shift, n in options
     ]
     return min(masks, key=lambda m: (len(m.general), len(m.biases), m.window_right != 0))
 
@@ -85,10 +86,16 @@ def _reads_one_element(literal: Literal) -> bool:
     return sum(isinstance(symbol, Load) for symbol in literal.poly.symbols) == 1
 
 
-def _fit(mask: Mask, shift: Poly, literals: list[Literal], terms: Terms, axes: Axes) -> Mask:
+def _fit(
+    mask: Mask, shift: Poly, literals: list[Literal], terms: Terms, axes: Axes, known: Lengths
+) -> Mask:
     query, key = position(axes.query) + shift, position(axes.key)
     formulas = list(dict.fromkeys(terms.formulas))
-    formulas += [(frozenset([x]),) for x in literals if not _absorb(mask, x, query, key)]
+    for literal in literals:
+        # One condition may count from this layer's cache, and another from the first layer's.
+        renamed = known.namesakes(shift, literal.poly.symbols)
+        if not any(_absorb(mask, literal, x, key) for x in (query, query.substitute(renamed))):
+            formulas.append((frozenset([literal]),))
     for formula in formulas:
         per_key = formula_variables(formula) <= {*axes.batch, *axes.key}
         (mask.per_key if per_key else mask.general).append(formula)
@@ -109,8 +116,9 @@ def _absorb(mask: Mask, literal: Literal, query: Poly, key: Poly) -> bool:
             return True
         for name, distance in (("window_right", key - query), ("window_left", query - key)):
             reach = (literal.poly + distance).size
-            if reach is not None and 0 <= reach < 2**30 and getattr(mask, name) < 0:
-                setattr(mask, name, reach)
+            if reach is not None and 0 <= reach < 2**30:
+                before = getattr(mask, name)
+                setattr(mask, name, reach if before < 0 else min(reach, before))
                 return True
     floor = literal.poly.symbols[-1]
     if isinstance(floor, Floor) and not mask.chunk_size and query.never_negative():

@@ -15,7 +15,7 @@ from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
 from trt_fmha_plugin.rewrite.symbolic.elements import Evaluator, Memory
 from trt_fmha_plugin.rewrite.symbolic.indexing import PERMUTATIONS, Element, Indexer
 from trt_fmha_plugin.rewrite.symbolic.poly import ZERO, Poly, Var
-from trt_fmha_plugin.rewrite.symbolic.products import PRODUCTS
+from trt_fmha_plugin.rewrite.symbolic.products import INTEGER_PRODUCTS, PRODUCTS
 
 
 def trace(analysis: Analysis, memory: Memory, softmax: Node, splits: Mapping[str, Poly]) -> Core:
@@ -47,7 +47,7 @@ def trace(analysis: Analysis, memory: Memory, softmax: Node, splits: Mapping[str
 
 def weights_values(analysis: Analysis, softmax: Node) -> bool:
     """Whether a product with computed values soon follows, as it does not in a classifier."""
-    passes = (*SCORE_INPUTS, "Dropout", "Slice", "Split")
+    passes = (*SCORE_INPUTS, "Dropout", "Slice", "Split", "DynamicQuantizeLinear")
     names, steps = {result(softmax)}, 8
     if (found := spelt(analysis.scope, softmax)) and found.values:
         return not analysis[found.values].weight
@@ -57,8 +57,8 @@ def weights_values(analysis: Analysis, softmax: Node) -> bool:
     for _ in range(steps):
         readers = [node for name in names for node in reading.readers(analysis.scope, name)]
         for node in readers:
-            is_product = kind(node) in PRODUCTS
-            if is_product and not any(analysis[arg(node, place)].weight for place in (0, 1)):
+            places = (0, 1) if kind(node) in PRODUCTS else INTEGER_PRODUCTS.get(kind(node), ())
+            if places and not any(analysis[arg(node, place)].weight for place in places):
                 return True
         names = {result(node) for node in readers if kind(node) in passes}
     return False

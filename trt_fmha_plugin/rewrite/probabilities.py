@@ -126,8 +126,10 @@ def _read_second_product(core: Core, node: Node, element: Element) -> None:
     summed = [
         entry for label, entry in at.items() if label not in contraction.output and entry != 0
     ]
-    if summed != [Poly(core.key)] or node.attrs.get("alpha", 1.0) != 1:
+    if summed != [Poly(core.key)]:
         raise Blocked(node, "it does not sum over the axis that the Softmax normalises")
+    if node.attrs.get("alpha", 1.0) != 1:
+        raise Blocked(node, "it also scales the result: export with the factor in a Mul of its own")
     pairs = zip(contraction.operands[1 - place], analysis[arg(node, 1 - place)].dims, strict=True)
     own = []
     for label, dim in pairs:

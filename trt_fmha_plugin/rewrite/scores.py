@@ -13,9 +13,13 @@ from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
 from trt_fmha_plugin.rewrite.symbolic.facts import Unknown
 from trt_fmha_plugin.rewrite.symbolic.indexing import PERMUTATIONS, Element
 from trt_fmha_plugin.rewrite.symbolic.poly import ZERO, Index, Poly, Var, variables_of
-from trt_fmha_plugin.rewrite.symbolic.products import PRODUCTS, Contraction
+from trt_fmha_plugin.rewrite.symbolic.products import INTEGER_PRODUCTS, PRODUCTS, Contraction
 
 _CASTS = ("Cast", "CastLike")
+INTEGER_REASON = (
+    "it is an integer operator: rewrite the model as it was before quantisation, or quantise it "
+    "with Q/DQ nodes"
+)
 # The inputs through which scores can pass.
 SCORE_INPUTS = {
     **dict.fromkeys((*PERMUTATIONS, *_CASTS, *reading.QUANTISERS), (0,)),
@@ -43,7 +47,7 @@ def _depth_of_product(analysis: Analysis, name: str, steps: int = 8) -> int:
     node = analysis.scope.producer(name)
     if node is None or steps == 0:
         return 0
-    if kind(node) in PRODUCTS:
+    if kind(node) in (*PRODUCTS, *INTEGER_PRODUCTS):
         if analysis[arg(node, 1)].weight and analysis[arg(node)].weight:
             return 0
         shape = analysis[arg(node)].shape
@@ -77,6 +81,8 @@ def _score_step(core: Core, node: Node, element: Element) -> Element:
     """Records what a node does to the scores, and returns its input that carries them."""
     op, index, evaluator = kind(node), element.index, core.evaluator
     analysis, indexer = evaluator.analysis, evaluator.indexer
+    if product := _integer_product(analysis, node):
+        raise Blocked(product, INTEGER_REASON)
     if op in reading.QUANTISERS:
         if not reading.only_rounds(analysis, node):
             raise Blocked(node, "no QuantizeLinear with the same scale and zero point precedes it")
@@ -127,6 +133,13 @@ def _score_step(core: Core, node: Node, element: Element) -> Element:
     else:
         raise Blocked(node, f"this {op} limits or rounds the scores")
     return scores
+
+
+def _integer_product(analysis: Analysis, node: Node | None) -> Node | None:
+    """The product of integers that a node is, or turns into floating point."""
+    if node is not None and kind(node) in ("Cast", "DequantizeLinear"):
+        node = analysis.scope.producer(arg(node))
+    return node if node is not None and kind(node) in INTEGER_PRODUCTS else None
 
 
 def _pin_lengths(analysis: Analysis, node: Node, place: int) -> None:

@@ -120,7 +120,8 @@ class Analysis:
             if info.shape is None or not info.dtype:
                 info = self._with_declared(call, position, info)
             value = info.value
-            if value is None and position == 0 and node.inputs and values.is_small(info):
+            folds = position == 0 or kind(node) == "Split"
+            if value is None and folds and node.inputs and values.is_small(info):
                 try:
                     value = values.fold(call, info)
                 except _RULE_ERRORS:

@@ -180,7 +180,9 @@ class Evaluator:
             return compare((left - right) * sign, ">" if margin else ">=")
         if dtype not in (*FLOATS, *WIDE_INTEGERS) or len(operands) != (1 if op in _UNARY else 2):
             raise Unknown
-        if op == "Mul" and not all(math.isfinite(f) for x in operands for f in x.terms.values()):
+        # Infinity times anything that may be 0 may be NaN.
+        finite = all(math.isfinite(f) for x in operands for f in x.terms.values())
+        if op == "Mul" and not finite and not any(n and math.isfinite(n) for n in numbers):
             raise Unknown
         if op in values.ARITHMETIC:
             return just(values.ARITHMETIC[op](left, right))

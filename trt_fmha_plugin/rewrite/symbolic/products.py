@@ -8,6 +8,13 @@ from trt_fmha_plugin.rewrite.scope import Node, kind
 from trt_fmha_plugin.rewrite.symbolic.facts import Unknown
 
 PRODUCTS = ("MatMul", "Einsum", "Gemm", "com.microsoft.FusedMatMul")
+# Products that quantisation tools write, which are never fused, and the places of their operands.
+INTEGER_PRODUCTS = {
+    "MatMulInteger": (0, 1),
+    "QLinearMatMul": (0, 3),
+    "com.microsoft.MatMulIntegerToFloat": (0, 1),
+    "com.microsoft.DynamicQuantizeMatMul": (0, 1),
+}
 Labels = tuple[str, ...]
 
 

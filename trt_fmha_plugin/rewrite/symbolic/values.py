@@ -96,7 +96,7 @@ def fill_of(node: Node) -> Poly:
 
 
 def fold(call: Call, output: Info) -> NDArray[Any]:
-    """The values of a node's first output; raises Unknown if they cannot be told."""
+    """The values of a node's first output, or of any of a Split's. Raises Unknown."""
     op, shape = kind(call.node), sizes(output.dims)
     if op == "Shape":
         return poly_array(
@@ -124,6 +124,9 @@ def fold(call: Call, output: Info) -> NDArray[Any]:
             first, last = sizes([start, stop])
             key[axis] = slice(first, last, step)
         return arrays[0][tuple(key)]
+    if op == "Split" and output.offsets is not None:
+        starts = sizes(output.offsets)
+        return arrays[0][tuple(slice(n, n + size) for n, size in zip(starts, shape, strict=True))]
     if op == "ReduceProd" and math.prod(shape) == 1:
         return poly_array([product(call.values(0))], shape)
     known = [array for array in (arrays[:1] if op == "CastLike" else arrays) if array is not None]
