@@ -7,7 +7,8 @@ from tests.tools.test_engine import rtx  # noqa: F401 (a fixture)
 from trt_fmha_plugin import build_engine, expand, rewrite
 from trt_fmha_plugin.runtime.engine_run import is_engine
 
-from .building import FLOAT, HEADS, INF, INT32, SIZE, Graph
+from .building import BOOL, FLOAT, HALF, HEADS, INF, INT32, SIZE, Graph
+from .test_fp8 import layer as fp8_layer
 from .test_int8 import quantised_layer
 from .test_migration import HIDDEN, old_node
 
@@ -25,6 +26,13 @@ def alibi():
     distance = g.Cast(g.Abs(g.Sub(*g.positions(q, k))), to=FLOAT)
     bias = g.Mul(distance, np.full((HEADS, 1, 1), 0.5))
     return g.model(g.weigh(g.Sub(g.scores(q, k), bias), v)), g.feeds()
+
+
+def zeroed_rows():
+    g = Graph()
+    q, k, v = g.qkv()
+    weights = g.Where(g.mask("rows", ["B", 1, "S", 1], BOOL), g.Softmax(g.scores(q, k)), 0.0)
+    return g.model(g.MatMul(weights, v)), g.feeds()
 
 
 def migrated():
@@ -52,6 +60,8 @@ MODELS = {
     "packed mask": lambda: masked(lambda g, i, j: g.Or(g.Less(j, i), g.Less(j, 3))),
     "empty rows and padded heads": lambda: masked(lambda g, i, j: g.Less(j, i), -1e9, 20),
     "alibi": alibi,
+    "zeroed rows": zeroed_rows,
+    "fp8 inputs": lambda: fp8_layer("custom", "qkv", HALF),
     "int8": quantised_layer,
     "int8 with padded heads": lambda: quantised_layer(size=24),
     "migrated": migrated,

@@ -294,6 +294,16 @@ def test_an_unknown_operator_before_the_block():
     assert "custom.Rotate" in report.warnings[0]
 
 
+@pytest.mark.parametrize("custom", [True, False])
+def test_an_unknown_operator_is_named_where_it_hides_the_head_size(custom):
+    g = Graph()
+    x = g.input("x", ["B", HEADS, "S", SIZE if custom else "P"])
+    x = g.Cast(g.Rotate(x, domain="custom"), to=FLOAT) if custom else x
+    x = g.Reshape(x, g.Concat([0, HEADS], g.Slice(g.Shape(x), [2], [3]), [-1], axis=0))
+    block = left_alone(g.model(g.weigh(g.scores(x, x), x)), "head size")
+    assert ("custom.Rotate" in block.reason) == custom
+
+
 def test_both_branches_of_an_if():
     g = Graph()
     x, seen = g.input("x", ["B", "S", WIDTH]), g.per_key(g.mask(dtype=BOOL))

@@ -248,6 +248,23 @@ def test_a_key_mask_stacked_for_each_head():
     assert mask_of(fused_alike(model, g.feeds())) == "key mask"
 
 
+@pytest.mark.parametrize(
+    ("reduction", "axis", "fuses"),
+    [("ReduceMax", -1, True), ("ReduceMin", -1, False), ("ReduceMax", 2, False)],
+)
+def test_rows_zeroed_where_every_score_is_hidden(reduction, axis, fuses):
+    g = Graph()
+    q, k, v = g.qkv()
+    i, j = g.positions(q, k)
+    scores = g.Add(g.scores(q, k), g.Where(g.Less(j, i), 0.0, -INF))
+    seen = getattr(g, reduction)(g.Cast(g.Not(g.Equal(scores, -INF)), to=INT64), axes=[axis])
+    model = g.model(g.MatMul(g.Where(g.Not(g.Cast(seen, to=BOOL)), 0.0, g.Softmax(scores)), v))
+    if fuses:
+        assert "MatMul" not in operators(fused_alike(model, g.feeds()).model)
+    else:
+        assert not rewrite(model).blocks[0].fused
+
+
 def test_a_lower_limit_on_hidden_scores():
     g = Graph()
     q, k, v = g.qkv()

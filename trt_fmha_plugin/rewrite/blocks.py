@@ -11,14 +11,14 @@ from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import FmhaError
 from trt_fmha_plugin.rewrite import lower, lower_contrib, lower_softmax, migrate
 from trt_fmha_plugin.rewrite.builder import Builder
-from trt_fmha_plugin.rewrite.core import Core, NotAttention
+from trt_fmha_plugin.rewrite.core import Core, NotAttention, Unshaped
 from trt_fmha_plugin.rewrite.describe import fused_block
 from trt_fmha_plugin.rewrite.emit import Emitter, Fusion, Options
 from trt_fmha_plugin.rewrite.lower import Lowering
 from trt_fmha_plugin.rewrite.match import trace, weights_values
 from trt_fmha_plugin.rewrite.precision import DTYPE_NAMES, Ranges
 from trt_fmha_plugin.rewrite.report import Block
-from trt_fmha_plugin.rewrite.scope import Blocked, Node, Scope, arg, kind, title
+from trt_fmha_plugin.rewrite.scope import Blocked, Node, Scope, arg, kind, result, title
 from trt_fmha_plugin.rewrite.scores import INTEGER_REASON
 from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
 from trt_fmha_plugin.rewrite.symbolic.elements import Memory
@@ -115,8 +115,14 @@ class Rewriter:
                     index=index, name=name, status="other", blocking_node=name, reason=reason
                 )
             blocker = title(blocked.node if work.analysis.scope.is_original(blocked.node) else node)
+            reason = str(blocked)
+            if isinstance(blocked, Unshaped) and (origin := work.analysis.shapeless(result(node))):
+                reason += (
+                    f". The cause may be the {kind(origin)} {title(origin)!r} before it: declare "
+                    "the shape of its output in the model's value_info"
+                )
             return Block(
-                index=index, name=name, status="unfused", blocking_node=blocker, reason=str(blocked)
+                index=index, name=name, status="unfused", blocking_node=blocker, reason=reason
             )
         self.changed = True
         return fused_block(index, name, fusion)
@@ -208,7 +214,7 @@ def _guarded(node: Node, step: Callable[[Node], T]) -> T:
         raise
     except Unknown:
         reason = "a shape or type that it needs is unknown: give the inputs fixed feature axes"
-        raise Blocked(node, reason) from None
+        raise Unshaped(node, reason) from None
     except Exception as error:
         _logger.debug("fusing %s failed", title(node), exc_info=True)
         raise Blocked(node, f"internal error, please report it: {error!r}") from error

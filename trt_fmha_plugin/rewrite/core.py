@@ -18,6 +18,10 @@ class NotAttention(Blocked):
     """The Softmax serves something else."""
 
 
+class Unshaped(Blocked):
+    """A shape or type is not known well enough, perhaps because of a node further up."""
+
+
 @dataclass
 class Core:
     """Attention between the elements `q`, `k` and `v`, which yields the element `out`."""

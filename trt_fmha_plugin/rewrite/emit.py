@@ -12,7 +12,7 @@ from trt_fmha_plugin import operators
 from trt_fmha_plugin.operators import AttentionSpec
 from trt_fmha_plugin.rewrite import reading
 from trt_fmha_plugin.rewrite.builder import Builder
-from trt_fmha_plugin.rewrite.core import Core
+from trt_fmha_plugin.rewrite.core import Core, Unshaped
 from trt_fmha_plugin.rewrite.flags import choose_mask
 from trt_fmha_plugin.rewrite.layouts import Letters, Placement, Routes, find_routes
 from trt_fmha_plugin.rewrite.mask_inputs import MaskInputs
@@ -252,7 +252,7 @@ class Emitter:
 def _head_sizes(core: Core) -> dict[str, int]:
     depth, width = core.depth.extent.size, core.width.extent.size
     if depth is None or width is None:
-        raise Blocked(core.softmax, "the head size is not a constant: export it as a fixed axis")
+        raise Unshaped(core.softmax, "the head size is not a constant: export it as a fixed axis")
     return {"q": depth, "k": depth, "v": width}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from trt_fmha_plugin.rewrite import reading
-from trt_fmha_plugin.rewrite.core import MAX_STEPS, Core
+from trt_fmha_plugin.rewrite.core import MAX_STEPS, Core, Unshaped
 from trt_fmha_plugin.rewrite.lower_softmax import spelt
 from trt_fmha_plugin.rewrite.probabilities import follow_probabilities
 from trt_fmha_plugin.rewrite.reading import Term
@@ -22,7 +22,7 @@ def trace(analysis: Analysis, memory: Memory, softmax: Node, splits: Mapping[str
     """Raises Blocked, or Refine to ask for one more entry in `splits`."""
     shape = analysis[arg(softmax)].shape
     if not shape:
-        raise Blocked(softmax, "the rank of its input is unknown: run ONNX shape inference first")
+        raise Unshaped(softmax, "the rank of its input is unknown: run ONNX shape inference first")
     modern = analysis.scope.document.opset >= 13
     axis = softmax.attrs.get("axis", -1 if modern else 1) % len(shape)
     if not modern and any(dim != 1 for dim in shape[axis + 1 :]):

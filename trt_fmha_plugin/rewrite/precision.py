@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from onnx import TensorProto
 
 from trt_fmha_plugin.rewrite import reading
-from trt_fmha_plugin.rewrite.core import Core
+from trt_fmha_plugin.rewrite.core import Core, Unshaped
 from trt_fmha_plugin.rewrite.routes import Chains, follow
 from trt_fmha_plugin.rewrite.scope import Blocked, Node, Scope, kind
 from trt_fmha_plugin.rewrite.symbolic.facts import FP8S, HALVES
@@ -40,7 +40,7 @@ def choose_precision(core: Core, wanted: int | None, ranges: Ranges | None) -> P
     analysis, plain = core.evaluator.analysis, follow(core)
     types = [analysis[stop.tensor].dtype for part in ("v", "q", "k", "out") for stop in plain[part]]
     if not all(types):
-        raise Blocked(core.softmax, "its element type is unknown: run ONNX shape inference first")
+        raise Unshaped(core.softmax, "its element type is unknown: run ONNX shape inference first")
     if any(found not in (*HALVES, TensorProto.FLOAT) for found in types):
         raise Blocked(core.softmax, "it computes in a type other than FP32, FP16 or BF16")
     if wanted not in HALVES:

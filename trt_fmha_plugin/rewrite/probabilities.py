@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
+
 from trt_fmha_plugin.rewrite import reading
-from trt_fmha_plugin.rewrite.core import MAX_STEPS, Core
+from trt_fmha_plugin.rewrite.core import MAX_STEPS, Core, Unshaped
 from trt_fmha_plugin.rewrite.reading import Gate, Term
 from trt_fmha_plugin.rewrite.scope import Blocked, Node, Scope, arg, kind, result
 from trt_fmha_plugin.rewrite.scores import element_at
@@ -33,7 +35,7 @@ def follow_probabilities(core: Core, element: Element) -> None:
                 return _read_second_product(core, node, element)
             element = _probability_step(core, node, element, tests)
         except Unknown:
-            raise Blocked(
+            raise Unshaped(
                 node, f"the probabilities cannot be followed through this {node.op}"
             ) from None
         core.interior.append(last := node)
@@ -89,6 +91,9 @@ def _probability_step(core: Core, node: Node, element: Element, tests: list[Node
         unchanged = any(test.op == "IsInf" or (test.op == "IsNaN" and zeroes) for test in own)
         if unchanged:
             core.interior += used
+        elif zeroes and (guard := _empty_row_test(core, node, place, index)):
+            core.interior += guard
+            unchanged = True
         elif zeroes and _is_per_query(core, node, index):
             core.output_gains.append(Term(node, 0, index, 1.0))
             unchanged = True
@@ -98,6 +103,29 @@ def _probability_step(core: Core, node: Node, element: Element, tests: list[Node
     if not unchanged or output.dims != before:
         raise Blocked(node, f"this {node.op} changes the probabilities")
     return Element(result(node), index)
+
+
+def _empty_row_test(core: Core, where: Node, place: int, index: Index) -> list[Node]:
+    """The nodes of `all(scores == -inf)`, if only those rows are zeroed, as the plugin does too."""
+    analysis, nodes = core.evaluator.analysis, list[Node]()
+    if arg(where, place) != result(core.softmax):
+        return []
+    # What `name` holds throughout a row that is zeroed.
+    name, truth, reduced = arg(where), place == 2, False
+    while (node := analysis.scope.producer(name)) is not None:
+        nodes.append(node)
+        op, name = kind(node), arg(node)
+        if op == "Equal" and name == arg(core.softmax):
+            lowest = reading.constant(core.evaluator, node, 1, index) == -math.inf
+            return nodes if lowest and truth and reduced else []
+        if op == ("ReduceMin" if truth else "ReduceMax") and node.attrs.get("keepdims", 1):
+            axes = analysis.call(node).integers(1, "axes") or []
+            reduced |= any(index[axis] == Poly(core.key) for axis in axes)
+        elif op == "Not":
+            truth = not truth
+        elif op not in ("Cast", "Identity"):
+            break
+    return []
 
 
 def _is_per_query(core: Core, where: Node, index: Index) -> bool:

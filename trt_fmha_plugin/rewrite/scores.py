@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Mapping
 
 from trt_fmha_plugin.rewrite import reading
-from trt_fmha_plugin.rewrite.core import MAX_STEPS, Core, NotAttention
+from trt_fmha_plugin.rewrite.core import MAX_STEPS, Core, NotAttention, Unshaped
 from trt_fmha_plugin.rewrite.reading import Gate, Term
 from trt_fmha_plugin.rewrite.scope import Blocked, Node, arg, kind, result
 from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
@@ -71,7 +71,7 @@ def follow_scores(core: Core, element: Element) -> None:
                 return _read_first_product(core, node, element.index)
             element, last = _score_step(core, node, element), node
         except Unknown:
-            raise Blocked(
+            raise Unshaped(
                 node, f"the axes of the scores cannot be followed through this {node.op}"
             ) from None
     raise Blocked(last, f"no product of Q and K lies within {MAX_STEPS} nodes of the Softmax")
@@ -201,7 +201,7 @@ def _read_first_product(core: Core, node: Node, index: Index) -> None:
         for labels, shape in zip(contraction.operands, shapes, strict=True)
     ]
     if len(summed[0]) != 1 or summed[0] != summed[1]:
-        raise Blocked(node, "it does not sum over exactly one shared axis")
+        raise Unshaped(node, "it does not sum over exactly one shared axis")
     ((label, depth),) = summed[0].items()
     core.depth = Var("depth", depth)
     at[label] = Poly(core.depth)

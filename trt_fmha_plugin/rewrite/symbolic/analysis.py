@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 
 import onnx
@@ -69,6 +70,23 @@ class Analysis:
         """The earliest place that holds a symbol."""
         outer = self._outer.source(symbol) if self._outer else None
         return outer or self._sources.get(symbol)
+
+    def shapeless(self, name: str) -> Node | None:
+        """The first node of this scope before a tensor whose output has no known shape."""
+        return self._shapeless.get(name)
+
+    @functools.cached_property
+    def _shapeless(self) -> dict[str, Node]:
+        origins: dict[str, Node] = {}
+        for node in self.scope.nodes:
+            names = [tensor.name for tensor in node.inputs]
+            origin = next((origins[name] for name in names if name in origins), None)
+            # An input without a shape is not the fault of the node that reads it.
+            known = all(self[name].shape is not None for name in names if name)
+            for tensor in node.outputs:
+                if origin or (known and tensor.name and self[tensor.name].shape is None):
+                    origins[tensor.name] = origin or node
+        return origins
 
     def _run(self) -> None:
         for position, value in enumerate(self.scope.proto.input):

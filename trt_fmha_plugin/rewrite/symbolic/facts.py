@@ -136,15 +136,17 @@ class Lengths:
         for shape in shapes:
             for axis in range(-len(shape), 0):
                 pair = self.resolve(dims[axis]), self.resolve(shape[axis])
-                if not any(self._mixes_batch(other, *pair) for other in shapes):
-                    dims[axis] = self.broadcast(*pair)
-                else:
+                if pair[0] == 1 or pair[0] == pair[1]:
+                    dims[axis] = pair[1]
+                elif any(self._mixes_batch(other, *pair) for other in shapes):
                     dims[axis] = self.symbol("broadcast", *pair)
+                else:
+                    dims[axis] = self.broadcast(*pair)
         return tuple(dims)
 
     def _mixes_batch(self, shape: Shape, left: Poly, right: Poly) -> bool:
         """Whether these are a tensor's first axis and a later one: then one of them is just 1."""
-        if len(shape) < 3 or left == right or left.size is not None or right.size is not None:
+        if len(shape) < 3 or left.size is not None or right.size is not None:
             return False
         first, *later = map(self.resolve, shape)
         return (left == first and right in later) or (right == first and left in later)
