@@ -1,4 +1,4 @@
-"""What the export scripts share: one call of PyTorch's ONNX exporter."""
+"""What the export scripts share: one call of PyTorch's ONNX exporters."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 OPSET = 18
 
@@ -34,27 +35,56 @@ def tokens(length: int = 9, axis: str = "sequence") -> Example:
     return torch.ones(2, length, dtype=torch.int64), {0: "batch", 1: axis}
 
 
+def with_past(
+    layers: int, key: Sequence[int], value: Sequence[int]
+) -> tuple[dict[str, Example], list[str], Forward]:
+    """A decoder's inputs, outputs and forward function, for caches of these example shapes."""
+    shapes = {
+        f"{n}.{part}": s for n in range(layers) for part, s in (("key", key), ("value", value))
+    }
+    inputs = {"input_ids": tokens(9), "attention_mask": tokens(key[2] + 9, "total")}
+    for slot, shape in shapes.items():
+        inputs[f"past_key_values.{slot}"] = (torch.zeros(*shape), {0: "batch", 2: "past"})
+
+    def forward(model: Any, **tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        cache = transformers.DynamicCache()
+        stored = [tensors.pop(f"past_key_values.{slot}") for slot in shapes]
+        for layer in range(layers):
+            cache.update(stored[2 * layer], stored[2 * layer + 1], layer)
+        first = model(**tensors, past_key_values=cache, use_cache=True)[0]
+        return [first, *(t for layer in cache.layers for t in (layer.keys, layer.values))]
+
+    return inputs, ["logits", *(f"present.{slot}" for slot in shapes)], forward
+
+
 def export(
     model: Any,
     path: Path,
     inputs: Mapping[str, Example],
     outputs: Sequence[str],
     forward: Forward = first_output,
+    *,
+    opset: int = OPSET,
+    dynamo: bool = True,
 ) -> None:
-    """Writes `forward(model, **inputs)` to `path`, with the weights in a file beside it."""
+    """Writes `forward(model, **inputs)` to `path`. Dynamo puts the weights in a file beside it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    axes = {name: dict(dynamic) for name, (_, dynamic) in inputs.items()}
     program = torch.onnx.export(
         _Wrapper(model, list(inputs), forward).eval(),
         ([tensor for tensor, _ in inputs.values()],),
+        None if dynamo else path,
         input_names=list(inputs),
         output_names=list(outputs),
-        dynamic_shapes=([dict(axes) for _, axes in inputs.values()],),
-        opset_version=OPSET,
-        dynamo=True,
+        dynamic_shapes=(list(axes.values()),) if dynamo else None,
+        dynamic_axes=None if dynamo else axes,
+        opset_version=opset,
+        dynamo=dynamo,
         verbose=False,
     )
-    assert program is not None
+    if program is None:
+        return
     for node in program.model.graph.all_nodes():
         # Stack traces, which are large and hold the paths of the exporting machine.
         node.metadata_props.clear()
-    path.parent.mkdir(parents=True, exist_ok=True)
     program.save(path, external_data=True)

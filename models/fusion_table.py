@@ -9,13 +9,11 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
-from exporting import Example, export, tokens
+from exporting import Example, export, tokens, with_past
 
 from trt_fmha_plugin import rewrite
 
@@ -39,24 +37,8 @@ def language_model(source: str, folder: Path) -> None:
     config, past = model.config, 5
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
     shape = (2, heads, past, config.hidden_size // config.num_attention_heads)
-    slots = [f"{n}.{part}" for n in range(config.num_hidden_layers) for part in ("key", "value")]
-    inputs: dict[str, Example] = {
-        "input_ids": tokens(9),
-        "attention_mask": tokens(past + 9, "total"),
-        "position_ids": tokens(9),
-    }
-    for slot in slots:
-        inputs[f"past_key_values.{slot}"] = (torch.zeros(shape), {0: "batch", 2: "past"})
-
-    def forward(model: Any, **tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        cache = transformers.DynamicCache()
-        stored = [tensors.pop(f"past_key_values.{slot}") for slot in slots]
-        for layer in range(config.num_hidden_layers):
-            cache.update(stored[2 * layer], stored[2 * layer + 1], layer)
-        logits = model(**tensors, past_key_values=cache, use_cache=True).logits
-        return [logits, *(t for layer in cache.layers for t in (layer.keys, layer.values))]
-
-    outputs = ["logits", *(f"present.{slot}" for slot in slots)]
+    inputs, outputs, forward = with_past(config.num_hidden_layers, shape, shape)
+    inputs["position_ids"] = tokens()
     export(model, folder / "model.onnx", inputs, outputs, forward)
 
 
