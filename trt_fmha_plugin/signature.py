@@ -8,7 +8,7 @@ import fnmatch
 import math
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,6 +132,13 @@ def check_feed(inputs: Sequence[Input], feed: Mapping[str, Any]) -> Arrays:
             array = array.astype(entry.dtype)
         checked[entry.name] = np.asarray(array, order="C")
     return checked
+
+
+def list_feeds(given: Feed | Iterable[Feed]) -> list[Feed]:
+    """One feed, or several."""
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        return [given]
+    return list(given)
 
 
 def read_feed(inputs: Sequence[Input], feed: Feed) -> Arrays:

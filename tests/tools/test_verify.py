@@ -8,6 +8,7 @@ from onnx import ModelProto, helper
 import trt_fmha_plugin
 from tests import corpus
 from tests.reference import skip_unless_reliable
+from tests.rewrite.building import LOWEST, Graph
 from trt_fmha_plugin import CheckError, InputError, UnavailableError, graphs
 from trt_fmha_plugin.demo import demo_model
 from trt_fmha_plugin.runtime import cuda
@@ -90,7 +91,7 @@ def test_a_wrong_attribute_in_one_layer_is_caught(name, key, field, change):
     entry = attribute(model, key)
     assert change(getattr(entry, field)) != getattr(entry, field)
     setattr(entry, field, change(getattr(entry, field)))
-    with pytest.raises(CheckError, match="differs"):
+    with pytest.raises(CheckError, match=r"differs.*To find the block"):
         verify(corpus.path(name), model).check()
 
 
@@ -125,6 +126,37 @@ def test_wholly_hidden_positions_are_named_and_no_others(name):
     result = verify(corpus.path(name), fused(name), inputs=feed)
     assert result.passed, result.failure
     assert (result.comparisons[0].hidden, result.comparisons[0].rows) == (("[1, 0:3]",), 13)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_hidden_positions_are_found_behind_a_subtracted_maximum(scaled):
+    g = Graph()
+    q, k, v = g.qkv()
+    seen = g.Cast(g.per_key(g.mask()), to=onnx.TensorProto.BOOL)
+    queries, keys = g.positions(q, k)
+    scores = g.Add(g.scores(q, k), g.Where(g.And(seen, g.LessOrEqual(keys, queries)), 0.0, LOWEST))
+    scores = g.Div(scores, 32.0) if scaled else scores
+    scores = g.Sub(scores, g.ReduceMax(scores, axes=[3]))
+    source = g.model(g.weigh(g.Mul(scores, 32.0) if scaled else scores, v))
+    feed = g.feed(B=1, S=5) | {"mask": np.array([[0, 0, 1, 1, 1]])}
+    result = verify(source, trt_fmha_plugin.rewrite(source, strict=True).model, inputs=feed)
+    assert result.passed, result.failure
+    assert result.comparisons[0].hidden == ("[0, 0, 0:2]", "[0, 1, 0:2]")
+
+
+def test_a_model_that_amplifies_rounding_fails_and_is_named():
+    g = Graph()
+    q, k, v = g.qkv()
+    source = g.model(g.Sin(g.Mul(g.weigh(g.scores(q, k), v), 1e5)))
+    result = verify(source, trt_fmha_plugin.rewrite(source).model, inputs=g.feed(B=1, S=9))
+    assert "Rounding alone" in result.failure
+
+
+def test_so_does_one_whose_noise_cannot_be_measured(monkeypatch):
+    """The probe gives nothing for an output whose shape the noise changes."""
+    monkeypatch.setattr(probes, "rounding_noise", lambda model, folder, cases: [{}] * len(cases))
+    name = "bare_causal_ts14"
+    assert "Rounding alone" in verify(corpus.path(name), fused(name)).failure
 
 
 def test_one_sensitive_row_excuses_no_other(monkeypatch):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,14 @@ from trt_fmha_plugin.onnx_io import ModelSource, open_model
 from trt_fmha_plugin.operators import AttentionSpec
 from trt_fmha_plugin.rewrite.expand import expand_model
 from trt_fmha_plugin.runtime.model_cpu import CpuSession, misreads_attention
-from trt_fmha_plugin.signature import Feed, ShapesLike, model_inputs, parse_shapes, read_feed
+from trt_fmha_plugin.signature import (
+    Feed,
+    ShapesLike,
+    list_feeds,
+    model_inputs,
+    parse_shapes,
+    read_feed,
+)
 from trt_fmha_plugin.verification import probes, rows
 from trt_fmha_plugin.verification.cases import Case, make_cases
 from trt_fmha_plugin.verification.result import Comparison, Verification
@@ -76,7 +84,7 @@ def verify(
     if any(map(_hides_softmax, graphs.all_nodes(source))):
         hidden.append(probes.empty_rows(model, folder, cases))
     noise = probes.rounding_noise(model, folder, cases) if tolerance is None else None
-    floor = _floor(source)
+    floor, is_fused = _floor(source), any(map(graphs.is_attention, graphs.all_nodes(model)))
 
     comparisons = []
     for index, case in enumerate(cases):
@@ -95,7 +103,12 @@ def verify(
                 limits = _limits(noise[index].get(name, np.zeros(())), left_out, floor)
                 # Rounding flips an integer in any row, whether or not the noise did.
                 limits = limits if rows.is_float(expected) else np.asarray(limits.max(initial=0))
-            comparisons.append(_compare(case, name, results[name], left_out, limits))
+            entry = _compare(case, name, results[name], left_out, limits)
+            if noise is not None and is_fused and not (entry.passed or entry.mismatch):
+                moved = noise[index].get(name)
+                unstable = moved is None or entry.error <= NOISE_FACTOR * moved[entry.worst_row]
+                entry = dataclasses.replace(entry, unstable=bool(unstable))
+            comparisons.append(entry)
     notes = (*runner.notes, *_notes(source, model, cases))
     return Verification(runner.backend, tuple(comparisons), notes)
 
@@ -118,12 +131,10 @@ def _check_interfaces(original: ModelProto, fused: ModelProto) -> None:
 def _read_feeds(model: ModelProto, given: Feed | Sequence[Feed] | None) -> dict[str, Arrays]:
     if given is None:
         return {}
-    is_one = isinstance(given, str | Mapping) or not isinstance(given, Iterable)
-    entries: list[Any] = [given] if is_one else list(given)  # type: ignore[arg-type]
     inputs = model_inputs(model)
     return {
         f"inputs {index}" if isinstance(entry, Mapping) else str(entry): read_feed(inputs, entry)
-        for index, entry in enumerate(entries)
+        for index, entry in enumerate(list_feeds(given))
     }
 
 

@@ -7,7 +7,8 @@ ONNX Runtime rounds FP16 at different places as soon as a node is added.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,14 +76,41 @@ def rounding_noise(fused: ModelProto, folder: Path | None, cases: Sequence[Case]
 
 def hidden_rows(original: ModelProto, folder: Path | None, cases: Sequence[Case]) -> list[Movement]:
     """Negates each row of a Softmax whose keys are all hidden."""
+    original = graphs.inline_functions(original, _is_softmax)
+    sources = _sources(original)
 
     def rule(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
-        scores = Value(builder, node.input[0])
-        (weights,) = builder.copy(node, [scores])
+        (weights,) = builder.copy(node, [Value(builder, node.input[0])])
+        scores = Value(builder, _before_centring(node.input[0], sources))
         is_hidden = scores.cast().max(graphs.attributes(node).get("axis", -1)) < _HIDDEN_BELOW
         return [(is_hidden & (Value(builder, _SETTING) > 0)).where(weights.apply("Neg"), weights)]
 
-    return list(_measure(original, folder, cases, lambda node: node.op_type == "Softmax", rule))
+    return list(_measure(original, folder, cases, _is_softmax, rule))
+
+
+def _is_softmax(node: NodeProto) -> bool:
+    return node.op_type == "Softmax"
+
+
+def _sources(model: ModelProto) -> dict[str, NodeProto]:
+    """The node that makes each value, unless two bodies use its name."""
+    nodes = [node for node in graphs.all_nodes(model) if node.input and node.output]
+    counts = Counter(name for node in graphs.all_nodes(model) for name in node.output)
+    return {node.output[0]: node for node in nodes if counts[node.output[0]] == 1}
+
+
+def _before_centring(scores: str, sources: Mapping[str, NodeProto]) -> str:
+    """`x` of `x - max(x)`, in which a row of fills has become zeros; or else the scores."""
+
+    def source(name: str, *passed: str) -> NodeProto:
+        while name in sources and sources[name].op_type in passed:
+            name = sources[name].input[0]
+        return sources.get(name, NodeProto())
+
+    node = source(scores, "Cast", "Identity", "Mul")
+    if node.op_type == "Sub" and source(node.input[-1], "Cast", "Unsqueeze").op_type == "ReduceMax":
+        return str(node.input[0])
+    return scores
 
 
 def empty_rows(fused: ModelProto, folder: Path | None, cases: Sequence[Case]) -> list[Movement]:

@@ -23,6 +23,8 @@ class Comparison:
     hidden: tuple[str, ...] = ()
     # Set if the two could not be compared at all.
     mismatch: str | None = None
+    # Set if it failed, but rounding noise moves this output as far, or changes its shape.
+    unstable: bool = False
 
     @property
     def passed(self) -> bool:
@@ -46,10 +48,13 @@ class Verification:
                     f"row {list(entry.worst_row)} is off by {entry.error:.2g} of its size, and "
                     f"{entry.tolerance:.2g} is allowed"
                 )
-                return (
-                    f"output {entry.output!r} differs ({entry.case}): {fault}. To find the block, "
-                    "rewrite with only some blocks fused"
+                remedy = (
+                    "Rounding alone can move this model as far, so no fault can be told from it: "
+                    "use typical inputs, or verify an export that ends earlier"
+                    if entry.unstable
+                    else "To find the block, rewrite with only some blocks fused"
                 )
+                return f"output {entry.output!r} differs ({entry.case}): {fault}. {remedy}"
         compared = {entry.output for entry in self.comparisons if entry.rows}
         for entry in self.comparisons:
             if entry.output not in compared and (entry.hidden or not compared):
