@@ -5,6 +5,7 @@ import json
 import pytest
 
 from trt_fmha_plugin import InputError, rewrite
+from trt_fmha_plugin.demo import demo_model
 from trt_fmha_plugin.verification.rows import row_errors
 
 from .building import HEADS, SIZE, Graph
@@ -47,3 +48,26 @@ def test_bf16_needs_an_opset_that_has_it():
 def test_a_choice_that_matches_no_block(choice):
     with pytest.raises(InputError, match="no block matches"):
         rewrite(classifier()[0], **choice)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"only": None}, "give numbers or names"),
+        ({"skip": [1.5]}, "give numbers or names"),
+        ({"precision": "int8", "calibration": 5}, "give its path"),
+    ],
+)
+def test_arguments_of_a_wrong_type_are_named(options, cause):
+    with pytest.raises(InputError, match=cause):
+        rewrite(demo_model(), **options)
+
+
+def test_another_plugins_raw_bytes_are_kept():
+    g = Graph()
+    q, k, v = g.qkv()
+    out = g.Custom(g.weigh(g.scores(q, k), v), domain="trt.plugins", blob=b"\xff\0\xfe")
+    graph = rewrite(g.model(out), strict=True).model.graph
+    assert [a.s for node in graph.node for a in node.attribute if a.name == "blob"] == [
+        b"\xff\0\xfe"
+    ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import numbers
 import re
 from collections.abc import Iterable
 
@@ -121,7 +122,12 @@ def _holds_scales(node: NodeProto) -> bool:
 
 
 def _selectors(given: Iterable[Selector]) -> list[Selector]:
-    return [given] if isinstance(given, int | str) else list(given)
+    selectors = (
+        list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    )
+    if not all(isinstance(selector, numbers.Integral | str) for selector in selectors):
+        raise InputError(f"blocks are chosen by {given!r}: give numbers or names")
+    return selectors  # type: ignore[return-value]
 
 
 def _matches(selector: Selector, index: int, name: str) -> bool:

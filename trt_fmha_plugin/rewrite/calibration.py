@@ -11,7 +11,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.files import Arrays, StrPath, load_arrays
+from trt_fmha_plugin.files import Arrays, load_arrays
 from trt_fmha_plugin.rewrite.blocks import traced_blocks
 from trt_fmha_plugin.rewrite.builder import Builder
 from trt_fmha_plugin.rewrite.emit import Options
@@ -19,9 +19,8 @@ from trt_fmha_plugin.rewrite.expand import expand_model
 from trt_fmha_plugin.rewrite.precision import Ranges
 from trt_fmha_plugin.rewrite.scope import Document
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
-from trt_fmha_plugin.signature import Input, check_feed, model_inputs
+from trt_fmha_plugin.signature import Feed, Input, check_feed, list_feeds, model_inputs
 
-Feed = StrPath | Mapping[str, Any]
 Calibration = Feed | Sequence[Feed]
 _BATCH = 8
 
@@ -72,10 +71,8 @@ def _add_probes(
 
 
 def _read_feeds(inputs: Sequence[Input], calibration: Calibration) -> list[Arrays]:
-    is_one = isinstance(calibration, str | os.PathLike | Mapping)
-    given: list[Any] = [calibration] if is_one else list(calibration)  # type: ignore[arg-type]
     feeds = []
-    for entry in given:
+    for entry in list_feeds(calibration):
         arrays = entry if isinstance(entry, Mapping) else load_arrays(entry)
         try:
             feeds += [check_feed(inputs, batch) for batch in _batches(inputs, arrays)]

@@ -7,6 +7,7 @@ the fields that graphsurgeon's exporter would drop.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections import defaultdict
@@ -66,6 +67,24 @@ def title(node: Node) -> str:
     return str(node.name) or result(node)
 
 
+@contextlib.contextmanager
+def _without_binary_strings(model: ModelProto) -> Iterator[None]:
+    """Graphsurgeon takes every string attribute for UTF-8, but plugins keep raw bytes in them."""
+    binary = [
+        (attribute, attribute.s)
+        for node in graphs.all_nodes(model)
+        for attribute in node.attribute
+        if attribute.s.decode(errors="ignore").encode() != attribute.s
+    ]
+    for attribute, data in binary:
+        attribute.s = data.decode(errors="replace").encode()
+    try:
+        yield
+    finally:
+        for attribute, data in binary:
+            attribute.s = data
+
+
 class Document:
     """What the scopes of one model share."""
 
@@ -78,7 +97,7 @@ class Document:
             self._taken.update([node.name], node.output)
             self._taken.update(*map(graphs.given_names, graphs.subgraphs(node)))
         self._serial = itertools.count()
-        with G_LOGGER.suppress():
+        with G_LOGGER.suppress(), _without_binary_strings(model):
             self.root = Scope(self, gs.import_onnx(model), model.graph, None)
 
     @functools.cached_property
