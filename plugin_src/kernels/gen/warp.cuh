@@ -29,8 +29,8 @@ struct MathsWarp {
   // Called while the products run, it takes two waits out of the softmax's way.
   __device__ __forceinline__ StepState peek(StepState step) const {
     const StepState place = step.next();
-    const bool hasValues = ptx::test(vFull(step.stage()), step.parity());
-    const bool hasKeys = ptx::test(kFull(place.stage()), place.parity());
+    const bool hasValues = ptx::isComplete(vFull(step.stage()), step.parity());
+    const bool hasKeys = ptx::isComplete(kFull(place.stage()), place.parity());
     return {
         ptx::uniform(hasValues && hasKeys ? place.step().state : place.bits | StepState::kPending)};
   }

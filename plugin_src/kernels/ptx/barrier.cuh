@@ -32,6 +32,7 @@ __device__ __forceinline__ void arriveExpecting(uint32_t barrier, uint32_t bytes
                : "memory");
 }
 
+// Whether wait() would pass at once.
 __device__ __forceinline__ bool isComplete(uint32_t barrier, uint32_t parity) {
   uint32_t complete;
   asm volatile(
@@ -64,18 +65,6 @@ __device__ __forceinline__ void wait(uint32_t barrier, uint32_t parity) {
       "r"(parity)
       : "memory");
 #endif
-}
-
-// Whether wait() would pass at once.
-__device__ __forceinline__ bool test(uint32_t barrier, uint32_t parity) {
-  uint32_t done;
-  asm volatile(
-      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
-      "p; }"
-      : "=r"(done)
-      : "r"(barrier), "r"(parity)
-      : "memory");
-  return done != 0;
 }
 
 template <int kThreads>
