@@ -10,7 +10,7 @@ import typer
 
 from trt_fmha_plugin.bench import report, workloads
 from trt_fmha_plugin.errors import CheckError, InputError, UnavailableError
-from trt_fmha_plugin.files import check_input
+from trt_fmha_plugin.files import check_input, check_output
 
 if TYPE_CHECKING:
     from trt_fmha_plugin.bench.tracing import Call
@@ -92,9 +92,8 @@ def bench(
         raise InputError(f"--page-size is {page_size}: give a multiple of 8")
     if plot and not peers:
         raise InputError("--plot draws ratios to the peers: drop --no-peers")
-    for path in (json_file, plot):
-        if path and (path.is_dir() or not path.parent.is_dir()):
-            raise InputError(f"cannot write {path}: name a file in a folder that exists")
+    for path in filter(None, (json_file, plot)):
+        check_output(path)
     calls = _trace(model, shapes, inputs) if model else {}
     if model:
         table = [call.workload for call in calls.values()]

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trt_fmha_plugin.errors import InputError, UnavailableError
+from trt_fmha_plugin.files import atomic_write
 
 PEER_NAMES = ("cuDNN", "FA3", "FA2")
 _NO_CREDITS = dict.fromkeys(("Creator", "Date", "Format", "Type"))
@@ -121,14 +122,8 @@ def model_total(results: Sequence[Result]) -> str:
 
 def write_json(results: Sequence[Result], path: Path) -> None:
     """Replaces the file atomically, so that an interrupted run leaves its finished rows."""
-    partial = path.parent / f"{path.name}.partial"
-    try:
-        partial.write_text(json.dumps([dataclasses.asdict(r) for r in results], indent=1) + "\n")
-        partial.replace(path)
-    except OSError as error:
-        if partial.is_file():
-            partial.unlink()
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    with atomic_write(path) as file:
+        file.write(f"{json.dumps([dataclasses.asdict(r) for r in results], indent=1)}\n".encode())
 
 
 def write_chart(results: Sequence[Result], path: Path, device: str) -> None:
