@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.layout import Layout
 
 DOMAIN = "trt.plugins"
 DOMAIN_VERSION = 1
@@ -22,12 +23,10 @@ KV_APPEND = "FmhaKvAppend"
 MASK_WORD_BITS = 32
 MASK_TILE = 64
 
+# The inputs that hold Q, K and V. Each is named after its parts.
+HOLDERS = ("q", "k", "v", "kv", "qkv")
 ATTENTION_INPUTS = (
-    "q",
-    "k",
-    "v",
-    "kv",
-    "qkv",
+    *HOLDERS,
     "kv_lengths",
     "key_mask",
     "mask_bits",
@@ -137,6 +136,21 @@ class AttentionSpec(Spec):
     output_lse: bool = False
     prob_scale: float = 0.0
     out_scale: float = 1.0
+
+    def layout_of(self, name: str) -> Layout:
+        """The layout of one of HOLDERS, or of "out"."""
+        return Layout.parse(getattr(self, f"{name if name == 'out' else name[0]}_layout"))
+
+    def parts_of(self, name: str) -> list[tuple[int, int]]:
+        """The head count and head size of each part of one of HOLDERS, or of "out"."""
+        if name == "out":
+            return [(self.num_heads, self.v_head_size)]
+        sizes = {
+            "q": (self.num_heads, self.head_size),
+            "k": (self.num_kv_heads, self.head_size),
+            "v": (self.num_kv_heads, self.v_head_size),
+        }
+        return [sizes[part] for part in name]
 
 
 @dataclass(frozen=True, kw_only=True)

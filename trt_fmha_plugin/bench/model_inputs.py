@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trt_fmha_plugin.bench.inputs import Inputs, with_usual_scales
 from trt_fmha_plugin.bench.reference import Expected, additive_mask, attend
-from trt_fmha_plugin.bench.tracing import Call, extents, layout_of
+from trt_fmha_plugin.bench.tracing import Call, extents
 from trt_fmha_plugin.bench.workloads import DTYPES
 from trt_fmha_plugin.operators import MASK_WORD_BITS, AttentionSpec
 
@@ -67,7 +67,7 @@ class ModelInputs(Inputs):
     def outputs(self) -> list[Tensor]:
         batch, queries, heads, _ = self.q.shape
         sizes = {"b": batch, "s": queries, "h": heads, "d": self.workload.value_size}
-        out = self.q.new_empty(layout_of(self.spec, "out").shape(sizes))
+        out = self.q.new_empty(self.spec.layout_of("out").shape(sizes))
         lse = self.q.new_empty(batch, heads, queries, dtype=torch.float32)
         return [*_split(self.spec, "out", out), lse][: 1 + self.spec.output_lse]
 
@@ -133,15 +133,11 @@ class ModelInputs(Inputs):
 
 def _split(spec: AttentionSpec, holder: str, tensor: Tensor) -> list[Tensor]:
     """Views as [batch, length, heads, size] of each part of an input, or of "out"."""
-    layout, sizes = layout_of(spec, holder), extents(spec, holder, tensor.shape)
+    layout, sizes = spec.layout_of(holder), extents(spec, holder, tensor.shape)
     if layout.concatenates:
-        shapes = {
-            "q": (spec.num_heads, spec.head_size),
-            "k": (spec.num_kv_heads, spec.head_size),
-            "v": (spec.num_kv_heads, spec.v_head_size),
-        }
-        pieces = tensor.split([math.prod(shapes[part]) for part in holder], -1)
-        parts = [x.unflatten(-1, shapes[part]) for part, x in zip(holder, pieces, strict=True)]
+        shapes = spec.parts_of(holder)
+        pieces = tensor.split([math.prod(shape) for shape in shapes], -1)
+        parts = [x.unflatten(-1, shape) for shape, x in zip(shapes, pieces, strict=True)]
     else:
         whole = tensor.view([sizes[letter] for letter in layout.letters])
         parts = list(whole.unbind(layout.letters.index("p"))) if "p" in layout.letters else [whole]

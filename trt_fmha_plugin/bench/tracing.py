@@ -17,9 +17,8 @@ from trt_fmha_plugin import graphs, operators
 from trt_fmha_plugin.bench.workloads import DTYPES, Workload
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays
-from trt_fmha_plugin.layout import Layout
 from trt_fmha_plugin.onnx_io import load_model
-from trt_fmha_plugin.operators import AttentionSpec, KvAppendSpec
+from trt_fmha_plugin.operators import HOLDERS, AttentionSpec, KvAppendSpec
 from trt_fmha_plugin.rewrite.expand import expand_model
 from trt_fmha_plugin.runtime.engine_profile import SUGGESTED_SIZES
 from trt_fmha_plugin.runtime.model import PartitionedModel, build_layer
@@ -27,7 +26,6 @@ from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.signature import Shapes, choose_shapes, model_inputs, parse_shapes, read_feed
 from trt_fmha_plugin.verification.feeds import FeedMaker
 
-_HOLDERS = ("q", "k", "v", "kv", "qkv")
 _MOST_DECODED_QUERIES = 16
 _EXPANSION_OPSET, _EXPANSION_IR_VERSION = 18, 8
 
@@ -66,23 +64,12 @@ def trace(path: Path, shapes: str | None, inputs: Path | None) -> tuple[list[Cal
 
 def extents(spec: AttentionSpec, holder: str, shape: Sequence[int]) -> dict[str, int]:
     """The size of each layout letter for an input that holds Q, K or V, or for "out"."""
-    is_queries = holder[0] in "qo"
-    sizes = {
-        "p": 1 if holder == "out" else len(holder),
-        "b": 1,
-        "h": spec.num_heads if is_queries else spec.num_kv_heads,
-        "s": 1,
-        "d": spec.v_head_size if holder in ("v", "out") else spec.head_size,
-    }
-    for group, size in zip(layout_of(spec, holder).groups, shape, strict=True):
+    parts = spec.parts_of(holder)
+    sizes = {"p": len(parts), "b": 1, "h": parts[0][0], "s": 1, "d": parts[0][1]}
+    for group, size in zip(spec.layout_of(holder).groups, shape, strict=True):
         for letter in {"b", "s"}.intersection(group):
             sizes[letter] = size // math.prod(sizes[other] for other in group)
     return sizes
-
-
-def layout_of(spec: AttentionSpec, holder: str) -> Layout:
-    """The layout of such an input, or of "out"."""
-    return Layout.parse(getattr(spec, f"{holder if holder == 'out' else holder[0]}_layout"))
 
 
 class _Tracer:
@@ -123,13 +110,13 @@ class _Tracer:
         self.calls[key] = Call(
             dataclasses.replace(workload, name=next(name for name in names if name not in taken)),
             spec,
-            {name: array.shape for name, array in arrays.items() if name in _HOLDERS},
-            {name: array for name, array in arrays.items() if name not in _HOLDERS},
+            {name: array.shape for name, array in arrays.items() if name in HOLDERS},
+            {name: array for name, array in arrays.items() if name not in HOLDERS},
         )
 
 
 def _workload(spec: AttentionSpec, arrays: Mapping[str, NDArray[Any]]) -> Workload:
-    q, k = (next(name for name in _HOLDERS if name in arrays and part in name) for part in "qk")
+    q, k = (next(name for name in HOLDERS if name in arrays and part in name) for part in "qk")
     queries, keys = (extents(spec, name, arrays[name].shape) for name in (q, k))
     batch, q_len, kv_len = queries["b"], queries["s"], keys["s"]
     if "page_table" in arrays:

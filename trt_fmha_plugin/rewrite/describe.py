@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.layout import Layout
-from trt_fmha_plugin.operators import MASK_TILE, MASK_WORD_BITS, AttentionSpec
+from trt_fmha_plugin.operators import HOLDERS, MASK_TILE, MASK_WORD_BITS, AttentionSpec
 from trt_fmha_plugin.rewrite.emit import Fusion
 from trt_fmha_plugin.rewrite.report import Block
 from trt_fmha_plugin.runtime import support
@@ -86,16 +86,9 @@ def _shapes(fusion: Fusion) -> dict[str, tuple[int, ...]]:
         "sinks": (spec.num_heads,),
         "q_offsets": (batch + 1,),
     }
-    rows = {
-        "q": (queries, spec.num_heads, spec.head_size),
-        "k": (keys, spec.num_kv_heads, spec.head_size),
-        "v": (keys, spec.num_kv_heads, spec.v_head_size),
-    }
-    for parts in {"q", "k", "v", "kv", "qkv"}.intersection(spec.inputs):
-        layout = Layout.parse(getattr(spec, f"{parts[0]}_layout"))
-        tokens, heads, size = rows[parts[0]]
+    for name in set(HOLDERS).intersection(spec.inputs):
+        layout, parts = spec.layout_of(name), spec.parts_of(name)
+        tokens, (heads, size) = queries if name[0] == "q" else keys, parts[0]
         shape = layout.shape({"b": batch, "s": tokens, "h": heads, "d": size, "p": len(parts)})
-        if layout.concatenates:
-            shape = (*shape[:-1], sum(rows[part][1] * rows[part][2] for part in parts))
-        shapes[parts] = shape
+        shapes[name] = (*shape[:-1], sum(map(math.prod, parts))) if layout.concatenates else shape
     return shapes

@@ -20,7 +20,7 @@ from trt_fmha_plugin import graphs
 from trt_fmha_plugin.element_types import UNKNOWN, Types
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.graphs import is_attention
-from trt_fmha_plugin.operators import AttentionSpec
+from trt_fmha_plugin.operators import HOLDERS, AttentionSpec
 from trt_fmha_plugin.rewrite.expand import expand_model
 from trt_fmha_plugin.rewrite.expand.builder import Builder, Value
 from trt_fmha_plugin.rewrite.expand.replace import Rule, replace_nodes
@@ -40,7 +40,6 @@ _SETTING = "trt_fmha_plugin/probe_setting"
 _NOISE_PERIOD = 8191
 # A short row says little about its noise, so it is run until this many numbers were seen.
 _NOISE_SAMPLES = 16
-_DATA_INPUTS = ("q", "k", "v", "kv", "qkv")
 
 
 def rounding_noise(fused: ModelProto, folder: Path | None, cases: Sequence[Case]) -> list[Movement]:
@@ -64,7 +63,7 @@ def rounding_noise(fused: ModelProto, folder: Path | None, cases: Sequence[Case]
         element_type = types.get(node.output[0], UNKNOWN)
         inputs = [Value(builder, name) for name in node.input]
         for index, role in enumerate(roles[: len(inputs)]):
-            if role in _DATA_INPUTS:
+            if role in HOLDERS:
                 inputs[index] = shake(inputs[index], element_type)
         output, *others = builder.copy(node, inputs)
         return [shake(output, element_type), *others]

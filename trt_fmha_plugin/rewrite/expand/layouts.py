@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.layout import Layout
-from trt_fmha_plugin.operators import AttentionSpec
+from trt_fmha_plugin.operators import HOLDERS, AttentionSpec
 from trt_fmha_plugin.rewrite.expand.builder import Size, Value
 
 # The head count and head size of Q, K or V.
@@ -16,30 +16,20 @@ Part = tuple[int, int]
 
 def read_qkv(spec: AttentionSpec, inputs: Mapping[str, Value]) -> list[Value]:
     """Q, K and V, from whichever inputs hold them."""
-    q = (spec.num_heads, spec.head_size)
-    k = (spec.num_kv_heads, spec.head_size)
-    v = (spec.num_kv_heads, spec.v_head_size)
-    holders = {
-        "qkv": (spec.q_layout, [q, k, v]),
-        "q": (spec.q_layout, [q]),
-        "kv": (spec.k_layout, [k, v]),
-        "k": (spec.k_layout, [k]),
-        "v": (spec.v_layout, [v]),
-    }
-    present = [name for name in holders if name in inputs]
+    present = [name for name in HOLDERS if name in inputs]
     if "".join(present) not in ("qkv", "qk"):
         raise InputError("its inputs must hold q,k,v or q,kv or qkv, or q,k if V is inside K")
     tensors = [
         tensor
         for name in present
-        for tensor in read(inputs[name].cast(), Layout.parse(holders[name][0]), holders[name][1])
+        for tensor in read(inputs[name].cast(), spec.layout_of(name), spec.parts_of(name))
     ]
     return tensors if len(tensors) == 3 else [*tensors, tensors[1].slice(0, spec.v_head_size, 3)]
 
 
 def write_output(spec: AttentionSpec, result: Value) -> Value:
     """The result in the layout of the output."""
-    return write([result], Layout.parse(spec.out_layout), [(spec.num_heads, spec.v_head_size)])
+    return write([result], spec.layout_of("out"), spec.parts_of("out"))
 
 
 def write(tensors: Sequence[Value], layout: Layout, parts: Sequence[Part]) -> Value:
