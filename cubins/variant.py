@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-_CPP_TYPES = {"f16": "kF16", "bf16": "kBF16", "int8": "kInt8", "f32": "kF32"}
+_CPP_TYPES = {
+    "f32": "fmha::DType::kF32",
+    "f16": "fmha::DType::kF16",
+    "bf16": "fmha::DType::kBF16",
+    "int8": "fmha::DType::kInt8",
+    "e4m3": "fmha::DType::kE4M3",
+    "e2m1": "fmha::DType::kE2M1",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +23,7 @@ class Variant:
     sms: tuple[int, ...]  # machine code; it also runs on later SMs of the same major version
     ptx_sms: tuple[int, ...] = ()  # PTX, which the driver compiles for any later SM
     dtype: str = "f32"
+    kv_dtype: str = ""  # if it is not `dtype`
     head_size: int = 0
     v_head_size: int = 0
     rows: int = 0
@@ -33,8 +41,9 @@ class Variant:
         sizes = f"d{self.head_size}"
         if self.v_head_size != self.head_size:
             sizes += f"v{self.v_head_size}"
+        types = "_".join(filter(None, (self.dtype, self.kv_dtype)))
         return (
-            f"fmha_{self.family}_{self.dtype}_{sizes}_{self.rows}x{self.keys}"
+            f"fmha_{self.family}_{types}_{sizes}_{self.rows}x{self.keys}"
             f"_w{self.warps}s{self.stages}"
             + (f"o{self.options}" if self.options else "")
             + ("_scored" if self.scored else "")
@@ -44,5 +53,6 @@ class Variant:
     def tile(self) -> str:
         """The traits as a C++ expression."""
         numbers = (self.head_size, self.v_head_size, self.rows, self.keys, self.warps, self.stages)
-        fields = [f"fmha::DType::{_CPP_TYPES[self.dtype]}", *map(str, numbers)]
-        return f"fmha::Tile{{{', '.join(fields)}, {str(self.scored).lower()}, {self.options}}}"
+        fields = [_CPP_TYPES[self.dtype], *map(str, numbers), str(self.scored).lower()]
+        fields += [str(self.options), _CPP_TYPES[self.kv_dtype or self.dtype]]
+        return f"fmha::Tile{{{', '.join(fields)}}}"

@@ -15,6 +15,8 @@ DOMAIN_VERSION = 1
 PLUGIN_VERSION = "1"
 PLUGIN_NAMESPACE = ""
 SCHEMA = 1
+# A node has this one only if it needs an attribute that came with it.
+SCALED_SCHEMA = 2
 
 ATTENTION = "FmhaAttention"
 PACK_MASK = "FmhaPackMask"
@@ -22,9 +24,13 @@ KV_APPEND = "FmhaKvAppend"
 
 MASK_WORD_BITS = 32
 MASK_TILE = 64
+FP4_BLOCK = 16
 
 # The inputs that hold Q, K and V. Each is named after its parts.
 HOLDERS = ("q", "k", "v", "kv", "qkv")
+# Each is an attribute and an input. Where both are given, their product counts.
+SCALES = ("q_scale", "k_scale", "v_scale", "out_scale")
+BLOCK_SCALES = ("q_block_scales", "k_block_scales", "v_block_scales")
 ATTENTION_INPUTS = (
     *HOLDERS,
     "kv_lengths",
@@ -38,6 +44,8 @@ ATTENTION_INPUTS = (
     "kv_offsets",
     "page_table",
     "tree_mask",
+    *SCALES,
+    *BLOCK_SCALES,
 )
 KV_APPEND_INPUTS = (
     "k_cache",
@@ -48,6 +56,10 @@ KV_APPEND_INPUTS = (
     "kv_lengths",
     "page_table",
     "q_offsets",
+    "k_scale",
+    "v_scale",
+    "k_block_scales",
+    "v_block_scales",
 )
 
 Attribute = int | float | str
@@ -65,14 +77,21 @@ def common_attributes() -> dict[str, Attribute]:
 def check_schema(op_type: str, attributes: Mapping[str, Any]) -> None:
     """Raises InputError unless this release can read a node with these attributes."""
     schema = attributes.get("schema")
-    if schema != SCHEMA:
+    if schema not in (SCHEMA, SCALED_SCHEMA):
         raise InputError(
-            f"{op_type} has schema {schema!r}, but this release reads schema {SCHEMA}: "
+            f"{op_type} has schema {schema!r}, but this release reads schemas {SCHEMA} and "
+            f"{SCALED_SCHEMA}: "
             "upgrade trt-fmha-plugin, or rewrite the original model again"
         )
 
 
 _Spec = TypeVar("_Spec", bound="Spec")
+_Value = TypeVar("_Value")
+
+
+def _scaled(default: _Value) -> _Value:
+    """Declares an attribute of SCALED_SCHEMA."""
+    return dataclasses.field(default=default, metadata={"schema": SCALED_SCHEMA})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,8 +103,12 @@ class Spec:
     def to_attributes(self) -> dict[str, Attribute]:
         """Every attribute of the node, each in the Python type that ONNX should store."""
         attributes = common_attributes()
-        for field in dataclasses.fields(self):
-            attributes[field.name] = _WRITERS[str(field.type)](getattr(self, field.name))
+        fields = dataclasses.fields(self)
+        if any(field.metadata and getattr(self, field.name) != field.default for field in fields):
+            attributes["schema"] = SCALED_SCHEMA
+        for field in fields:
+            if field.metadata.get("schema", SCHEMA) in (SCHEMA, attributes["schema"]):
+                attributes[field.name] = _WRITERS[str(field.type)](getattr(self, field.name))
         return attributes
 
     @classmethod
@@ -136,6 +159,14 @@ class AttentionSpec(Spec):
     output_lse: bool = False
     prob_scale: float = 0.0
     out_scale: float = 1.0
+    q_scale: float = _scaled(1.0)
+    k_scale: float = _scaled(1.0)
+    v_scale: float = _scaled(1.0)
+    kv_type: str = _scaled("")
+    out_type: str = _scaled("")
+    q_block: int = _scaled(0)
+    k_block: int = _scaled(0)
+    v_block: int = _scaled(0)
 
     def layout_of(self, name: str) -> Layout:
         """The layout of one of HOLDERS, or of "out"."""
@@ -164,6 +195,9 @@ class KvAppendSpec(Spec):
     v_head_size: int
     new_layout: str = "bshd"
     cache_layout: str = "bshd"
+    k_scale: float = _scaled(1.0)
+    v_scale: float = _scaled(1.0)
+    kv_type: str = _scaled("")
 
     @property
     def caches(self) -> tuple[str, ...]:

@@ -30,17 +30,6 @@ bool hasFeatures(const Tile& tile, const Problem& problem) {
          (hasWideStrides(tile) || !needsWideStrides(problem));
 }
 
-// Tiles of queries for each head; with offsets, the slots of kernels/common/sequence.cuh.
-int64_t tilesOf(const Tile& tile, const Problem& problem) {
-  const int64_t queries = problem.shape.qLen;
-  return problem.offsets ? queries / tile.rows + std::max(problem.shape.batch, 1)
-                         : (queries + tile.rows - 1) / tile.rows;
-}
-
-int64_t pairsOf(const Problem& problem) {
-  return int64_t{problem.shape.heads} * (problem.offsets ? 1 : problem.shape.batch);
-}
-
 // See Params. Bands pay only where tiles differ in length.
 int32_t lanesOf(const Problem& problem, const Device& device) {
   constexpr int64_t kMostLanes = 64;
@@ -50,7 +39,7 @@ int32_t lanesOf(const Problem& problem, const Device& device) {
       int64_t{shape.kvLen} * (shape.headSize + shape.vHeadSize) * sizeOf(problem.type);
   const int64_t cachedKvHeads = device.l2Bytes / 3 / std::max<int64_t>(kvBytes, 1);
   int64_t lanes = std::clamp<int64_t>(cachedKvHeads * (shape.heads / shape.kvHeads), 1, kMostLanes);
-  while (pairsOf(problem) % lanes != 0) --lanes;
+  while (problem.pairs() % lanes != 0) --lanes;
   return static_cast<int32_t>(lanes);
 }
 
@@ -65,12 +54,12 @@ bool biasInPairs(const AttentionShape& shape, const void* bias) {
 std::optional<Plan> plan(const Variant& variant, const Problem& problem, const Device& device) {
   const Tile& tile = variant.tile;
   if (!hasFeatures(tile, problem)) return std::nullopt;
-  const int64_t tiles = tilesOf(tile, problem);
-  if (tiles > 0 && pairsOf(problem) > std::numeric_limits<int32_t>::max() / tiles) {
+  const int64_t tiles = problem.rowTiles(tile.rows);
+  if (tiles > 0 && problem.pairs() > std::numeric_limits<int32_t>::max() / tiles) {
     return std::nullopt;
   }
   const Geometry geometry = geometryOf(tile);
-  return Plan{&variant, static_cast<unsigned>(tiles * pairsOf(problem)),
+  return Plan{&variant, static_cast<unsigned>(tiles * problem.pairs()),
               static_cast<unsigned>(geometry.threads),
               static_cast<unsigned>(sharedBytesOf(tile, problem.shape.kvLen)),
               microseconds(variant, problem, device)};
@@ -80,7 +69,7 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
           const AttentionBuffers& buffers, uint32_t*, KernelArgument& argument) {
   const AttentionShape& shape = problem.shape;
   const Params params{Divisor::of(lanesOf(problem, device)),
-                      Divisor::of(static_cast<int32_t>(tilesOf(plan.variant->tile, problem))),
+                      Divisor::of(static_cast<int32_t>(problem.rowTiles(plan.variant->tile.rows))),
                       Divisor::of(shape.heads),
                       Divisor::of(shape.heads / shape.kvHeads),
                       buffers,

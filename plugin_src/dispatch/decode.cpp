@@ -3,9 +3,9 @@
 #include <new>
 
 #include "dispatch/decode_cost.h"
-#include "dispatch/driver.h"
 #include "dispatch/error.h"
 #include "dispatch/family.h"
+#include "dispatch/tensor_map.h"
 #include "kernels/decode/config.h"
 
 namespace fmha::decode {
@@ -51,23 +51,12 @@ Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& devi
 void encode(TensorMap& map, const Problem& problem, const void* data, const Strides& strides,
             int size, int tileSize) {
   const AttentionShape& shape = problem.shape;
-  const auto count = [](int value) { return static_cast<cuuint64_t>(value); };
-  const cuuint64_t sizes[] = {
-      kPanel, count(problem.paged ? shape.paging.tokens.value : shape.kvLen), count(size / kPanel),
-      count(shape.kvHeads), count(outerSizeOf(problem))};
-  const auto bytes = [&](int axis, int64_t elements) {
-    return static_cast<cuuint64_t>(sizes[axis] > 1 ? elements * 2 : 16);
-  };
-  const cuuint64_t steps[] = {bytes(1, strides.token), bytes(2, kPanel), bytes(3, strides.head),
-                              bytes(4, strides.batch)};
-  const cuuint32_t box[] = {kPanel, kPageUnit, static_cast<cuuint32_t>(tileSize / kPanel), 1, 1};
-  const cuuint32_t ones[] = {1, 1, 1, 1, 1};
-  check(driver().cuTensorMapEncodeTiled(
-            reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
-            const_cast<void*>(data), sizes, steps, box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describe K or V to the GPU (addresses and strides must be multiples of 16 bytes)");
+  encodeMap(map, data, 2,
+            {{kPanel, 1, kPanel},
+             {problem.paged ? shape.paging.tokens.value : shape.kvLen, strides.token, kPageUnit},
+             {size / kPanel, kPanel, tileSize / kPanel},
+             {shape.kvHeads, strides.head, 1},
+             {outerSizeOf(problem), strides.batch, 1}});
 }
 
 }  // namespace

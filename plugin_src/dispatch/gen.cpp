@@ -4,24 +4,13 @@
 #include <limits>
 #include <new>
 
-#include "dispatch/driver.h"
 #include "dispatch/family.h"
 #include "dispatch/gen_cost.h"
+#include "dispatch/tensor_map.h"
 #include "kernels/gen/config.h"
 
 namespace fmha::gen {
 namespace {
-
-int64_t rowTilesOf(const Tile& tile, const Problem& problem) {
-  const AttentionShape& shape = problem.shape;
-  return problem.offsets ? int64_t{shape.qLen} / tile.rows + shape.batch
-                         : ceilDiv(shape.qLen, tile.rows);
-}
-
-int64_t pairsOf(const Problem& problem) {
-  const AttentionShape& shape = problem.shape;
-  return int64_t{problem.offsets ? std::min(shape.batch, 1) : shape.batch} * shape.heads;
-}
 
 // Tiles of equal length go pair by pair. Causal ones go longest first, over as many pairs as keep
 // their keys in L2, of which a block can use about half.
@@ -29,7 +18,7 @@ int pairsPerSection(const Problem& problem, const Device& device) {
   const AttentionShape& shape = problem.shape;
   if (shape.windowRight < 0 || problem.offsets) return 1;
   const int64_t group = shape.heads / shape.kvHeads;
-  const int64_t kvPairs = pairsOf(problem) / group;
+  const int64_t kvPairs = problem.pairs() / group;
   const int64_t bytes = int64_t{shape.kvLen + 1} * (shape.headSize + shape.vHeadSize) * 2;
   const int64_t sections = ceilDiv(kvPairs, std::max<int64_t>(device.l2Bytes * 2 / 5 / bytes, 1));
   return static_cast<int>(ceilDiv(kvPairs, sections) * group);
@@ -38,11 +27,11 @@ int pairsPerSection(const Problem& problem, const Device& device) {
 Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& device,
                     uint32_t* counter) {
   const AttentionShape& shape = problem.shape;
-  const int pairs = static_cast<int>(pairsOf(problem));
+  const int pairs = static_cast<int>(problem.pairs());
   const int perSection = pairsPerSection(problem, device);
   Schedule schedule{};
-  schedule.rowTiles = static_cast<int>(rowTilesOf(plan.variant->tile, problem));
-  schedule.tiles = pairs * schedule.rowTiles;
+  schedule.rowTiles = static_cast<int>(problem.rowTiles(plan.variant->tile.rows));
+  schedule.tiles = shape.batch == 0 ? 0 : pairs * schedule.rowTiles;
   if (schedule.tiles == 0) return schedule;
   schedule.lastSection = (pairs - 1) / perSection;
   schedule.sectionTiles = Divisor::of(perSection * schedule.rowTiles);
@@ -65,27 +54,11 @@ struct Operand {
 
 // See Params for the axes.
 void encode(TensorMap& map, int bytes, const Operand& operand) {
-  const Panels& panels = operand.panels;
-  const auto count = [](int value) { return static_cast<cuuint64_t>(std::max(value, 1)); };
-  const cuuint64_t sizes[] = {count(operand.size), count(operand.tokens), count(operand.heads),
-                              count(operand.batch)};
-  const auto stride = [&](int64_t elements, int size) {
-    return static_cast<cuuint64_t>(size > 1 ? elements * bytes : 16);
-  };
-  const cuuint64_t strides[] = {stride(operand.strides.token, operand.tokens),
-                                stride(operand.strides.head, operand.heads),
-                                stride(operand.strides.batch, operand.batch)};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(panels.rowBytes / bytes),
-                            static_cast<cuuint32_t>(panels.rows), 1, 1};
-  const cuuint32_t steps[] = {1, 1, 1, 1};
-  check(driver().cuTensorMapEncodeTiled(
-            reinterpret_cast<CUtensorMap*>(&map),
-            bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
-            const_cast<void*>(operand.data), sizes, strides, box, steps,
-            CU_TENSOR_MAP_INTERLEAVE_NONE,
-            panels.rowBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describe a tensor to the GPU (addresses and strides must be multiples of 16 bytes)");
+  encodeMap(map, operand.data, bytes,
+            {{operand.size, 1, operand.panels.rowBytes / bytes},
+             {operand.tokens, operand.strides.token, operand.panels.rows},
+             {operand.heads, operand.strides.head, 1},
+             {operand.batch, operand.strides.batch, 1}});
 }
 
 int64_t biasBytes(const AttentionShape& shape) {
@@ -108,7 +81,7 @@ std::optional<Plan> plan(const Variant& variant, const Problem& problem, const D
   if (problem.lse && (tile.options & kLagging)) return std::nullopt;
   if (problem.type == DType::kInt8 && problem.shape.probScale > 0) return std::nullopt;
   if (problem.paged != bool(tile.options & kPaged)) return std::nullopt;
-  const double tiles = static_cast<double>(pairsOf(problem)) * rowTilesOf(tile, problem);
+  const double tiles = static_cast<double>(problem.pairs()) * problem.rowTiles(tile.rows);
   if (tiles > std::numeric_limits<int32_t>::max() / 2) return std::nullopt;
   return Plan{&variant,
               static_cast<unsigned>(

@@ -40,7 +40,7 @@ bool needsScored(const Problem& problem) {
 bool serves(const Variant& variant, const Problem& problem) {
   const Tile& tile = variant.tile;
   return isAttention(variant.family) && tile.type == problem.type &&
-         tile.headSize >= problem.shape.headSize &&
+         tile.kvType == problem.kvType && tile.headSize >= problem.shape.headSize &&
          (variant.family == Family::kDecode ||
           (tile.vHeadSize >= problem.shape.vHeadSize && !problem.treeMask)) &&
          (tile.scored || !needsScored(problem));

@@ -28,6 +28,10 @@ const char* nameOf(DType type) {
       return "bfloat16";
     case DType::kInt8:
       return "int8";
+    case DType::kE4M3:
+      return "e4m3";
+    case DType::kE2M1:
+      return "e2m1";
     default:
       return "float32";
   }

@@ -1,6 +1,7 @@
 // The two arguments of the dispatcher: what to compute, and on what.
 #pragma once
 
+#include <algorithm>
 #include <string>
 
 #include "kernels/common/params.h"
@@ -8,7 +9,8 @@
 namespace fmha {
 
 struct Problem {
-  DType type = DType::kF16;
+  DType type = DType::kF16;    // of Q
+  DType kvType = DType::kF16;  // of V, and of K unless Q is INT8
   AttentionShape shape;
   // Which optional inputs are present.
   bool kvLengths = false;
@@ -21,7 +23,21 @@ struct Problem {
   bool lse = false;
   bool paged = false;
   bool treeMask = false;
-  bool latent = false;  // V is the first columns of K
+  bool latent = false;        // V is the first columns of K
+  bool deviceScales = false;  // q_scale or k_scale is an input
+  bool quantize = false;      // 16-bit inputs first become the block-scaled form
+
+  // INT8 Q and K with E4M3 V, each with a scale for each block.
+  bool isBlockScaled() const { return type == DType::kInt8 && kvType == DType::kE4M3; }
+
+  // Of sequence and head. With offsets, the whole batch counts as one sequence.
+  int64_t pairs() const { return int64_t{shape.heads} * (offsets ? 1 : shape.batch); }
+
+  // Tiles of queries in one pair; with offsets, the slots of kernels/common/sequence.cuh.
+  int64_t rowTiles(int rows) const {
+    return offsets ? int64_t{shape.qLen} / rows + std::max(shape.batch, 1)
+                   : ceilDiv(shape.qLen, rows);
+  }
 };
 
 struct Device {

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "dispatch/problem.h"
+#include "kernels/common/kv_append.h"
 
 namespace fmha {
 

@@ -173,6 +173,7 @@ Problem AttentionNode::problemOf(const Types& types) const {
   const AttentionAttributes& a = attributes_;
   Problem problem;
   problem.type = kernelType(types[positions_[sources_[0].role]]);
+  problem.kvType = problem.shape.outType = problem.type;
   problem.kvLengths = has(kKvLengths);
   problem.keyMask = has(kKeyMask);
   problem.packedMask = has(kMaskBits);

@@ -18,7 +18,7 @@ struct Question {
 fmha::Problem problemOf(const Question& question) {
   fmha::Problem problem;
   fmha::AttentionShape& shape = problem.shape;
-  problem.type = static_cast<fmha::DType>(question.type);
+  problem.type = problem.kvType = static_cast<fmha::DType>(question.type);
   shape.batch = question.batch;
   shape.heads = shape.kvHeads = question.heads;
   shape.qLen = question.queries;
@@ -66,7 +66,8 @@ extern "C" void addImage(const char* name, int isGen, int sm, int ptx, int type,
                         warps,
                         stages,
                         scored != 0,
-                        options};
+                        options,
+                        static_cast<fmha::DType>(type)};
   table.push_back({names.emplace_back(name).c_str(),
                    isGen ? fmha::Family::kGen : fmha::Family::kBert, sm, ptx != 0, tile, kRegisters,
                    nullptr});

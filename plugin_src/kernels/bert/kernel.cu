@@ -114,7 +114,7 @@ extern "C" __global__ __launch_bounds__(kGeometry.threads, kGeometry.residentBlo
     const __grid_constant__ Params params) {
   ptx::awaitEarlierKernels();
   if (kAllMasks && params.buffers.qOffsets != nullptr) {
-    clearUncoveredRows(params.shape, params.buffers, kElementBytes, threadIdx.x, kGeometry.threads);
+    clearUncoveredRows(params.shape, params.buffers, kTile.type, threadIdx.x, kGeometry.threads);
     if (params.shape.batch == 0) return;
   }
   const Work work = locateWork(params);

@@ -1,4 +1,5 @@
 // FmhaKvAppend: a block copies one new token of K and V, all heads, to its place in the cache.
+#include "kernels/common/kv_append.h"
 #include "kernels/common/pages.cuh"
 #include "kernels/ptx/launch.cuh"
 

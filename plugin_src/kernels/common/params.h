@@ -14,11 +14,23 @@
 
 namespace fmha {
 
-enum class DType : int32_t { kF32, kF16, kBF16, kInt8 };
+enum class DType : int32_t { kF32, kF16, kBF16, kInt8, kE4M3, kE2M1 };
 
-FMHA_HOST_DEVICE constexpr int sizeOf(DType type) {
-  return type == DType::kF32 ? 4 : type == DType::kInt8 ? 1 : 2;
+FMHA_HOST_DEVICE constexpr bool is16Bit(DType type) {
+  return type == DType::kF16 || type == DType::kBF16;
 }
+
+// Of a stored element, which is what strides count. One of E2M1 is a byte with two values.
+FMHA_HOST_DEVICE constexpr int sizeOf(DType type) {
+  return type == DType::kF32 ? 4 : is16Bit(type) ? 2 : 1;
+}
+
+FMHA_HOST_DEVICE constexpr int rowBytesOf(DType type, int values) {
+  return type == DType::kE2M1 ? values / 2 : values * sizeOf(type);
+}
+
+// This many neighbours in a row of E2M1 share one E4M3 scale.
+constexpr int kFp4Block = 16;
 
 template <typename Int>
 FMHA_HOST_DEVICE constexpr Int ceilDiv(Int value, Int divisor) {
@@ -50,6 +62,13 @@ struct Paging {
   int32_t perSequence = 0;  // the page table's width
 };
 
+// Where the scales of blocks lie. For E2M1, `token` steps over rows of scales. For INT8 Q and K
+// the tensors are contiguous, and a block is 2^shift tokens of Q or K, or columns of V.
+struct BlockLayout {
+  Strides k, v, out;
+  int32_t qShift = 0, kShift = 0, vShift = 0;
+};
+
 // Everything that is known from shapes and attributes.
 struct AttentionShape {
   int32_t batch = 0;
@@ -65,11 +84,12 @@ struct AttentionShape {
   int32_t windowRight = -1;  // -1: no limit; causal is 0
   int32_t chunkSize = 0;
 
-  float scale = 1;
+  float scale = 1;  // includes the attributes q_scale and k_scale
   float softcap = 0;
   float probScale = 0;
-  float outScale = 1;
+  float outScale = 1;  // includes the attribute v_scale
   DType biasType = DType::kF32;
+  DType outType = DType::kF16;
 
   Strides q, k, v, out;
   // A broadcast axis has stride 0. For the mask tiles, `token` steps over kMaskTile queries.
@@ -78,6 +98,15 @@ struct AttentionShape {
   int64_t keyMaskBatchStride = 0;
   int64_t treeMaskBatchStride = 0;
   Paging paging;
+  BlockLayout blocks;
+};
+
+// Only problems with E4M3 or E2M1 values have any of these.
+struct ScaleBuffers {
+  const float *q = nullptr, *k = nullptr;    // one value each, a further factor of `scale`
+  const float *v = nullptr, *out = nullptr;  // likewise, of `outScale`
+  const void *qBlocks = nullptr, *kBlocks = nullptr, *vBlocks = nullptr;
+  uint8_t* outBlocks = nullptr;
 };
 
 // Device addresses; an absent input is null. q, k, v and out are 16-byte aligned. For a packed
@@ -100,6 +129,7 @@ struct AttentionBuffers {
   const int32_t* pageTable = nullptr;
   const uint32_t* treeMask = nullptr;
   void* workspace = nullptr;
+  ScaleBuffers scales;
 };
 
 constexpr int kPackMaskThreads = 256;
@@ -112,28 +142,6 @@ struct PackMaskParams {
   int64_t matrices = 0;
   int32_t rows = 0;
   int32_t keys = 0;
-};
-
-constexpr int kAppendThreads = 256;
-
-// The new tokens of K or of V, and the cache that takes them. Strides count 16-byte chunks.
-struct AppendPart {
-  const void* tokens = nullptr;
-  void* cache = nullptr;
-  Strides from, to;
-  int32_t chunks = 0;  // of one head of one token
-};
-
-struct AppendParams {
-  AppendPart k, v;
-  const int32_t* kvLengths = nullptr;
-  const int32_t* pageTable = nullptr;
-  const int32_t* qOffsets = nullptr;
-  int32_t batch = 0;
-  int32_t tokens = 0;  // new ones: of each sequence, or with offsets of all
-  int32_t heads = 0;
-  int32_t capacity = 0;  // of one sequence
-  Paging paging;
 };
 
 }  // namespace fmha

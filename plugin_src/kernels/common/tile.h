@@ -7,7 +7,7 @@
 namespace fmha {
 
 struct Tile {
-  DType type;
+  DType type;     // of Q
   int headSize;   // the largest that it serves; smaller ones are zero-filled
   int vHeadSize;  // likewise
   int rows;       // queries of one block
@@ -16,6 +16,7 @@ struct Tile {
   int stages;     // K and V tiles in flight
   bool scored;    // can change scores: bias, soft cap, ALiBi, a scale that is not positive
   int options;    // bits that each family defines in its config.h
+  DType kvType;   // of V, and of K unless Q is INT8
 };
 
 }  // namespace fmha

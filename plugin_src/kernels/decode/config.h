@@ -6,6 +6,7 @@
 // dealt to teams, and a team is a cluster of blocks, its ranks, which take its steps in turn.
 #pragma once
 
+#include "kernels/common/tensor_map.h"
 #include "kernels/common/tile.h"
 
 namespace fmha::decode {
@@ -55,10 +56,6 @@ struct Schedule {
   int32_t paired;      // a cluster is two tiles, and each key is loaded for both at once
   int32_t lastOuterIndex;  // of K and V: the last page, or sequence
   uint32_t* counters;      // one for each block
-};
-
-struct alignas(64) TensorMap {
-  unsigned char opaque[128];
 };
 
 struct Params {

@@ -350,6 +350,6 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kWarps * 32, 1)
     endSegment(params, role, segment, inbox, warp);
   }
   if (params.buffers.qOffsets != nullptr) {
-    clearUncoveredRows(params.shape, params.buffers, sizeOf(kType), threadIdx.x, kWarps * 32);
+    clearUncoveredRows(params.shape, params.buffers, kType, threadIdx.x, kWarps * 32);
   }
 }

@@ -44,7 +44,7 @@ __device__ __forceinline__ void runScorers(const Params& params, int warp) {
     leaveSegment(params.schedule);
   }
   if (params.buffers.qOffsets != nullptr) {
-    clearUncoveredRows(params.shape, params.buffers, sizeOf(kType), threadIdx.x, kScorerWarps * 32);
+    clearUncoveredRows(params.shape, params.buffers, kType, threadIdx.x, kScorerWarps * 32);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/divisor.h"
+#include "kernels/common/tensor_map.h"
 #include "kernels/common/tile.h"
 
 namespace fmha::gen {
@@ -124,10 +125,6 @@ struct Schedule {
   int32_t lastSection;
   Divisor sectionTiles, sectionPairs, lastSectionPairs, heads, group;
   uint32_t* counter;  // hands out tiles; null if each block strides through them
-};
-
-struct alignas(64) TensorMap {
-  unsigned char opaque[128];
 };
 
 // The maps have the axes (column, token, head, batch).

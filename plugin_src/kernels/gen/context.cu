@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(threadsOf(kTile), kBlocks)
       runValueLoader(params);
     } else {
       if (warp == 3 && params.buffers.qOffsets != nullptr) {
-        clearUncoveredRows(params.shape, params.buffers, sizeOf(kType), lane, 32);
+        clearUncoveredRows(params.shape, params.buffers, kType, lane, 32);
       }
       if (warp - 2 < kPreparers && preparesValues(params)) runValuePreparer(warp - 2);
     }

@@ -5,7 +5,8 @@
 
 namespace fmha::ptx {
 
-// d (+)= A x B', with the summed axis contiguous in both. INT8 is 32 deep, and d holds integers.
+// d (+)= A x B', with the summed axis contiguous in both. 8-bit types are 32 deep and allow no
+// other order. With INT8, d holds integers. With E4M3, its sums keep only 14 bits.
 template <DType kType, int kCount>
 __device__ void wgmmaShared(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulate);
 
