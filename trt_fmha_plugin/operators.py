@@ -26,6 +26,11 @@ MASK_WORD_BITS = 32
 MASK_TILE = 64
 FP4_BLOCK = 16
 
+# Types are named as in numpy. FP4 has no name there: two values travel in one int8.
+FP8 = "float8_e4m3fn"
+OUT_TYPES = {"float16": "float16", "bfloat16": "bfloat16", "e4m3": FP8, "e2m1": "int8"}
+USUAL_BLOCKS = {"q_block": 1, "k_block": 128, "v_block": 1}
+
 # The inputs that hold Q, K and V. Each is named after its parts.
 HOLDERS = ("q", "k", "v", "kv", "qkv")
 # Each is an attribute and an input. Where both are given, their product counts.
@@ -61,6 +66,7 @@ KV_APPEND_INPUTS = (
     "k_block_scales",
     "v_block_scales",
 )
+KV_APPEND_OUTPUTS = ("k_cache", "v_cache", "kv_cache", "k_block_scales", "v_block_scales")
 
 Attribute = int | float | str
 
@@ -183,6 +189,33 @@ class AttentionSpec(Spec):
         }
         return [sizes[part] for part in name]
 
+    def stored_parts_of(self, name: str) -> list[tuple[int, int]]:
+        """As `parts_of`, but in the tensor's elements, and for the block scales of FP4 too."""
+        holder = name.removesuffix("_block_scales")
+        fp4 = holder != "q" and (self.out_type if holder == "out" else self.kv_type) == "e2m1"
+        values = FP4_BLOCK if holder != name else 2 if fp4 else 1
+        return [(heads, size // values) for heads, size in self.parts_of(holder)]
+
+    def output_types(self, q_type: str) -> dict[str, str]:
+        """The type of each output, by name and in order."""
+        types = {"out": OUT_TYPES.get(self.out_type, q_type)}
+        if self.output_lse:
+            types["lse"] = "float32"
+        if self.out_type == "e2m1":
+            types["out_block_scales"] = FP8
+        return types
+
+    def output_shapes(self, batch: Any, queries: Any) -> dict[str, tuple[Any, ...]]:
+        """Likewise their shapes. With offsets, `batch` is 1. Both sizes may be symbolic."""
+
+        def shape(name: str) -> tuple[Any, ...]:
+            if name == "lse":
+                return batch, self.num_heads, queries
+            [(heads, size)] = self.stored_parts_of(name)
+            return self.layout_of("out").shape({"b": batch, "s": queries, "h": heads, "d": size})
+
+        return {name: shape(name) for name in self.output_types("")}
+
 
 @dataclass(frozen=True, kw_only=True)
 class KvAppendSpec(Spec):
@@ -202,13 +235,13 @@ class KvAppendSpec(Spec):
     @property
     def caches(self) -> tuple[str, ...]:
         """The inputs that come out again, in the order of the outputs."""
-        return tuple(name for name in ("k_cache", "v_cache", "kv_cache") if name in self.inputs)
+        return tuple(name for name in KV_APPEND_OUTPUTS if name in self.inputs)
 
 
 def check_kv_append_inputs(names: Sequence[str]) -> None:
     """Raises InputError unless the inputs are one of the operator's forms."""
     forms = ({"k_cache", "v_cache", "k", "v"}, {"kv_cache", "k", "v"}, {"k_cache", "k"})
-    tensors = set(names) - {"kv_lengths", "page_table", "q_offsets"}
+    tensors = set(names) - {"kv_lengths", "page_table", "q_offsets", *SCALES, *BLOCK_SCALES}
     if "kv_lengths" not in names or tensors not in forms:
         raise InputError(
             f"{KV_APPEND} is given {', '.join(names)}: give kv_lengths, k with its cache and, "

@@ -10,12 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from trt_fmha_plugin.operators import FP8
+
 CUDA = 2
 CUDA_MANAGED = 13
 LEGACY_STREAM = 1  # DLPack's name for the default stream, whose handle is 0
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
-_BFLOAT = 4
+_BFLOAT, _E4M3 = 4, 10
+_BEYOND_NUMPY = {"bfloat16": _BFLOAT, FP8: _E4M3}
 
 
 class _Tensor(ctypes.Structure):
@@ -61,10 +64,11 @@ def read_capsule(capsule: Any) -> View:
     """The capsule is not consumed, so its producer frees it when the view dies."""
     tensor = _capsule_pointer(capsule, b"dltensor").contents
     kind = _KINDS.get(tensor.code, f"DLPack type {tensor.code} of width ")
+    dtype = kind if kind == "bool" else f"{kind}{tensor.bits * tensor.lanes}"
     shape = tuple(tensor.shape[: tensor.rank])
     return View(
         pointer=(tensor.data or 0) + tensor.byte_offset,
-        dtype=kind if kind == "bool" else f"{kind}{tensor.bits * tensor.lanes}",
+        dtype=FP8 if (tensor.code, tensor.lanes) == (_E4M3, 1) else dtype,
         itemsize=tensor.bits // 8,
         shape=shape,
         strides=tuple(tensor.strides[: tensor.rank]) if tensor.strides else dense_strides(shape),
@@ -80,16 +84,16 @@ def make_capsule(
     NumPy exports a view of the address, which it never reads, and the device is then corrected.
     That leaves the deleter to NumPy's C code, which is safe on any thread and at exit.
     """
-    bfloat = dtype.name == "bfloat16"
+    code = _BEYOND_NUMPY.get(dtype.name)
     interface = {
         "version": 3,
         "data": (pointer, False),
         "shape": shape,
-        "typestr": "<u2" if bfloat else dtype.str,
+        "typestr": f"<u{dtype.itemsize}" if code else dtype.str,
     }
     capsule = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).__dlpack__()
     tensor = _capsule_pointer(capsule, b"dltensor").contents
     tensor.device_type, tensor.device_id = CUDA, device
-    if bfloat:
-        tensor.code = _BFLOAT
+    if code:
+        tensor.code = code
     return capsule

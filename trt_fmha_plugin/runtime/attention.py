@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 from typing import Any
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import AttentionSpec
+from trt_fmha_plugin.operators import FP8, USUAL_BLOCKS, AttentionSpec
 from trt_fmha_plugin.runtime import cuda
-from trt_fmha_plugin.runtime._dlpack import View, dense_strides
+from trt_fmha_plugin.runtime._dlpack import View
 from trt_fmha_plugin.runtime._frameworks import Framework, framework_of
+from trt_fmha_plugin.runtime._inputs import cache_view, fp4_scales, optional_input, sort_scales
 from trt_fmha_plugin.runtime._launch import launch
-from trt_fmha_plugin.runtime._views import find_source, same_elements
+from trt_fmha_plugin.runtime._views import find_source
 
-_QKV_TYPES = ("float16", "bfloat16", "int8")
-_REAL_INPUTS = ("bias", "alibi_slopes", "sinks")
-_BROADCAST_RANKS = {"key_mask": 2, "mask": 4, "bias": 4}
+# The types of K and V that go with each type of Q.
+_FORMS = {
+    "float16": [("float16", "float16"), (FP8, FP8), ("int8", "int8")],
+    "bfloat16": [("bfloat16", "bfloat16"), (FP8, FP8), ("int8", "int8")],
+    FP8: [(FP8, FP8)],
+    "int8": [("int8", "int8"), ("int8", FP8)],
+}
 
 
 def attention(
@@ -42,28 +46,44 @@ def attention(
     page_table: Any = None,
     tree_mask: Any = None,
     prob_scale: float = 0.0,
-    out_scale: float = 1.0,
+    q_scale: Any = 1.0,
+    k_scale: Any = 1.0,
+    v_scale: Any = 1.0,
+    out_scale: Any = 1.0,
+    out_type: str = "",
+    quantize: bool = False,
+    q_block: int = 0,
+    k_block: int = 0,
+    v_block: int = 0,
+    q_block_scales: Any = None,
+    k_block_scales: Any = None,
+    v_block_scales: Any = None,
     output_lse: bool = False,
     stream: int | None = None,
 ) -> Any:
     """Fused attention, for inference: no gradient is recorded.
 
-    ``q``, ``k`` and ``v`` are FP16, BF16 or INT8 GPU arrays (DLPack) of shape [batch, length,
-    heads, size], or [tokens, heads, size] with ``q_offsets``. K and V may have fewer heads, and V
-    another size. Transposed views and the slices of a packed projection are read in place. Any
-    other view, or an optional input of another type, is copied if it is a torch tensor, and
-    refused otherwise.
+    ``q``, ``k`` and ``v`` are GPU arrays (DLPack) of shape [batch, length, heads, size], or
+    [tokens, heads, size] with ``q_offsets``. K and V may have fewer heads, and V another size.
+    Transposed views and the slices of a packed projection are read in place. Any other view, or an
+    optional input of another type, is copied if it is a torch tensor, and refused otherwise.
+
+    All three are FP16, BF16 or INT8, or have the types of a form in docs/quantised.md. Beside a
+    16-bit ``q``, a ``k`` and ``v`` of int8 or uint8 are an FP4 cache, with half the size. Each of
+    the four scales is a number, or a GPU array of one element. ``quantize`` asks for block scales
+    on the fly. The blocks default to 1 query, 128 keys and 1 column of V.
 
     With ``page_table``, ``k`` and ``v`` are pools of shape [pages, tokens of a page, heads, size];
     transpose a heads-first pool into that order. For MLA, give ``k[..., :512]`` as ``v``.
 
-    ``scale`` defaults to 1 / sqrt(size), except for INT8. ``mask`` is an on/off mask that
+    ``scale`` defaults to 1 / sqrt(size), unless V is INT8. ``mask`` is an on/off mask that
     broadcasts to [batch, heads, queries, keys], where zero hides a key. The other options are the
     inputs and attributes of FmhaAttention in docs/operators.md. When the lengths differ, ``causal``
     aligns the last query with the last key, unless ``alignment`` is "top_left".
 
     Returns [batch, length, heads, V's size] in the caller's kind of array, and with ``output_lse``
-    also the log-sum-exp as [batch, heads, length].
+    also the log-sum-exp as [batch, heads, length]. With ``out_type="e2m1"`` the first has half the
+    size, and its block scales come last.
 
     With torch the call is asynchronous on the current stream, and can be captured into a CUDA
     graph. Otherwise it runs on ``stream`` (a handle; by default CuPy's current stream or the
@@ -82,19 +102,44 @@ def attention(
         "page_table": page_table,
         "tree_mask": tree_mask,
     }
+    block_scales = {"q": q_block_scales, "k": k_block_scales, "v": v_block_scales}
     with cuda.on_device(framework.device):
-        parts = [framework.view("q", q), framework.view("k", k), framework.view("v", v)]
-        _check_parts(parts, ragged=q_offsets is not None, paged=page_table is not None)
-        dtype = parts[0].dtype
+        parts = [framework.view("q", q)]
+        read = cache_view if parts[0].itemsize == 2 else type(framework).view
+        parts += [read(framework, "k", k), read(framework, "v", v)]
+        _check_types(parts)
+        dtype, v_type = parts[0].dtype, parts[2].dtype
+        fp4 = v_type == "int8" != dtype
+        _check_shapes(parts, 1 + fp4, ragged=q_offsets is not None, paged=page_table is not None)
         *batch, _, heads, size = parts[0].shape
         keys, kv_heads = parts[1].shape[-3:-1]
         if page_table is not None:
             keys *= sum(framework.view("page_table", page_table).shape[-1:])
-        v_size = parts[2].shape[-1]
-        if scale is None and dtype == "int8":
+        if scale is None and dtype == v_type == "int8":
             raise InputError("INT8 needs 'scale': give the softmax scale x Q's step x K's step")
 
-        inputs, layouts = _place(framework, parts)
+        blocks = {"q_block": q_block, "k_block": k_block, "v_block": v_block}
+        blocks = {name: _integer(name, value) for name, value in blocks.items()}
+        blocked = quantize or any(blocks.values()) or (dtype, v_type) == ("int8", FP8)
+        if blocked:
+            blocks = {name: value or USUAL_BLOCKS[name] for name, value in blocks.items()}
+
+        latent = dtype != "int8" and not blocked and _starts(parts[2], parts[1])
+        if latent and fp4 and v_block_scales is not None and k_block_scales is not None:
+            latent = _starts(*(framework.view(f"{n}_block_scales", block_scales[n]) for n in "vk"))
+            block_scales["v"] = None if latent else v_block_scales
+        inputs, layouts = _place(framework, parts, latent=latent, packable=not fp4)
+        for (part, array), layout in zip(block_scales.items(), layouts, strict=True):
+            name = f"{part}_block_scales"
+            if fp4 and part != "q" and array is not None:
+                view, in_place = fp4_scales(framework, name, array, layout)
+                inputs[name] = view if in_place else framework.copy(name, view, FP8)
+            else:
+                optional[name] = array
+        scale_inputs, scales = sort_scales(
+            framework, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, out_scale=out_scale
+        )
+        inputs |= scale_inputs
         for name, array in optional.items():
             if array is not None:
                 inputs[name] = optional_input(framework, name, array, dtype, keys)
@@ -107,7 +152,7 @@ def attention(
             num_heads=heads,
             num_kv_heads=kv_heads,
             head_size=size,
-            v_head_size=v_size,
+            v_head_size=parts[2].shape[-1] * (1 + fp4),
             q_layout=layouts[0],
             k_layout=layouts[1],
             v_layout=layouts[2],
@@ -121,10 +166,12 @@ def attention(
             softcap=float(softcap),
             output_lse=bool(output_lse),
             prob_scale=float(prob_scale),
-            out_scale=float(out_scale),
+            kv_type="e2m1" if fp4 else "",
+            out_type=out_type,
+            **scales | blocks,
         )
         results = framework.finish(launch(framework, spec, list(inputs.values())))
-    return tuple(results) if output_lse else results[0]
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def _integer(name: str, value: Any) -> int:
@@ -134,41 +181,52 @@ def _integer(name: str, value: Any) -> int:
         raise InputError(f"{name} is {value!r}: give an integer") from None
 
 
-def _check_parts(parts: list[View], *, ragged: bool, paged: bool) -> None:
+def _check_types(parts: list[View]) -> None:
     q, k, v = parts
-    if q.dtype not in _QKV_TYPES or k.dtype != q.dtype or v.dtype != q.dtype:
+    if (k.dtype, v.dtype) not in _FORMS.get(q.dtype, ()):
         raise InputError(
-            f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}: "
-            f"cast all three to one of {', '.join(_QKV_TYPES)}"
+            f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}: cast all three to one of "
+            f"{', '.join(_FORMS)}, or give a form of docs/quantised.md"
         )
+
+
+def _check_shapes(parts: list[View], k_values: int, *, ragged: bool, paged: bool) -> None:
+    """An element of K holds `k_values` values."""
+    q, k, v = parts
     if not (
         len(q.shape) == (3 if ragged else 4)
         and len(k.shape) == len(v.shape) == (4 if paged else len(q.shape))
         and (paged or q.shape[:-3] == k.shape[:-3])
-        and q.shape[-1] == k.shape[-1]
+        and q.shape[-1] == k.shape[-1] * k_values
         and k.shape[:-1] == v.shape[:-1]
     ):
         batch = "" if ragged else "B, "
         keys = "pages, tokens" if paged else f"{batch}T"
+        half = " / 2" if k_values == 2 else ""
         raise InputError(
             f"q, k and v have the shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)}: "
-            f"give [{batch}S, H, D], [{keys}, Hk, D] and [{keys}, Hk, Dv]"
+            f"give [{batch}S, H, D], [{keys}, Hk, D{half}] and [{keys}, Hk, Dv{half}]"
+            + (", since bytes beside a 16-bit q are an FP4 cache" if half else "")
         )
 
 
-def _place(framework: Framework, parts: list[View]) -> tuple[dict[str, View], list[str]]:
+def _starts(part: View, whole: View) -> bool:
+    """Whether `part` is the first columns of `whole`."""
+    same_rows = (part.pointer, part.strides) == (whole.pointer, whole.strides)
+    return same_rows and (0,) < part.shape[-1:] < whole.shape[-1:]
+
+
+def _place(
+    framework: Framework, parts: list[View], *, latent: bool, packable: bool
+) -> tuple[dict[str, View], list[str]]:
     """The node's inputs that hold Q, K and V, and the three layout attributes."""
     sources = [find_source([part]) for part in parts]
     names = ["q", "k", "v"]
-    k, v = parts[1:]
-    if (
-        (k.pointer, k.strides) == (v.pointer, v.strides)
-        and 0 < v.shape[-1] < k.shape[-1]
-        and k.itemsize == 2
-    ):
-        del names[2], sources[2]  # V is the start of K
-    for first, name in enumerate(("qkv", "kv")):
-        if len(names) == 3 and None in sources[first:] and (packed := find_source(parts[first:])):
+    if latent:
+        del names[2], sources[2]
+    for first, name in enumerate(("qkv", "kv") if packable and not latent else ()):
+        alike = len({part.dtype for part in parts[first:]}) == 1
+        if alike and None in sources[first:] and (packed := find_source(parts[first:])):
             names[first:], sources[first:] = [name], [packed]
             break
     inputs, layouts = {}, ["bshd"] * 3
@@ -181,38 +239,3 @@ def _place(framework: Framework, parts: list[View]) -> tuple[dict[str, View], li
             inputs[name] = View(source.pointer, part.dtype, part.itemsize, source.shape, (), parts)
             layouts[index] = source.layout
     return inputs, layouts
-
-
-def optional_input(framework: Framework, name: str, array: Any, q_type: str, keys: int) -> View:
-    """The array as the node takes it: contiguous, of its type, and 1 wide where it broadcasts."""
-    view = framework.view(name, array)
-    real = name in _REAL_INPUTS
-    if real != ("float" in view.dtype):
-        remedy = "floating-point values" if real else "integers or booleans"
-        raise InputError(
-            f"{name} is {view.dtype}: give {remedy} ('mask' is on/off, and 'bias' is additive)"
-        )
-    if name == "tree_mask" and view.dtype != "int32":
-        raise InputError(f"tree_mask is {view.dtype}: give its bits packed into int32 words")
-    dtype = "float32" if real else "int32"
-    if name == "bias" and view.dtype == q_type:
-        dtype = q_type
-    if name in _BROADCAST_RANKS:
-        view = _broadcast(view, _BROADCAST_RANKS[name], None if name == "bias" else keys)
-    if view.dtype == dtype and same_elements(view.shape, view.strides, dense_strides(view.shape)):
-        return view
-    return framework.copy(name, view, dtype, as_mask=name in ("mask", "key_mask"))
-
-
-def _broadcast(view: View, rank: int, keys: int | None) -> View:
-    """Adds leading axes, and shrinks the expanded ones to 1. A mask's last axis has all keys."""
-    missing = rank - len(view.shape)
-    shape, strides = [1] * missing + list(view.shape), [0] * missing + list(view.strides)
-    if keys is not None and shape[-1] not in (1, keys):
-        raise InputError(f"a mask has the shape {list(view.shape)}: its last axis must be {keys}")
-    shape = [
-        min(size, 1) if stride == 0 else size for size, stride in zip(shape, strides, strict=True)
-    ]
-    if keys is not None and shape[-1] == 1:
-        shape[-1], strides[-1] = keys, 0
-    return dataclasses.replace(view, shape=tuple(shape), strides=tuple(strides))

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches numpy the name "bfloat16")
+import ml_dtypes  # noqa: F401  (teaches numpy the names of BF16 and FP8)
 import numpy as np
 import numpy.typing as npt
 

@@ -9,9 +9,9 @@ from trt_fmha_plugin.operators import KvAppendSpec
 from trt_fmha_plugin.runtime import cuda
 from trt_fmha_plugin.runtime._dlpack import View
 from trt_fmha_plugin.runtime._frameworks import Framework, framework_of
+from trt_fmha_plugin.runtime._inputs import cache_view, fp4_scales, optional_input, sort_scales
 from trt_fmha_plugin.runtime._launch import launch
 from trt_fmha_plugin.runtime._views import Source, find_source
-from trt_fmha_plugin.runtime.attention import optional_input
 
 
 def kv_append(
@@ -23,6 +23,10 @@ def kv_append(
     *,
     page_table: Any = None,
     q_offsets: Any = None,
+    k_scale: Any = 1.0,
+    v_scale: Any = 1.0,
+    k_block_scales: Any = None,
+    v_block_scales: Any = None,
     stream: int | None = None,
 ) -> None:
     """Writes new tokens into the caches, in place, as the last ones of each sequence.
@@ -32,6 +36,9 @@ def kv_append(
     halves of one tensor. ``k`` and ``v`` are [batch, new tokens, heads, size], or [tokens, heads,
     size] with ``q_offsets``. ``kv_lengths`` counts the new tokens too, so ``attention`` takes the
     same array. For MLA, ``v_cache`` and ``v`` are None. Streams are as for ``attention``.
+
+    16-bit tokens are quantised for a cache of FP8, or of FP4 (int8 or uint8), with the scales that
+    ``attention`` takes. The block scales of FP4 are written in place too.
     """
     if (v_cache is None) != (v is None):
         raise InputError("only one of v_cache and v is given: give both, or for MLA neither")
@@ -40,7 +47,17 @@ def kv_append(
         caches = _views(framework, 4, k_cache=k_cache, v_cache=v_cache)
         fresh = _views(framework, 4 if q_offsets is None else 3, k=k, v=v)
         outputs, cache_layout = _in_place(caches)
-        inputs = {**outputs, **_contiguous(framework, fresh)}
+        fp4 = caches["k_cache"].dtype == "int8"
+        for name, array in (("k_block_scales", k_block_scales), ("v_block_scales", v_block_scales)):
+            if array is not None:
+                outputs[name], in_place = fp4_scales(framework, name, array, cache_layout)
+                if not in_place:
+                    raise InputError(
+                        f"{name} cannot be written in place: give a whole tensor, with its "
+                        "cache's order of axes"
+                    )
+        scale_inputs, scales = sort_scales(framework, k_scale=k_scale, v_scale=v_scale)
+        inputs = {**outputs, **_contiguous(framework, fresh), **scale_inputs}
         indices = {"kv_lengths": kv_lengths, "page_table": page_table, "q_offsets": q_offsets}
         for name, array in indices.items():
             if array is not None:
@@ -52,13 +69,15 @@ def kv_append(
             v_head_size=0 if v is None else fresh["v"].shape[-1],
             new_layout="bshd" if q_offsets is None else "shd",
             cache_layout=cache_layout,
+            kv_type="e2m1" if fp4 else "",
+            **scales,
         )
         launch(framework, spec, list(inputs.values()), list(outputs.values()))
         framework.finish([])
 
 
 def _views(framework: Framework, rank: int, **arrays: Any) -> dict[str, View]:
-    views = {name: framework.view(name, a) for name, a in arrays.items() if a is not None}
+    views = {name: cache_view(framework, name, a) for name, a in arrays.items() if a is not None}
     for name, view in views.items():
         if len(view.shape) != rank:
             raise InputError(f"{name} has the shape {list(view.shape)}: give it {rank} axes")
@@ -83,7 +102,7 @@ def _in_place(caches: dict[str, View]) -> tuple[dict[str, View], str]:
     sources = [source for part in parts if (source := find_source([part]))]
     if len(sources) == len(parts) and sources[0].layout == sources[-1].layout:
         return dict(zip(caches, map(whole, sources, parts), strict=True)), sources[0].layout
-    if parts[0].dtype == parts[-1].dtype and (packed := find_source(parts)):
+    if parts[0].dtype == parts[-1].dtype != "int8" and (packed := find_source(parts)):
         return {"kv_cache": whole(packed, parts[0])}, packed.layout
     raise InputError(
         f"the caches have the strides {[list(part.strides) for part in parts]}, which cannot be "
