@@ -22,7 +22,8 @@ std::string environment(const char* name) {
   return value == nullptr ? "" : value;
 }
 
-void checkHeadSize(const char* name, int size, DType type, int largest) {
+void checkHeadSize(const char* name, int size, const Problem& problem, int largest) {
+  const DType type = problem.quantize ? DType::kInt8 : problem.kvType;
   const int step = 16 / sizeOf(type);
   if (size < step || size > largest || size % step != 0) {
     fail(name, " is ", size, ", but ", nameOf(type), " attention takes multiples of ", step,
@@ -39,7 +40,7 @@ bool needsScored(const Problem& problem) {
 
 bool serves(const Variant& variant, const Problem& problem) {
   const Tile& tile = variant.tile;
-  return isAttention(variant.family) && tile.type == problem.type &&
+  return isAttention(variant.family) && !problem.quantize && tile.type == problem.type &&
          tile.kvType == problem.kvType && tile.headSize >= problem.shape.headSize &&
          (variant.family == Family::kDecode ||
           (tile.vHeadSize >= problem.shape.vHeadSize && !problem.treeMask)) &&
@@ -93,6 +94,17 @@ std::string listImages(const Problem& problem) {
   return text.empty() ? "none" : text;
 }
 
+const char* remedyFor(const Problem& problem, const Device& device) {
+  if (problem.type == DType::kBF16 && device.sm < 80) return "Use float16: bfloat16 needs SM 80";
+  if (device.sm != 90 && (problem.quantize || problem.isBlockScaled())) {
+    return "Use float16 or bfloat16 without block scales: those need Hopper (SM 90)";
+  }
+  if (device.sm != 90 && problem.type == DType::kE4M3) {
+    return "Use float16 or bfloat16 queries: more than a few FP8 ones need Hopper (SM 90)";
+  }
+  return "Rebuild with this SM in TRT_FMHA_ARCHS, or split a very large batch";
+}
+
 }  // namespace
 
 const char* nameOf(Family family) {
@@ -128,19 +140,29 @@ void checkSupported(const Problem& problem) {
     fail("num_heads is ", shape.heads, " and num_kv_heads is ", shape.kvHeads,
          ": give positive counts, the second a divisor of the first");
   }
+  if (problem.quantize || problem.isBlockScaled()) {
+    if (problem.offsets || problem.paged || problem.treeMask || problem.latent) {
+      fail("q_offsets, page_table, tree_mask and V inside K are not for block scales: ",
+           "leave out q_block, k_block and v_block, and use 16 bits or FP8");
+    }
+  }
+  if (problem.quantize && std::max(shape.blocks.qShift, shape.blocks.kShift) > 7) {
+    fail("q_block is ", 1 << shape.blocks.qShift, " and k_block is ", 1 << shape.blocks.kShift,
+         ": give at most 128 to quantise on the fly");
+  }
   if (problem.type == DType::kInt8 && (problem.paged || problem.treeMask || problem.latent)) {
     fail("page_table, tree_mask and V inside K are not for int8: use float16 or bfloat16");
   }
-  checkHeadSize("head_size", shape.headSize, problem.type,
+  checkHeadSize("head_size", shape.headSize, problem,
                 problem.latent ? kMaxLatentHeadSize : kMaxHeadSize);
-  checkHeadSize("v_head_size", shape.vHeadSize, problem.type,
+  checkHeadSize("v_head_size", shape.vHeadSize, problem,
                 problem.latent ? std::min(kMaxLatentVHeadSize, shape.headSize) : kMaxHeadSize);
   if (!std::isfinite(shape.scale)) fail("scale is ", shape.scale, ": give a finite number");
   if (!std::isfinite(shape.softcap) || shape.softcap < 0) {
     fail("softcap is ", shape.softcap, ": give a positive number, or 0 for none");
   }
   if (problem.bias && shape.biasType != DType::kF32 &&
-      (shape.biasType != problem.type || problem.type == DType::kInt8)) {
+      (shape.biasType != problem.type || !is16Bit(problem.type))) {
     fail("bias is ", nameOf(shape.biasType), " beside ", nameOf(problem.type),
          " queries: cast it to float32");
   }
@@ -212,10 +234,7 @@ Plan choosePlan(const Problem& problem, const Device& device, const Preference& 
   fail("no kernel runs ", describe(problem), " on SM ", device.sm, " with ", device.sharedPerBlock,
        " bytes of shared memory", forced,
        ". Kernels for this type and head size: ", listImages(problem), ". ",
-       !forced.empty() ? "Unset the variables above"
-       : problem.type == DType::kBF16 && device.sm < 80
-           ? "Use float16: bfloat16 needs SM 80"
-           : "Rebuild with this SM in TRT_FMHA_ARCHS, or split a very large batch");
+       forced.empty() ? remedyFor(problem, device) : "Unset the variables above");
 }
 
 size_t workspaceBytes(const Problem& problem) { return decode::workspaceBytes(problem); }

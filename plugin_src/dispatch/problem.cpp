@@ -39,9 +39,17 @@ const char* nameOf(DType type) {
 
 std::string describe(const Problem& problem) {
   const AttentionShape& shape = problem.shape;
-  std::string text = concat(nameOf(problem.type), ", batch ", shape.batch, ", ", shape.qLen,
-                            " queries, ", shape.kvLen, " keys, ", shape.heads, "/", shape.kvHeads,
-                            " heads of size ", shape.headSize, "/", shape.vHeadSize);
+  std::string text = nameOf(problem.type);
+  if (problem.kvType != problem.type) text += concat(" over ", nameOf(problem.kvType));
+  if (shape.outType != problem.type) text += concat(" to ", nameOf(shape.outType));
+  if (problem.quantize || problem.isBlockScaled()) {
+    const BlockLayout& blocks = shape.blocks;
+    text += concat(", blocks of ", 1 << blocks.qShift, "/", 1 << blocks.kShift, "/",
+                   1 << blocks.vShift, problem.quantize ? " on the fly" : "");
+  }
+  text += concat(", batch ", shape.batch, ", ", shape.qLen, " queries, ", shape.kvLen, " keys, ",
+                 shape.heads, "/", shape.kvHeads, " heads of size ", shape.headSize, "/",
+                 shape.vHeadSize);
   const std::pair<bool, const char*> options[] = {
       {shape.windowRight == 0, "causal"},
       {shape.windowLeft >= 0 || shape.windowRight > 0, "window"},

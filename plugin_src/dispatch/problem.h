@@ -30,6 +30,9 @@ struct Problem {
   // INT8 Q and K with E4M3 V, each with a scale for each block.
   bool isBlockScaled() const { return type == DType::kInt8 && kvType == DType::kE4M3; }
 
+  // One of the forms of docs/quantised.md.
+  bool isQuantised() const { return quantize || kvType == DType::kE4M3 || kvType == DType::kE2M1; }
+
   // Of sequence and head. With offsets, the whole batch counts as one sequence.
   int64_t pairs() const { return int64_t{shape.heads} * (offsets ? 1 : shape.batch); }
 

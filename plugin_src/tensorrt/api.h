@@ -16,7 +16,7 @@ using cudaStream_t = struct CUstream_st*;
 
 namespace nvinfer1 {
 
-enum class DataType : int32_t { kFLOAT = 0, kHALF = 1, kINT8 = 2, kINT32 = 3, kBF16 = 7 };
+enum class DataType : int32_t { kFLOAT = 0, kHALF = 1, kINT8 = 2, kINT32 = 3, kFP8 = 6, kBF16 = 7 };
 enum class TensorFormat : int32_t { kLINEAR = 0 };
 enum class TensorRTPhase : int32_t { kBUILD, kRUNTIME };
 enum class PluginCapabilityType : int32_t { kCORE, kBUILD, kRUNTIME };

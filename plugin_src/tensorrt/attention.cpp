@@ -17,7 +17,7 @@ class Attention final : public Operator {
   }
 
   int inputCount() const override { return node_->inputCount(); }
-  int outputCount() const override { return 1 + node_->attributes().outputLse; }
+  int outputCount() const override { return node_->outputCount(); }
   void checkTypes(const Types& inputs) const override { node_->checkTypes(inputs); }
   Types outputTypes(const Types& inputs) const override { return node_->outputTypes(inputs); }
   std::vector<Shape> outputShapes(const std::vector<Shape>& inputs) const override {

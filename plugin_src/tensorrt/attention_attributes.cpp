@@ -1,20 +1,36 @@
-// The part of AttentionNode that judges attributes and types.
-#include <algorithm>
-#include <optional>
+// The part of AttentionNode that judges attributes.
+#include <cmath>
 
 #include "dispatch/error.h"
-#include "dispatch/plan.h"
 #include "tensorrt/attention_node.h"
+#include "tensorrt/quantised.h"
 
 namespace fmha::trt {
 namespace {
 
-using nv::DataType;
-
-constexpr const char* kRoleNames[kRoleCount] = {
-    "q",         "k",          "v",          "kv",       "qkv",          "kv_lengths",
-    "key_mask",  "mask_bits",  "mask_tiles", "bias",     "alibi_slopes", "sinks",
-    "q_offsets", "kv_offsets", "page_table", "tree_mask"};
+constexpr const char* kRoleNames[kRoleCount] = {"q",
+                                                "k",
+                                                "v",
+                                                "kv",
+                                                "qkv",
+                                                "kv_lengths",
+                                                "key_mask",
+                                                "mask_bits",
+                                                "mask_tiles",
+                                                "bias",
+                                                "alibi_slopes",
+                                                "sinks",
+                                                "q_offsets",
+                                                "kv_offsets",
+                                                "page_table",
+                                                "tree_mask",
+                                                "q_scale",
+                                                "k_scale",
+                                                "v_scale",
+                                                "out_scale",
+                                                "q_block_scales",
+                                                "k_block_scales",
+                                                "v_block_scales"};
 
 // Keeps products of head counts, head sizes and lengths inside 64 bits.
 constexpr int32_t kMaxHeadsOrSize = 65535;
@@ -43,21 +59,30 @@ void checkValues(const AttentionAttributes& a) {
   require(a.chunkSize >= 0, "chunk_size", a.chunkSize, "a positive size, or 0 for none");
   require(a.softcap >= 0, "softcap", a.softcap, "a positive cap, or 0 for none");
   require(a.probScale >= 0, "prob_scale", a.probScale, "a positive step, or 0");
-  require(a.outScale > 0, "out_scale", a.outScale, "a positive factor");
+  checkScaleAttribute("q_scale", a.qScale);
+  checkScaleAttribute("k_scale", a.kScale);
+  checkScaleAttribute("v_scale", a.vScale);
+  checkScaleAttribute("out_scale", a.outScale);
+  const float product = a.outScale * a.vScale;
+  require(product > 0 && std::isfinite(product), "v_scale", a.vScale,
+          "one whose product with out_scale fits in FP32");
+  const std::pair<const char*, int32_t> blocks[] = {
+      {"q_block", a.qBlock}, {"k_block", a.kBlock}, {"v_block", a.vBlock}};
+  for (const auto& [name, size] : blocks) {
+    require(size >= 0 && size <= kMaxLength && (size & (size - 1)) == 0, name, size,
+            "a power of two up to ", kMaxLength, ", or 0 for no block scales");
+    require((size == 0) == (a.qBlock == 0), name, size,
+            "all of q_block, k_block and v_block, or none");
+  }
 }
 
-bool holdsQkv(Role role) { return role <= kQkv; }
-
-// Of an input that does not hold Q, K or V. A bias may have Q's type instead.
-DataType usualType(Role role) {
-  const bool real = role == kBias || role == kAlibiSlopes || role == kSinks;
-  return real ? DataType::kFLOAT : DataType::kINT32;
-}
-
-DType kernelType(DataType type) {
-  if (type == DataType::kHALF) return DType::kF16;
-  if (type == DataType::kBF16) return DType::kBF16;
-  return type == DataType::kINT8 ? DType::kInt8 : DType::kF32;
+std::optional<DType> outTypeOf(const std::string& name) {
+  for (const DType type : {DType::kF16, DType::kBF16, DType::kE4M3, DType::kE2M1}) {
+    if (name == nameOf(type)) return type;
+  }
+  require(name.empty(), "out_type", name,
+          "float16, bfloat16, e4m3 or e2m1, or leave it empty for Q's type");
+  return std::nullopt;
 }
 
 }  // namespace
@@ -67,7 +92,10 @@ const char* nameOf(Role role) { return kRoleNames[role]; }
 AttentionNode::AttentionNode(FieldReader& fields) {
   AttentionAttributes::visit(attributes_, fields);
   checkValues(attributes_);
+  fp4Cache_ = isFp4Cache(attributes_.kvType);
+  outType_ = outTypeOf(attributes_.outType);
   readInputs();
+  checkBlockScales();
   readLayouts();
 }
 
@@ -93,6 +121,30 @@ void AttentionNode::readInputs() {
   }
 }
 
+void AttentionNode::checkBlockScales() const {
+  const AttentionAttributes& a = attributes_;
+  const auto refuse = [&](const auto&... reason) { positions_.refuse(reason...); };
+  const int given = has(kQBlockScales) + has(kKBlockScales) + has(kVBlockScales);
+  if (hasFp4Output()) {
+    require(a.vHeadSize % 32 == 0, "v_head_size", a.vHeadSize, "a multiple of 32 for FP4 output");
+  }
+  if (fp4Cache_) {
+    require(a.headSize % 64 == 0, "head_size", a.headSize, "a multiple of 64 for an FP4 cache");
+    require(a.vHeadSize % 64 == 0, "v_head_size", a.vHeadSize, "a multiple of 64 for an FP4 cache");
+    require(!hasBlocks(), "q_block", a.qBlock, "no block sizes beside kv_type");
+    if (!has(kK)) refuse("an FP4 cache cannot be packed: give 'q,k,v' or 'q,k'");
+    if (has(kQBlockScales) || !has(kKBlockScales) || has(kVBlockScales) != has(kV)) {
+      refuse("of the block scales, an FP4 cache needs ",
+             has(kV) ? "k_block_scales and v_block_scales" : "k_block_scales", " and no other");
+    }
+  } else if (given > 0) {
+    if (!hasBlocks()) refuse("block scales need kv_type, or q_block, k_block and v_block");
+    if (given < 3) refuse("give all three block scales, or none to quantise on the fly");
+    if (!has(kV)) refuse("block scales need 'q,k,v', as V's type is not K's");
+    require(outType_.has_value(), "out_type", "empty", "the output's type beside block scales");
+  }
+}
+
 void AttentionNode::readLayouts() {
   const AttentionAttributes& a = attributes_;
   const auto read = [&](const char* attribute, const std::string& text, std::vector<Part> parts) {
@@ -108,6 +160,7 @@ void AttentionNode::readLayouts() {
     return layout;
   };
   const Part q{a.numHeads, a.headSize}, k{a.numKvHeads, a.headSize}, v{a.numKvHeads, a.vHeadSize};
+  const auto stored = [&](const Part& part) { return fp4Cache_ ? fp4Bytes(part) : part; };
   if (has(kQkv)) {
     const Layout packed = read("q_layout", a.qLayout, {q, k, v});
     sources_ = {{{kQkv, packed, 0}, {kQkv, packed, 1}, {kQkv, packed, 2}}};
@@ -115,93 +168,20 @@ void AttentionNode::readLayouts() {
     const Layout packed = read("k_layout", a.kLayout, {k, v});
     sources_ = {{{kQ, read("q_layout", a.qLayout, {q}), 0}, {kKv, packed, 0}, {kKv, packed, 1}}};
   } else if (isLatent()) {
-    const Layout keys = read("k_layout", a.kLayout, {k});
+    const Layout keys = read("k_layout", a.kLayout, {stored(k)});
     sources_ = {{{kQ, read("q_layout", a.qLayout, {q}), 0}, {kK, keys, 0}, {kK, keys, 0}}};
   } else {
     sources_ = {{{kQ, read("q_layout", a.qLayout, {q}), 0},
-                 {kK, read("k_layout", a.kLayout, {k}), 0},
-                 {kV, read("v_layout", a.vLayout, {v}), 0}}};
+                 {kK, read("k_layout", a.kLayout, {stored(k)}), 0},
+                 {kV, read("v_layout", a.vLayout, {stored(v)}), 0}}};
   }
-  outLayout_ = read("out_layout", a.outLayout, {{a.numHeads, a.vHeadSize}});
-}
-
-Types AttentionNode::inputTypes(DataType type, DataType biasType) const {
-  Types types;
-  for (const Role role : roles_) types.push_back(holdsQkv(role) ? type : usualType(role));
-  if (has(kBias)) types[positions_[kBias]] = biasType;
-  return types;
-}
-
-void AttentionNode::checkTypes(const Types& inputs) const {
-  std::optional<size_t> leader;  // the first input that has Q's type
-  for (size_t index = 0; index < inputs.size(); ++index) {
-    const Role role = roles_[index];
-    const DataType type = inputs[index];
-    const auto refuse = [&](const auto&... accepted) {
-      fail("input '", nameOf(role), "' is ", nameOf(type), ": cast it to ", accepted...);
-    };
-    const bool is16Bit = type == DataType::kHALF || type == DataType::kBF16;
-    if (holdsQkv(role)) {
-      if (!is16Bit && type != DataType::kINT8) refuse("FP16, BF16 or INT8");
-    } else if (type == usualType(role)) {
-      continue;
-    } else if (role != kBias || !is16Bit) {
-      refuse(nameOf(usualType(role)));
-    }
-    if (!leader) leader = index;
-    if (type == inputs[*leader]) continue;
-    if (role == kBias) refuse("FP32, or to the type of a 16-bit Q");
-    refuse(nameOf(inputs[*leader]), ", the type of '", nameOf(roles_[*leader]), "'");
+  if (fp4Cache_) {
+    kScalesLayout_ = read("k_layout", a.kLayout, {fp4Scales(k)});
+    vScalesLayout_ = isLatent() ? kScalesLayout_ : read("v_layout", a.vLayout, {fp4Scales(v)});
   }
-  if (inputs.size() < roles_.size()) return;
-  const Problem problem = problemOf(inputs);
-  if (problem.type != DType::kInt8 && (attributes_.probScale != 0 || attributes_.outScale != 1)) {
-    fail("prob_scale and out_scale are for INT8 only, but Q is ", nameOf(inputs[*leader]),
-         ": leave them at 0 and 1");
-  }
-  checkSupported(problem);
-}
-
-Types AttentionNode::outputTypes(const Types& inputs) const {
-  Types types{inputs[positions_[sources_[0].role]]};
-  if (attributes_.outputLse) types.push_back(DataType::kFLOAT);
-  return types;
-}
-
-// Without lengths and strides.
-Problem AttentionNode::problemOf(const Types& types) const {
-  const AttentionAttributes& a = attributes_;
-  Problem problem;
-  problem.type = kernelType(types[positions_[sources_[0].role]]);
-  problem.kvType = problem.shape.outType = problem.type;
-  problem.kvLengths = has(kKvLengths);
-  problem.keyMask = has(kKeyMask);
-  problem.packedMask = has(kMaskBits);
-  problem.bias = has(kBias);
-  problem.alibi = has(kAlibiSlopes);
-  problem.sinks = has(kSinks);
-  problem.offsets = has(kQOffsets);
-  problem.paged = has(kPageTable);
-  problem.treeMask = has(kTreeMask);
-  problem.latent = isLatent();
-  problem.lse = a.outputLse != 0;
-
-  AttentionShape& shape = problem.shape;
-  shape.heads = a.numHeads;
-  shape.kvHeads = a.numKvHeads;
-  shape.headSize = a.headSize;
-  shape.vHeadSize = a.vHeadSize;
-  shape.bottomRight = a.alignment == "bottom_right";
-  // No two positions are kMaxLength apart, so the clamps change no result.
-  shape.windowLeft = std::min(a.windowLeft, kMaxLength);
-  shape.windowRight = a.causal ? 0 : std::min(a.windowRight, kMaxLength);
-  shape.chunkSize = std::min(a.chunkSize, kMaxLength);
-  shape.scale = a.scale;
-  shape.softcap = a.softcap;
-  shape.probScale = a.probScale;
-  shape.outScale = a.outScale;
-  if (has(kBias)) shape.biasType = kernelType(types[positions_[kBias]]);
-  return problem;
+  const Part out{a.numHeads, a.vHeadSize};
+  outLayout_ = read("out_layout", a.outLayout, {hasFp4Output() ? fp4Bytes(out) : out});
+  if (hasFp4Output()) outScalesLayout_ = read("out_layout", a.outLayout, {fp4Scales(out)});
 }
 
 }  // namespace fmha::trt

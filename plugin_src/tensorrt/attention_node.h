@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string>
 
 #include "dispatch/problem.h"
@@ -22,6 +23,9 @@ struct AttentionAttributes {
   float softcap = 0;
   int32_t outputLse = 0;
   float probScale = 0, outScale = 1;
+  float qScale = 1, kScale = 1, vScale = 1;
+  std::string kvType, outType;
+  int32_t qBlock = 0, kBlock = 0, vBlock = 0;
 
   template <typename Self, typename Visitor>
   static void visit(Self& self, Visitor& visitor) {
@@ -44,6 +48,14 @@ struct AttentionAttributes {
     visitor("output_lse", self.outputLse);
     visitor("prob_scale", self.probScale);
     visitor("out_scale", self.outScale);
+    visitor.scaled("q_scale", self.qScale, 1.0f);
+    visitor.scaled("k_scale", self.kScale, 1.0f);
+    visitor.scaled("v_scale", self.vScale, 1.0f);
+    visitor.scaled("kv_type", self.kvType, "");
+    visitor.scaled("out_type", self.outType, "");
+    visitor.scaled("q_block", self.qBlock, 0);
+    visitor.scaled("k_block", self.kBlock, 0);
+    visitor.scaled("v_block", self.vBlock, 0);
   }
 };
 
@@ -64,8 +76,17 @@ enum Role {
   kKvOffsets,
   kPageTable,
   kTreeMask,
+  kQScale,
+  kKScale,
+  kVScale,
+  kOutScale,
+  kQBlockScales,
+  kKBlockScales,
+  kVBlockScales,
   kRoleCount
 };
+
+using QkvTypes = std::array<nv::DataType, 3>;
 
 // Everything that a launch needs except addresses.
 struct AttentionLaunch {
@@ -80,9 +101,10 @@ class AttentionNode {
 
   const AttentionAttributes& attributes() const { return attributes_; }
   int inputCount() const { return static_cast<int>(roles_.size()); }
+  int outputCount() const { return 1 + attributes_.outputLse + hasFp4Output(); }
 
-  // The inputs' types when Q and a bias have these.
-  Types inputTypes(nv::DataType type, nv::DataType biasType) const;
+  // The inputs' types when Q, K, V and a bias have these.
+  Types inputTypes(const QkvTypes& qkv, nv::DataType biasType) const;
   void checkTypes(const Types& inputs) const;
   Types outputTypes(const Types& inputs) const;
   std::vector<Shape> outputShapes(const std::vector<Shape>& inputs) const;
@@ -109,8 +131,16 @@ class AttentionNode {
 
   bool has(Role role) const { return positions_.has(role); }
   bool isLatent() const { return has(kK) && !has(kV); }
+  bool hasBlocks() const { return attributes_.qBlock > 0; }
+  bool hasFp4Output() const { return outType_ == DType::kE2M1; }
   void readInputs();
+  void checkBlockScales() const;
   void readLayouts();
+  // The types that Q, K and V may have together.
+  std::vector<QkvTypes> forms() const;
+  // Of an input that is not a bias and does not hold Q, K or V.
+  nv::DataType usualType(Role role) const;
+  void checkScaling(const Problem& problem) const;
   Problem problemOf(const Types& types) const;
   Sizes sizesOf(const std::vector<Shape>& inputs) const;
   void checkOptionalShapes(const std::vector<Shape>& inputs, const Sizes& sizes) const;
@@ -119,7 +149,10 @@ class AttentionNode {
   std::vector<Role> roles_;
   InputList positions_;
   std::array<Source, 3> sources_;
+  bool fp4Cache_ = false;
+  std::optional<DType> outType_;
   Layout outLayout_;
+  Layout kScalesLayout_, vScalesLayout_, outScalesLayout_;  // of FP4 tensors
 };
 
 const char* nameOf(Role role);

@@ -2,6 +2,7 @@
 #include "dispatch/error.h"
 #include "dispatch/plan.h"
 #include "tensorrt/attention_node.h"
+#include "tensorrt/quantised.h"
 #include "tensorrt/sequences.h"
 
 namespace fmha::trt {
@@ -77,6 +78,21 @@ void AttentionNode::checkOptionalShapes(const std::vector<Shape>& inputs,
     const Dim rows = bits[2].value();
     expect(kMaskTiles, {bits[0], bits[1], rows.ceilDiv(kMaskTile), keys.ceilDiv(kMaskTile)});
   }
+  for (const Role role : {kQScale, kKScale, kVScale, kOutScale}) {
+    if (has(role)) checkScaleInput(nameOf(role), inputs[positions_[role]]);
+  }
+  if (has(kQBlockScales)) {
+    const AttentionAttributes& a = attributes_;
+    expect(kQBlockScales, {batch, heads, Dim(queries.value()).ceilDiv(a.qBlock)});
+    expect(kKBlockScales, {batch, a.numKvHeads, keys.ceilDiv(a.kBlock)});
+    expect(kVBlockScales, {batch, a.numKvHeads, ceilDiv(a.vHeadSize, a.vBlock)});
+  } else if (fp4Cache_) {
+    for (const Role role : {kKBlockScales, kVBlockScales}) {
+      if (!has(role)) continue;
+      checkFp4Scales(nameOf(role), inputs[positions_[role]],
+                     role == kKBlockScales ? kScalesLayout_ : vScalesLayout_, sizes.kv);
+    }
+  }
 }
 
 std::vector<Shape> AttentionNode::outputShapes(const std::vector<Shape>& inputs) const {
@@ -85,6 +101,7 @@ std::vector<Shape> AttentionNode::outputShapes(const std::vector<Shape>& inputs)
   std::vector<Shape> outputs{outLayout_.shapeOf(sizes.q)};
   if (attributes_.outputLse)
     outputs.push_back({sizes.q.batch, attributes_.numHeads, sizes.q.tokens});
+  if (hasFp4Output()) outputs.push_back(outScalesLayout_.shapeOf(sizes.q));
   return outputs;
 }
 
@@ -121,9 +138,15 @@ AttentionLaunch AttentionNode::launchOf(const Types& types,
     const Placement placement = source.layout.place(source.part, index == 0 ? sizes.q : sizes.kv);
     *strides[index] = placement.strides;
     const bool empty = index > 0 && shape.kvLen == 0;  // its address may then be null
-    launch.byteOffsets[index] = empty ? 0 : placement.offset * sizeOf(launch.problem.type);
+    launch.byteOffsets[index] =
+        empty ? 0 : placement.offset * bytesOf(types[positions_[source.role]]);
   }
   shape.out = outLayout_.place(0, sizes.q).strides;
+  if (hasFp4Output()) shape.blocks.out = outScalesLayout_.place(0, sizes.q).strides;
+  if (fp4Cache_) {
+    shape.blocks.k = kScalesLayout_.place(0, sizes.kv).strides;
+    shape.blocks.v = vScalesLayout_.place(0, sizes.kv).strides;
+  }
 
   const auto input = [&](Role role) -> const Shape& { return inputs[positions_[role]]; };
   if (has(kKeyMask)) shape.keyMaskBatchStride = broadcastStride(input(kKeyMask), 0);
@@ -170,6 +193,23 @@ AttentionBuffers AttentionNode::buffersOf(const AttentionLaunch& launch, const v
   buffers.pageTable = static_cast<const int32_t*>(input(kPageTable));
   buffers.treeMask = static_cast<const uint32_t*>(input(kTreeMask));
   buffers.workspace = workspace;
+
+  ScaleBuffers& scales = buffers.scales;
+  scales.q = static_cast<const float*>(input(kQScale));
+  scales.k = static_cast<const float*>(input(kKScale));
+  scales.v = static_cast<const float*>(input(kVScale));
+  scales.out = static_cast<const float*>(input(kOutScale));
+  scales.qBlocks = input(kQBlockScales);
+  scales.kBlocks = input(kKBlockScales);
+  scales.vBlocks = input(isLatent() ? kKBlockScales : kVBlockScales);
+  if (fp4Cache_ && launch.problem.shape.kvLen > 0) {
+    checkAligned(nameOf(kKBlockScales), scales.kBlocks);
+    checkAligned(nameOf(kVBlockScales), scales.vBlocks);
+  }
+  if (hasFp4Output()) {
+    scales.outBlocks = static_cast<uint8_t*>(outputs[outputCount() - 1]);
+    checkAligned("the output's block scales", scales.outBlocks);
+  }
   return buffers;
 }
 

@@ -74,11 +74,10 @@ FieldReader::FieldReader(const nv::PluginFieldCollection* fields, nv::TensorRTPh
     }
     unread_.push_back(&field);
   }
-  int32_t schema = 0;
-  (*this)("schema", schema, kRequired);
-  if (schema != kSchema) {
-    fail("the node has schema ", schema, ", but this library reads schema ", kSchema,
-         ": upgrade trt-fmha-plugin, or rewrite the original model again");
+  (*this)("schema", schema_, kRequired);
+  if (schema_ != kSchema && schema_ != kScaledSchema) {
+    fail("the node has schema ", schema_, ", but this library reads schemas ", kSchema, " and ",
+         kScaledSchema, ": upgrade trt-fmha-plugin, or rewrite the original model again");
   }
 }
 
@@ -137,6 +136,13 @@ void FieldReader::operator()(const char* name, std::string& value, Presence pres
   value = text;
 }
 
+void FieldReader::refuseScaled(const char* name) const {
+  for (const nv::PluginField* field : unread_) {
+    if (std::strcmp(field->name, name) != 0) continue;
+    fail("attribute '", name, "' is not in schema ", schema_, ": set schema to ", kScaledSchema);
+  }
+}
+
 void FieldReader::finish() const {
   if (!unread_.empty()) {
     fail("attribute '", unread_.front()->name,
@@ -147,20 +153,29 @@ void FieldReader::finish() const {
 FieldList::FieldList() { (*this)("schema", kSchema); }
 
 void FieldList::operator()(const char* name, Value value, Presence) {
-  entries_.emplace_back(name, std::move(value));
+  entries_.push_back({name, std::move(value), kSchema});
 }
 
-const nv::PluginFieldCollection* FieldList::values() {
-  fields_.resize(entries_.size());
-  std::transform(entries_.begin(), entries_.end(), fields_.begin(), [](const auto& entry) {
-    return std::visit([&](const auto& value) { return fieldOf(entry.first, value); }, entry.second);
-  });
+void FieldList::scaled(const char* name, Value value, const Value& byDefault) {
+  if (value != byDefault) entries_.front().value = kScaledSchema;
+  entries_.push_back({name, std::move(value), kScaledSchema});
+}
+
+const nv::PluginFieldCollection* FieldList::collect(int32_t schema) {
+  fields_.clear();
+  for (const Entry& entry : entries_) {
+    if (entry.schema > schema) continue;
+    fields_.push_back(
+        std::visit([&](const auto& value) { return fieldOf(entry.name, value); }, entry.value));
+  }
   collection_ = {static_cast<int32_t>(fields_.size()), fields_.data()};
   return &collection_;
 }
 
+const nv::PluginFieldCollection* FieldList::values() { return collect(schema()); }
+
 const nv::PluginFieldCollection* FieldList::declarations() {
-  values();
+  collect(kScaledSchema);
   for (nv::PluginField& field : fields_) field = {field.name, nullptr, field.type, 1};
   return &collection_;
 }
@@ -168,7 +183,8 @@ const nv::PluginFieldCollection* FieldList::declarations() {
 std::string FieldList::describe() const {
   std::ostringstream text;
   text.precision(std::numeric_limits<float>::max_digits10);
-  for (const auto& [name, value] : entries_) {
+  for (const auto& [name, value, since] : entries_) {
+    if (since > schema()) continue;
     text << (text.tellp() > 0 ? " " : "") << name << '=';
     std::visit([&](const auto& held) { text << held; }, value);
   }

@@ -1,7 +1,8 @@
 // Plugin fields: a node's attributes on the way in, and its serialised form on the way out.
 //
 // An operator lists its attributes once, in a `visit(attributes, visitor)` function that calls
-// `visitor(name, member)` or `visitor(name, member, kRequired)`. Both classes here are visitors.
+// `visitor(name, member)`, `visitor(name, member, kRequired)` or, for an attribute of
+// kScaledSchema, `visitor.scaled(name, member, default)`. Both classes here are visitors.
 #pragma once
 
 #include <string>
@@ -14,6 +15,8 @@ namespace fmha::trt {
 
 // The version of both the attributes and the serialised fields, which are the same list.
 constexpr int32_t kSchema = 1;
+// A node has this one only if it needs an attribute that came with it.
+constexpr int32_t kScaledSchema = 2;
 
 enum Presence { kOptional, kRequired };
 
@@ -27,14 +30,21 @@ class FieldReader {
   void operator()(const char* name, float& value, Presence presence = kOptional);
   void operator()(const char* name, std::string& value, Presence presence = kOptional);
 
+  template <typename Value, typename Default>
+  void scaled(const char* name, Value& value, const Default&) {
+    schema_ == kScaledSchema ? (*this)(name, value) : refuseScaled(name);
+  }
+
   // Refuses any field that was not asked for.
   void finish() const;
 
  private:
   const nv::PluginField* take(const char* name, Presence presence);
+  void refuseScaled(const char* name) const;
 
   std::vector<const nv::PluginField*> unread_;
   nv::TensorRTPhase phase_;
+  int32_t schema_ = 0;
 };
 
 // Owns a list of fields, starting with the schema.
@@ -45,6 +55,7 @@ class FieldList {
   FieldList();
 
   void operator()(const char* name, Value value, Presence = kOptional);
+  void scaled(const char* name, Value value, const Value& byDefault);
 
   // Valid until this object changes. `declarations` has names and types, but no data.
   const nv::PluginFieldCollection* values();
@@ -54,7 +65,16 @@ class FieldList {
   std::string describe() const;
 
  private:
-  std::vector<std::pair<const char*, Value>> entries_;
+  struct Entry {
+    const char* name;
+    Value value;
+    int32_t schema;
+  };
+
+  const nv::PluginFieldCollection* collect(int32_t schema);
+  int32_t schema() const { return std::get<int32_t>(entries_.front().value); }
+
+  std::vector<Entry> entries_;
   std::vector<nv::PluginField> fields_;
   nv::PluginFieldCollection collection_{};
 };

@@ -133,10 +133,10 @@ class Plugin final : public nv::IPluginV3,
       if (position >= inputCount) {
         return desc.type == op_->outputTypes(inputs).at(position - inputCount);
       }
-      // The attributes hold the INT8 scales, so a weakly typed builder may neither quantise an
-      // input nor undo that.
-      constexpr auto kInt8 = nv::DataType::kINT8;
-      return declared_.empty() || (desc.type == kInt8) == (declared_[position] == kInt8);
+      // The node holds the scales of 8-bit inputs, so a weakly typed builder may neither quantise
+      // an input nor undo that.
+      return declared_.empty() || desc.type == declared_[position] ||
+             (bytesOf(desc.type) > 1 && bytesOf(declared_[position]) > 1);
     } catch (...) {
       return false;
     }

@@ -24,20 +24,19 @@ int32_t ask(const char** answer, Question question) noexcept {
 }
 
 const char* numpyName(DType type) {
-  if (type == DType::kF16) return "float16";
-  if (type == DType::kBF16) return "bfloat16";
-  return type == DType::kInt8 ? "int8" : "float32";
+  if (type == DType::kE4M3) return "float8_e4m3fn";
+  return type == DType::kE2M1 ? "float4_e2m1fn" : nameOf(type);
 }
 
 std::string jsonOf(const Variant& variant) {
   const Tile& tile = variant.tile;
   return concat(std::boolalpha, R"({"name":")", variant.name, R"(","family":")",
                 nameOf(variant.family), R"(","sm":)", variant.sm, R"(,"ptx":)", variant.ptx,
-                R"(,"dtype":")", numpyName(tile.type), R"(","head_size":)", tile.headSize,
-                R"(,"v_head_size":)", tile.vHeadSize, R"(,"rows":)", tile.rows, R"(,"keys":)",
-                tile.keys, R"(,"warps":)", tile.warps, R"(,"stages":)", tile.stages,
-                R"(,"scored":)", tile.scored, R"(,"options":)", tile.options, R"(,"registers":)",
-                variant.registers, "}");
+                R"(,"dtype":")", numpyName(tile.type), R"(","kv_dtype":")", numpyName(tile.kvType),
+                R"(","head_size":)", tile.headSize, R"(,"v_head_size":)", tile.vHeadSize,
+                R"(,"rows":)", tile.rows, R"(,"keys":)", tile.keys, R"(,"warps":)", tile.warps,
+                R"(,"stages":)", tile.stages, R"(,"scored":)", tile.scored, R"(,"options":)",
+                tile.options, R"(,"registers":)", variant.registers, "}");
 }
 
 std::string jsonOf(const Plan& plan) {
@@ -62,6 +61,12 @@ AttentionNode nodeOf(const nv::PluginFieldCollection* fields) {
   return node;
 }
 
+Types checkedTypes(const AttentionNode& node, const nv::DataType* types) {
+  const Types inputs = node.inputTypes({types[0], types[1], types[2]}, types[3]);
+  node.checkTypes(inputs);
+  return inputs;
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -70,12 +75,13 @@ extern "C" int32_t trtFmhaVariants(const char** answer) {
   return ask(answer, [] { return jsonOf(variants()); });
 }
 
-// Whether an FmhaAttention node with these attributes and these types of Q and bias can be built.
+// Whether an FmhaAttention node with these attributes can be built. `types` are those of Q, K, V
+// and a bias.
 extern "C" int32_t trtFmhaCheck(const char** answer, const nv::PluginFieldCollection* fields,
-                                nv::DataType type, nv::DataType biasType) {
+                                const nv::DataType* types) {
   return ask(answer, [&] {
     const AttentionNode node = nodeOf(fields);
-    node.checkTypes(node.inputTypes(type, biasType));
+    checkedTypes(node, types);
     return "null";
   });
 }
@@ -83,19 +89,17 @@ extern "C" int32_t trtFmhaCheck(const char** answer, const nv::PluginFieldCollec
 // The plans for such a node with one shape per input, on a typical GPU of `sm`, or with 0 on the
 // GPU of the current context.
 extern "C" int32_t trtFmhaPlans(const char** answer, const nv::PluginFieldCollection* fields,
-                                nv::DataType type, const nv::Dims* dims, int32_t sm,
-                                nv::DataType biasType) {
+                                const nv::DataType* types, const nv::Dims* dims, int32_t sm) {
   return ask(answer, [&] {
     const AttentionNode node = nodeOf(fields);
-    const Types types = node.inputTypes(type, biasType);
-    node.checkTypes(types);
+    const Types inputs = checkedTypes(node, types);
     std::vector<Shape> shapes;
     for (int index = 0; index < node.inputCount(); ++index) {
       checkSize(shapes.emplace_back(shapeOf(dims[index])));
     }
     for (const Shape& shape : node.outputShapes(shapes)) checkSize(shape);
     const Device device = sm == 0 ? currentDevice() : typicalDevice(sm);
-    return jsonOf(candidatePlans(node.launchOf(types, shapes).problem, device,
+    return jsonOf(candidatePlans(node.launchOf(inputs, shapes).problem, device,
                                  Preference::fromEnvironment()));
   });
 }

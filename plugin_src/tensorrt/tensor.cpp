@@ -83,7 +83,7 @@ void checkAligned(const char* tensor, const void* address) {
 }
 
 int bytesOf(nv::DataType type) {
-  if (type == nv::DataType::kINT8) return 1;
+  if (type == nv::DataType::kINT8 || type == nv::DataType::kFP8) return 1;
   return type == nv::DataType::kHALF || type == nv::DataType::kBF16 ? 2 : 4;
 }
 

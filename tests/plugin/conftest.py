@@ -18,6 +18,7 @@ def compile_with_plugin(compiler, tmp_path_factory):
     """Compiles the plugin and further sources as one unit, which is much the quickest."""
     unused = ("companion.cpp", "query.cpp")
     plugin = [path for path in sorted(SOURCES.glob("tensorrt/*.cpp")) if path.name not in unused]
+    plugin.append(SOURCES / "dispatch/problem.cpp")
 
     def compile_unit(sources, *flags, with_plugin=True):
         output = tmp_path_factory.mktemp("native") / "output"

@@ -6,7 +6,15 @@ import itertools
 import pytest
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import ATTENTION, ATTENTION_INPUTS, PACK_MASK, common_attributes
+from trt_fmha_plugin.operators import (
+    ATTENTION,
+    ATTENTION_INPUTS,
+    BLOCK_SCALES,
+    HOLDERS,
+    PACK_MASK,
+    SCALES,
+    common_attributes,
+)
 from trt_fmha_plugin.runtime import _abi, support
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 
@@ -72,7 +80,8 @@ def test_pack_mask_refusals(mask, reason):
 
 
 def test_every_combination_of_optional_inputs():
-    assert {"q", "k", "v", "kv", "qkv", "page_table", *OPTIONAL_INPUTS} == set(ATTENTION_INPUTS)
+    elsewhere = {*HOLDERS, "page_table", *SCALES, *BLOCK_SCALES}
+    assert {*elsewhere, *OPTIONAL_INPUTS} == set(ATTENTION_INPUTS)
     for count in range(len(OPTIONAL_INPUTS) + 1):
         for names in itertools.combinations(OPTIONAL_INPUTS, count):
             padded = {"kv_lengths", "key_mask", "mask_bits", "tree_mask", "bias"}.intersection(
@@ -93,7 +102,7 @@ def test_every_combination_of_optional_inputs():
 @pytest.mark.parametrize(
     ("attributes", "reason"),
     [
-        ({"schema": 2}, "schema 2.*upgrade"),
+        ({"schema": 3}, "schema 3.*upgrade"),
         ({"casual": 1}, "'casual' is unknown"),
         ({"plugin_version": "2"}, "no plugin FmhaAttention version 2"),
         ({"plugin_namespace": "other"}, "namespace 'other'"),
@@ -114,7 +123,7 @@ def test_every_combination_of_optional_inputs():
         ({"chunk_size": -1}, "'chunk_size' is -1"),
         ({"softcap": -1.0}, "'softcap' is -1"),
         ({"out_scale": 0.0}, "'out_scale' is 0"),
-        ({"out_scale": 2.0}, "for INT8 only"),
+        ({"out_scale": 2.0}, "for INT8, FP8"),
         ({"prob_scale": 0.5}, "for INT8 only"),
         ({"inputs": ""}, "'' is none of q, k, v"),
         ({"inputs": "q,k,v,"}, "'' is none of"),
@@ -147,7 +156,7 @@ def test_unused_layouts_are_ignored():
 @pytest.mark.parametrize(
     ("dtype", "changed", "reason"),
     [
-        ("float32", {}, "'q' is FP32: cast it to FP16, BF16 or INT8"),
+        ("float32", {}, "'q' is FP32: cast it to FP16, BF16, INT8 or FP8"),
         ("float16", {"v": "bfloat16"}, "'v' is BF16: cast it to FP16"),
         ("float16", {"kv_lengths": "int64"}, "'kv_lengths' is INT64: cast it to INT32"),
         ("float16", {"key_mask": "bool"}, "'key_mask' is BOOL: cast it to INT32"),
@@ -169,7 +178,7 @@ def test_a_bias_before_q_is_judged_without_later_entries():
     spec = spec_of(qkv=("bias", "q", "k", "v"))
     bias = {"bias": TensorDesc("bfloat16", (1, 1, 1, KEYS))}
     assert static_layer(spec, inputs_of(spec, "bfloat16") | bias).output_count == 1
-    with pytest.raises(InputError, match="'q' is FP16: cast it to BF16, the type of 'bias'"):
+    with pytest.raises(InputError, match="'q' is FP16: cast it to BF16, as 'bias' is BF16"):
         static_layer(spec, inputs_of(spec, "float16") | bias)
 
 
@@ -189,13 +198,14 @@ def test_the_query_and_the_build_refuse_alike(dtype, size):
         ("float32", {"float16", "bfloat16"}),
         ("float16", {"float16", "bfloat16"}),
         ("int8", {"int8"}),
+        ("float8_e4m3fn", {"float8_e4m3fn"}),
     ],
 )
-def test_a_weakly_typed_builder_may_not_change_to_or_from_int8(probe_library, declared, accepted):
+def test_a_weakly_typed_builder_may_not_change_to_or_from_8_bits(probe_library, declared, accepted):
     may_convert = ctypes.CDLL(str(probe_library)).mayConvert
     may_convert.restype = ctypes.c_bool
     fields = ctypes.byref(_abi.to_fields(spec_of().to_attributes()))
-    for offered in ("float32", "float16", "bfloat16", "int8"):
+    for offered in ("float32", "float16", "bfloat16", "int8", "float8_e4m3fn"):
         verdict = may_convert(fields, _abi.data_type(declared), _abi.data_type(offered))
         assert verdict == (offered in accepted), offered
 

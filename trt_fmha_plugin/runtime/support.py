@@ -24,6 +24,7 @@ class Variant:
     sm: int
     ptx: bool
     dtype: str
+    kv_dtype: str
     head_size: int
     v_head_size: int
     rows: int
@@ -55,10 +56,20 @@ def variants() -> list[Variant]:
     return [Variant(**row) for row in _ask("trtFmhaVariants")]
 
 
-def refusal(spec: AttentionSpec, dtype: str, *, bias_dtype: str = "float32") -> str | None:
-    """Why an engine build would refuse this node when Q has ``dtype``, or None. Needs no GPU."""
+def refusal(
+    spec: AttentionSpec,
+    dtype: str,
+    *,
+    k_dtype: str | None = None,
+    v_dtype: str | None = None,
+    bias_dtype: str = "float32",
+) -> str | None:
+    """Why an engine build would refuse this node, or None. Needs no GPU.
+
+    The types are those of the tensors. By default K has Q's, which is ``dtype``, and V has K's.
+    """
     try:
-        _ask("trtFmhaCheck", *_node(spec, dtype), _type(bias_dtype))
+        _ask("trtFmhaCheck", _fields(spec), _types(dtype, k_dtype, v_dtype, bias_dtype))
     except InputError as error:
         return str(error)
     return None
@@ -70,12 +81,14 @@ def plans(
     shapes: Mapping[str, tuple[int, ...]],
     sm: int | None = None,
     *,
+    k_dtype: str | None = None,
+    v_dtype: str | None = None,
     bias_dtype: str = "float32",
 ) -> list[Plan]:
     """The plans that can run this node, cheapest first. Raises InputError if it is invalid.
 
     ``shapes`` maps each name in ``spec.inputs`` to its shape. The GPU is a typical one of ``sm``
-    (such as 90), or by default the current one.
+    (such as 90), or by default the current one. The types are as for ``refusal``.
     """
     if missing := [name for name in spec.inputs if name not in shapes]:
         raise InputError(f"no shape is given for {', '.join(missing)}: give one for every input")
@@ -84,9 +97,8 @@ def plans(
     elif not 0 < sm < 2**31:
         raise InputError(f"sm is {sm}: give a compute capability as one number, such as 90")
     dims = _abi.dims_array([shapes[name] for name in spec.inputs])
-    rows = _ask(
-        "trtFmhaPlans", *_node(spec, dtype), dims, ctypes.c_int32(sm or 0), _type(bias_dtype)
-    )
+    types = _types(dtype, k_dtype, v_dtype, bias_dtype)
+    rows = _ask("trtFmhaPlans", _fields(spec), types, dims, ctypes.c_int32(sm or 0))
     return [Plan(**{**row, "variant": Variant(**row["variant"])}) for row in rows]
 
 
@@ -95,12 +107,12 @@ def _library() -> ctypes.CDLL:
     return load_library(PLUGIN_LIBRARY)
 
 
-def _node(spec: AttentionSpec, dtype: str) -> tuple[Any, ctypes.c_int32]:
-    return ctypes.byref(_abi.to_fields(spec.to_attributes())), _type(dtype)
+def _fields(spec: AttentionSpec) -> Any:
+    return ctypes.byref(_abi.to_fields(spec.to_attributes()))
 
 
-def _type(dtype: str) -> ctypes.c_int32:
-    return ctypes.c_int32(_abi.data_type(dtype))
+def _types(q: str, k: str | None, v: str | None, bias: str) -> Any:
+    return (ctypes.c_int32 * 4)(*map(_abi.data_type, (q, k or q, v or k or q, bias)))
 
 
 def _ask(function: str, *arguments: Any) -> Any:
