@@ -136,8 +136,7 @@ class AttentionNode {
   void readInputs();
   void checkBlockScales() const;
   void readLayouts();
-  // The types that Q, K and V may have together.
-  std::vector<QkvTypes> forms() const;
+  std::vector<Types> typeForms() const;
   // Of an input that is not a bias and does not hold Q, K or V.
   nv::DataType usualType(Role role) const;
   void checkScaling(const Problem& problem) const;

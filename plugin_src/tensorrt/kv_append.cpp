@@ -3,9 +3,9 @@
 
 #include "dispatch/error.h"
 #include "dispatch/runner.h"
-#include "tensorrt/input_list.h"
-#include "tensorrt/operator.h"
+#include "tensorrt/quantised.h"
 #include "tensorrt/sequences.h"
+#include "tensorrt/type_forms.h"
 
 namespace fmha::trt {
 namespace {
@@ -13,12 +13,12 @@ namespace append {
 
 using nv::DataType;
 
-constexpr int kChunkElements = 8;
-
 struct Attributes {
   std::string inputs = "k_cache,v_cache,k,v,kv_lengths";
   int32_t numKvHeads = 0, headSize = 0, vHeadSize = 0;
   std::string newLayout = "bshd", cacheLayout = "bshd";
+  float kScale = 1, vScale = 1;
+  std::string kvType;
 
   template <typename Self, typename Visitor>
   static void visit(Self& self, Visitor& visitor) {
@@ -28,24 +28,46 @@ struct Attributes {
     visitor("v_head_size", self.vHeadSize, kRequired);
     visitor("new_layout", self.newLayout);
     visitor("cache_layout", self.cacheLayout);
+    visitor.scaled("k_scale", self.kScale, 1.0f);
+    visitor.scaled("v_scale", self.vScale, 1.0f);
+    visitor.scaled("kv_type", self.kvType, "");
   }
 };
 
-enum Input { kKCache, kVCache, kKvCache, kK, kV, kKvLengths, kPageTable, kQOffsets };
+enum Input {
+  kKCache,
+  kVCache,
+  kKvCache,
+  kK,
+  kV,
+  kKvLengths,
+  kPageTable,
+  kQOffsets,
+  kKScale,
+  kVScale,
+  kKBlockScales,
+  kVBlockScales
+};
 
 class KvAppend final : public Operator {
  public:
   explicit KvAppend(const Attributes& attributes)
       : attributes_(attributes),
-        inputs_(attributes.inputs, {"k_cache", "v_cache", "kv_cache", "k", "v", "kv_lengths",
-                                    "page_table", "q_offsets"}) {
+        inputs_(attributes.inputs,
+                {"k_cache", "v_cache", "kv_cache", "k", "v", "kv_lengths", "page_table",
+                 "q_offsets", "k_scale", "v_scale", "k_block_scales", "v_block_scales"}),
+        fp4_(isFp4Cache(attributes.kvType)) {
     const bool separate = has(kKCache) && !has(kKvCache) && has(kVCache) == has(kV);
     const bool packed = has(kKvCache) && !has(kKCache) && !has(kVCache) && has(kV);
     if (!has(kK) || !has(kKvLengths) || !(separate || packed)) {
       inputs_.refuse("it must hold kv_lengths and one of 'k_cache,v_cache,k,v', 'kv_cache,k,v' ",
                      "and 'k_cache,k'");
     }
+    checkScales();
     readParts();
+    for (const Input role : {kKCache, kVCache, kKvCache, kKBlockScales, kVBlockScales}) {
+      if (has(role)) written_.push_back({role});
+    }
   }
 
   std::unique_ptr<Operator> clone() const override {
@@ -54,41 +76,44 @@ class KvAppend final : public Operator {
   void serialize(FieldList& fields) const override { Attributes::visit(attributes_, fields); }
 
   int inputCount() const override { return inputs_.size(); }
-  int outputCount() const override { return has(kVCache) ? 2 : 1; }
+  int outputCount() const override { return static_cast<int>(written_.size()); }
 
   void checkTypes(const Types& types) const override {
-    const DataType* first = nullptr;
-    for (size_t index = 0; index < types.size(); ++index) {
-      const int role = inputs_.roleAt(index);
-      const auto require = [&](bool valid, const char* accepted) {
-        if (valid) return;
-        fail("input '", inputs_.nameOf(role), "' is ", nameOf(types[index]), ": cast it to ",
-             accepted);
-      };
-      if (role >= kKvLengths) {
-        require(types[index] == DataType::kINT32, "INT32");
-        continue;
-      }
-      require(types[index] == DataType::kHALF || types[index] == DataType::kBF16, "FP16 or BF16");
-      if (first == nullptr) first = &types[index];
-      require(types[index] == *first, nameOf(*first));
+    std::vector<Types> forms;
+    for (const DataType fresh : {DataType::kHALF, DataType::kBF16, DataType::kFP8}) {
+      if (!fp4_) forms.push_back(inputTypes(fresh, fresh));
+      if (is16Bit(fresh))
+        forms.push_back(inputTypes(fresh, fp4_ ? DataType::kINT8 : DataType::kFP8));
+    }
+    checkTypeForms(inputs_, forms, types, fp4_ ? " for an FP4 cache" : "");
+    if (static_cast<int>(types.size()) < inputCount()) return;
+    const DataType fresh = types[inputs_[kK]], cache = types[inputs_[parts_[0].cache]];
+    for (const Route& route : parts_) {
+      if (cache == DataType::kFP8) checkCount(route.sizeName, route.size, kAppendChunk);
+      if (fresh != cache || (route.factor == 1 && !has(route.scale))) continue;
+      fail(inputs_.nameOf(route.scale), " is for tokens that are quantised, but these are ",
+           nameOf(fresh), " like the cache: leave it out");
     }
   }
 
   Types outputTypes(const Types& types) const override {
-    return Types(outputCount(), types[inputs_[kK]]);
+    Types outputs;
+    for (const Written& tensor : written_) outputs.push_back(types[inputs_[tensor.role]]);
+    return outputs;
   }
 
   std::vector<Shape> outputShapes(const std::vector<Shape>& shapes) const override {
     sizesOf(shapes);
     std::vector<Shape> outputs;
-    for (int n = 0; n < outputCount(); ++n) outputs.push_back(shapes[inputs_[parts_[n].cache]]);
+    for (const Written& tensor : written_) outputs.push_back(shapes[inputs_[tensor.role]]);
     return outputs;
   }
 
-  void prepare(const Types&, const std::vector<Shape>& shapes) override {
+  void prepare(const Types& types, const std::vector<Shape>& shapes) override {
     const Sizes sizes = sizesOf(shapes);
     params_ = {};
+    params_.tokenType = kernelType(types[inputs_[kK]]);
+    params_.cacheType = fp4_ ? DType::kE2M1 : kernelType(types[inputs_[parts_[0].cache]]);
     params_.batch = static_cast<int32_t>(sizes.sequences.value());
     params_.tokens = static_cast<int32_t>(sizes.fresh.tokens.value());
     params_.heads = attributes_.numKvHeads;
@@ -96,19 +121,25 @@ class KvAppend final : public Operator {
     if (has(kPageTable)) {
       params_.paging = pagingOf(sizes.cache, shapes[inputs_[kPageTable]], params_.batch);
     }
-    const auto inChunks = [](const Strides& s) {
-      return Strides{s.batch / kChunkElements, s.head / kChunkElements, s.token / kChunkElements};
+    const auto inBytes = [](const Strides& s, DType type) {
+      return Strides{s.batch * sizeOf(type), s.head * sizeOf(type), s.token * sizeOf(type)};
     };
+    const bool copies = params_.tokenType == params_.cacheType;
     for (size_t n = 0; n < parts_.size(); ++n) {
       Route& route = parts_[n];
       const Placement to = route.cacheLayout.place(has(kKvCache) ? n : 0, sizes.cache);
-      route.byteOffset = to.offset * 2;
-      route.cacheBytes = 2;
-      for (const Dim& dim : shapes[inputs_[route.cache]]) route.cacheBytes *= dim.value();
+      route.byteOffset = to.offset * sizeOf(params_.cacheType);
       AppendPart& part = n == 0 ? params_.k : params_.v;
-      part = {nullptr, nullptr, inChunks(route.newLayout.place(0, sizes.fresh).strides),
-              inChunks(to.strides),
-              (n == 0 ? attributes_.headSize : attributes_.vHeadSize) / kChunkElements};
+      part.from = inBytes(route.newLayout.place(0, sizes.fresh).strides, params_.tokenType);
+      part.to = inBytes(to.strides, params_.cacheType);
+      if (fp4_) part.toScales = route.scalesLayout.place(0, sizes.cache).strides;
+      part.scale = route.factor;
+      part.chunks =
+          copies ? rowBytesOf(params_.cacheType, route.size) / 16 : route.size / kAppendChunk;
+    }
+    for (Written& tensor : written_) {
+      tensor.bytes = bytesOf(types[inputs_[tensor.role]]);
+      for (const Dim& dim : shapes[inputs_[tensor.role]]) tensor.bytes *= dim.value();
     }
   }
 
@@ -118,14 +149,16 @@ class KvAppend final : public Operator {
     for (size_t n = 0; n < parts_.size(); ++n) {
       const Route& route = parts_[n];
       AppendPart& part = n == 0 ? params_.k : params_.v;
-      part.tokens = input(route.fresh);
-      part.cache = static_cast<char*>(outputs[has(kVCache) ? n : 0]) + route.byteOffset;
+      part.tokens = static_cast<const uint8_t*>(input(route.fresh));
+      part.cache = static_cast<uint8_t*>(outputs[has(kVCache) ? n : 0]) + route.byteOffset;
+      if (fp4_) part.blockScales = static_cast<uint8_t*>(outputs[parts_.size() + n]);
+      part.deviceScale = static_cast<const float*>(input(route.scale));
       checkAligned(inputs_.nameOf(route.fresh), part.tokens);
       checkAligned("output", part.cache);
     }
-    for (int n = 0; n < outputCount(); ++n) {
-      const void* cache = input(parts_[n].cache);
-      if (outputs[n] != cache) copyOnDevice(outputs[n], cache, parts_[n].cacheBytes, stream);
+    for (size_t n = 0; n < written_.size(); ++n) {
+      const void* before = input(written_[n].role);
+      if (outputs[n] != before) copyOnDevice(outputs[n], before, written_[n].bytes, stream);
     }
     params_.kvLengths = static_cast<const int32_t*>(input(kKvLengths));
     params_.pageTable = static_cast<const int32_t*>(input(kPageTable));
@@ -136,9 +169,18 @@ class KvAppend final : public Operator {
  private:
   // The way of K or of V.
   struct Route {
-    Input fresh, cache;
-    Layout newLayout, cacheLayout;
-    int64_t byteOffset = 0, cacheBytes = 0;
+    Input fresh, cache, scale, blockScales;
+    const char* sizeName;
+    int32_t size;
+    float factor;  // the attribute of `scale`
+    Layout newLayout{}, cacheLayout{}, scalesLayout{};
+    int64_t byteOffset = 0;
+  };
+
+  // An input that comes out again.
+  struct Written {
+    Input role;
+    int64_t bytes = 0;
   };
 
   struct Sizes {
@@ -148,25 +190,56 @@ class KvAppend final : public Operator {
 
   bool has(int role) const { return inputs_.has(role); }
 
+  static void checkCount(const char* name, int32_t value, int32_t step) {
+    constexpr int32_t kMost = 65535;
+    if (value >= step && value <= kMost && value % step == 0) return;
+    fail("attribute '", name, "' is ", value, ": give a multiple of ", step, " up to ", kMost);
+  }
+
+  Types inputTypes(DataType fresh, DataType cache) const {
+    Types types;
+    for (int index = 0; index < inputCount(); ++index) {
+      const int role = inputs_.roleAt(index);
+      types.push_back(role <= kKvCache    ? cache
+                      : role <= kV        ? fresh
+                      : role <= kQOffsets ? DataType::kINT32
+                      : role <= kVScale   ? DataType::kFLOAT
+                                          : DataType::kFP8);
+    }
+    return types;
+  }
+
+  void checkScales() const {
+    checkScaleAttribute("k_scale", attributes_.kScale);
+    checkScaleAttribute("v_scale", attributes_.vScale);
+    if (!has(kV) && (has(kVScale) || attributes_.vScale != 1)) {
+      fail("v_scale is given, but v is not: leave it out");
+    }
+    if (fp4_ && has(kKvCache)) inputs_.refuse("an FP4 cache cannot be packed: give K's and V's");
+    if (has(kKBlockScales) != fp4_ || has(kVBlockScales) != (fp4_ && has(kV))) {
+      inputs_.refuse("give block scales for each cache with kv_type e2m1, and none without");
+    }
+  }
+
   void readParts() {
     const Attributes& a = attributes_;
-    const auto require = [](const char* name, int32_t value, int32_t step) {
-      constexpr int32_t kMost = 65535;
-      if (value >= step && value <= kMost && value % step == 0) return;
-      fail("attribute '", name, "' is ", value, ": give a multiple of ", step, " up to ", kMost);
-    };
-    require("num_kv_heads", a.numKvHeads, 1);
-    require("head_size", a.headSize, kChunkElements);
-    if (has(kV)) require("v_head_size", a.vHeadSize, kChunkElements);
-    const Part k{a.numKvHeads, a.headSize}, v{a.numKvHeads, a.vHeadSize};
-    const auto add = [&](Input fresh, Input cache, const Part& part) {
-      parts_.push_back({fresh, has(kKvCache) ? kKvCache : cache,
-                        Layout("new_layout", a.newLayout, {part}),
-                        Layout("cache_layout", a.cacheLayout,
-                               has(kKvCache) ? std::vector{k, v} : std::vector{part})});
-    };
-    add(kK, kKCache, k);
-    if (has(kV)) add(kV, kVCache, v);
+    checkCount("num_kv_heads", a.numKvHeads, 1);
+    const bool packed = has(kKvCache);
+    parts_.push_back({kK, packed ? kKvCache : kKCache, kKScale, kKBlockScales, "head_size",
+                      a.headSize, a.kScale});
+    if (has(kV)) {
+      parts_.push_back({kV, packed ? kKvCache : kVCache, kVScale, kVBlockScales, "v_head_size",
+                        a.vHeadSize, a.vScale});
+    }
+    for (const Route& route : parts_) checkCount(route.sizeName, route.size, fp4_ ? 64 : 8);
+    const std::vector<Part> both{{a.numKvHeads, a.headSize}, {a.numKvHeads, a.vHeadSize}};
+    for (Route& route : parts_) {
+      const Part part{a.numKvHeads, route.size};
+      route.newLayout = Layout("new_layout", a.newLayout, {part});
+      route.cacheLayout = Layout("cache_layout", a.cacheLayout,
+                                 packed ? both : std::vector{fp4_ ? fp4Bytes(part) : part});
+      if (fp4_) route.scalesLayout = Layout("cache_layout", a.cacheLayout, {fp4Scales(part)});
+    }
     if (has(kQOffsets) && parts_[0].newLayout.has('b')) {
       fail("new_layout '", a.newLayout,
            "' has a b axis, but offsets are given: use a layout such as 'shd'");
@@ -196,6 +269,13 @@ class KvAppend final : public Operator {
     if (const Shape& lengths = shapes[inputs_[kKvLengths]]; !mayEqual(lengths, {sequences})) {
       fail("input 'kv_lengths' has the shape ", lengths, ": it must be [", sequences, "]");
     }
+    for (const Route& route : parts_) {
+      if (has(route.scale))
+        checkScaleInput(inputs_.nameOf(route.scale), shapes[inputs_[route.scale]]);
+      if (!fp4_) continue;
+      checkFp4Scales(inputs_.nameOf(route.blockScales), shapes[inputs_[route.blockScales]],
+                     route.scalesLayout, cache);
+    }
     if (has(kPageTable)) {
       return {fresh, cache, sequences,
               pagedCapacity(cache, shapes[inputs_[kPageTable]], sequences)};
@@ -209,7 +289,9 @@ class KvAppend final : public Operator {
 
   Attributes attributes_;
   InputList inputs_;
+  bool fp4_;
   std::vector<Route> parts_;
+  std::vector<Written> written_;  // in the order of the outputs
   AppendParams params_;
 };
 

@@ -39,9 +39,16 @@ void copyOnDevice(void* to, const void* from, size_t bytes, void*) { std::memcpy
 void runKvAppend(const AppendParams& p, void*) {
   const bool paged = p.paging.perSequence > 0;
   for (const AppendPart& part : {p.k, p.v}) {
-    touch(part.tokens, 16, p.qOffsets ? 1 : p.batch, p.heads, p.tokens, part.from, part.chunks);
-    touch(part.cache, 16, paged ? p.paging.pages : p.batch, p.heads,
-          paged ? p.paging.tokens.value : p.capacity, part.to, part.chunks);
+    const int values = part.chunks * (is16Bit(p.cacheType) ? 8 : kAppendChunk);
+    touch(part.tokens, 1, p.qOffsets ? 1 : p.batch, p.heads, p.tokens, part.from,
+          rowBytesOf(p.tokenType, values));
+    const auto touchCache = [&](const void* base, Strides strides, int bytes) {
+      touch(base, 1, paged ? p.paging.pages : p.batch, p.heads,
+            paged ? p.paging.tokens.value : p.capacity, strides, bytes);
+    };
+    touchCache(part.cache, part.to, rowBytesOf(p.cacheType, values));
+    if (p.cacheType == DType::kE2M1) touchCache(part.blockScales, part.toScales, part.chunks);
+    if (part.deviceScale) touch(part.deviceScale, 4, 1, 1, 1, {}, 1);
   }
   touch(p.kvLengths, 4, 1, 1, 1, {}, p.batch);
   touch(p.pageTable, 4, 1, 1, 1, {}, int64_t{p.batch} * p.paging.perSequence);
