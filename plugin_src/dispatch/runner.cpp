@@ -2,50 +2,15 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <cstdlib>
-#include <cstring>
 #include <optional>
 
 #include "dispatch/error.h"
 #include "dispatch/factory.h"
 #include "dispatch/family.h"
+#include "dispatch/launch.h"
 
 namespace fmha {
 namespace {
-
-// Padding can only make equal values look different, which costs a new plan and nothing else.
-template <typename Plain>
-bool sameBytes(const std::optional<Plain>& kept, const Plain& value) {
-  return kept && std::memcmp(&*kept, &value, sizeof value) == 0;
-}
-
-template <typename Plain>
-void keepBytes(std::optional<Plain>& kept, const Plain& value) {
-  std::memcpy(&kept.emplace(), &value, sizeof value);
-}
-
-bool isSet(const char* variable, const char* value) {
-  const char* text = std::getenv(variable);
-  return text != nullptr && std::strcmp(text, value) == 0;
-}
-
-// With `early` the kernel may start while the one before it still runs. Only code for SM 90 and
-// later knows to wait for it.
-void launch(CUfunction kernel, const Plan& plan, bool early, void* argument, void* stream) {
-  CUlaunchAttribute attributes[2] = {};
-  CUlaunchConfig config{
-      plan.blocks, 1, 1, plan.threads, 1, 1, plan.sharedBytes, static_cast<CUstream>(stream),
-      attributes,  0};
-  if (const unsigned cluster = plan.split.paired ? 2 : plan.split.ranks; cluster > 1) {
-    attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    attributes[config.numAttrs++].value.clusterDim = {cluster, 1, 1};
-  }
-  if (early && plan.variant->sm >= 90) {
-    attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    attributes[config.numAttrs++].value.programmaticStreamSerializationAllowed = 1;
-  }
-  check(driver().cuLaunchKernelEx(&config, kernel, &argument, nullptr), "launch a kernel");
-}
 
 // Of a family that has one kernel, whose blocks stride over the items.
 template <typename Params>
