@@ -6,13 +6,17 @@ needs a serialised copy of the weights.
 
 from __future__ import annotations
 
+import contextlib
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import onnx
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from trt_fmha_plugin import graphs, operators
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.small_floats import FP8, TRT_PREFIX
 
 UNKNOWN = int(TensorProto.UNDEFINED)
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
@@ -27,14 +31,18 @@ class ElementTypes:
     def __init__(self, model: ModelProto) -> None:
         self._opset = graphs.standard_opset(model) or onnx.defs.onnx_opset_version()
         self._functions = {(f.domain, f.name): f for f in model.functions}
+        # TensorRT Model Optimizer declares the results of its FP8 nodes as UINT8.
+        is_custom = any(node.op_type.startswith(TRT_PREFIX) for node in graphs.all_nodes(model))
+        self._doubtful = TensorProto.UINT8 if is_custom else UNKNOWN
 
     def of(self, graph: GraphProto | FunctionProto, outer: Types | None = None) -> Types:
         """The type of each value that `graph` sees, or UNKNOWN. Its nodes must be sorted."""
         types = ChainMap[str, int]({}, outer or {})  # type: ignore[arg-type]
         if isinstance(graph, GraphProto):
             for value in (*graph.input, *graph.value_info, *graph.output):
-                if value.type.tensor_type.elem_type:
-                    types[value.name] = value.type.tensor_type.elem_type
+                declared = value.type.tensor_type.elem_type
+                if declared and (declared != self._doubtful or value in graph.input):
+                    types[value.name] = declared
             types.update({tensor.name: tensor.data_type for tensor in graph.initializer})
         for node in graph.node:
             if not all(name in types for name in node.output):
@@ -67,11 +75,24 @@ class ElementTypes:
 def _plugin_outputs(node: NodeProto, inputs: Sequence[int]) -> Sequence[int]:
     if node.op_type == operators.PACK_MASK:
         return [TensorProto.INT32] * 2
-    listed = next((a.s for a in node.attribute if a.name == "inputs"), b"q").split(b",")
-    named = dict(zip(listed, inputs, strict=False))
-    if node.op_type == operators.KV_APPEND:
-        return [named.get(b"k", UNKNOWN)] * 2
-    return [named.get(b"q", named.get(b"qkv", UNKNOWN)), TensorProto.FLOAT]
+    # A node that cannot be read is refused by whatever runs or expands it.
+    with contextlib.suppress(InputError):
+        if node.op_type == operators.KV_APPEND:
+            append = operators.KvAppendSpec.from_attributes(graphs.attributes(node))
+            named = dict(zip(append.inputs, inputs, strict=False))
+            return [named.get(name, UNKNOWN) for name in append.caches]
+        spec = operators.AttentionSpec.from_attributes(graphs.attributes(node))
+        named = dict(zip(spec.inputs, inputs, strict=False))
+        return attention_outputs(spec, named.get("q", named.get("qkv", UNKNOWN)))
+    return []
+
+
+def attention_outputs(spec: operators.AttentionSpec, q_type: int) -> list[int]:
+    """The type of each output of an FmhaAttention node."""
+    return [
+        onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)) if name else q_type
+        for name in spec.output_types("").values()
+    ]
 
 
 def _stated_type(node: NodeProto, inputs: Sequence[int]) -> int:
@@ -85,8 +106,10 @@ def _stated_type(node: NodeProto, inputs: Sequence[int]) -> int:
             return _CONSTANT_TYPES[attribute.name.rstrip("s")]
     if node.op_type == "ConstantOfShape":
         return TensorProto.FLOAT
-    if node.op_type == "DequantizeLinear" and len(inputs) > 1:
+    if node.op_type.removeprefix(TRT_PREFIX) == "DequantizeLinear" and len(inputs) > 1:
         return inputs[1]
+    if node.op_type == f"{TRT_PREFIX}QuantizeLinear":
+        return FP8
     if node.op_type == "QuantizeLinear":
         return inputs[2] if len(inputs) > 2 and node.input[2] else TensorProto.UINT8
     return UNKNOWN

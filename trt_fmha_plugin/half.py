@@ -28,6 +28,7 @@ _WIDE = {
     *("ReduceL1", "ReduceL2", "ReduceMean", "ReduceProd", "ReduceSum", "ReduceSumSquare"),
 }
 _VIEWS = {"Expand", "Reshape", "Slice", "Split"}
+_SCALE_STEPS = {"Add", "Cast", "Clip", "Div", "Max", "Mul", "Reshape", "Squeeze", "Unsqueeze"}
 _LARGEST = float(np.finfo(np.float16).max)
 
 
@@ -50,6 +51,7 @@ class _Converter:
         self._matrices: set[str] = set()  # those of them that come from a matrix
         self._huge: set[str] = set()  # values that may pass FP16's range, such as masks
         self._dequantized: set[str] = set()
+        self._scales = _scales(model)
         self._narrow: set[str] = set()  # values whose readers go to FP16
 
     def convert(self, graph: GraphProto, outer: Types) -> None:
@@ -100,9 +102,10 @@ class _Converter:
             elif "Attention" not in node.op_type and not starts:
                 self._huge.update(node.output)
             return False
-        if node.op_type == "DequantizeLinear":
+        if node.op_type.endswith("DequantizeLinear"):
             self._dequantized.update(node.output)
-        if inputs & self._dequantized:  # A Cast in between would keep TensorRT from using INT8.
+        # A Cast after a DQ node would keep TensorRT from computing in 8 bits.
+        if inputs & self._dequantized or self._scales.intersection(node.output):
             return False
         is_square = node.op_type == "Mul" and len(inputs) == 1
         if not (starts or inputs & self._narrow) or is_square or not self._allows(node, types):
@@ -183,6 +186,19 @@ class _Converter:
             numpy_helper.from_array(read_tensor(t, self._folder), t.name) if is_external(t) else t
             for t in weights
         ]
+
+
+def _scales(model: ModelProto) -> set[str]:
+    """The results of the arithmetic that gives plugin nodes their scales, too small for FP16."""
+    read, scales = set[str](), set[str]()
+    for node in reversed(list(graphs.all_nodes(model))):
+        if graphs.is_plugin(node):
+            roles = graphs.attributes(node).get("inputs", b"").split(b",")
+            read.update(x for role, x in zip(roles, node.input, strict=False) if b"scale" in role)
+        elif node.op_type in _SCALE_STEPS and read.intersection(node.output):
+            read.update(node.input)
+            scales.update(node.output)
+    return scales
 
 
 @functools.cache

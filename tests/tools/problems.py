@@ -13,6 +13,7 @@ from trt_fmha_plugin.layout import Layout
 from trt_fmha_plugin.operators import AttentionSpec
 
 BF16 = helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
+FP8 = helper.tensor_dtype_to_np_dtype(TensorProto.FLOAT8E4M3FN)
 
 
 def onnx_type(dtype):
@@ -34,7 +35,7 @@ def model_of(nodes, inputs, outputs, opset=17, initializers=(), functions=()):
 
 
 def attention_node(spec, inputs, outputs, name="attention"):
-    node = helper.make_node(operators.ATTENTION, inputs, outputs, name, domain=operators.DOMAIN)
+    node = helper.make_node(spec.op_type, inputs, outputs, name, domain=operators.DOMAIN)
     node.attribute.extend(helper.make_attribute(*item) for item in spec.to_attributes().items())
     return node
 
@@ -62,7 +63,8 @@ def lay_out(parts, text):
         return np.concatenate([lay_out([part], single) for part in parts], axis=-1)
     stacked = np.stack(parts)
     sizes = dict(zip("pbhsd", stacked.shape, strict=True))
-    return np.einsum(f"pbhsd->{layout.letters}", stacked).reshape(layout.shape(sizes))
+    order = sorted(range(5), key=lambda axis: layout.letters.find("pbhsd"[axis]))
+    return stacked.transpose(order).reshape(layout.shape(sizes))
 
 
 @dataclass
@@ -74,6 +76,7 @@ class Problem:
     k: np.ndarray
     v: np.ndarray
     extras: dict
+    fp8_weights: bool = False
 
     def feed(self):
         """BF16 tensors are fed as FP32, and cast inside the model."""
@@ -179,6 +182,9 @@ class Problem:
             return 0, sink
         peak = max(sink, *scores)
         weights = np.exp(np.array(scores) - peak)
+        if self.fp8_weights:
+            unit = weights.max() / 256
+            weights = (weights / unit).astype(FP8).astype(float) * unit
         total = weights.sum() + math.exp(sink - peak)
         p = weights / total
         if spec.prob_scale:

@@ -180,6 +180,8 @@ def test_bad_nodes_are_refused_by_name(rng, change, message):
 
 def test_newer_schema_is_refused(rng):
     model = make_problem(rng).model()
-    next(a for a in model.graph.node[0].attribute if a.name == "schema").i = operators.SCHEMA + 1
+    next(a for a in model.graph.node[0].attribute if a.name == "schema").i = (
+        operators.SCALED_SCHEMA + 1
+    )
     with pytest.raises(InputError, match="upgrade"):
         expand_model(model)

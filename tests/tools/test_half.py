@@ -17,7 +17,7 @@ from trt_fmha_plugin.runtime.model import PartitionedModel, build_layer
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.verification.rows import row_errors
 
-from .problems import WRAPPERS, check_model
+from .problems import WRAPPERS, attention_node, check_model, make_problem
 
 WEIGHTS = np.random.default_rng(0).standard_normal((8, 8)).astype(np.float32)
 
@@ -135,3 +135,22 @@ def test_build_writes_the_model_that_its_command_names(cli, tmp_path):
     assert f"--onnx={half}" in outcome.out
     assert set(types_of(load_model(half), "MatMul")) >= {TensorProto.FLOAT16}
     assert trt_fmha_plugin.verify(source, half, shapes="*:2x9", backend="cpu", tolerance=0.01)
+
+
+def test_the_scales_of_plugin_nodes_stay_fp32():
+    model = small_model(
+        "peak = ReduceMax<keepdims = 0>(y) "
+        "top = Constant<value = float {6e4}>() part = Div(peak, top) small = Div(part, top) "
+        "large = Constant<value = float {1.0001}>() times = Mul(y, large) "
+        "q = Cast<to = 10>(times) out = Cast<to = 1>(result)"
+    )
+    spec = make_problem(np.random.default_rng(0), holders="q,k,v,k_scale,v_scale").spec
+    model.graph.node.append(attention_node(spec, ["q", "q", "q", "small", "large"], ["result"]))
+    half = to_float16(model)
+    assert types_of(half, "Div") == [TensorProto.FLOAT] * 2
+    assert types_of(half, "Mul") == types_of(half, "ReduceMax") == [TensorProto.FLOAT16]
+    (node,), types = filter(graphs.is_plugin, half.graph.node), ElementTypes(half).of(half.graph)
+    assert [(name, types[name]) for name in node.input[3:]] == [
+        ("small", TensorProto.FLOAT),
+        ("large", TensorProto.FLOAT),
+    ]

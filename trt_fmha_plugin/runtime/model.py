@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from trt_fmha_plugin import graphs
-from trt_fmha_plugin.element_types import ElementTypes, Types
+from trt_fmha_plugin.element_types import UNKNOWN, ElementTypes, Types
 from trt_fmha_plugin.errors import InputError, UnavailableError
 from trt_fmha_plugin.onnx_io import read_tensor
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
-from trt_fmha_plugin.runtime.model_cpu import BFLOAT16, CpuSession
+from trt_fmha_plugin.runtime.model_cpu import CpuSession, in_own_type
 
 Values = dict[str, Any]
 Executor = Callable[[NodeProto, Sequence[NDArray[Any]]], Sequence[NDArray[Any]]]
@@ -160,7 +160,7 @@ class _Segment:
         feed = {name: values[name] for name in self._reads if name in values}
         self._session = self._session or self._open(feed)
         return {
-            name: x.astype(BFLOAT16) if self._program.types.get(name) == TensorProto.BFLOAT16 else x
+            name: in_own_type(x, self._program.types.get(name, UNKNOWN))
             for name, x in self._session.run(feed).items()
         }
 

@@ -1,4 +1,4 @@
-"""Runs standard ONNX in ONNX Runtime on the CPU, with BF16 and with external data."""
+"""Runs standard ONNX in ONNX Runtime on the CPU, with BF16, FP8 and external data."""
 
 from __future__ import annotations
 
@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from onnx import FunctionProto, GraphProto, ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper
 
 from trt_fmha_plugin import graphs
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.external_data import Extent, is_external
-from trt_fmha_plugin.onnx_io import read_tensor, serialize
+from trt_fmha_plugin.onnx_io import serialize
+from trt_fmha_plugin.small_floats import FP8
+from trt_fmha_plugin.widening import widen_bfloat16, widen_fp8
 
-BFLOAT16 = helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
+# ONNX Runtime holds tensors of these types as FP32.
+_WIDENED = {code: helper.tensor_dtype_to_np_dtype(code) for code in (TensorProto.BFLOAT16, FP8)}
 VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 _FATAL_ONLY = 4
 
@@ -45,7 +48,8 @@ class CpuSession:
         options.enable_cpu_mem_arena = False
         copy = ModelProto()
         copy.CopyFrom(model)
-        _widen_bfloat16(copy, folder)
+        copy = widen_fp8(copy, folder)
+        widen_bfloat16(copy, folder)
         if root := _resolve_external_data(copy, folder):
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, root)
@@ -59,18 +63,24 @@ class CpuSession:
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name."""
-        wide = {
-            name: value.astype(np.float32) if getattr(value, "dtype", None) == BFLOAT16 else value
-            for name, value in feed.items()
-        }
+        wide = {name: x.astype(np.float32) if _is_narrow(x) else x for name, x in feed.items()}
         try:
             results = self._session.run(list(self._outputs), wide)
         except Exception as error:
             raise InputError(f"ONNX Runtime cannot run these inputs: {_text(error)}") from error
         return {
-            name: result.astype(BFLOAT16) if element_type == TensorProto.BFLOAT16 else result
+            name: in_own_type(result, element_type)
             for (name, element_type), result in zip(self._outputs.items(), results, strict=True)
         }
+
+
+def in_own_type(result: Any, element_type: int) -> Any:
+    """A result in the type that the model gives it."""
+    return result.astype(_WIDENED[element_type]) if element_type in _WIDENED else result
+
+
+def _is_narrow(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype in _WIDENED.values()
 
 
 def _text(error: Exception) -> str:
@@ -89,49 +99,3 @@ def _resolve_external_data(model: ModelProto, folder: Path | None) -> str | None
             if entry.key == "location":
                 entry.value = str(path.relative_to(root))
     return root
-
-
-def _widen_bfloat16(model: ModelProto, folder: Path | None) -> None:
-    """Carries BF16 values as FP32, as the CPU has hardly any BF16 operators. Casts do round."""
-    names = graphs.fresh_names("bfloat16", graphs.all_names(model))
-
-    def widen(graph: GraphProto | FunctionProto) -> None:
-        nodes = []
-        values = list(graph.value_info)
-        if isinstance(graph, GraphProto):
-            values += [*graph.input, *graph.output]
-            inputs = {value.name for value in graph.input}
-            for tensor in graph.initializer:
-                if tensor.data_type == TensorProto.BFLOAT16 and tensor.name in inputs:
-                    _widen_tensor(tensor, folder)
-                elif tensor.data_type == TensorProto.BFLOAT16:
-                    name, tensor.name = tensor.name, next(names)
-                    nodes.append(
-                        helper.make_node("Cast", [tensor.name], [name], to=TensorProto.FLOAT)
-                    )
-        for value in values:
-            if value.type.tensor_type.elem_type == TensorProto.BFLOAT16:
-                value.type.tensor_type.elem_type = TensorProto.FLOAT
-        for node in graph.node:
-            nodes.append(node)
-            for body in graphs.subgraphs(node):
-                widen(body)
-            for attribute in node.attribute:
-                if attribute.t.data_type == TensorProto.BFLOAT16:
-                    _widen_tensor(attribute.t, folder)
-                elif attribute.name == "to" and attribute.i == TensorProto.BFLOAT16:
-                    name, node.output[0] = node.output[0], next(names)
-                    nodes.append(
-                        helper.make_node("Cast", node.output, [name], to=TensorProto.FLOAT)
-                    )
-        if len(nodes) > len(graph.node):
-            del graph.node[:]
-            graph.node.extend(nodes)
-
-    for graph in (model.graph, *model.functions):
-        widen(graph)
-
-
-def _widen_tensor(tensor: TensorProto, folder: Path | None) -> None:
-    wide = read_tensor(tensor, folder).astype(np.float32)
-    tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))

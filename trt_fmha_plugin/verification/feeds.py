@@ -85,6 +85,8 @@ class FeedMaker:
             return ~visible if "padding" in name else visible
         if kind == "b":
             return np.full(shape, past > 0) if np.prod(shape) == 1 else rng.random(shape) < 0.8
+        if kind not in "iu" and name.endswith(("scale", "scales")):
+            return np.asarray(rng.uniform(0.5, 1.5, shape))
         if kind not in "iu":
             return np.asarray(rng.standard_normal(shape))
         rows = min(self._table_sizes(entry.name), default=None)

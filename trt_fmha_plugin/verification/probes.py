@@ -20,11 +20,12 @@ from trt_fmha_plugin import graphs
 from trt_fmha_plugin.element_types import UNKNOWN, Types
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.graphs import is_attention
-from trt_fmha_plugin.operators import HOLDERS, AttentionSpec
+from trt_fmha_plugin.node_builder import Builder, Value
+from trt_fmha_plugin.node_replacement import Rule, replace_nodes
+from trt_fmha_plugin.operators import BLOCK_SCALES, HOLDERS, AttentionSpec
 from trt_fmha_plugin.rewrite.expand import expand_model
-from trt_fmha_plugin.rewrite.expand.builder import Builder, Value
-from trt_fmha_plugin.rewrite.expand.replace import Rule, replace_nodes
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
+from trt_fmha_plugin.small_floats import FP8, narrowed, widened
 from trt_fmha_plugin.verification.cases import Case
 from trt_fmha_plugin.verification.rows import row_errors
 
@@ -33,6 +34,9 @@ Movement = dict[str, NDArray[Any]]
 
 # The gap between 1 and the next number.
 EPSILON: dict[int, float] = {TensorProto.FLOAT16: 2.0**-10, TensorProto.BFLOAT16: 2.0**-7}
+# FP8 gets half of that gap, as a whole one would excuse most faults. It stands for the rounding of
+# the weights too. The second is about a step of a block-scaled INT8 Q or K, relative to its size.
+_FP8_NOISE, _INT8_NOISE = 2.0**-4, 2.0**-6
 # Exporters hide a key with -10,000 or less; no real score is so low.
 _HIDDEN_BELOW = -5000.0
 _SETTING = "trt_fmha_plugin/probe_setting"
@@ -48,25 +52,30 @@ def rounding_noise(fused: ModelProto, folder: Path | None, cases: Sequence[Case]
     rng = np.random.default_rng(0)
     table = rng.uniform(-1, 1, _NOISE_PERIOD).astype(np.float32)
 
-    def shake(value: Value, element_type: int) -> Value:
-        builder, wide = value.builder, value.cast()
+    def shake(value: Value, element_type: int, least: float = 0.0) -> Value:
+        builder, wide = value.builder, widened(value, element_type)
         start = (Value(builder, _SETTING) + 1) * int(rng.integers(1, _NOISE_PERIOD))
         places = builder.op("Range", start, start + wide.apply("Size"), 1)
         noise = builder.op("Gather", table, builder.op("Mod", places, _NOISE_PERIOD))
         noise = builder.op("Reshape", noise, wide.apply("Shape"))
-        if element_type == TensorProto.INT8:
-            return (wide + noise).apply("Round").clamp(-128.0, 127.0).cast(element_type)
-        return (wide + wide * noise * EPSILON.get(element_type, 0.0)).cast(element_type)
+        if element_type != TensorProto.INT8:
+            own = _FP8_NOISE if element_type == FP8 else EPSILON.get(element_type, 0.0)
+            noise = wide * noise * max(own, least)
+        return narrowed(wide + noise, element_type)
 
     def rule(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
-        roles = AttentionSpec.from_attributes(graphs.attributes(node)).inputs
-        element_type = types.get(node.output[0], UNKNOWN)
+        spec = AttentionSpec.from_attributes(graphs.attributes(node))
         inputs = [Value(builder, name) for name in node.input]
-        for index, role in enumerate(roles[: len(inputs)]):
-            if role in HOLDERS:
-                inputs[index] = shake(inputs[index], element_type)
-        output, *others = builder.copy(node, inputs)
-        return [shake(output, element_type), *others]
+        # The bytes of FP4 are no numbers, so their scales are shaken instead.
+        shaken = ("q", *BLOCK_SCALES) if spec.kv_type else HOLDERS
+        for index, (role, name) in enumerate(zip(spec.inputs, node.input, strict=False)):
+            if role in shaken:
+                least = 0.0 if not spec.q_block else _FP8_NOISE if "v" in role else _INT8_NOISE
+                inputs[index] = shake(inputs[index], types.get(name, UNKNOWN), least)
+        outputs = builder.copy(node, inputs)
+        index = -1 if spec.out_type == "e2m1" else 0
+        outputs[index] = shake(outputs[index], types.get(node.output[index], UNKNOWN))
+        return outputs
 
     shortest = min(np.atleast_1d(x).shape[-1] for case in cases for x in case.expected.values())
     runs = max(2, _NOISE_SAMPLES // max(1, shortest))
@@ -116,12 +125,13 @@ def empty_rows(fused: ModelProto, folder: Path | None, cases: Sequence[Case]) ->
     """Puts ones in place of the zeros that a plugin node gives a query that sees no key."""
 
     def rule(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
-        size = AttentionSpec.from_attributes(graphs.attributes(node)).v_head_size
+        [(_, size)] = AttentionSpec.from_attributes(graphs.attributes(node)).stored_parts_of("out")
         output, *others = builder.copy(node, [Value(builder, name) for name in node.input])
-        rows = output.cast().reshape([-1, size])
+        element_type = types.get(node.output[0], UNKNOWN)
+        rows = widened(output, element_type).reshape([-1, size])
         rows = rows.apply("Abs").max(1).equals(0.0).where(Value(builder, _SETTING).cast(), rows)
         changed = builder.op("Reshape", rows, output.apply("Shape"))
-        return [changed.cast(types.get(node.output[0], UNKNOWN)), *others]
+        return [narrowed(changed, element_type), *others]
 
     return list(_measure(fused, folder, cases, is_attention, rule))
 

@@ -8,12 +8,14 @@ from trt_fmha_plugin import graphs, operators
 from trt_fmha_plugin.element_types import Types
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import StrPath
+from trt_fmha_plugin.node_builder import Builder, Value
+from trt_fmha_plugin.node_replacement import replace_nodes
 from trt_fmha_plugin.onnx_io import ModelSource, open_model, save_model
 from trt_fmha_plugin.rewrite.expand.attention import expand_attention
-from trt_fmha_plugin.rewrite.expand.builder import Builder, Value
 from trt_fmha_plugin.rewrite.expand.packed_mask import expand_pack_mask
 from trt_fmha_plugin.rewrite.expand.pages import expand_kv_append
-from trt_fmha_plugin.rewrite.expand.replace import replace_nodes
+from trt_fmha_plugin.small_floats import FP8_OPSET
+from trt_fmha_plugin.widening import widen_fp8
 
 _RULES = {
     operators.ATTENTION: expand_attention,
@@ -26,6 +28,8 @@ def expand(source: ModelSource, output: StrPath | None = None) -> ModelProto:
     """Returns `source` with standard operators for its plugin nodes, and writes it to `output`."""
     model, folder = open_model(source)
     expanded = expand_model(model)
+    if (graphs.standard_opset(expanded) or FP8_OPSET) < FP8_OPSET:
+        expanded = widen_fp8(expanded, folder)
     if output is not None:
         save_model(expanded, output, source_dir=folder)
     return expanded
@@ -35,6 +39,7 @@ def expand_model(model: ModelProto) -> ModelProto:
     """A copy of the model with standard operators of its own opset for every plugin node.
 
     They compute in FP32 and round once, at the end. Functions with plugin nodes are inlined.
+    Below opset 19, FP8 tensors pass through TensorRT's Q and DQ nodes.
     """
     model = replace_nodes(model, graphs.is_plugin, _expand_node)
     if all(node.domain != operators.DOMAIN for node in graphs.all_nodes(model)):

@@ -8,22 +8,31 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from onnx import NodeProto, TensorProto
 
 from trt_fmha_plugin import graphs
-from trt_fmha_plugin.element_types import UNKNOWN, Types
+from trt_fmha_plugin.element_types import Types
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import ATTENTION_INPUTS, AttentionSpec
-from trt_fmha_plugin.rewrite.expand.builder import Builder, Value
-from trt_fmha_plugin.rewrite.expand.layouts import read_qkv, write_output
+from trt_fmha_plugin.node_builder import Builder, Value
+from trt_fmha_plugin.operators import (
+    ATTENTION_INPUTS,
+    BLOCK_SCALES,
+    FP4_BLOCK,
+    OUT_TYPES,
+    AttentionSpec,
+)
+from trt_fmha_plugin.rewrite.expand.operands import Inputs, read_qkv, write_output
 from trt_fmha_plugin.rewrite.expand.packed_mask import unpack_mask
 from trt_fmha_plugin.rewrite.expand.pages import gather_pages
+from trt_fmha_plugin.rewrite.expand.quantised import apply_block_scales, round_in_blocks
+from trt_fmha_plugin.small_floats import FP8, round_to_fp8
 
-Inputs = Mapping[str, Value]
+# What a row's largest weight is worth when the weights are rounded to FP8.
+_FP8_PEAK = 256.0
 
 
 @dataclass(frozen=True)
@@ -38,21 +47,23 @@ class _Places:
 
 
 def expand_attention(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
-    """Returns the output, and lse if the node asks for it."""
+    """Returns the output, lse if the node asks for it, and the block scales of FP4."""
     spec = AttentionSpec.from_attributes(graphs.attributes(node))
-    _check(spec, node)
-    inputs = {
-        role: Value(builder, name) for role, name in zip(spec.inputs, node.input, strict=True)
-    }
+    _check(spec)
+    _check_quantised(spec)
+    inputs = Inputs(builder, node, spec.inputs, types)
     q, k, v = read_qkv(spec, inputs)
-    element_type = types.get(inputs["q" if "q" in inputs else "qkv"].name, UNKNOWN)
-    if element_type == UNKNOWN:
-        raise InputError("the type of its Q is not known: add a value_info entry for it")
+    q_type = inputs.type_of("q" if "q" in inputs else "qkv")
     if "page_table" in inputs:
         k, v = (gather_pages(pool, inputs["page_table"]) for pool in (k, v))
     places = _places(spec, inputs, q.size(2), k.size(2))
     if "page_table" in inputs and "q_offsets" in inputs:
         k, v = _end_to_end(k), _end_to_end(v)
+    if "q_block_scales" in inputs:
+        q, k, v = apply_block_scales(spec, inputs, q, k, v)
+    elif spec.q_block:
+        counts = places.belongs and places.belongs.transpose([0, 1, 3, 2])
+        q, k, v = round_in_blocks(spec, q, k, v, counts)
     if spec.num_heads != spec.num_kv_heads:
         key_heads = np.arange(spec.num_heads) // (spec.num_heads // spec.num_kv_heads)
         k, v = k.take(key_heads, axis=1), v.take(key_heads, axis=1)
@@ -60,23 +71,22 @@ def expand_attention(builder: Builder, node: NodeProto, types: Types) -> list[Va
     scores = _scores(spec, inputs, q @ k.transpose([0, 1, 3, 2]), places)
     if conditions := list(_conditions(spec, inputs, places, q.size(2), k.size(2))):
         scores = functools.reduce(operator.and_, conditions).where(scores, -math.inf)
-    probabilities, lse = _softmax(scores, inputs.get("sinks"))
+    sinks = inputs["sinks"].unsqueeze(0, 2, 3) if "sinks" in inputs else None
+    in_fp8 = q_type == FP8 or spec.q_block > 0
+    probabilities, lse = _softmax(scores, sinks, in_fp8=in_fp8)
 
-    if element_type == TensorProto.INT8:
-        result = _quantised(probabilities, spec.prob_scale) @ v * spec.out_scale
-        result = result.apply("Round").clamp(-128.0, 127.0)
+    if q_type == TensorProto.INT8 and not in_fp8:
+        result = _quantised(probabilities, spec.prob_scale) @ v
     else:
         result = _weighted_sum(probabilities, v, inputs, places)
-    output = write_output(spec, result).cast(element_type)
-    return [output, lse.squeeze(3)] if spec.output_lse else [output]
+    output, *block_scales = write_output(spec, inputs, result, q_type)
+    return [output, *([lse.squeeze(3)] if spec.output_lse else []), *block_scales]
 
 
-def _check(spec: AttentionSpec, node: NodeProto) -> None:
+def _check(spec: AttentionSpec) -> None:
     roles = set(spec.inputs)
     if not roles <= set(ATTENTION_INPUTS) or len(roles) != len(spec.inputs):
         raise InputError(f"'inputs' must list different names among {', '.join(ATTENTION_INPUTS)}")
-    if len(node.input) != len(roles) or not all(node.input):
-        raise InputError(f"it must have one input for each of {','.join(spec.inputs)}")
     if min(spec.num_heads, spec.num_kv_heads, spec.head_size, spec.v_head_size) < 1:
         raise InputError("head counts and sizes must be positive")
     if spec.num_heads % spec.num_kv_heads:
@@ -95,6 +105,26 @@ def _check(spec: AttentionSpec, node: NodeProto) -> None:
         )
     if paged and roles & {"qkv", "kv_offsets"}:
         raise InputError("page_table does not combine with qkv or kv_offsets")
+
+
+def _check_quantised(spec: AttentionSpec) -> None:
+    roles, blocks = set(spec.inputs), (spec.q_block, spec.k_block, spec.v_block)
+    if spec.out_type not in ("", *OUT_TYPES):
+        raise InputError(f"out_type is {spec.out_type!r}: give one of {', '.join(OUT_TYPES)}")
+    if spec.kv_type not in ("", "e2m1"):
+        raise InputError(f"kv_type is {spec.kv_type!r}: give e2m1, or leave it empty")
+    if spec.kv_type and (roles & {"kv", "qkv"} or any(blocks)):
+        raise InputError("an FP4 cache does not combine with kv, qkv, q_block, k_block or v_block")
+    fp4_sizes = [spec.head_size] * bool(spec.kv_type)
+    fp4_sizes += [spec.v_head_size] * ("e2m1" in (spec.kv_type, spec.out_type))
+    if any(size % FP4_BLOCK for size in fp4_sizes):
+        raise InputError(f"FP4 needs head sizes that are multiples of {FP4_BLOCK}")
+    given = set() if spec.kv_type else roles.intersection(BLOCK_SCALES)
+    if any(blocks) or given:
+        if min(blocks) < 1 or len(given) not in (0, len(BLOCK_SCALES)):
+            raise InputError("give q_block, k_block and v_block, and all their scales or none")
+        if roles & {"q_offsets", "page_table"}:
+            raise InputError("block scales do not combine with offsets or pages")
 
 
 def _end_to_end(sequences: Value) -> Value:
@@ -169,14 +199,19 @@ def _conditions(
         yield (position > -1) & (key / spec.chunk_size).equals(position / spec.chunk_size)
 
 
-def _softmax(scores: Value, sinks: Value | None) -> tuple[Value, Value]:
+def _softmax(scores: Value, sinks: Value | None, *, in_fp8: bool) -> tuple[Value, Value]:
     """Probabilities and lse. A row with nothing visible gives zeros, where Softmax gives NaN."""
-    peak = scores.max(3)
-    if sinks is not None:
-        sinks = sinks.unsqueeze(0, 2, 3)
-        peak = (sinks > peak).where(sinks, peak)
-    peak = (peak > -math.inf).where(peak, 0.0)
-    weights = (scores - peak).apply("Exp")
+
+    def finite(peak: Value) -> Value:
+        return (peak > -math.inf).where(peak, 0.0)
+
+    largest = scores.max(3)
+    peak = finite(largest if sinks is None else (sinks > largest).where(sinks, largest))
+    if in_fp8:
+        weights = round_to_fp8((scores - finite(largest)).apply("Exp") * _FP8_PEAK)
+        weights *= (largest - peak).apply("Exp") / _FP8_PEAK
+    else:
+        weights = (scores - peak).apply("Exp")
     total = weights.sum(3)
     if sinks is not None:
         total += (sinks - peak).apply("Exp")

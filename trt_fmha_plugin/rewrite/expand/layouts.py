@@ -3,33 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.layout import Layout
-from trt_fmha_plugin.operators import HOLDERS, AttentionSpec
-from trt_fmha_plugin.rewrite.expand.builder import Size, Value
+from trt_fmha_plugin.node_builder import Size, Value
 
 # The head count and head size of Q, K or V.
 Part = tuple[int, int]
-
-
-def read_qkv(spec: AttentionSpec, inputs: Mapping[str, Value]) -> list[Value]:
-    """Q, K and V, from whichever inputs hold them."""
-    present = [name for name in HOLDERS if name in inputs]
-    if "".join(present) not in ("qkv", "qk"):
-        raise InputError("its inputs must hold q,k,v or q,kv or qkv, or q,k if V is inside K")
-    tensors = [
-        tensor
-        for name in present
-        for tensor in read(inputs[name].cast(), spec.layout_of(name), spec.parts_of(name))
-    ]
-    return tensors if len(tensors) == 3 else [*tensors, tensors[1].slice(0, spec.v_head_size, 3)]
-
-
-def write_output(spec: AttentionSpec, result: Value) -> Value:
-    """The result in the layout of the output."""
-    return write([result], spec.layout_of("out"), spec.parts_of("out"))
 
 
 def write(tensors: Sequence[Value], layout: Layout, parts: Sequence[Part]) -> Value:

@@ -7,8 +7,8 @@ from onnx import NodeProto, TensorProto
 
 from trt_fmha_plugin.element_types import Types
 from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.node_builder import Builder, Size, Value
 from trt_fmha_plugin.operators import MASK_TILE, MASK_WORD_BITS
-from trt_fmha_plugin.rewrite.expand.builder import Builder, Size, Value
 
 _POWERS = 1 << np.arange(MASK_WORD_BITS, dtype=np.int64)
 

@@ -7,12 +7,15 @@ from collections.abc import Mapping
 from onnx import NodeProto, TensorProto
 
 from trt_fmha_plugin import graphs
-from trt_fmha_plugin.element_types import UNKNOWN, Types
+from trt_fmha_plugin.element_types import Types
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.layout import Layout
-from trt_fmha_plugin.operators import KvAppendSpec, check_kv_append_inputs
-from trt_fmha_plugin.rewrite.expand.builder import Builder, Value
+from trt_fmha_plugin.node_builder import Builder, Value
+from trt_fmha_plugin.operators import FP4_BLOCK, KvAppendSpec, check_kv_append_inputs
 from trt_fmha_plugin.rewrite.expand.layouts import read, write
+from trt_fmha_plugin.rewrite.expand.operands import Inputs
+from trt_fmha_plugin.rewrite.expand.quantised import pack_fp4, scale_of
+from trt_fmha_plugin.small_floats import narrowed
 
 
 def gather_pages(pool: Value, table: Value) -> Value:
@@ -23,27 +26,39 @@ def gather_pages(pool: Value, table: Value) -> Value:
 
 
 def expand_kv_append(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
-    """Returns the caches. Their values pass through FP32 unchanged."""
+    """Returns the caches, and the block scales of FP4. Their values pass through FP32 unchanged."""
     spec = KvAppendSpec.from_attributes(graphs.attributes(node))
     check_kv_append_inputs(spec.inputs)
-    if not len(node.input) == len(set(spec.inputs)) == len(spec.inputs) or not all(node.input):
-        raise InputError(f"it must have one input for each of {','.join(spec.inputs)}")
-    inputs = {r: Value(builder, name) for r, name in zip(spec.inputs, node.input, strict=True)}
-    element_type = types.get(inputs[spec.caches[0]].name, UNKNOWN)
-    if element_type == UNKNOWN:
-        raise InputError("the type of its cache is not known: add a value_info entry for it")
+    inputs = Inputs(builder, node, spec.inputs, types)
+    if spec.kv_type not in ("", "e2m1") or (spec.kv_type and "kv_cache" in inputs):
+        raise InputError("kv_type must be empty, or e2m1 with K and V in separate caches")
 
+    sizes = {"k": spec.head_size, "v": spec.v_head_size}
     new_layout, layout = Layout.parse(spec.new_layout), Layout.parse(spec.cache_layout)
-    parts = {"k": (spec.num_kv_heads, spec.head_size), "v": (spec.num_kv_heads, spec.v_head_size)}
+    # The new tokens as they are stored, with their head size.
+    fresh: dict[str, tuple[Value, int]] = {}
+    for name in filter(inputs.__contains__, "kv"):
+        (tokens,) = read(inputs.wide(name), new_layout, [(spec.num_kv_heads, sizes[name])])
+        if (scale := scale_of(spec, inputs, f"{name}_scale")) != 1:
+            tokens /= scale
+        fresh[name] = tokens, sizes[name]
+        if spec.kv_type:
+            packed, scales = pack_fp4(tokens)
+            fresh[name] = packed, sizes[name] // 2
+            fresh[f"{name}_block_scales"] = scales, sizes[name] // FP4_BLOCK
+
+    stored = {
+        role: list(role.removesuffix("_cache")) if role.endswith("_cache") else [role]
+        for role in spec.caches
+    }
+    if {name for names in stored.values() for name in names} != set(fresh):
+        raise InputError("give block scales for each cache if kv_type is e2m1, and otherwise none")
     outputs = []
-    for role in spec.caches:
-        names = role.removesuffix("_cache")
-        own = [parts[name] for name in names]
-        updated = [
-            _append(cache, read(inputs[name].cast(), new_layout, [parts[name]])[0], inputs)
-            for name, cache in zip(names, read(inputs[role].cast(), layout, own), strict=True)
-        ]
-        outputs.append(write(updated, layout, own).cast(element_type))
+    for role, names in stored.items():
+        parts = [(spec.num_kv_heads, fresh[name][1]) for name in names]
+        caches = zip(names, read(inputs.wide(role), layout, parts), strict=True)
+        updated = [_append(cache, fresh[name][0], inputs) for name, cache in caches]
+        outputs.append(narrowed(write(updated, layout, parts), inputs.type_of(role)))
     return outputs
 
 

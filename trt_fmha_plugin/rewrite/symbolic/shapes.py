@@ -9,6 +9,7 @@ import onnx
 from onnx import TensorProto
 
 from trt_fmha_plugin import operators
+from trt_fmha_plugin.element_types import attention_outputs
 from trt_fmha_plugin.layout import Layout
 from trt_fmha_plugin.rewrite.scope import arg, kind
 from trt_fmha_plugin.rewrite.symbolic.facts import Call, Data, Info, Unknown, sizes
@@ -355,9 +356,10 @@ def _fused_attention(call: Call) -> list[Info]:
         for letter in set(group) & set("bs"):
             others = product(letters[other] for other in group if other != letter)
             letters[letter] = dim.divide(others) or call.lengths.symbol("ratio", dim, others)
-    letters["d"] = Poly(spec.v_head_size)
-    groups = Layout.parse(spec.out_layout).groups
-    return [Info(query.dtype, tuple(product(letters[x] for x in group) for group in groups))]
+    letters["d"] = Poly(spec.stored_parts_of("out")[0][1])
+    shape = tuple(product(letters[x] for x in group) for group in spec.layout_of("out").groups)
+    dtype, *later = attention_outputs(spec, query.dtype)
+    return [Info(dtype, shape), *map(Info, later)]
 
 
 def infer_with_onnx(call: Call, proto: onnx.NodeProto, opset: int) -> list[Info]:

@@ -9,7 +9,7 @@ from onnx import GraphProto, ModelProto, NodeProto
 from trt_fmha_plugin import graphs
 from trt_fmha_plugin.element_types import ElementTypes, Types
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.rewrite.expand.builder import Builder, Value
+from trt_fmha_plugin.node_builder import Builder, Value
 
 MIN_OPSET = 11
 _DEFAULT_OPSET = 17
