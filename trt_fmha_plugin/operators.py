@@ -175,8 +175,8 @@ class AttentionSpec(Spec):
     v_block: int = _scaled(0)
 
     def layout_of(self, name: str) -> Layout:
-        """The layout of one of HOLDERS, or of "out"."""
-        return Layout.parse(getattr(self, f"{name if name == 'out' else name[0]}_layout"))
+        """The layout of one of HOLDERS, of "out", or of their FP4 block scales."""
+        return Layout.parse(getattr(self, f"{'out' if name[0] == 'o' else name[0]}_layout"))
 
     def parts_of(self, name: str) -> list[tuple[int, int]]:
         """The head count and head size of each part of one of HOLDERS, or of "out"."""
@@ -212,7 +212,7 @@ class AttentionSpec(Spec):
             if name == "lse":
                 return batch, self.num_heads, queries
             [(heads, size)] = self.stored_parts_of(name)
-            return self.layout_of("out").shape({"b": batch, "s": queries, "h": heads, "d": size})
+            return self.layout_of(name).shape({"b": batch, "s": queries, "h": heads, "d": size})
 
         return {name: shape(name) for name in self.output_types("")}
 

@@ -6,7 +6,6 @@ import re
 
 import pytest
 
-_DTYPES = {"f16": "float16", "bf16": "bfloat16", "int8": "int8"}
 _SHOWN_FAILURES = 14
 
 
@@ -41,8 +40,7 @@ def open_route(fault_log):
     from .harness import Route
 
     def opener(name, kernel=None, split=None):
-        path, dtype = name.split("-")
-        return Route(path, _DTYPES[dtype], fault_log, kernel, split)
+        return Route(name, fault_log, kernel, split)
 
     return opener
 
@@ -66,6 +64,22 @@ def int8_route(request, open_route):
     return open_route(request.param)
 
 
+@pytest.fixture(
+    params=[
+        "via_gen-e4m3",
+        "via_gen-bf16_e4m3",
+        "via_gen-f16_e2m1",
+        "via_gen-int8_e4m3",
+        "via_gen-bf16_fly",
+        "via_decode-e4m3",
+        "via_decode-f16_e4m3",
+        "via_decode-bf16_e2m1",
+    ]
+)
+def quantised_route(request, open_route):
+    return open_route(request.param)
+
+
 @pytest.fixture(autouse=True)
 def _retire_after_fault(request):
     """A fault spoils the process for good: end it, and xdist starts another worker."""
@@ -82,7 +96,7 @@ def pytest_terminal_summary(terminalreporter):
     """Ends the log with one message for each test function and route that failed."""
     groups = collections.defaultdict(list)
     for report in terminalreporter.getreports("failed"):
-        name = re.search(r"gpu/test_\w+\.py::(\w+)(?:.*(via_[a-z0-9]+))?", report.nodeid)
+        name = re.search(r"gpu/test_\w+\.py::(\w+)(?:.*(via_[a-z0-9]+-[a-z0-9_]+))?", report.nodeid)
         if name and report.when == "call":
             groups[" ".join(filter(None, name.groups()))].append(report)
     if groups:

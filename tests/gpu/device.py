@@ -45,8 +45,8 @@ class Buffer:
 
 
 def poisoned(shape, dtype):
-    """NaN, or the lowest integer."""
-    value = float("nan") if dtype.is_floating_point else torch.iinfo(dtype).min
+    """NaN, or a low integer that is not zero as FP4 either."""
+    value = float("nan") if dtype.is_floating_point else torch.iinfo(dtype).min + 7
     return torch.full(tuple(shape), value, dtype=dtype)
 
 

@@ -8,15 +8,17 @@ from unittest import mock
 
 import pytest
 
-from trt_fmha_plugin.operators import ATTENTION
+from trt_fmha_plugin.forms import FORMS, FP4, Form
+from trt_fmha_plugin.operators import ATTENTION, FP4_BLOCK, FP8
 from trt_fmha_plugin.runtime import support
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 
 from .device import Buffer, is_lost, poisoned, torch, wait
-from .problems import arrange, expect, from_layout, make_tensors
+from .problems import arrange, expect, fit, from_layout, make_tensors
 
 # isort: split
-from trt_fmha_plugin.bench.reference import LIMITS
+from trt_fmha_plugin.bench.quantised import E4M3, from_fp4
+from trt_fmha_plugin.bench.reference import FP8_OVERALL, LIMITS, weight_type
 
 # Each route's family, and the older SM whose PTX it runs.
 ROUTES = {
@@ -26,8 +28,33 @@ ROUTES = {
     "via_decode": ("decode", None),
     "via_sm80": ("decode", 80),
 }
+# The second half of a route's name, which spells the types as a kernel's name does.
+_SHORT = {"float16": "f16", "bfloat16": "bf16", "int8": "int8", FP8: "e4m3", FP4: "e2m1"}
+_FEWEST_ROWS_OF_A_MEAN = 128
 # A fault costs a worker, so a broken kernel or route is given up.
 _FAULTS_PER_KERNEL, _FAULTS_PER_ROUTE = 3, 8
+
+
+def _short_name(form):
+    return "_".join(
+        [*map(_SHORT.get, dict.fromkeys((form.q, form.kv))), *["fly"] * form.on_the_fly]
+    )
+
+
+def route_name(path, variant):
+    """Of the route for a kernel's types."""
+    return f"{path}-{_short_name(Form(variant.dtype, variant.kv_dtype))}"
+
+
+def capture(launch):
+    """A CUDA graph of what `launch` does, and what it returns."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            return graph, launch()
+        finally:
+            graph.capture_end()
 
 
 @functools.cache
@@ -73,6 +100,10 @@ class Call:
             torch.cuda.current_stream().cuda_stream,
         )
 
+    def capture(self):
+        """A CUDA graph of two launches, so that one follows another without a gap."""
+        return capture(lambda: (self.launch(), self.launch()))[0]
+
     def finish(self):
         """The outputs on the CPU, provided that nothing faulted or wrote beside them."""
         try:
@@ -96,8 +127,10 @@ class Run(Call):
 
     def __init__(self, route, problem, tensors, **options):
         self.route, self.problem, self.tensors = route, problem, tensors
-        self.spec, inputs = arrange(problem, tensors)
+        self.spec, inputs = arrange(problem, tensors, route.form)
         plans = route.plans(self.spec, inputs)
+        if not plans and route.form.is_scaled:  # test_quantised.py asks that some family does
+            pytest.skip(f"{route.kernel or route.name} does not take this problem")
         if not plans and route.family == "gen" and route.dtype == "int8":
             pytest.skip("the gen family leaves this INT8 problem to the bert family")
         self.kernel = plans[0].variant.name if plans else "no kernel"
@@ -108,24 +141,37 @@ class Run(Call):
 
     def load(self, problem):
         """Puts another problem of the same shapes into the buffers."""
-        self.problem, self.tensors = problem, self.route.tensors(problem)
-        for name, tensor in arrange(problem, self.tensors)[1].items():
+        self.problem, self.tensors = self.route.fit(problem), self.route.tensors(problem)
+        for name, tensor in arrange(self.problem, self.tensors, self.route.form)[1].items():
             self.inputs[name].write(tensor)
         self.poison_outputs()
 
     def check(self, first_query=0):
         """Compares the last launch with the reference."""
         self._results = self.finish()
-        self.out = from_layout(self._results[0], self.problem)
         expected = expect(self.problem, self.spec, self.tensors)
-        errors = expected.errors(self.out).cpu()
+        if self.spec.out_type == "e2m1":
+            packed = from_layout(self._results[0], self.problem, 2)
+            scales = from_layout(self._results[-1], self.problem, FP4_BLOCK)
+            self.out, errors = from_fp4(packed, scales), expected.errors(packed, scales).cpu()
+        else:
+            self.out = from_layout(self._results[0], self.problem)
+            errors = expected.errors(self.out).cpu()
         errors[:, :first_query] = 0
         self._compare("out", errors, self.out, expected.out)
+        weights = weight_type(self.spec, self.tensors["q"].dtype)
+        if (
+            weights == E4M3
+            and (rows := int((expected.allowance > 0).sum())) >= _FEWEST_ROWS_OF_A_MEAN
+        ):
+            overall = LIMITS[E4M3] * math.sqrt(errors.square().sum() / rows)
+            if overall > FP8_OVERALL:
+                self.fail(f"each row is within its limit, but all are off by {overall:.3g}")
         if self.spec.output_lse:
             # An error of the logarithm is the relative error of the sum, so the same limit holds.
             got, wanted = self._results[1].transpose(1, 2).double(), expected.lse.cpu()
             assert got.shape == wanted.shape
-            limit = LIMITS.get(self.out.dtype, LIMITS[torch.float16])
+            limit = LIMITS.get(weights, LIMITS[torch.float16])
             errors = ((got - wanted).abs() / limit).nan_to_num(math.inf)
             errors[(got == wanted) | wanted.isnan()] = 0
             self._compare("lse", errors, got[..., None], wanted[..., None])
@@ -139,6 +185,18 @@ class Run(Call):
                 if changed := int((again.view(torch.uint8) != first.view(torch.uint8)).sum()):
                     self.check()
                     self.fail(f"launch {launch} changed {changed} bytes, within the error limit")
+
+    def survive_garbage(self):
+        """Wrong lengths, offsets and pages touch nothing outside, and leave no trace behind."""
+        garbage = torch.tensor([2**31 - 1, -1, 5, -(2**31), 1 << 20, 127, -128], dtype=torch.int32)
+        for shift in range(3):
+            for name in {"page_table", "kv_lengths", "q_offsets"} & set(self.inputs):
+                shape = self.inputs[name].shape
+                places = (torch.arange(math.prod(shape)) + shift) % len(garbage)
+                self.inputs[name].write(garbage[places].view(shape))
+            self.launch()
+            self.finish()
+        self.route.check(self.problem, context=self.context)
 
     def fail(self, message):
         if is_lost():
@@ -165,22 +223,26 @@ class Run(Call):
             f"{int((got == 0).all(-1)[wrong].sum())} zero; median {errors[wrong].median():.3g}x "
             f"and worst {errors.max():.3g}x the limit) at b={batches} s={queries} h={heads} "
             f"d={_spans(columns.tolist())}; (b,s,h)={worst} from d={first} "
-            f"is [{sample(got)}], not [{sample(wanted)}]"
+            f"is [{sample(got)}], not [{sample(wanted)}]{_likeness(got[wrong], wanted[wrong])}"
         )
 
 
 class Route:
-    """A kernel family, or one kernel of it, forced for one type."""
+    """A kernel family, or one kernel of it, forced for one form."""
 
-    def __init__(self, name, dtype, fault_log, kernel=None, split=None):
-        self.name, self.dtype, self.kernel, self._fault_log = name, dtype, kernel, fault_log
-        self.family, self.sm = ROUTES[name]
+    def __init__(self, name, fault_log, kernel=None, split=None):
+        path, types = name.split("-")
+        [self.form] = [form for form in FORMS.values() if _short_name(form) == types]
+        self.dtype, self.kernel, self._fault_log = self.form.q, kernel, fault_log
+        # A quantised form is given up on its own, and spares the others of its family.
+        self.name = name if self.form.is_scaled else path
+        self.family, self.sm = ROUTES[path]
         self.split = split
         if self.family not in _families():
             pytest.skip(f"the library was built without the {self.family} family")
         if self.family == "gen" and device_sm() != 90:
             pytest.skip("the gen family needs a Hopper GPU")
-        if (dtype == "bfloat16" or self.family == "decode") and device_sm() < 80:
+        if (self.dtype == "bfloat16" or self.family == "decode") and device_sm() < 80:
             pytest.skip("bfloat16 and the decode family need SM 80")
 
     def environment(self):
@@ -193,17 +255,30 @@ class Route:
     def plans(self, spec, inputs):
         shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
         with self.environment():
-            return support.plans(spec, self.dtype, shapes)
+            return support.plans(spec, shapes=shapes, **self.form.types)
+
+    def check_those_taken(self, problems):
+        """Passes over the problems that the form or the route declines, and counts the others."""
+        taken = 0
+        for problem in filter(None, (fit(problem, self.form) for problem in problems)):
+            tensors = self.tensors(problem)
+            if self.plans(*arrange(problem, tensors, self.form)):
+                self.check(problem, tensors)
+                taken += 1
+        return taken
+
+    def fit(self, problem):
+        return fit(problem, self.form) or pytest.skip("the form lacks a feature of this problem")
 
     def create_context(self, layer):
         with self.environment():
             return layer.create_context()
 
-    def tensors(self, problem):
-        return make_tensors(problem, self.dtype)
+    def tensors(self, problem, edit=None):
+        return make_tensors(self.fit(problem), self.form, edit)
 
     def prepare(self, problem, tensors=None, **options):
-        return Run(self, problem, tensors or self.tensors(problem), **options)
+        return Run(self, self.fit(problem), tensors or self.tensors(problem), **options)
 
     def check(self, problem, tensors=None, **options):
         """Runs the problem and compares it with the reference."""
@@ -221,6 +296,18 @@ class Route:
             pytest.skip(f"{self.name} has faulted too often in this run")
         if faulted.count(kernel) >= _FAULTS_PER_KERNEL:
             pytest.skip(f"{kernel} has faulted too often in this run")
+
+
+def _likeness(got, wanted):
+    """Names the two faults that leave wrong rows recognisable: a factor, and mixed-up columns."""
+    if got.shape[-1] == 1:
+        return ""
+    similarity = torch.nn.functional.cosine_similarity
+    gains = ((got * wanted).sum(-1) / wanted.square().sum(-1)).nan_to_num(0)
+    if similarity(got, wanted, dim=-1, eps=0).median() > 0.995:
+        return f"; the rows are {gains.min():.3g} to {gains.max():.3g} times the right ones"
+    distance = (got.sort().values - wanted.sort().values).norm(dim=-1) / wanted.norm(dim=-1)
+    return "; the rows have the right values in another order" if distance.median() < 0.04 else ""
 
 
 def _spans(indices, most=6):

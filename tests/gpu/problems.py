@@ -7,15 +7,18 @@ from dataclasses import dataclass
 
 import pytest
 
+from trt_fmha_plugin.forms import FP4, HALVES, Form
 from trt_fmha_plugin.layout import Layout
-from trt_fmha_plugin.operators import MASK_TILE, MASK_WORD_BITS, AttentionSpec
+from trt_fmha_plugin.operators import FP4_BLOCK, MASK_TILE, MASK_WORD_BITS, SCALES, AttentionSpec
 
 from .device import SANITIZED, poisoned, torch
 
 # isort: split
+from trt_fmha_plugin.bench.quantised import quantise
 from trt_fmha_plugin.bench.reference import Expected, attend
 
 INT8_STEPS = 32  # per standard deviation
+_ATTRIBUTE_SHARE = 0.75  # of a scale that is both an attribute and an input
 _CPU_REFERENCE_SCORES = 1 << 18  # below this, the CPU is done before the GPU's launches are
 
 
@@ -32,7 +35,7 @@ class Problem:
     v_size: int | None = None
     layouts: str = "bshd"  # one for all; or two for q and kv; or three. With a `p`, qkv is packed
     out_layout: str = "bshd"
-    scale: float | None = None  # on real values, also for INT8
+    scale: float | None = None  # on values of unit variance, whatever the other scales are
     causal: bool = False
     alignment: str = "bottom_right"
     window_left: int = -1
@@ -41,7 +44,11 @@ class Problem:
     softcap: float = 0.0
     output_lse: bool = False
     prob_scale: float = 0.0
-    out_scale: float = 2.0
+    out_scale: float = 2.0  # not in plain 16 bits
+    scales: tuple[float, float, float] = (0.3, 0.7, 1.7)  # of Q, K and V in the quantised forms
+    device_scales: str = ""  # those of "q k v out" that are inputs; with "both", attributes too
+    out_type: str = ""  # if Q has 8 bits, BF16 by default
+    blocks: tuple[int, int, int] = (1, 128, 1)  # in the forms that have them
     kv_lengths: tuple[int, ...] | None = None
     key_mask: str | None = None  # a pattern of `_mask`, with "shared " first for a batch of 1
     mask: str | None = None  # a pattern of `_mask`
@@ -94,9 +101,32 @@ def mixed(lengths, kv_lengths, page_size, layout="bshd", *, before=0, after=0, *
     return problem.but(kv_lengths=tuple(kv_lengths), page_size=page_size)
 
 
-def make_tensors(problem, dtype):
-    """The tensors that `attend` takes, on the CPU. What the kernel must not use is poisoned."""
-    p, sizes, dtype = problem, problem.sizes, getattr(torch, dtype)
+def fit(problem, form):
+    """The nearest problem that a quantised form allows, or None if it lacks a feature."""
+    p = problem
+    if not form.is_scaled:
+        return p
+    if form.has_blocks and (p.q_offsets or p.page_size or p.latent or p.tree is not None):
+        return None
+    if form.on_the_fly and max(p.blocks[:2]) > 128:
+        return None
+    step = max(form.size_step, 32 * (p.out_type == "e2m1"))
+    size, v_size = (n and math.ceil(n / step) * step for n in (p.size, p.v_size))
+    layouts = p.layouts.split()
+    if "p" in layouts[-1] and form.q != form.kv:
+        q, kv = layouts[0].replace("p", ""), layouts[-1]
+        layouts = [q, *[kv.replace("p", "")] * 2] if form.kv == FP4 or form.has_blocks else [q, kv]
+    return p.but(size=size, v_size=v_size, layouts=" ".join(layouts))
+
+
+def make_tensors(problem, form, edit=None):
+    """The tensors that `attend` takes, on the CPU. What the kernel must not use is poisoned.
+
+    `form` may be one type's name. `edit` may change Q, K and V in place before they are quantised.
+    """
+    form = Form(form, form) if isinstance(form, str) else form
+    p, sizes = problem, problem.sizes
+    dtype = torch.float32 if form.is_scaled and form.q not in HALVES else getattr(torch, form.q)
     generator = torch.Generator().manual_seed(p.seed)
 
     def normal(*shape, dtype=torch.float32):
@@ -137,16 +167,58 @@ def make_tensors(problem, dtype):
     if p.sinks:
         tensors["sinks"] = 2 + 2 * normal(p.heads)
 
-    poison = poisoned((), dtype)
-    for name in "kv":
-        for sequence, length in enumerate(p.kv_lengths or ()):
-            tensors[name][sequence, max(length, 0) :] = poison
-    if p.q_offsets:
-        for name in "q" if p.page_size else "qkv":
-            offsets = p.q_offsets if name == "q" else p.kv_offsets or p.q_offsets
-            tensors[name][:, : max(offsets[0], 0)] = poison
-            tensors[name][:, max(offsets[-1], 0) :] = poison
+    if form.is_scaled:
+        _vary_blocks(p, form, tensors, generator)
+        if edit:
+            edit(*(tensors[name] for name in "qkv"))
+        tensors |= quantise(form, _spec(p, form), tensors)
+        share = _ATTRIBUTE_SHARE if "both" in p.device_scales else 1
+        for name, value in _scales(p, on_device=True).items():
+            tensors[name] = torch.tensor([value / share])
+    _poison(p, tensors)
     return tensors
+
+
+def _vary_blocks(problem, form, tensors, generator):
+    """Sets the block scales apart, so that a kernel which takes a neighbour's fails."""
+
+    def vary(name, axis, block, others):
+        x = tensors[name]
+        shape = [size if n in (*others, axis) else 1 for n, size in enumerate(x.shape)]
+        gains = 2 ** (2 * torch.rand(shape, generator=generator) - 1.2)
+        x *= gains.index_select(axis, torch.arange(shape[axis]) // block).to(x.dtype)
+
+    if form.has_blocks:
+        for name, axis, block in zip("qkv", (1, 1, 3), problem.blocks, strict=True):
+            vary(name, axis, block, (0, 2))
+    elif form.kv == FP4:
+        for name in "k" if problem.latent else "kv":
+            vary(name, 3, FP4_BLOCK, (0, 1, 2))
+
+
+def _cache_names(tensors):
+    """Those of K and V, and of what has a row for each of their tokens."""
+    return [
+        name for name, x in tensors.items() if name[:2] in ("k", "v", "k_", "v_") and x.ndim == 4
+    ]
+
+
+def _poison(problem, tensors):
+    p = problem
+
+    def spoil(name, *place):
+        tensors[name][place] = poisoned((), tensors[name].dtype)
+
+    for sequence, length in enumerate(max(length, 0) for length in p.kv_lengths or ()):
+        for name in _cache_names(tensors):
+            spoil(name, sequence, slice(length, None))
+        if "q_block_scales" in tensors:
+            spoil("k_block_scales", sequence, ..., slice(math.ceil(length / p.blocks[1]), None))
+    if p.q_offsets:
+        for name in ["q"] if p.page_size else ["q", *_cache_names(tensors)]:
+            offsets = p.q_offsets if name == "q" else p.kv_offsets or p.q_offsets
+            spoil(name, slice(None), slice(max(offsets[0], 0)))
+            spoil(name, slice(None), slice(max(offsets[-1], 0), None))
 
 
 def _mask(pattern, shape, generator):
@@ -192,7 +264,7 @@ def paginate(problem, tensors):
     count = batch * keys // size
     order = torch.randperm(count + 3, generator=torch.Generator().manual_seed(problem.seed))[:count]
     pools = {}
-    for name in "kv":
+    for name in _cache_names(tensors):
         pages = tensors[name].reshape(count, size, *tensors[name].shape[2:])
         pools[name] = poisoned((count + 3, *pages.shape[1:]), pages.dtype)
         pools[name][order] = pages
@@ -202,8 +274,9 @@ def paginate(problem, tensors):
     return pools | {"page_table": table}
 
 
-def arrange(problem, tensors):
+def arrange(problem, tensors, form=None):
     """The spec, and the operator's inputs by name as they lie in memory."""
+    q_type = str(tensors["q"].dtype).removeprefix("torch.")
     p, layouts = problem, problem.layouts.split()
     if len(layouts) == 1 and "p" not in layouts[0]:
         layouts *= 3
@@ -215,23 +288,45 @@ def arrange(problem, tensors):
         for name, layout in zip(names, layouts, strict=True)
         if not (p.latent and name == "v")
     }
-    inputs |= {name: t for name, t in tensors.items() if name not in ("q", "k", "v", "mask")}
+    placed = ["q", "mask", *_cache_names(tensors)]
+    for name, layout in zip(names[1:], layouts[1:], strict=True):
+        if name in inputs and (scales := f"{name}_block_scales") in placed:
+            inputs[scales] = _to_layout([tensors[scales]], Layout.parse(layout))
+    inputs |= {name: tensor for name, tensor in tensors.items() if name not in placed}
     if "tree" in inputs:
         inputs["tree_mask"] = pack_mask(inputs.pop("tree"))[0][:, 0]
     if "mask" in tensors:
         inputs["mask_bits"], inputs["mask_tiles"] = pack_mask(tensors["mask"])
+    named = dict(zip(("q_layout", "k_layout", "v_layout"), layouts, strict=False))
+    return _spec(p, form or Form(q_type, q_type), inputs=tuple(inputs), **named), inputs
 
-    int8 = tensors["q"].dtype == torch.int8
+
+def _scales(problem, on_device):
+    values = zip(SCALES, (*problem.scales, problem.out_scale), strict=True)
+    inputs = [f"{name}_scale" for name in problem.device_scales.split()]
+    return {name: value for name, value in values if (name in inputs) == on_device}
+
+
+def _spec(problem, form, **options):
+    p = problem
     scale = p.size**-0.5 if p.scale is None else p.scale
+    if form.kv == "int8":
+        scale /= INT8_STEPS**2
+        options |= {"prob_scale": p.prob_scale, "out_scale": p.out_scale}
+    if form.is_scaled:
+        scale /= p.scales[0] * p.scales[1]
+        options |= {"out_type": p.out_type, **_scales(p, on_device=False)}
+        if "both" in p.device_scales:
+            options |= dict.fromkeys(_scales(p, on_device=True), _ATTRIBUTE_SHARE)
+    if form.has_blocks:
+        options |= dict(zip(("q_block", "k_block", "v_block"), p.blocks, strict=True))
     spec = AttentionSpec(
-        inputs=tuple(inputs),
         num_heads=p.heads,
         num_kv_heads=p.kv_heads or p.heads,
         head_size=p.size,
         v_head_size=p.v_size or p.size,
-        **dict(zip(("q_layout", "k_layout", "v_layout"), layouts, strict=False)),
         out_layout=p.out_layout,
-        scale=scale / INT8_STEPS**2 if int8 else scale,
+        scale=scale,
         causal=p.causal,
         alignment=p.alignment,
         window_left=p.window_left,
@@ -239,10 +334,9 @@ def arrange(problem, tensors):
         chunk_size=p.chunk_size,
         softcap=p.softcap,
         output_lse=p.output_lse,
-        prob_scale=p.prob_scale if int8 else 0.0,
-        out_scale=p.out_scale if int8 else 1.0,
+        **options,
     )
-    return spec, inputs
+    return form.select(spec)
 
 
 def _to_layout(parts, layout):
@@ -255,10 +349,10 @@ def _to_layout(parts, layout):
     return stacked.permute(["pbshd".index(axis) for axis in order]).reshape(layout.shape(sizes))
 
 
-def from_layout(out, problem):
-    """The output as [B, S, H, Dv]."""
+def from_layout(out, problem, values=1):
+    """The output as [B, S, H, Dv / values], where an element stands for that many values."""
     layout = Layout.parse(problem.out_layout)
-    sizes = problem.sizes | {"d": problem.v_size or problem.size}
+    sizes = problem.sizes | {"d": (problem.v_size or problem.size) // values}
     assert tuple(out.shape) == layout.shape(sizes)
     order = [axis for axis in "bshd" if axis not in layout.letters] + list(layout.letters)
     return out.view([sizes[axis] for axis in order]).permute([order.index(a) for a in "bshd"])
@@ -284,8 +378,8 @@ def expect(problem, spec, tensors):
         return attend(spec, tensors)
 
     def sequence(queries, keys, row=0):
-        own = {name: tensors[name][row : row + 1, keys] for name in "kv"}
-        scores = {name: tensors[name] for name in ("alibi_slopes", "sinks") if name in tensors}
+        own = {name: tensors[name][row : row + 1, keys] for name in _cache_names(tensors)}
+        scores = {n: tensors[n] for n in ("alibi_slopes", "sinks", *SCALES) if n in tensors}
         return attend(spec, {"q": tensors["q"][:, queries], **own, **scores})
 
     def spans(offsets):

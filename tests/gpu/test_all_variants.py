@@ -7,10 +7,8 @@ import pytest
 
 from trt_fmha_plugin.runtime import support
 
-from .harness import ROUTES, device_sm
-from .problems import Problem, arrange, ragged
-
-SHORT_TYPES = {"float16": "f16", "bfloat16": "bf16", "int8": "int8"}
+from .harness import ROUTES, device_sm, route_name
+from .problems import Problem, ragged
 
 
 def _kernels():
@@ -25,7 +23,7 @@ def _kernels():
         newest = max((v.sm for v in chosen), default=None)
         for variant in chosen:
             if variant.sm == newest:
-                name = f"{path}-{SHORT_TYPES[variant.dtype]}"
+                name = route_name(path, variant)
                 yield pytest.param(name, variant, id=f"{name}-{variant.name}")
 
 
@@ -43,15 +41,28 @@ def _paths(base, scored, rows=64, keys=64):
         yield cross.but(keys=keys + 4, bias="bt", bias_f32=True)
 
 
+def _quantised_paths(base, rows=64, keys=64):
+    """Likewise, the branches that only the quantised forms have."""
+    cross = base.but(queries=rows + 7, keys=2 * keys + 11)
+    yield cross.but(out_type="float16", device_scales="q k v out", blocks=(64, 64, 16))
+    yield cross.but(out_type="e4m3", blocks=(128, 1, 256))
+    yield cross.but(out_type="e2m1", blocks=(4, 16, 2))
+
+
+def _paged_paths(base, rows=64):
+    paged = base.but(batch=2, queries=rows + 7, keys=480, kv_lengths=(480, 131))
+    return [paged.but(page_size=size, causal=True, window_left=200) for size in (8, 96)]
+
+
 def _with_steps(route, problems):
-    steps = (0.0, 1 / 256) if route.dtype == "int8" else (0.0,)
+    steps = (0.0, 1 / 256) if route.form.kv == "int8" else (0.0,)
     return [problem.but(prob_scale=step) for problem in problems for step in steps]
 
 
-@pytest.mark.parametrize(("route_name", "variant"), list(_kernels()))
-def test_variant(open_route, route_name, variant):
+@pytest.mark.parametrize(("name", "variant"), list(_kernels()))
+def test_variant(open_route, name, variant):
     """A specialised kernel may decline a problem, but must take one."""
-    route = open_route(route_name, variant.name)
+    route = open_route(name, variant.name)
     base = Problem(batch=1, size=variant.head_size, v_size=variant.v_head_size)
     busy = base.but(batch=17, heads=16, kv_heads=2, queries=variant.rows + 1, keys=variant.keys + 1)
     problems = [
@@ -60,15 +71,11 @@ def test_variant(open_route, route_name, variant):
         busy,
     ]
     if variant.dtype != "int8":
-        paged = base.but(batch=2, queries=variant.rows + 7, keys=480, kv_lengths=(480, 131))
-        problems += [paged.but(page_size=size, causal=True, window_left=200) for size in (8, 96)]
-    served = 0
-    for problem in _with_steps(route, problems):
-        tensors = route.tensors(problem)
-        if route.plans(*arrange(problem, tensors)):
-            route.check(problem, tensors)
-            served += 1
-    assert served, f"{variant.name} took none of the problems"
+        problems += _paged_paths(base, variant.rows)
+    if route.form.is_scaled:
+        problems += _quantised_paths(base, variant.rows, variant.keys)
+    taken = route.check_those_taken(_with_steps(route, problems))
+    assert taken, f"{variant.name} took none of the problems"
 
 
 @pytest.mark.sanitizer
@@ -83,3 +90,12 @@ def test_every_path(route, size):
 def test_every_int8_path(int8_route):
     for problem in _with_steps(int8_route, _paths(Problem(batch=1, v_size=64), scored=True)):
         int8_route.check(problem)
+
+
+@pytest.mark.sanitizer
+def test_every_quantised_path(quantised_route):
+    base = Problem(batch=1, size=128, v_size=128)
+    problems = [*_paths(base, scored=True, keys=128), *_quantised_paths(base), *_paged_paths(base)]
+    problems += [base.but(batch=2, queries=1, keys=480, kv_lengths=(480, 131), page_size=16)]
+    if not quantised_route.check_those_taken(problems):
+        pytest.skip("the library has no kernel for this route")

@@ -5,6 +5,7 @@ import pytest
 from trt_fmha_plugin import InputError, attention
 
 from .device import torch, wait
+from .harness import capture
 from .problems import Problem, arrange, cases, expect, make_tensors, ragged
 
 SPEC_OPTIONS = ("causal", "alignment", "window_left", "window_right", "chunk_size", "softcap")
@@ -79,15 +80,10 @@ def test_attention_with_a_boolean_mask():
 
 def test_attention_in_a_graph():
     problem = Problem(mask="tiles")
-    tensors, graph = on_gpu(problem), torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        attention(**tensors)
-        wait()
-        graph.capture_begin()
-        try:
-            out = attention(**tensors)
-        finally:
-            graph.capture_end()
+    tensors = on_gpu(problem)
+    attention(**tensors)
+    wait()
+    graph, out = capture(lambda: attention(**tensors))
     for name, tensor in on_gpu(problem.but(seed=1)).items():
         tensors[name].copy_(tensor)
     graph.replay()

@@ -6,11 +6,10 @@ from trt_fmha_plugin import attention
 from trt_fmha_plugin.runtime import support
 
 from .device import torch
-from .harness import device_sm
+from .harness import device_sm, route_name
 from .problems import Problem, arrange, cases, expect, mixed
 
 LATENT = 2  # the option of kernels/decode/config.h
-SHORT_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 UNEVEN = (1040, 0, 1, 517, 64, 1023)
 STEP = Problem(
     batch=6, queries=1, keys=1040, heads=8, kv_heads=2, size=128, kv_lengths=UNEVEN, page_size=16
@@ -23,12 +22,12 @@ def decoder(request, open_route):
     return open_route(request.param)
 
 
-def _kernels(dtypes=SHORT_TYPES):
+def _kernels(without=None):
     """Those of this GPU, and on Hopper the PTX that other GPUs run."""
     for variant in support.variants():
         native = not variant.ptx and variant.sm // 10 == device_sm() // 10
-        if variant.family == "decode" and variant.dtype in dtypes and (native or variant.ptx):
-            name = f"{'via_sm80' if variant.ptx else 'via_decode'}-{SHORT_TYPES[variant.dtype]}"
+        if variant.family == "decode" and variant.dtype != without and (native or variant.ptx):
+            name = route_name("via_sm80" if variant.ptx else "via_decode", variant)
             if not (variant.ptx and device_sm() // 10 == 8):
                 yield pytest.param(name, variant, id=f"{name}-{variant.name}")
 
@@ -39,9 +38,9 @@ def _fitted(variant):
     return STEP.but(size=variant.head_size, heads=2 * variant.rows)
 
 
-@pytest.mark.parametrize(("route_name", "variant"), list(_kernels()))
-def test_variant(open_route, route_name, variant):
-    route, base = open_route(route_name, variant.name), _fitted(variant)
+@pytest.mark.parametrize(("name", "variant"), list(_kernels()))
+def test_variant(open_route, name, variant):
+    route, base = open_route(name, variant.name), _fitted(variant)
     few = base.but(heads=3 * base.kv_heads, queries=3, causal=True, output_lse=True)
     smaller = {"size": max(base.size - 64, 56), "v_size": max((base.v_size or base.size) - 64, 8)}
     route.check(base.but(batch=1, keys=variant.keys, kv_lengths=None, page_size=0))
@@ -50,12 +49,15 @@ def test_variant(open_route, route_name, variant):
     route.check(few.but(page_size=0, key_mask="holes", mask="tiles", mask_axes="bhs", tree="b"))
     if variant.scored:
         route.check(few.but(bias="bhst", softcap=8.0, alibi=True, chunk_size=200))
+    if route.form.is_scaled:
+        for out_type in ("float16", "e4m3", "e2m1"):
+            route.check(few.but(out_type=out_type, device_scales="q k v out"))
 
 
 @pytest.mark.parametrize("split", ["1,1", "4,1", "31,1", "1,2", "6,4", "5,8", "2,3", "7,pair"])
-@pytest.mark.parametrize(("route_name", "variant"), list(_kernels(["bfloat16"])))
-def test_split(open_route, route_name, variant, split):
-    route, base = open_route(route_name, variant.name, split), _fitted(variant)
+@pytest.mark.parametrize(("name", "variant"), list(_kernels(without="float16")))
+def test_split(open_route, name, variant, split):
+    route, base = open_route(name, variant.name, split), _fitted(variant)
     if (variant.sm != 90 and not split.endswith(",1")) or ("pair" in split and variant.rows < 64):
         pytest.skip("the kernel has no such split")
     base = base.but(output_lse=True, sinks=True)
@@ -140,14 +142,7 @@ def test_batch_beyond_a_grid_axis(open_route):
 def test_one_graph_serves_every_length(decoder, problem):
     problem = problem.but(batch=2, keys=4097, kv_lengths=(129, 129), page_size=0)
     run = decoder.check(problem)
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with torch.cuda.stream(stream):
-        graph.capture_begin()
-        try:
-            run.launch()
-            run.launch()
-        finally:
-            graph.capture_end()
+    graph = run.capture()
     for seed, lengths in enumerate([(1, 1), (4097, 4097), (129, 129), (0, 4000)]):
         run.load(problem.but(seed=seed, kv_lengths=lengths))
         graph.replay()

@@ -11,14 +11,7 @@ BUSY = Problem(batch=12, heads=12, queries=260, causal=True, kv_lengths=tuple(ra
 @cases(plain=Problem(), busy=BUSY, ragged=ragged((70, 0, 200), after=20))
 def test_graph_replays_with_new_data(route, problem):
     run = route.check(problem)
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with torch.cuda.stream(stream):
-        graph.capture_begin()
-        try:
-            run.launch()
-            run.launch()
-        finally:
-            graph.capture_end()
+    graph = run.capture()
     for seed in (1, 2, 3):
         changed = problem.but(seed=seed)
         if problem.kv_lengths:

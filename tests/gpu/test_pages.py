@@ -9,7 +9,6 @@ from trt_fmha_plugin import attention
 from .device import torch
 from .problems import Problem, cases, mixed
 
-INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 CHUNK = Problem(
     batch=4, queries=70, keys=768, heads=4, kv_heads=2, causal=True, kv_lengths=(768, 70, 0, 333)
 )
@@ -57,17 +56,7 @@ def test_unused_slots_change_no_bit(route, slack, queries):
 @pytest.mark.sanitizer
 @cases(few=PAGED.but(queries=1), many=PAGED, mixed=mixed(NEW[:4], TOTAL[:4], 16, causal=True))
 def test_garbage_stays_inside_the_tensors(route, problem):
-    run = route.check(problem)
-    garbage = torch.tensor([INT_MAX, -1, 5, INT_MIN, 1 << 20, 127, -128], dtype=torch.int32)
-    for shift in range(3):
-        for name in {"page_table", "kv_lengths", "q_offsets"} & set(run.inputs):
-            shape = run.inputs[name].shape
-            run.inputs[name].write(
-                garbage[(torch.arange(math.prod(shape)) + shift) % 7].view(shape)
-            )
-        run.launch()
-        run.finish()
-    route.check(problem, context=run.context)
+    route.check(problem).survive_garbage()
 
 
 @pytest.mark.parametrize("queries", [1, 16])

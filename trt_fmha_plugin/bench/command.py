@@ -1,8 +1,7 @@
 """The `bench` command."""
 
-import dataclasses
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,19 +10,13 @@ import typer
 from trt_fmha_plugin.bench import report, workloads
 from trt_fmha_plugin.errors import CheckError, InputError, UnavailableError
 from trt_fmha_plugin.files import check_input, check_output
+from trt_fmha_plugin.forms import FORMS
 
 if TYPE_CHECKING:
+    from trt_fmha_plugin.bench.inputs import Inputs
     from trt_fmha_plugin.bench.tracing import Call
 
 _PAGE_SIZE = 16
-
-
-class DType(str, enum.Enum):
-    """The types that a workload without one of its own can take."""
-
-    bf16 = "bf16"
-    fp16 = "fp16"
-    int8 = "int8"
 
 
 class Family(str, enum.Enum):
@@ -43,8 +36,20 @@ def bench(
     ] = None,
     peers: Annotated[bool, typer.Option(help="Also time the installed peers.")] = True,
     dtype: Annotated[
-        DType, typer.Option(help="The type of workloads that do not name one.")
-    ] = DType.bf16,
+        list[str] | None,
+        typer.Option(
+            metavar="TYPE",
+            help="The type of workloads that do not name one; by default bf16. Several, repeated "
+            f"or with commas, are compared with the first. Use {', '.join(FORMS)}.",
+        ),
+    ] = None,
+    accuracy: Annotated[
+        bool,
+        typer.Option("--accuracy", help="Print the errors against the stored and 16-bit inputs."),
+    ] = False,
+    outliers: Annotated[
+        bool, typer.Option("--outliers", help="Give Q and K a few channels far from zero.")
+    ] = False,
     prob_scale: Annotated[
         float, typer.Option(min=0, help="INT8: the step of the probabilities; 0 follows each row.")
     ] = 0.0,
@@ -80,13 +85,18 @@ def bench(
     ] = None,
 ) -> None:
     """Time the plugin's kernels beside cuDNN and FlashAttention, checking every output."""
+    dtypes = list(dict.fromkeys(name for text in dtype or ["bf16"] for name in text.split(",")))
+    if unknown := [name for name in dtypes if name not in FORMS]:
+        raise InputError(f"--dtype has {unknown[0]!r}: use {', '.join(FORMS)}")
     if sum(map(bool, (sweep, workloads_file, model))) > 1:
         raise InputError("--sweep, --workloads and --model each give the shapes: use one of them")
     if (shapes or inputs) and not model:
         raise InputError("--shapes and --inputs describe a model: give --model too")
     if shapes and inputs:
         raise InputError("--inputs have shapes of their own: give --inputs or --shapes, not both")
-    if model and (dtype != DType.bf16 or prob_scale or page_size != _PAGE_SIZE):
+    if model and (
+        dtypes != ["bf16"] or prob_scale or page_size != _PAGE_SIZE or accuracy or outliers
+    ):
         raise InputError("a model has its own types and pages: drop --dtype and the like")
     if page_size % 8:
         raise InputError(f"--page-size is {page_size}: give a multiple of 8")
@@ -98,21 +108,35 @@ def bench(
     if model:
         table = [call.workload for call in calls.values()]
     elif sweep:
-        table = workloads.sweep(sweep, seed)
+        table = workloads.sweep(sweep, seed, typed=not dtype)
     else:
         table = workloads.load(workloads_file or workloads.BUILT_IN)
     chosen = [
-        dataclasses.replace(
-            workload,
-            dtype=workload.dtype or dtype.value,
-            page_size=workload.page_size or page_size * workload.cold,
-        )
+        workloads.in_types(workload, dtypes, page_size)
         for workload in workloads.select(table, group or (), only)
     ]
     device = _device_name()
     typer.echo(device)
-    forced = family.value if family else None
-    results = _measure(chosen, calls, forced, prob_scale, peers, kernels, json_file)
+
+    def inputs_of(workload: workloads.Workload) -> "Inputs":
+        if calls:
+            from trt_fmha_plugin.bench.model_inputs import ModelInputs
+
+            return ModelInputs(calls[workload.name])
+        from trt_fmha_plugin.bench.inputs import Inputs
+
+        return Inputs(workload, prob_scale, outliers)
+
+    results = _measure(
+        chosen,
+        inputs_of,
+        {name: call.count for name, call in calls.items()},
+        family=family.value if family else None,
+        with_peers=peers,
+        with_candidates=kernels,
+        with_errors=accuracy,
+        json_file=json_file,
+    )
     typer.echo("\n".join(report.summary(results)))
     if model:
         typer.echo(report.model_total(results))
@@ -148,54 +172,73 @@ def _device_name() -> str:
 
 
 def _measure(
-    chosen: Sequence[workloads.Workload],
-    calls: Mapping[str, "Call"],
+    chosen: Sequence[Sequence[workloads.Workload]],
+    inputs_of: Callable[[workloads.Workload], "Inputs"],
+    counts: Mapping[str, int],
+    *,
     family: str | None,
-    prob_scale: float,
     with_peers: bool,
     with_candidates: bool,
+    with_errors: bool,
     json_file: Path | None,
 ) -> list[report.Result]:
-    """Prints and saves each result as it comes, so that a fault or a timeout loses none."""
+    """Times each workload, with all of its types in the same rounds.
+
+    Each result is printed and saved as it comes, so that a fault or a timeout loses none.
+    """
     import torch
 
-    from trt_fmha_plugin.bench.inputs import Inputs
-    from trt_fmha_plugin.bench.measure import Measurement
+    from trt_fmha_plugin.bench.inputs import UnsupportedError
+    from trt_fmha_plugin.bench.measure import Measurement, time_together
     from trt_fmha_plugin.runtime.library import library_path
 
     library_path()  # fails early if the library is not built
     results: list[report.Result] = []
 
-    def inputs_of(workload: workloads.Workload) -> Inputs:
-        if not calls:
-            return Inputs(workload, prob_scale)
-        from trt_fmha_plugin.bench.model_inputs import ModelInputs
-
-        return ModelInputs(calls[workload.name])
+    def blank(w: workloads.Workload, typed: bool) -> report.Result:
+        suffix = f":{w.dtype}" * typed
+        return report.Result(w.name + suffix, w.group + suffix, calls=counts.get(w.name, 1))
 
     def publish(line: str) -> None:
         typer.echo(line)
         if json_file:
             report.write_json(results, json_file)
 
-    table = report.Table(workload.name for workload in chosen)
+    def measure(rows: Sequence[tuple[workloads.Workload, report.Result]]) -> None:
+        measurements: list[Measurement | None] = []
+        for workload, result in rows:
+            try:
+                measurement = Measurement(inputs_of(workload), family, result)
+                measurement.record(with_peers)
+                measurements.append(measurement)
+            except UnsupportedError as error:
+                result.unsupported = str(error)
+                measurements.append(None)
+        time_together(list(filter(None, measurements)))
+        first = rows[0][1]
+        for (_, result), own in zip(rows, measurements, strict=True):
+            if result is not first and first.us and result.us:
+                result.speedup = first.us / result.us
+            results.append(result)
+            publish(table.row(result))
+            for candidate in own.time_candidates() if own and with_candidates else ():
+                publish(report.candidate_line(candidate))
+
+    planned = [[(w, blank(w, len(types) > 1)) for w in types] for types in chosen]
+    names = (result.name for rows in planned for _, result in rows)
+    table = report.Table(names, any(len(types) > 1 for types in chosen), with_errors)
     typer.echo(table.header())
     stream = torch.cuda.Stream()  # the default stream cannot be captured
-    for workload in chosen:
-        count = calls[workload.name].count if calls else 1
-        result = report.Result(workload.name, workload.group, calls=count)
+    for rows in planned:
+        name = rows[0][0].name
         try:
             with torch.cuda.stream(stream):
-                measurement = Measurement(inputs_of(workload), family, result)
-                measurement.compare(with_peers)
-                results.append(result)
-                publish(table.row(result))
-                for candidate in measurement.time_candidates() if with_candidates else ():
-                    publish(report.candidate_line(candidate))
+                measure(rows)
         except torch.cuda.OutOfMemoryError as error:
-            raise InputError(f"{workload.name} does not fit the GPU: make it smaller") from error
+            raise InputError(f"{name} does not fit the GPU: make it smaller") from error
         except RuntimeError as error:  # a CUDA fault, which no later call survives
-            kernel = result.candidates[-1].kernel if result.candidates else result.kernel
-            cause = str(error).partition("\n")[0]
-            raise CheckError(f"the GPU failed on {workload.name} ({kernel}): {cause}") from error
+            started = [result.kernel for _, result in rows if result.kernel]
+            started += [candidate.kernel for _, result in rows for candidate in result.candidates]
+            kernel, cause = (started or ["no kernel"])[-1], str(error).partition("\n")[0]
+            raise CheckError(f"the GPU failed on {name} ({kernel}): {cause}") from error
     return results

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from trt_fmha_plugin.bench import quantised
 from trt_fmha_plugin.bench.reference import attend
-from trt_fmha_plugin.bench.workloads import DTYPES, Workload
+from trt_fmha_plugin.bench.workloads import Workload
+from trt_fmha_plugin.forms import FORMS, FP4, HALVES
 from trt_fmha_plugin.operators import AttentionSpec
 
 _SAMPLED_ROWS = 32
-_INT8_STEPS = 32  # per standard deviation
-_INT8_OUT_SCALE = 2.0
+_OUTLIER_CHANNELS = slice(5, None, 32)
+_OUTLIER_OFFSET, _OUTLIER_SPREAD = 8, 2
 
 
 class UnsupportedError(Exception):
@@ -30,16 +33,11 @@ class Contender:
     gain: float = 1.0  # by which the output is scaled
 
 
-def with_usual_scales(spec: AttentionSpec, dtype: str) -> AttentionSpec:
-    """Scales that give normal inputs scores of unit variance. The sign stays: it picks kernels."""
-    int8 = dtype == "int8"
-    sign = (spec.scale > 0) - (spec.scale < 0)
-    return dataclasses.replace(
-        spec,
-        scale=sign * spec.head_size**-0.5 / (_INT8_STEPS**2 if int8 else 1),
-        prob_scale=spec.prob_scale if int8 else 0.0,
-        out_scale=_INT8_OUT_SCALE if int8 else 1.0,
-    )
+def add_outliers(x: Tensor) -> None:
+    """Gives a few channels a wider spread and an offset, as Q and K have in diffusion models."""
+    channels = x[..., _OUTLIER_CHANNELS]
+    channels.mul_(_OUTLIER_SPREAD).add_(_OUTLIER_OFFSET)
+    channels[..., 1::2] *= -1
 
 
 class Inputs:
@@ -47,94 +45,152 @@ class Inputs:
 
     withheld: str | None = None  # a feature that no peer is given
 
-    def __init__(self, workload: Workload, prob_scale: float) -> None:
+    def __init__(
+        self, workload: Workload, prob_scale: float, outliers: bool = False, device: str = "cuda"
+    ) -> None:
         w = self.workload = workload
-        self.dtype = DTYPES[w.dtype]
-        self._generator = torch.Generator("cuda").manual_seed(0)
-        self.q = self._normal(self.dtype, w.batch, w.q_len, w.q_heads, w.head_dim)
-        k = self._normal(self.dtype, w.batch, w.kv_len, w.kv_heads, w.head_dim)
-        keys = [k] + [k.clone() for _ in range(w.copies(k.element_size()) - 1)]
-        if w.latent:
-            self.caches = [(k, k[..., : w.value_size]) for k in keys]
-        else:
-            v = self._normal(self.dtype, w.batch, w.kv_len, w.kv_heads, w.value_size)
-            self.caches = [(k, v.clone()) for k in keys]
+        self.form = FORMS[w.dtype]
+        if w.head_dim % self.form.size_step or w.value_size % self.form.size_step:
+            raise UnsupportedError(f"{w.dtype} needs sizes in multiples of {self.form.size_step}")
+        self._generator = torch.Generator(device).manual_seed(0)
+        source = self.form.q if self.form.q in HALVES else "bfloat16"
+        q = self._normal(source, w.batch, w.q_len, w.q_heads, w.head_dim)
+        k = self._normal(source, w.batch, w.kv_len, w.kv_heads, w.head_dim)
+        v = k[..., : w.value_size] if w.latent else self._normal(source, *k.shape[:3], w.value_size)
+        if outliers:
+            add_outliers(q)
+            add_outliers(k)
 
         self.lengths: Tensor | None = None
         self.extras: dict[str, Tensor] = {}  # the plugin's optional inputs
         if lengths := w.lengths():
-            self.lengths = torch.tensor(lengths, dtype=torch.int32, device="cuda")
+            self.lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
             if w.key_mask:
-                visible = torch.arange(w.kv_len, device="cuda") < self.lengths[:, None]
+                visible = torch.arange(w.kv_len, device=device) < self.lengths[:, None]
                 self.extras["key_mask"] = visible.int()
             else:
                 self.extras["kv_lengths"] = self.lengths
         if w.bias:
-            dtype = self.dtype if self.q.element_size() == 2 else "float32"
+            dtype = source if self.form.q in HALVES else "float32"
             self.extras["bias"] = self._normal(dtype, 1, w.q_heads, w.q_len, w.kv_len)
 
-        self._pools: dict[int, dict[str, Tensor]] = {}  # by the address of a contiguous K
-        if w.page_size:
-            self._paginate()
-
-        spec = AttentionSpec(
-            inputs=tuple(self.tensors(*self.caches[0])),
+        self.spec = AttentionSpec(
             num_heads=w.q_heads,
             num_kv_heads=w.kv_heads,
             head_size=w.head_dim,
             v_head_size=w.value_size,
-            scale=1.0,
+            scale=w.head_dim**-0.5,
             causal=w.causal,
             window_left=w.window or -1,
             window_right=-1 if w.causal else w.window or -1,
             softcap=w.softcap,
-            prob_scale=prob_scale,
         )
-        self.spec = with_usual_scales(spec, self.dtype)
-        (k, v), rows = self.caches[0], self._sample(w.q_len)
-        tensors = {"q": self.q, "k": k, "v": v, **self.extras}
-        self._checks = [(rows, attend(self.spec, tensors, rows))]
+        rows = self._sample(w.q_len)
+        originals = {"q": q, "k": k, "v": v, **self.extras}
+        expected = attend(self.spec, originals, rows)
+        self._original: Tensor | None = expected.out  # in the units of the plugin's output
+        stored = {"q": q, "k": k, "v": v}
+        if self.form.kv == "int8":
+            stored = self._calibrate(stored, expected.out, prob_scale)
+        elif self.form.is_scaled:
+            self.spec = self.form.select(self.spec)
+            stored = quantised.quantise(self.form, self.spec, originals)
+        if self.form.kv == "int8" or self.form.is_scaled:
+            expected = attend(self.spec, stored | self.extras, rows)
+        self._checks = [(rows, expected)]
+        self._lay_out(stored)
 
     def tensors(self, k: Tensor, v: Tensor) -> dict[str, Tensor]:
-        """The plugin's inputs by name, in order."""
-        cache = {"k": k} if self.workload.latent else {"k": k, "v": v}
-        return {"q": self.q, **self._pools.get(k.data_ptr(), cache), **self.extras}
+        """The plugin's inputs by name, in order, for one of `caches`."""
+        return self._own[k.data_ptr()]
 
     def outputs(self) -> list[Tensor]:
         """New tensors for the plugin's outputs; the first as [batch, length, heads, size]."""
-        w = self.workload
-        return [self.q.new_empty(w.batch, w.q_len, w.q_heads, w.value_size)]
+        shapes = self.spec.output_shapes(*self.q.shape[:2])
+        return [
+            self.q.new_empty(shapes[name], dtype=getattr(torch, dtype))
+            for name, dtype in self.spec.output_types(self.form.q).items()
+        ]
 
     def error(self, out: Tensor, gain: float) -> float:
         """The worst sampled row's error as a multiple of its limit; infinite after any NaN."""
         values = out.float()
         if not values.isfinite().all():
-            return float("inf")
-        errors = (expected.errors(values[:, rows] / gain) for rows, expected in self._checks)
+            return math.inf
+        dtype = out.dtype if gain == 1 else values.dtype
+        errors = (own.errors((values[:, rows] / gain).to(dtype)) for rows, own in self._checks)
         return max((float(own.max()) for own in errors), default=0.0)
+
+    def accuracy(self, out: Tensor) -> tuple[float, float] | None:
+        """Relative L2 errors of the sampled rows, against the stored and the 16-bit inputs."""
+        if self._original is None:
+            return None
+        [(rows, expected)] = self._checks
+        values = out[:, rows].double()
+        stored, original = (
+            float((values - wanted).norm() / wanted.norm())
+            for wanted in (expected.out, self._original)
+        )
+        return stored, original
+
+    def _calibrate(
+        self, parts: Mapping[str, Tensor], out: Tensor, prob_scale: float
+    ) -> dict[str, Tensor]:
+        """INT8, with steps that just hold each tensor and the output."""
+        steps = {
+            name: float(x.abs().max()) / quantised.LARGEST_INT8
+            for name, x in {**parts, "out": out}.items()
+        }
+        self.spec = dataclasses.replace(
+            self.spec,
+            scale=self.spec.scale * steps["q"] * steps["k"],
+            prob_scale=prob_scale,
+            out_scale=steps["v"] / steps["out"],
+        )
+        self._original = out / steps["out"]
+        return {name: (x.float() / steps[name]).round().to(torch.int8) for name, x in parts.items()}
+
+    def _lay_out(self, stored: dict[str, Tensor]) -> None:
+        """Makes the copies of K and V that the calls rotate over, and the plugin's inputs."""
+        w = self.workload
+        self.q = stored.pop("q")
+        if w.latent:
+            stored = {name: x for name, x in stored.items() if not name.startswith("v")}
+        paginate = self._paginator() if w.page_size else None
+        self.caches: list[tuple[Tensor, Tensor]] = []
+        self._own: dict[int, dict[str, Tensor]] = {}  # by the address of the peers' K
+        for index in range(w.copies(self._value_bytes(stored["k"]))):
+            copy = {name: x.clone() if index else x for name, x in stored.items()}
+            k = copy["k"]
+            self.caches.append((k, copy.get("v", k[..., : w.value_size])))
+            cache = paginate(copy) if paginate else copy
+            self._own[k.data_ptr()] = {"q": self.q, **cache, **self.extras}
+        self.spec = dataclasses.replace(self.spec, inputs=tuple(self.tensors(*self.caches[0])))
+
+    def _paginator(self) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
+        """Copies a cache into shuffled pages. As in serving, the lengths are on the device."""
+        w = self.workload
+        if self.form.has_blocks:
+            raise UnsupportedError("block scales take no pages")
+        width = -(-w.kv_len // w.page_size)
+        order = torch.randperm(w.batch * width, generator=self._generator, device=self.q.device)
+        table = order.argsort().view(w.batch, width).int()
+        self.extras.setdefault("kv_lengths", torch.full_like(table[:, 0], w.kv_len).contiguous())
+
+        def pool(cache: Tensor) -> Tensor:
+            spare = (0, 0, 0, 0, 0, -w.kv_len % w.page_size)
+            whole = torch.nn.functional.pad(cache.view(torch.uint8), spare)
+            return whole.view(-1, w.page_size, *whole.shape[2:])[order].view(cache.dtype)
+
+        return lambda cache: {name: pool(x) for name, x in cache.items()} | {"page_table": table}
+
+    def _value_bytes(self, k: Tensor) -> float:
+        return 0.5 if self.form.kv == FP4 else k.element_size()
 
     def _sample(self, queries: int) -> Tensor:
         rows = torch.linspace(0, queries - 1, min(queries, _SAMPLED_ROWS), dtype=torch.float64)
-        return rows.round().long().to(self.q.device)
-
-    def _paginate(self) -> None:
-        """Copies each cache into shuffled pages. As in serving, the lengths are on the device."""
-        w = self.workload
-        width = -(-w.kv_len // w.page_size)
-        order = torch.randperm(w.batch * width, generator=self._generator, device="cuda")
-        table = order.argsort().view(w.batch, width).int()
-
-        def pool(cache: Tensor) -> Tensor:
-            whole = torch.nn.functional.pad(cache, (0, 0, 0, 0, 0, -w.kv_len % w.page_size))
-            return whole.view(-1, w.page_size, *cache.shape[2:])[order]
-
-        for k, v in self.caches:
-            values = {} if w.latent else {"v": pool(v)}
-            self._pools[k.data_ptr()] = {"k": pool(k), **values, "page_table": table}
-        self.extras.setdefault("kv_lengths", torch.full_like(table[:, 0], w.kv_len).contiguous())
+        return rows.round().long().to(self._generator.device)
 
     def _normal(self, dtype: str, *shape: int) -> Tensor:
         values = torch.randn(shape, generator=self._generator, device=self._generator.device)
-        if dtype == "int8":
-            values = (values * _INT8_STEPS).round().clamp(-127, 127)
         return values.to(getattr(torch, dtype))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from trt_fmha_plugin.bench.inputs import Contender, Inputs, UnsupportedError
 from trt_fmha_plugin.bench.peers import PEERS
+from trt_fmha_plugin.bench.reference import FP8_OVERALL
 from trt_fmha_plugin.bench.report import Candidate, Result
 from trt_fmha_plugin.bench.timing import Recording, microseconds
 from trt_fmha_plugin.errors import CheckError, FmhaError
@@ -28,27 +29,36 @@ class Measurement:
     def __init__(self, inputs: Inputs, family: str | None, result: Result) -> None:
         self._inputs, self._family, self._result = inputs, family, result
         self._plans: list[support.Plan] = []
+        self.recordings: dict[str | None, Recording] = {}  # by peer; ours has no name
 
-    def compare(self, with_peers: bool) -> None:
-        """Times the dispatcher's choice and the peers, in interleaved rounds."""
-        result, ours, peers = self._result, [], {}
+    def record(self, with_peers: bool) -> None:
+        """Runs and checks the dispatcher's choice and the peers."""
+        result = self._result
         try:
             self._plans = self._find_plans()
             result.kernel = self._plans[0].variant.name
-            ours.append(_record(self._plugin(), self._inputs, limit=1))
-            result.error = ours[0].error
+            ours = Recording(self._plugin(), self._inputs)
+            result.error = ours.error
+            result.stored_error, result.original_error = ours.accuracy() or (None, None)
+            self._check(ours)
+            self.recordings[None] = ours
         except UnsupportedError as error:
             result.unsupported = str(error)
         except FmhaError as error:
             result.failure = str(error)
         for name, peer in PEERS.items() if with_peers else ():
             try:
-                peers[name] = _record(peer(self._inputs), self._inputs, _PEER_LIMIT)
+                recording = Recording(peer(self._inputs), self._inputs)
+                _check_rows(recording, _PEER_LIMIT)
+                self.recordings[name] = recording
             except Exception as error:  # foreign code, which raises many kinds
                 result.peer_failures[name] = " ".join(str(error).split())[:200] or repr(error)
-        times = microseconds([*ours, *peers.values()], _ROUNDS)
-        result.us = times.pop(0) if ours else None
-        result.peers = dict(zip(peers, times, strict=True))
+
+    def note_times(self, times: Iterator[float]) -> None:
+        """Takes one for each recording."""
+        own = {name: next(times) for name in self.recordings}
+        self._result.us = own.get(None)
+        self._result.peers = {name: us for name, us in own.items() if name}
 
     def time_candidates(self) -> Iterator[Candidate]:
         """Times each plan in turn. One whose output is wrong is flagged, and still timed."""
@@ -58,21 +68,25 @@ class Measurement:
             try:
                 recording = Recording(self._plugin(candidate.kernel), self._inputs)
                 [candidate.us] = microseconds([recording], _CANDIDATE_ROUNDS)
-                _check(recording, limit=1)
+                self._check(recording)
                 candidate.failure = None
             except FmhaError as error:
                 candidate.failure = str(error)
             yield candidate
 
+    def _check(self, recording: Recording) -> None:
+        _check_rows(recording, limit=1)
+        overall, _ = recording.accuracy() or (0, 0)
+        if self._inputs.form.is_scaled and overall > FP8_OVERALL:
+            raise CheckError(f"relative error {overall:.2e}, over {FP8_OVERALL:.0e}")
+
     def _find_plans(self) -> list[support.Plan]:
         inputs = self._inputs
-        if inputs.workload.dtype == "e4m3":
-            raise UnsupportedError("this release has no FP8 kernel")
-        if reason := support.refusal(inputs.spec, inputs.dtype):
+        if reason := support.refusal(inputs.spec, **inputs.form.types):
             raise UnsupportedError(reason)
         shapes = {name: tuple(t.shape) for name, t in inputs.tensors(*inputs.caches[0]).items()}
         with _environment(TRT_FMHA_FAMILY=self._family):
-            plans = support.plans(inputs.spec, inputs.dtype, shapes)
+            plans = support.plans(inputs.spec, shapes=shapes, sm=None, **inputs.form.types)
         if not plans:
             raise UnsupportedError(f"no {self._family or 'embedded'} kernel runs it on this GPU")
         return plans
@@ -95,13 +109,15 @@ class Measurement:
         return Contender(call)
 
 
-def _record(contender: Contender, inputs: Inputs, limit: float) -> Recording:
-    recording = Recording(contender, inputs)
-    _check(recording, limit)
-    return recording
+def time_together(measurements: Sequence[Measurement]) -> None:
+    """Times all their recordings in interleaved rounds, so that any two compare."""
+    recordings = [recording for own in measurements for recording in own.recordings.values()]
+    times = iter(microseconds(recordings, _ROUNDS))
+    for measurement in measurements:
+        measurement.note_times(times)
 
 
-def _check(recording: Recording, limit: float) -> None:
+def _check_rows(recording: Recording, limit: float) -> None:
     if recording.error > limit:
         raise CheckError(f"wrong output, {recording.error:.3g}x the error limit")
 

@@ -23,8 +23,9 @@ def _refuse(inputs: Inputs, *features: str) -> None:
     if inputs.withheld:
         raise UnsupportedError(f"not called with {inputs.withheld}")
     w = inputs.workload
+    if w.dtype not in ("bf16", "fp16", "e4m3"):
+        raise UnsupportedError(f"no such form as {w.dtype}")
     present = {
-        "INT8": w.dtype == "int8",
         "FP8": w.dtype == "e4m3",
         "bias": w.bias,
         "soft cap": w.softcap > 0,
@@ -34,7 +35,7 @@ def _refuse(inputs: Inputs, *features: str) -> None:
         # Peers get lengths instead of the mask, which would move the diagonal.
         "key mask beside a diagonal": w.key_mask and (w.causal or w.window > 0),
     }
-    for feature in ("INT8", "key mask beside a diagonal", *features):
+    for feature in ("key mask beside a diagonal", *features):
         if present[feature]:
             raise UnsupportedError(f"no {feature}")
 

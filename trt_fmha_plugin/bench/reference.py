@@ -10,6 +10,9 @@ the probabilities and the output rounded) always pass, which tests/bench/test_re
   (the token's next heads) up to that width, and may reach twice the limit alone.
 
 A row that sees no key must be exactly zero. INT8 is judged per element: see `_int8_slack`.
+
+FP8 weights may move a row by half a step of their type, and all rows together by `FP8_OVERALL`. An
+output in FP8 or FP4 must be the rounding of a row that is within the limit.
 """
 
 from __future__ import annotations
@@ -22,9 +25,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trt_fmha_plugin.operators import AttentionSpec
+from trt_fmha_plugin.bench import quantised
+from trt_fmha_plugin.bench.quantised import E4M3
+from trt_fmha_plugin.forms import FP4, HALVES
+from trt_fmha_plugin.operators import FP4_BLOCK, FP8, AttentionSpec
 
-LIMITS = {torch.float16: 5.6e-4, torch.bfloat16: 4.6e-3, torch.float8_e4m3fn: 4.8e-2}
+LIMITS = {torch.float16: 5.6e-4, torch.bfloat16: 4.6e-3, E4M3: 2**-4}
+FP8_OVERALL = 3e-2
 _POOLED_WIDTH = 64
 
 
@@ -32,12 +39,16 @@ _POOLED_WIDTH = 64
 class Expected:
     """What a kernel should give, and how far it may be off."""
 
-    out: Tensor  # [B, S, H, Dv]; for INT8 saturated but not rounded
+    out: Tensor  # [B, S, H, Dv]; not rounded, and saturated only for INT8
     lse: Tensor  # [B, S, H]
     allowance: Tensor  # the norm of a row's error, [B, S, H, 1]; for INT8 one per element
 
-    def errors(self, out: Tensor) -> Tensor:
+    def errors(self, out: Tensor, block_scales: Tensor | None = None) -> Tensor:
         """Each row's error as a multiple of its limit, [B, S, H]. NaN counts as infinite."""
+        if block_scales is not None:
+            return self._fp4_errors(out.to(self.out.device), block_scales.to(self.out))
+        if out.dtype == E4M3:
+            out = quantised.before_rounding(out, self.out, FP8)
         difference = (out.to(self.out) - self.out).abs().nan_to_num(math.inf)
         if self.allowance.shape == self.out.shape:
             return _ratio(difference, self.allowance).amax(-1)
@@ -49,6 +60,22 @@ class Expected:
         pooled = torch.cat([ring, ring[: pool - 1]]).square().unfold(0, pool, 1).mean(-1).sqrt()
         return torch.maximum(errors / 2, torch.minimum(errors, pooled.view_as(errors)))
 
+    def _fp4_errors(self, packed: Tensor, scales: Tensor) -> Tensor:
+        each = scales.repeat_interleave(FP4_BLOCK, -1)
+        values = quantised.fp4_values(packed)
+        unrounded = quantised.before_rounding(values, self.out / each, FP4) * each
+        # A zero scale goes with zeros, and is judged with the other scales.
+        unrounded = torch.where(each == 0, torch.where(values == 0, self.out, math.nan), unrounded)
+        wanted = self.out.abs().unflatten(-1, (-1, FP4_BLOCK)).amax(-1) / quantised.LARGEST_FP4
+        off = (quantised.before_rounding(scales, wanted, FP8) - wanted).norm(dim=-1)
+        of_scales = _ratio(off.nan_to_num(math.inf) * quantised.LARGEST_FP4, self.allowance[..., 0])
+        return torch.maximum(self.errors(unrounded), of_scales)
+
+
+def weight_type(spec: AttentionSpec, q_type: torch.dtype) -> torch.dtype:
+    """To which a kernel may round the probabilities."""
+    return E4M3 if spec.q_block else q_type
+
 
 def attend(
     spec: AttentionSpec, tensors: Mapping[str, Tensor], rows: Tensor | None = None
@@ -56,9 +83,13 @@ def attend(
     """The result for the queries `rows` (default: all).
 
     `q`, `k` and `v` are [B, S, H, D] whatever the layouts, `mask` is the input of FmhaPackMask, and
-    the other tensors are the operator's inputs of the same name. Offsets are not read.
+    the other tensors are the operator's inputs of the same name. Offsets are not read. A `v`
+    inside K is given too, with its block scales.
     """
-    q, v = tensors["q"], tensors["v"].double().nan_to_num(0, 0, 0)
+    q, weights = tensors["q"], weight_type(spec, tensors["q"].dtype)
+    if weights != torch.int8:
+        tensors = {**tensors, **quantised.dequantise(spec, tensors)}
+    v = tensors["v"].double().nan_to_num(0, 0, 0)
     if rows is None:
         rows = torch.arange(q.shape[1], device=q.device)
     scores = _scores(spec, tensors, rows)
@@ -66,7 +97,7 @@ def attend(
     if "sinks" in tensors:
         lse = torch.logaddexp(lse, tensors["sinks"].double().view(1, -1, 1, 1))
     p = _probabilities(scores, tensors.get("sinks"))
-    if q.dtype == torch.int8:
+    if weights == torch.int8:
         step = spec.prob_scale
         out = _mix((p / step).round().clamp(max=127) * step if step else p, v)
         allowance = 0.51 + abs(spec.out_scale) * _int8_slack(p, v, out, step)
@@ -75,9 +106,14 @@ def attend(
         out = _mix(p, v)
         uncancelled = _mix(p.square(), v.square().sum(-1, keepdim=True)).sqrt()
         size = torch.maximum(out.norm(dim=-1, keepdim=True), uncancelled)
-        # Below the smallest normal number, the type's steps stop shrinking.
-        smallest = torch.finfo(q.dtype).tiny * math.sqrt(v.shape[-1])
-        allowance = LIMITS[q.dtype] * torch.where(size > 0, size.clamp(min=smallest), 0)
+        name = spec.output_types(str(q.dtype).removeprefix("torch."))["out"]
+        limit, smallest = LIMITS[weights], 0.0
+        if name in HALVES:
+            rounding = LIMITS[getattr(torch, name)]
+            limit = max(limit, rounding)
+            # Below the smallest normal number, the type's steps stop shrinking.
+            smallest = rounding * torch.finfo(getattr(torch, name)).tiny * math.sqrt(v.shape[-1])
+        allowance = torch.where(size > 0, (limit * size).clamp(min=smallest), 0)
     return Expected(out, lse[..., 0].transpose(1, 2), allowance)
 
 

@@ -37,6 +37,9 @@ class Result:
     peers: dict[str, float] = field(default_factory=dict)
     kernel: str | None = None
     error: float | None = None  # of our worst sampled row, as a multiple of its limit
+    stored_error: float | None = None  # relative L2 over those rows, against the stored inputs
+    original_error: float | None = None  # likewise, against the 16-bit inputs before quantising
+    speedup: float | None = None  # our time in the run's first type over this one
     unsupported: str | None = None
     failure: str | None = None
     peer_failures: dict[str, str] = field(default_factory=dict)
@@ -52,12 +55,13 @@ class Result:
 class Table:
     """Lines of fixed width, so that each can be printed as soon as it is known."""
 
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], speedups: bool = False, errors: bool = False) -> None:
+        self._titles = ["speedup"] * speedups + ["stored", "16-bit"] * errors
         self._width = max(len(name) for name in ("workload (us)", *names))
 
     def header(self) -> str:
         """The column titles."""
-        return self._line("workload (us)", ["ours", *PEER_NAMES, "ratio"], "kernel")
+        return self._line("workload (us)", ["ours", *PEER_NAMES, "ratio", *self._titles], "kernel")
 
     def row(self, result: Result) -> str:
         """Times, and the best peer's over ours."""
@@ -67,10 +71,14 @@ class Table:
             note += f" FAILED: {result.failure}"
         if result.unsupported:
             note = f"unsupported: {result.unsupported}"
-        return self._line(result.name, [*times, _number(result.ratio, 2)], note)
+        errors = {"stored": result.stored_error, "16-bit": result.original_error}
+        more = {title: "-" if x is None else f"{x:.2e}" for title, x in errors.items()}
+        more["speedup"] = _number(result.speedup, 2)
+        cells = [*times, _number(result.ratio, 2), *(more[title] for title in self._titles)]
+        return self._line(result.name, cells, note)
 
     def _line(self, name: str, cells: Sequence[str], note: str) -> str:
-        return f"{name:<{self._width}}{''.join(f'{cell:>8}' for cell in cells)}  {note}".rstrip()
+        return f"{name:<{self._width}}{''.join(f'{cell:>9}' for cell in cells)}  {note}".rstrip()
 
 
 def candidate_line(candidate: Candidate) -> str:
@@ -93,6 +101,8 @@ def summary(results: Sequence[Result]) -> list[str]:
         if ratios := [result.ratio for result in rows if result.ratio]:
             line += f", {statistics.geometric_mean(ratios):.3f}x the best peer"
             line += f" ({len(ratios)} rows, lowest {min(ratios):.2f}x)"
+        if speedups := [result.speedup for result in rows if result.speedup]:
+            line += f", speedup {statistics.geometric_mean(speedups):.2f}x"
         for peer in PEER_NAMES:
             if ratios := [r.peers[peer] / r.us for r in rows if r.us and peer in r.peers]:
                 line += f", {peer} {statistics.geometric_mean(ratios):.2f}x"

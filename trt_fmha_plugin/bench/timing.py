@@ -17,6 +17,7 @@ class Recording:
 
     def __init__(self, contender: Contender, inputs: Inputs) -> None:
         self._contender = contender  # keeps alive the memory that the graph uses
+        self._inputs = inputs
         self.calls = inputs.workload.calls(len(inputs.caches))
         caches = list(itertools.islice(itertools.cycle(inputs.caches), self.calls))
         contender.call(*caches[0])  # loads or compiles the kernel
@@ -33,6 +34,10 @@ class Recording:
         self._out.fill_(float("nan") if self._out.is_floating_point() else -128)
         self.graph.replay()
         self.error = inputs.error(self._out, contender.gain)
+
+    def accuracy(self) -> tuple[float, float] | None:
+        """See `Inputs.accuracy`."""
+        return self._inputs.accuracy(self._out)
 
 
 def microseconds(recordings: Sequence[Recording], rounds: int) -> list[float]:

@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
 from trt_fmha_plugin import graphs, operators
-from trt_fmha_plugin.bench.workloads import DTYPES, Workload
+from trt_fmha_plugin.bench.workloads import Workload
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays
+from trt_fmha_plugin.forms import FORMS, Form
 from trt_fmha_plugin.onnx_io import load_model
-from trt_fmha_plugin.operators import HOLDERS, AttentionSpec, KvAppendSpec
+from trt_fmha_plugin.operators import BLOCK_SCALES, HOLDERS, SCALES, AttentionSpec, KvAppendSpec
 from trt_fmha_plugin.rewrite.expand import expand_model
 from trt_fmha_plugin.runtime.engine_profile import SUGGESTED_SIZES
 from trt_fmha_plugin.runtime.model import PartitionedModel, build_layer
@@ -26,6 +27,7 @@ from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.signature import Shapes, choose_shapes, model_inputs, parse_shapes, read_feed
 from trt_fmha_plugin.verification.feeds import FeedMaker
 
+_DRAWN = (*HOLDERS, *BLOCK_SCALES)
 _MOST_DECODED_QUERIES = 16
 _EXPANSION_OPSET, _EXPANSION_IR_VERSION = 18, 8
 
@@ -36,7 +38,7 @@ class Call:
 
     workload: Workload  # the sizes and the type; `spec` and `extras` have the rest
     spec: AttentionSpec
-    shapes: Shapes  # of the inputs that hold Q, K and V
+    shapes: Shapes  # of the inputs that hold Q, K and V, and of their block scales
     extras: Arrays  # the other inputs
     count: int = 1
 
@@ -63,8 +65,8 @@ def trace(path: Path, shapes: str | None, inputs: Path | None) -> tuple[list[Cal
 
 
 def extents(spec: AttentionSpec, holder: str, shape: Sequence[int]) -> dict[str, int]:
-    """The size of each layout letter for an input that holds Q, K or V, or for "out"."""
-    parts = spec.parts_of(holder)
+    """The size of each layout letter for an input that holds Q, K or V, "out" or FP4 scales."""
+    parts = spec.stored_parts_of(holder)
     sizes = {"p": len(parts), "b": 1, "h": parts[0][0], "s": 1, "d": parts[0][1]}
     for group, size in zip(spec.layout_of(holder).groups, shape, strict=True):
         for letter in {"b", "s"}.intersection(group):
@@ -98,7 +100,10 @@ class _Tracer:
         key = (
             workload,
             dataclasses.replace(
-                spec, scale=np.sign(spec.scale), prob_scale=np.sign(spec.prob_scale), out_scale=1
+                spec,
+                scale=np.sign(spec.scale),
+                prob_scale=np.sign(spec.prob_scale),
+                **dict.fromkeys(SCALES, 1),  # type: ignore[arg-type]
             ),
             *((x.shape, x.dtype, x.dtype == np.int32 and x.tobytes()) for x in arrays.values()),
         )
@@ -110,13 +115,15 @@ class _Tracer:
         self.calls[key] = Call(
             dataclasses.replace(workload, name=next(name for name in names if name not in taken)),
             spec,
-            {name: array.shape for name, array in arrays.items() if name in HOLDERS},
-            {name: array for name, array in arrays.items() if name not in HOLDERS},
+            {name: array.shape for name, array in arrays.items() if name in _DRAWN},
+            {name: array for name, array in arrays.items() if name not in _DRAWN},
         )
 
 
 def _workload(spec: AttentionSpec, arrays: Mapping[str, NDArray[Any]]) -> Workload:
     q, k = (next(name for name in HOLDERS if name in arrays and part in name) for part in "qk")
+    v = "v" if "v" in arrays else k
+    form = Form.of(spec, arrays[q].dtype.name, arrays[v].dtype.name)
     queries, keys = (extents(spec, name, arrays[name].shape) for name in (q, k))
     batch, q_len, kv_len = queries["b"], queries["s"], keys["s"]
     if "page_table" in arrays:
@@ -147,7 +154,7 @@ def _workload(spec: AttentionSpec, arrays: Mapping[str, NDArray[Any]]) -> Worklo
         kv_heads=spec.num_kv_heads,
         head_dim=spec.head_size,
         v_dim=spec.v_head_size,
-        dtype=next(short for short, full in DTYPES.items() if full == arrays[q].dtype.name),
+        dtype=next(name for name, known in FORMS.items() if known == form),
         softcap=spec.softcap,
     )
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.forms import FORMS
 
 BUILT_IN = Path(__file__).with_name("workloads.json")
-DTYPES = {"bf16": "bfloat16", "fp16": "float16", "int8": "int8", "e4m3": "float8_e4m3fn"}
 
 _COLD_BYTES = 200e6  # several times any L2 cache
 _FEWEST_CALLS, _MOST_CALLS = 4, 48
@@ -36,7 +36,7 @@ class Workload:
     kv_heads: int
     head_dim: int
     v_dim: int = 0  # 0: as head_dim
-    dtype: str = ""  # a key of DTYPES; empty: the command's
+    dtype: str = ""  # a key of FORMS; empty: the command's
     causal: bool = False  # bottom-right
     padded: bool = False  # key lengths spread evenly from a quarter to full
     key_mask: bool = False  # the same padding, which the plugin gets as a mask
@@ -73,7 +73,7 @@ class Workload:
         steps = max(self.batch - 1, 1)
         return [shortest + (self.kv_len - shortest) * n // steps for n in range(self.batch)]
 
-    def copies(self, element_bytes: int) -> int:
+    def copies(self, element_bytes: float) -> int:
         """How many copies of K and V the calls rotate over."""
         if not self.cold:
             return 1
@@ -120,8 +120,8 @@ def _parse(row: dict[str, Any], where: str) -> Workload:
         if field.default is dataclasses.MISSING and name not in row:
             raise InputError(f"{where} lacks the field {name!r}")
     workload = Workload(**row)
-    if workload.dtype and workload.dtype not in DTYPES:
-        raise InputError(f"{where} has dtype={workload.dtype!r}: use {', '.join(DTYPES)}")
+    if workload.dtype and workload.dtype not in FORMS:
+        raise InputError(f"{where} has dtype={workload.dtype!r}: use {', '.join(FORMS)}")
     if workload.q_heads % workload.kv_heads:
         raise InputError(f"{where}: kv_heads must divide q_heads")
     if workload.page_size % 8:
@@ -150,8 +150,17 @@ def select(
     return chosen
 
 
-def sweep(count: int, seed: int) -> list[Workload]:
-    """Random shapes of up to a few milliseconds each, in FP16 and BF16."""
+def in_types(workload: Workload, dtypes: Sequence[str], page_size: int) -> list[Workload]:
+    """The workload in each of the command's types unless it has one, and with its pages."""
+    rows = []
+    for dtype in [workload.dtype] if workload.dtype else dtypes:
+        pages = workload.page_size or page_size * (workload.cold and not FORMS[dtype].has_blocks)
+        rows.append(dataclasses.replace(workload, dtype=dtype, page_size=pages))
+    return rows
+
+
+def sweep(count: int, seed: int, *, typed: bool = True) -> list[Workload]:
+    """Random shapes of up to a few milliseconds each, in FP16 and BF16 if they are `typed`."""
     draw = random.Random(seed)
 
     def length() -> int:
@@ -170,10 +179,10 @@ def sweep(count: int, seed: int) -> list[Workload]:
         if too_long or too_large > 2**26:
             continue
         ratio = draw.choice([n for n in (1, 2, 4) if heads % n == 0]) if kind == "causal" else 1
-        dtype = draw.choice(["bf16", "fp16"])
+        dtype = draw.choice(["bf16", "fp16"]) * typed
         workloads.append(
             Workload(
-                name=f"b{batch}_s{q_len}x{kv_len}_h{heads}_d{size}_{kind}_{dtype}",
+                name=f"b{batch}_s{q_len}x{kv_len}_h{heads}_d{size}_{kind}_{dtype}".rstrip("_"),
                 group="sweep",
                 batch=batch,
                 q_len=q_len,
