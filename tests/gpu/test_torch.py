@@ -1,0 +1,47 @@
+"""trt_fmha_plugin.torch on the GPU."""
+
+import pytest
+
+from .device import torch, wait
+from .harness import capture
+
+# isort: split
+from trt_fmha_plugin import torch as fmha
+
+
+def step(k_cache, v_cache, q, k, v, lengths, mask):
+    caches = fmha.kv_append(k_cache, v_cache, k, v, lengths)
+    return fmha.attention(2 * q, *caches, kv_lengths=lengths, mask=mask)
+
+
+def arguments(batch, queries):
+    torch.manual_seed(batch)
+    shapes = [(300, 2)] * 2 + [(queries, 4)] + [(queries, 2)] * 2
+    tensors = [torch.randn(batch, *shape, 64, device="cuda").bfloat16() for shape in shapes]
+    mask = torch.rand(batch, 1, queries, 300, device="cuda") < 0.7
+    return (*tensors, torch.arange(batch, device="cuda") + 200, mask)
+
+
+def test_eager_matches_pytorch():
+    k_cache, v_cache, q, k, _, lengths, mask = given = arguments(2, 3)
+    out = step(*given)
+    wait()
+    assert torch.equal(k_cache[1, 198:201], k[1])
+    visible = mask & (torch.arange(300, device="cuda") < lengths.view(-1, 1, 1, 1))
+    parts = (x.double().transpose(1, 2) for x in (2 * q, k_cache, v_cache))
+    wanted = torch.nn.functional.scaled_dot_product_attention(*parts, visible, enable_gqa=True)
+    assert (out - wanted.transpose(1, 2)).norm() < 4.6e-3 * wanted.norm()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_compiled_gives_the_same_bits():
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    for sizes in ((2, 3), (3, 70)):
+        given, eager = arguments(*sizes), arguments(*sizes)
+        assert torch.equal(compiled(*given), step(*eager))
+        assert torch.equal(given[0], eager[0]) and torch.equal(given[1], eager[1])
+
+    given = arguments(*sizes)
+    graph, out = capture(lambda: compiled(*given))
+    graph.replay()
+    assert torch.equal(out, step(*eager))
