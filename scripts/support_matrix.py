@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from trt_fmha_plugin.forms import FORMS, Form
 from trt_fmha_plugin.operators import AttentionSpec
 from trt_fmha_plugin.runtime import support
 
@@ -18,7 +20,15 @@ GPUS = {
     100: "B200",
     120: "RTX 5090",
 }
-TYPES = {"float16": "FP16", "bfloat16": "BF16", "int8": "INT8"}
+# Each name stands for these keys of FORMS.
+Types = Mapping[str, Sequence[str]]
+TYPES: Types = {"FP16": ["fp16"], "BF16": ["bf16"], "INT8": ["int8"]}
+QUANTISED: Types = {
+    "FP8": ["e4m3"],
+    "FP8 cache": ["e4m3-cache", "fp16-e4m3-cache"],
+    "FP4 cache": ["e2m1-cache", "fp16-e2m1-cache"],
+    "block scales": ["blocks", "on-the-fly", "fp16-on-the-fly"],
+}
 FAMILIES = ("bert", "gen", "decode")
 HEAD_SIZES = (16, 32, 64, 80, 96, 128, 192, 256)
 QUERIES = (1, 8, 512)
@@ -47,7 +57,7 @@ problem. `python scripts/support_matrix.py` prints this page, and a test keeps i
 
 
 def plans(
-    sm: int, dtype: str, size: int, queries: int, extras: str, attributes: dict[str, Any]
+    sm: int, form: Form, size: int, queries: int, extras: str, attributes: dict[str, Any]
 ) -> list[support.Plan]:
     """Those of one problem; none if the operator refuses it. V is inside K if it is narrower."""
     names, words = extras.split(), -(-KEYS // 32)
@@ -76,20 +86,27 @@ def plans(
     shapes = {"q": q, "k": k} | ({"v": k} if options["v_head_size"] == size else {})
     shapes |= {name: optional[name] for name in names}
     options |= {"num_heads": HEADS, "num_kv_heads": KV_HEADS, "head_size": size, "scale": 1.0}
-    spec = AttentionSpec(inputs=tuple(shapes), **options)
-    return [] if support.refusal(spec, dtype) else support.plans(spec, dtype, shapes, sm)
+    spec, stored = form.convert(AttentionSpec(inputs=tuple(shapes), **options), shapes)
+    if support.refusal(spec, **form.types):
+        return []
+    return support.plans(spec, shapes=stored, sm=sm, **form.types)
 
 
-def served_types(sm: int, sizes: Sequence[int], extras: str, attributes: dict[str, Any]) -> str:
+def served_types(
+    sm: int, types: Types, sizes: Sequence[int], extras: str, attributes: dict[str, Any]
+) -> str:
     """The types that run at every count of queries, with the head sizes that are missing."""
     cells = []
-    for dtype, name in TYPES.items():
+    for name, keys in types.items():
+        forms = [FORMS[key] for key in keys]
+        allowed = [size for size in sizes if size % forms[0].size_step == 0]
+        problems = list(itertools.product(forms, QUERIES))
         missing = [
             size
-            for size in sizes
-            if not all(plans(sm, dtype, size, queries, extras, attributes) for queries in QUERIES)
+            for size in allowed
+            if not all(plans(sm, form, size, n, extras, attributes) for form, n in problems)
         ]
-        if len(missing) < len(sizes):
+        if len(missing) < len(allowed):
             cells.append(name + (f" (not {', '.join(map(str, missing))})" if missing else ""))
     return ", ".join(cells) or "no"
 
@@ -98,10 +115,10 @@ def code_of(sm: int, family: str) -> str:
     """The images of the family that the SM uses."""
     chosen = {
         plan.variant
-        for dtype in TYPES
+        for form in FORMS.values()
         for size in HEAD_SIZES
         for queries in QUERIES
-        for plan in plans(sm, dtype, size, queries, "", {})
+        for plan in plans(sm, form, size, queries, "", {})
         if plan.variant.family == family
     }
     targets = {f"{'PTX' if variant.ptx else 'SM'} {variant.sm}" for variant in chosen}
@@ -115,29 +132,31 @@ def table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> Iterator[s
     yield from (f"| {' | '.join(map(str, row))} |" for row in rows)
 
 
-def features() -> Iterator[str]:
+def features(types: Types) -> Iterator[str]:
     """SMs that serve the same share a column."""
     columns: dict[tuple[str, ...], list[str]] = {}
     for sm in GPUS:
-        cells = [served_types(sm, HEAD_SIZES, *feature) for feature in FEATURES.values()]
-        cells.append(served_types(sm, [576], "page_table kv_lengths", {"v_head_size": 512}))
+        cells = [served_types(sm, types, HEAD_SIZES, *feature) for feature in FEATURES.values()]
+        cells.append(served_types(sm, types, [576], "page_table kv_lengths", {"v_head_size": 512}))
         columns.setdefault(tuple(cells), []).append(str(sm))
     header = ["Feature", *(f"SM {', '.join(sms)}" for sms in columns.values())]
     return table(header, zip([*FEATURES, "MLA (576/512)"], *columns, strict=True))
 
 
-def tiles() -> Iterator[str]:
+def tiles(types: Types) -> Iterator[str]:
     """The head sizes that have kernels of their own."""
+    names = {FORMS[key]: name for name, keys in types.items() for key in keys}
     sizes: dict[tuple[str, int], dict[str, set[int]]] = {}
     for variant in support.variants():
-        if variant.family in FAMILIES and not variant.ptx:
+        name = names.get(Form(variant.dtype, variant.kv_dtype))
+        if name and variant.family in FAMILIES and not variant.ptx:
             by_type = sizes.setdefault((variant.family, variant.sm), {})
-            by_type.setdefault(variant.dtype, set()).add(variant.head_size)
+            by_type.setdefault(name, set()).add(variant.head_size)
     rows = (
-        (*key, *(", ".join(map(str, sorted(by_type.get(dtype, ())))) or "no" for dtype in TYPES))
+        (*key, *(", ".join(map(str, sorted(by_type.get(name, ())))) or "no" for name in types))
         for key, by_type in sorted(sizes.items())
     )
-    return table(["Family", "SM", *TYPES.values()], rows)
+    return table(["Family", "SM", *types], rows)
 
 
 def page() -> str:
@@ -148,13 +167,17 @@ def page() -> str:
         "## Features\n",
         f"A type is listed if it runs with head sizes from {HEAD_SIZES[0]} to {HEAD_SIZES[-1]}, "
         f"and with {QUERIES[0]} to {QUERIES[-1]} queries.\n",
-        *features(),
+        *features(TYPES),
+        "\nThe [quantised forms](quantised.md), at the head sizes that each allows:\n",
+        *features(QUANTISED),
         "\n## The code that a GPU runs\n",
         "The driver compiles PTX when a kernel is first used.\n",
         *table(["SM", "Such as", *FAMILIES], gpus),
         "\n## Head sizes with kernels of their own\n",
         "Another size is filled with zeros inside the kernel, up to one of these.\n",
-        *tiles(),
+        *tiles(TYPES),
+        "",
+        *tiles(QUANTISED),
     ]
     return "\n".join(lines) + "\n"
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.operators import BLOCK_SCALES, FP4_BLOCK, FP8, USUAL_BLOCKS, AttentionSpec
 
 FP4 = "float4_e2m1fn"
@@ -74,7 +76,7 @@ class Form:
                 (spec.num_kv_heads, -(-spec.v_head_size // spec.v_block)),
             )
             for name, count in zip(BLOCK_SCALES, counts, strict=True):
-                shapes[name] = (shapes["q"][0], *count)
+                shapes[name] = (math.prod(shapes["q"][:-3]), *count)
         return dataclasses.replace(spec, inputs=tuple(shapes)), shapes
 
 
@@ -92,3 +94,10 @@ FORMS = {
     "fp16-e2m1-cache": Form("float16", FP4),
     "fp16-on-the-fly": Form("float16", "float16", on_the_fly=True),
 }
+
+
+def form_named(name: str) -> Form:
+    """The form that a value of --dtype names."""
+    if name not in FORMS:
+        raise InputError(f"--dtype has {name!r}: use {', '.join(FORMS)}")
+    return FORMS[name]

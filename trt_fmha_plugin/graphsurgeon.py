@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 
 from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.node_specs import attention_spec, kv_append_spec
+from trt_fmha_plugin.node_specs import attention_spec, input_types, kv_append_spec
 from trt_fmha_plugin.runtime import support
 
 
@@ -30,18 +30,24 @@ def attention(
     FmhaPackMask. ``layout`` serves every tensor that is not given one. Head counts and sizes are
     read from the shapes where the layout gives them an axis, and ``scale`` defaults to
     1 / sqrt(size). For MLA, leave out ``v`` and give ``v_head_size``.
+
+    The forms of docs/quantised.md are selected as in ``trt_fmha_plugin.attention``. A scale is a
+    number or a tensor, and the block scales of an FP4 output are returned last.
     """
     dtype = getattr(options.get("qkv") if q is None else q, "dtype", None)
-    spec, tensors = attention_spec(
-        {"q": q, "k": k, "v": v, **options}, layout, int8=_name_of(dtype) == "int8"
-    )
-    if reason := support.refusal(spec, _name_of(dtype)):
+
+    def type_of(tensor: Any) -> str:
+        own = getattr(tensor, "dtype", None)
+        return _name_of(dtype if own is None else own)
+
+    spec, tensors = attention_spec({"q": q, "k": k, "v": v, **options}, layout, type_of)
+    if reason := support.refusal(spec, **input_types(tensors, type_of)):
         raise InputError(reason)
     mask = tensors.pop("mask", None)
     inputs = [*tensors.values(), *(() if mask is None else pack_mask(graph, mask))]
-    dtypes = [dtype, np.float32][: 1 + spec.output_lse]
+    dtypes = [_own_type(name) if name else dtype for name in spec.output_types("").values()]
     outputs = _append(graph, spec.op_type, spec.to_attributes(), inputs, dtypes)
-    return tuple(outputs) if spec.output_lse else outputs[0]
+    return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
 
 def pack_mask(graph: gs.Graph, mask: gs.Tensor) -> tuple[gs.Variable, gs.Variable]:
@@ -62,12 +68,12 @@ def kv_append(
     layout: str = "bshd",
     **options: Any,
 ) -> tuple[gs.Variable, ...]:
-    """Appends FmhaKvAppend. Returns each cache with the new tokens in it.
+    """Appends FmhaKvAppend. Returns each cache with the new tokens in it, then any block scales.
 
     For MLA, ``v_cache`` and ``v`` are None. ``layout`` and ``options`` are as for ``attention``.
     """
     arguments = {"k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "kv_lengths": kv_lengths}
-    spec, tensors = kv_append_spec(arguments | options, layout)
+    spec, tensors = kv_append_spec(arguments | options, layout, lambda x: _name_of(x.dtype))
     caches = [tensors[name] for name in spec.caches]
     dtypes = [cache.dtype for cache in caches]
     outputs = _append(graph, spec.op_type, spec.to_attributes(), list(tensors.values()), dtypes)
@@ -81,6 +87,12 @@ def _name_of(dtype: Any) -> str:
     if isinstance(dtype, int):
         dtype = onnx.helper.tensor_dtype_to_np_dtype(dtype)
     return "float16" if dtype is None else np.dtype(dtype).name
+
+
+def _own_type(name: str) -> Any:
+    """The inverse of `_name_of`: a number for each type that numpy lacks."""
+    dtype = np.dtype(name)
+    return onnx.helper.np_dtype_to_tensor_dtype(dtype) if dtype.kind == "V" else dtype.type
 
 
 def _append(

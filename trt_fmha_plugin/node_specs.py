@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+import numbers
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.forms import HALVES
 from trt_fmha_plugin.layout import Layout
 from trt_fmha_plugin.operators import AttentionSpec, KvAppendSpec, Spec
 
 Tensors = dict[str, Any]  # by name, in order; each has a `shape`, which may be None
+TypeOf = Callable[[Any], str]  # the name of a tensor's type, as in numpy
 
 _KINDS: dict[str, tuple[type, str]] = {
     "int": (int, "an integer"),
@@ -23,14 +26,22 @@ _KINDS: dict[str, tuple[type, str]] = {
 
 
 def attention_spec(
-    arguments: Mapping[str, Any], layout: str, *, int8: bool
+    arguments: Mapping[str, Any], layout: str, type_of: TypeOf
 ) -> tuple[AttentionSpec, Tensors]:
     """Sorts the inputs from the attributes, and leaves out those that are None.
 
     A `mask` comes last among the tensors, where the spec has its packed form. `layout` serves every
-    tensor that is not given one, less its b where offsets take the place of that axis.
+    tensor that is not given one, less its b where offsets take the place of that axis. The types
+    select a quantised form, and `quantize` selects block scales on the fly.
     """
+    arguments = dict(arguments)
+    quantize = _typed("quantize", arguments.pop("quantize", False), "bool")
     tensors, given = _sort(AttentionSpec, (*operators.ATTENTION_INPUTS, "mask"), arguments)
+    q_type, k_type, v_type = input_types(tensors, type_of).values()
+    if q_type in HALVES and k_type == "int8":
+        given.setdefault("kv_type", "e2m1")
+    if quantize or "q_block_scales" in tensors or any(map(given.get, operators.USUAL_BLOCKS)):
+        given = operators.USUAL_BLOCKS | given
     layout = _typed("layout", layout, "str")
     if "mask" in tensors:
         tensors["mask"] = tensors.pop("mask")
@@ -39,12 +50,9 @@ def attention_spec(
     given = {"q_layout": queries, "k_layout": keys, "v_layout": keys, "out_layout": queries} | given
 
     def read(attribute: str, part: str, letter: str) -> None:
-        holder = next(
-            (name for name in (part, "kv", "qkv") if name in tensors and part in name), ""
-        )
-        if not holder:
-            raise InputError(f"no input holds {part.upper()}: give q, k and v")
-        _read_size(given, attribute, tensors, holder, given[f"{holder[0]}_layout"], letter)
+        holder = _holder(tensors, part)
+        values = 2 if (part, letter, given.get("kv_type")) == ("v", "d", "e2m1") else 1
+        _read_size(given, attribute, tensors, holder, given[f"{holder[0]}_layout"], letter, values)
 
     read("num_heads", "q", "h")
     read("num_kv_heads", "k", "h")
@@ -53,7 +61,7 @@ def attention_spec(
         read("v_head_size", "v", "d")
     elif "v_head_size" not in given:
         raise InputError("there is no v: give it, or v_head_size if V is the start of K")
-    if "scale" not in given and int8:
+    if "scale" not in given and q_type == v_type == "int8":
         raise InputError("INT8 needs 'scale': give the softmax scale x Q's step x K's step")
     given.setdefault("scale", max(given["head_size"], 1) ** -0.5)
     names = list(tensors)
@@ -62,11 +70,29 @@ def attention_spec(
     return AttentionSpec(inputs=tuple(names), **given), tensors
 
 
-def kv_append_spec(arguments: Mapping[str, Any], layout: str) -> tuple[KvAppendSpec, Tensors]:
-    """The same for FmhaKvAppend. The caches come first among the tensors."""
+def input_types(tensors: Tensors, type_of: TypeOf) -> dict[str, str]:
+    """Those of Q, K and V, as the functions of `runtime.support` take them."""
+    q, k = (type_of(tensors[_holder(tensors, part)]) for part in "qk")
+    return {"dtype": q, "k_dtype": k, "v_dtype": type_of(tensors["v"]) if "v" in tensors else k}
+
+
+def _holder(tensors: Tensors, part: str) -> str:
+    for name in (part, "kv", "qkv"):
+        if name in tensors and part in name:
+            return name
+    raise InputError(f"no input holds {part.upper()}: give q, k and v")
+
+
+def kv_append_spec(
+    arguments: Mapping[str, Any], layout: str, type_of: TypeOf
+) -> tuple[KvAppendSpec, Tensors]:
+    """As `attention_spec`, for FmhaKvAppend. The tensors that it writes come first."""
     tensors, given = _sort(KvAppendSpec, operators.KV_APPEND_INPUTS, arguments)
-    tensors = {name: tensors[name] for name in operators.KV_APPEND_INPUTS if name in tensors}
+    order = (*operators.KV_APPEND_OUTPUTS, *operators.KV_APPEND_INPUTS)
+    tensors = {name: tensors[name] for name in order if name in tensors}
     operators.check_kv_append_inputs(list(tensors))
+    if type_of(next(iter(tensors.values()))) == "int8":
+        given.setdefault("kv_type", "e2m1")
     layout = _typed("layout", layout, "str")
     fresh = layout.replace("b", "") if "q_offsets" in tensors else layout
     given = {"new_layout": fresh, "cache_layout": layout} | given
@@ -85,10 +111,17 @@ def _sort(
     for key in arguments.keys() - {*inputs, *attributes}:
         raise InputError(f"{kind.op_type} has no input or attribute {key!r}: check the spelling")
     present = {key: value for key, value in arguments.items() if value is not None}
-    return (
-        {key: value for key, value in present.items() if key in inputs},
-        {key: _typed(key, x, attributes[key]) for key, x in present.items() if key in attributes},
-    )
+    # A scale is an attribute if it is a number, and otherwise an input.
+    tensors = {
+        key: value
+        for key, value in present.items()
+        if key in inputs and not (key in attributes and isinstance(value, numbers.Number | str))
+    }
+    return tensors, {
+        key: _typed(key, value, attributes[key])
+        for key, value in present.items()
+        if key not in tensors
+    }
 
 
 def _typed(name: str, value: Any, kind: str) -> Any:
@@ -101,8 +134,15 @@ def _typed(name: str, value: Any, kind: str) -> Any:
 
 
 def _read_size(
-    given: dict[str, Any], attribute: str, tensors: Tensors, name: str, text: str, letter: str
+    given: dict[str, Any],
+    attribute: str,
+    tensors: Tensors,
+    name: str,
+    text: str,
+    letter: str,
+    values: int = 1,
 ) -> None:
+    """Each element of the axis counts `values` times."""
     if attribute in given:
         return
     layout, shape = Layout.parse(text), tensors[name].shape
@@ -114,4 +154,4 @@ def _read_size(
             f"{attribute} cannot be read from the shape {shape and list(shape)} of {name} in the "
             f"layout {text!r}: give it"
         )
-    given[attribute] = int(size)
+    given[attribute] = int(size) * values

@@ -10,8 +10,9 @@ import pytest
 
 from tests.tools import problems
 from trt_fmha_plugin.bench import tracing
+from trt_fmha_plugin.forms import FORMS
 from trt_fmha_plugin.onnx_io import save_model
-from trt_fmha_plugin.operators import AttentionSpec
+from trt_fmha_plugin.operators import FP8, AttentionSpec
 from trt_fmha_plugin.rewrite.expand import expand_model
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 
@@ -22,8 +23,8 @@ from trt_fmha_plugin.bench.reference import attend  # noqa: E402
 
 
 def node_model(spec, arrays):
-    outputs = [problems.value("out", arrays[spec.inputs[0]].dtype), problems.value("lse", "f")]
-    outputs = outputs[: 1 + spec.output_lse]
+    types = spec.output_types(arrays[spec.inputs[0]].dtype.name)
+    outputs = [problems.value(name, np.dtype(dtype)) for name, dtype in types.items()]
     node = problems.attention_node(spec, spec.inputs, [output.name for output in outputs])
     inputs = [problems.value(name, x.dtype, x.shape) for name, x in arrays.items()]
     return problems.model_of([node], inputs, outputs)
@@ -33,7 +34,10 @@ def node_model(spec, arrays):
 def traced(tmp_path):
     def trace(model, feed):
         save_model(model, tmp_path / "node.onnx")
-        np.savez(tmp_path / "in.npz", **feed)
+        np.savez(
+            tmp_path / "in.npz",
+            **{n: x.astype("f") if x.dtype.kind == "V" else x for n, x in feed.items()},
+        )
         [call], _ = tracing.trace(tmp_path / "node.onnx", None, tmp_path / "in.npz")
         return ModelInputs(call, "cpu")
 
@@ -41,16 +45,16 @@ def traced(tmp_path):
 
 
 def plugin_result(inputs, **changes):
-    """Written where the plugin would write it: from the first output's address on."""
+    """Written where the plugin would write it: from each output's address on."""
     arrays = {
-        name: x.float().numpy().astype(problems.BF16) if x.dtype == torch.bfloat16 else x.numpy()
+        name: x.double().numpy().astype(str(x.dtype).removeprefix("torch."))
         for name, x in inputs.tensors(*inputs.caches[-1]).items()
     }
     model = node_model(dataclasses.replace(inputs.spec, **changes), arrays)
     results, outputs = CpuSession(expand_model(model)).run(arrays), inputs.outputs()
     assert [x.numel() for x in outputs] == [x.size for x in results.values()]
-    memory = outputs[0].as_strided([outputs[0].numel()], [1])
-    memory.copy_(torch.tensor(results["out"].astype("f")).flatten())
+    for output, result in zip(outputs, results.values(), strict=True):
+        output.as_strided([output.numel()], [1]).copy_(torch.tensor(result.astype("f")).flatten())
     return outputs[0]
 
 
@@ -120,6 +124,35 @@ def test_paged_node(traced, form, ragged, tree):
     assert len({k.data_ptr() for k, _ in inputs.caches}) > 1
     check(inputs)
     assert inputs.error(plugin_result(inputs, window_left=1), gain=1) > 10
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("e4m3", {"out_type": "e4m3", "out_layout": "bhsd"}),
+        ("e4m3-cache", {"pages": True, "k_scale": 1e-3}),
+        ("fp16-e2m1-cache", {"out_type": "e2m1", "out_layout": "sb(hd)", "output_lse": True}),
+        ("e2m1-cache", {"pages": True, "v_head_size": 64}),
+        ("blocks", {"q_block": 2, "k_block": 4, "v_block": 8}),
+        ("on-the-fly", {}),
+    ],
+)
+def test_quantised_node(traced, dtype, options):
+    form, options = FORMS[dtype], {"v_head_size": 128, **options}
+    shapes = {"q": (3, 5, 4, 128), "k": (3, 8, 2, 128), "kv_lengths": (3,), "v_scale": (1,)}
+    shapes |= {"v": shapes["k"]} if options["v_head_size"] == 128 else {}
+    shapes |= {"page_table": (3, 2)} if options.pop("pages", False) else {}
+    sizes = {"num_heads": 4, "num_kv_heads": 2, "head_size": 128}
+    spec, shapes = form.convert(AttentionSpec(scale=1, **sizes, **options), shapes)
+    types = dict(zip("qkv", form.types.values(), strict=True))
+    types |= {"kv_lengths": "int32", "page_table": "int32", "v_scale": "f"}
+    scales = "f" if form.has_blocks else FP8
+    arrays = {name: np.ones(shape, types.get(name, scales)) for name, shape in shapes.items()}
+    arrays["kv_lengths"][:] = 8, 3, 6
+    inputs = traced(node_model(spec, arrays), arrays)
+    assert inputs.workload.dtype == dtype
+    assert inputs.error(plugin_result(inputs), gain=1) <= 1
+    assert inputs.error(plugin_result(inputs, window_left=1), gain=1) > 5
 
 
 def test_int8_node(traced):

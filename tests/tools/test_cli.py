@@ -170,6 +170,8 @@ def test_kernels(cli):
     listing = cli("kernels").out
     assert all(variant.name in listing for variant in support.variants())
     assert_refused(cli("kernels", "--head-size", 100, "--sm", 90), "100")
+    assert_refused(cli("kernels", "--dtype", "fp7"), "use bf16")
+    assert_refused(cli("kernels", "--dtype", "e2m1-cache", "--head-size", 80, "--sm", 90), "of 64")
     outcome = cli("kernels", "--queries", 4096, "--head-size", 128, "--causal", "--sm", 90)
     assert outcome.out.splitlines()[-1].removeprefix("Chosen: ") in listing.split()
 

@@ -11,6 +11,7 @@ import pytest
 from trt_fmha_plugin import InputError, graphs
 from trt_fmha_plugin import graphsurgeon as fmha
 from trt_fmha_plugin.backends import open_runner
+from trt_fmha_plugin.operators import FP8
 from trt_fmha_plugin.runtime.model import build_layer
 
 HEADS, KV_HEADS, SIZE, PAGE, WIDTH = 4, 2, 16, 8, 3
@@ -175,3 +176,26 @@ def test_refusal_leaves_the_graph_alone(dtype, shape, options, message):
     with pytest.raises(InputError, match=message):
         fmha.attention(graph, **{"q": x, "k": x, "v": x, **options})
     assert not graph.nodes
+
+
+def test_fp8_cache_with_a_scale_of_each_kind():
+    fresh, q = normal(2, 1, 5, KV_HEADS, SIZE), normal(1, 2, HEADS, SIZE)
+    empty = np.zeros((1, 5, KV_HEADS, SIZE), FP8)
+    shared = {"kv_lengths": ints([5]), "v_scale": np.array([4], np.float32)}
+    arrays = {"k_cache": empty, "v_cache": empty, "k": fresh[0], "v": fresh[1], **shared}
+    k, v = evaluate(fmha.kv_append, arrays, 19, k_scale=0.5)
+    assert np.array_equal(k, (fresh[0] * 2).astype(FP8))
+    [out] = evaluate(fmha.attention, {"q": q, "k": k, "v": v, **shared}, 19, k_scale=0.5)
+    wanted = attend(q[0], k[0].astype(float) / 2, v[0].astype(float) * 4, 1)
+    np.testing.assert_allclose(out[0], wanted, atol=2e-3)
+
+
+def test_quantize_and_an_fp4_output():
+    arrays = dict(zip("qkv", normal(3, 1, 5, HEADS, 32), strict=True))
+    options = {"quantize": True, "out_type": "e2m1", "output_lse": True}
+    outputs = evaluate(fmha.attention, arrays, 19, **options)
+    assert [(x.dtype.name, x.shape[-1]) for x in outputs] == [
+        ("int8", 16),
+        ("float32", 5),
+        (FP8, 2),
+    ]

@@ -3,14 +3,19 @@
 import importlib
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
 from trt_fmha_plugin import InputError
 from trt_fmha_plugin.backends import open_runner
+from trt_fmha_plugin.forms import FORMS
+from trt_fmha_plugin.operators import AttentionSpec
 
 torch = pytest.importorskip("torch")
 fmha = importlib.import_module("trt_fmha_plugin.torch")
+quantised = importlib.import_module("trt_fmha_plugin.bench.quantised")
+reference = importlib.import_module("trt_fmha_plugin.bench.reference")
 NAMES = ["k_cache", "v_cache", "q", "k", "v", "lengths", "mask"]
 
 
@@ -79,12 +84,80 @@ def test_export_writes_the_nodes(dynamo, tmp_path):
     torch.testing.assert_close(list(map(torch.from_numpy, results)), list(Step()(*arguments(3, 5))))
 
 
+@pytest.mark.parametrize("out_type", ["float16", "e4m3", "e2m1"])
+@pytest.mark.parametrize("name", ["e4m3", "e4m3-cache", "fp16-e2m1-cache", "blocks", "on-the-fly"])
+def test_quantised_forms_follow_from_the_types(name, out_type):
+    """The expansion and the reference are two independent readings of docs/quantised.md."""
+    torch.manual_seed(0)
+    form, options = FORMS[name], {"out_type": out_type, "q_scale": 0.5, "out_scale": 3.0}
+    sizes = {"num_heads": 4, "num_kv_heads": 2, "head_size": 128, "v_head_size": 64}
+    spec = form.select(AttentionSpec(**sizes, scale=128**-0.5, **options))
+    shapes = {"q": (5, 4, 128), "k": (150, 2, 128), "v": (150, 2, 64)}
+    tensors = {name: torch.randn(2, *shape) for name, shape in shapes.items()}
+    tensors = quantised.quantise(form, spec, tensors)
+    tensors |= {"k_scale": torch.tensor(1.5), "kv_lengths": torch.tensor([150, 40])}
+    out = fmha.attention(**tensors, **options, quantize=form.on_the_fly)
+    outputs = out if out_type == "e2m1" else [out]
+    assert [x.shape for x in outputs] == list(spec.output_shapes(2, 5).values())
+    assert reference.attend(spec, tensors).errors(*outputs).max() <= 1
+
+
+class Fp4Step(torch.nn.Module):
+    def forward(self, k_cache, v_cache, k_scales, v_scales, q, k, v, lengths, v_scale):
+        options = {"k_scale": 0.5, "v_scale": v_scale}
+        blocks = {"k_block_scales": k_scales, "v_block_scales": v_scales}
+        *caches, k_scales, v_scales = fmha.kv_append(
+            k_cache, v_cache, k, v, lengths, **options, **blocks
+        )
+        blocks = {"k_block_scales": k_scales, "v_block_scales": v_scales}
+        return fmha.attention(q, *caches, kv_lengths=lengths, out_type="e2m1", **options, **blocks)
+
+
+def fp4_arguments(batch):
+    torch.manual_seed(batch)
+    (k_cache, v_cache), (k_scales, v_scales) = quantised.to_fp4(torch.randn(2, batch, 9, 2, 64))
+    caches = [x.clone() for x in (k_cache, v_cache, k_scales, v_scales)]
+    fresh = [torch.randn(batch, 3, 2, 64).half() for _ in "qkv"]
+    return (*caches, *fresh, torch.arange(batch) + 5, torch.tensor([2.0]))
+
+
+def test_fp4_cache_is_written_in_place():
+    _, v_cache, _, v_scales, _, _, v, _, _ = given = fp4_arguments(2)
+    Fp4Step()(*given)
+    stored = quantised.from_fp4(v_cache, v_scales)[1, 3:6]
+    assert torch.equal(stored, quantised.from_fp4(*quantised.to_fp4(v[1] / 2)))
+
+
+def test_quantised_step_compiles():
+    compiled = torch.compile(Fp4Step(), fullgraph=True, dynamic=True, backend="aot_eager")
+    got, wanted = (step(*fp4_arguments(2)) for step in (compiled, Fp4Step()))
+    assert torch.equal(quantised.from_fp4(*got), quantised.from_fp4(*wanted))
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.filterwarnings("ignore")
+def test_quantised_step_exports(dynamo, tmp_path):
+    pytest.importorskip("onnxscript")
+    path, given = tmp_path / "step.onnx", fp4_arguments(2)
+    torch.onnx.export(Fp4Step().eval(), fp4_arguments(2), path, dynamo=dynamo, opset_version=19)
+    model = onnx.load(path)
+    feed = {
+        value.name: x.view(torch.uint8).numpy().view(str(x.dtype).removeprefix("torch."))
+        for value, x in zip(model.graph.input, given, strict=True)
+    }
+    results = open_runner(model, tmp_path, "cpu").run(feed).values()
+    for got, wanted in zip(results, Fp4Step()(*given), strict=True):
+        assert np.array_equal(got.view("u1"), wanted.view(torch.uint8))
+
+
 def test_refusals():
     k_cache, v_cache, q, k, v, lengths, _ = arguments(2, 3)
     with pytest.raises(InputError, match="cast it to float16"):
         fmha.attention(q.float(), k, v, layout="bhsd")
     with pytest.raises(InputError, match="'kv_lengths' has the shape"):
         fmha.attention(q, k, v, layout="bhsd", kv_lengths=lengths[:1])
+    with pytest.raises(InputError, match="travels as int8"):
+        fmha.attention(q, k.view(torch.uint8), v.view(torch.uint8))
     with pytest.raises(InputError, match="kv_lengths is a list"):
         fmha.attention(q, k, v, layout="bhsd", kv_lengths=[3, 3])
     for name, value in (("window_left", 2.5), ("causal", "no"), ("scale", "1"), ("layout", None)):

@@ -10,7 +10,7 @@ import typer
 from trt_fmha_plugin.bench import report, workloads
 from trt_fmha_plugin.errors import CheckError, InputError, UnavailableError
 from trt_fmha_plugin.files import check_input, check_output
-from trt_fmha_plugin.forms import FORMS
+from trt_fmha_plugin.forms import FORMS, form_named
 
 if TYPE_CHECKING:
     from trt_fmha_plugin.bench.inputs import Inputs
@@ -86,8 +86,8 @@ def bench(
 ) -> None:
     """Time the plugin's kernels beside cuDNN and FlashAttention, checking every output."""
     dtypes = list(dict.fromkeys(name for text in dtype or ["bf16"] for name in text.split(",")))
-    if unknown := [name for name in dtypes if name not in FORMS]:
-        raise InputError(f"--dtype has {unknown[0]!r}: use {', '.join(FORMS)}")
+    for name in dtypes:
+        form_named(name)
     if sum(map(bool, (sweep, workloads_file, model))) > 1:
         raise InputError("--sweep, --workloads and --model each give the shapes: use one of them")
     if (shapes or inputs) and not model:

@@ -8,15 +8,14 @@ import typer
 
 from trt_fmha_plugin.cli.output import count, say, table
 from trt_fmha_plugin.cli.reports import show_blocks, show_verification
-from trt_fmha_plugin.cli.rewriting import Precision
 from trt_fmha_plugin.cli.running import Backend, BackendOption
 from trt_fmha_plugin.doctor import examine
 from trt_fmha_plugin.errors import CheckError, InputError
+from trt_fmha_plugin.forms import FORMS, form_named
 from trt_fmha_plugin.operators import AttentionSpec
 from trt_fmha_plugin.runtime import cuda, support
 from trt_fmha_plugin.runtime.library import companion_path, library_path
 
-_DTYPES = {Precision.fp16: "float16", Precision.bf16: "bfloat16", Precision.int8: "int8"}
 _DEFAULT_SM = 90
 _LARGEST = 2**31 - 1
 
@@ -34,7 +33,9 @@ def kernels(
     keys: Annotated[int | None, _size("Keys in a sequence; by default --queries.")] = None,
     head_size: Annotated[int, _size("Of Q and K.")] = 64,
     v_head_size: Annotated[int | None, _size("Of V; by default --head-size.")] = None,
-    dtype: Annotated[Precision, typer.Option(help="The type of Q, K and V.")] = Precision.fp16,
+    dtype: Annotated[
+        str, typer.Option(metavar="TYPE", help=f"One of {', '.join(FORMS)}.")
+    ] = "fp16",
     causal: Annotated[bool, typer.Option("--causal", help="With a causal mask.")] = False,
     key_mask: Annotated[bool, typer.Option("--key-mask", help="With a padding mask.")] = False,
     bias: Annotated[bool, typer.Option("--bias", help="With an additive bias.")] = False,
@@ -47,6 +48,7 @@ def kernels(
     if all(source and source.name == "DEFAULT" for source in sources):
         _list_variants()
         return
+    form = form_named(dtype)
     kv_heads, keys, v_head_size = kv_heads or heads, keys or queries, v_head_size or head_size
     shapes: dict[str, tuple[int, ...]] = {
         "q": (batch, queries, heads, head_size),
@@ -67,7 +69,8 @@ def kernels(
     if sm is None and not cuda.gpu_available():
         sm = _DEFAULT_SM
         say(f"No GPU was found, so this is for SM {sm}; --sm names another.")
-    plans = support.plans(spec, _DTYPES[dtype], shapes, sm)
+    spec, stored = form.convert(spec, shapes)
+    plans = support.plans(spec, shapes=stored, sm=sm, **form.types)
     if not plans:
         raise InputError("no embedded kernel can run this problem: 'trt-fmha kernels' lists them")
     table(
@@ -94,13 +97,13 @@ def _list_variants() -> None:
     rows = []
     for name, (first, *others) in images.items():
         traits = (
-            first.dtype,
+            "/".join(dict.fromkeys((first.dtype, first.kv_dtype))),
             f"{first.head_size}/{first.v_head_size}",
             f"{first.rows}x{first.keys}",
         )
         targets = ", ".join(map(_target, (first, *others)))
         rows.append((name, first.family, *(traits if first.head_size else [None] * 3), targets))
-    table(("Kernel", "Family", "Type", "Head size", "Tile", "SM"), rows)
+    table(("Kernel", "Family", "Q/KV type", "Head size", "Tile", "SM"), rows)
     say(f"{count(len(images), 'kernel')} in {count(sum(map(len, images.values())), 'image')}.")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.node_specs import attention_spec
+from trt_fmha_plugin.node_specs import attention_spec, input_types
 from trt_fmha_plugin.operators import Attribute
 from trt_fmha_plugin.runtime import _abi, support
 from trt_fmha_plugin.runtime.engine_api import require_plugin_layers, tensorrt
@@ -24,14 +24,15 @@ def add_attention(
     ``q``, ``k`` and ``v`` are its tensors, and ``layout`` is theirs and the output's. ``options``
     are the other inputs and attributes of docs/operators.md, and ``mask``: an INT32 on/off mask
     of [batch or 1, heads or 1, queries or 1, keys]. Head counts and sizes are read from the
-    shapes where the layout gives them an axis, and ``scale`` defaults to 1 / sqrt(size).
+    shapes where the layout gives them an axis, and ``scale`` defaults to 1 / sqrt(size). The
+    forms of docs/quantised.md are selected as in ``trt_fmha_plugin.attention``.
     """
     require_plugin_layers()
     arguments = {"q": q, "k": k, "v": v, **options}
-    spec, tensors = attention_spec(arguments, layout, int8=_dtype(q) == "int8")
+    spec, tensors = attention_spec(arguments, layout, _dtype)
     mask = tensors.pop("mask", None)
     bias_dtype = _dtype(tensors["bias"]) if "bias" in tensors else "float32"
-    if reason := support.refusal(spec, _dtype(q), bias_dtype=bias_dtype):
+    if reason := support.refusal(spec, **input_types(tensors, _dtype), bias_dtype=bias_dtype):
         raise InputError(reason)
 
     register()

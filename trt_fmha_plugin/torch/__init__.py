@@ -6,6 +6,7 @@ which gives the same results slowly. They are for inference, and have no gradien
 
 from __future__ import annotations
 
+import numbers
 from typing import Any
 
 import torch
@@ -13,12 +14,16 @@ from torch import Tensor
 
 from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.node_specs import Tensors, attention_spec, kv_append_spec
+from trt_fmha_plugin.forms import HALVES
+from trt_fmha_plugin.node_specs import Tensors, attention_spec, input_types, kv_append_spec
+from trt_fmha_plugin.torch._eager import type_of
 from trt_fmha_plugin.torch._ops import call
 
 __all__ = ["attention", "kv_append", "pack_mask"]
 
 _INDICES = ("kv_lengths", "page_table", "q_offsets", "kv_offsets")
+_CACHES = ("k", "v", "k_cache", "v_cache")
+_FP32_INPUTS = ("alibi_slopes", "sinks", *operators.SCALES)
 
 
 def attention(
@@ -35,16 +40,19 @@ def attention(
     FmhaPackMask. ``layout`` serves every tensor that is not given one. Head counts and sizes are
     read from the shapes where the layout gives them an axis, and ``scale`` defaults to
     1 / sqrt(size). For MLA, leave out ``v`` and give ``v_head_size``.
+
+    The forms of docs/quantised.md are selected as in ``trt_fmha_plugin.attention``. FP4 is int8, a
+    scale is a number or a tensor, and the block scales of an FP4 output are returned last.
     """
     arguments = {"q": q, "k": k, "v": v, **options}
     _check_tensors(arguments)
-    dtype = getattr(options.get("qkv") if q is None else q, "dtype", None)
-    spec, tensors = attention_spec(arguments, layout, int8=dtype == torch.int8)
-    _check_type("Q", dtype, torch.int8)
+    spec, tensors = attention_spec(arguments, layout, type_of)
+    dtype = input_types(tensors, type_of)["dtype"]
+    _check_type("Q", dtype, "int8")
     mask = tensors.pop("mask", None)
     inputs = [*_converted(tensors, dtype), *(() if mask is None else pack_mask(mask))]
     outputs = call(spec.op_type, spec.to_attributes(), inputs)
-    return tuple(outputs) if spec.output_lse else outputs[0]
+    return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
 
 def pack_mask(mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,7 +60,7 @@ def pack_mask(mask: Tensor) -> tuple[Tensor, Tensor]:
     _check_tensors({"mask": mask})
     if mask.ndim != 4:
         raise InputError(f"mask has {mask.ndim} axes: give [batch, heads, queries, keys]")
-    inputs = _converted({"mask": mask}, None)
+    inputs = _converted({"mask": mask}, "")
     bits, tiles = call(operators.PACK_MASK, operators.common_attributes(), inputs)
     return bits, tiles
 
@@ -70,27 +78,33 @@ def kv_append(
     """FmhaKvAppend. Writes into the caches, which must be contiguous, and returns them.
 
     Go on with what it returns: in an exported model those are the node's outputs. For MLA,
-    ``v_cache`` and ``v`` are None. ``layout`` and ``options`` are as for ``attention``.
+    ``v_cache`` and ``v`` are None. ``layout`` and ``options`` are as for ``attention``. The
+    block scales of an FP4 cache are written too, and returned after the caches.
     """
     arguments = {"k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "kv_lengths": kv_lengths}
     _check_tensors(arguments | options)
-    spec, tensors = kv_append_spec(arguments | options, layout)
-    _check_type("K", k.dtype)
-    return tuple(call(spec.op_type, spec.to_attributes(), _converted(tensors, k.dtype)))
+    spec, tensors = kv_append_spec(arguments | options, layout, type_of)
+    _check_type("K", type_of(k))
+    return tuple(call(spec.op_type, spec.to_attributes(), _converted(tensors, "")))
 
 
 def _check_tensors(arguments: dict[str, Any]) -> None:
     for name in (*operators.ATTENTION_INPUTS, *operators.KV_APPEND_INPUTS, "mask"):
-        if not isinstance(value := arguments.get(name), Tensor | None):
+        value = arguments.get(name)
+        if name in operators.SCALES and isinstance(value, numbers.Number | str):
+            continue
+        if not isinstance(value, Tensor | None):
             raise InputError(f"{name} is a {type(value).__name__}: give a torch tensor")
+        if name in _CACHES and value is not None and value.dtype == torch.uint8:
+            raise InputError(f"{name} is uint8, but FP4 travels as int8: use .view(torch.int8)")
 
 
-def _check_type(name: str, dtype: Any, *others: Any) -> None:
-    if dtype not in (torch.float16, torch.bfloat16, *others):
+def _check_type(name: str, dtype: str, *others: str) -> None:
+    if dtype not in (*HALVES, operators.FP8, *others):
         raise InputError(f"{name} is {dtype}: cast it to float16 or bfloat16")
 
 
-def _converted(tensors: Tensors, q_type: Any) -> list[Tensor]:
+def _converted(tensors: Tensors, q_type: str) -> list[Tensor]:
     """Each in the type that the node takes."""
 
     def convert(name: str, tensor: Tensor) -> Tensor:
@@ -100,7 +114,7 @@ def _converted(tensors: Tensors, q_type: Any) -> list[Tensor]:
             return tensor.bool().int()
         if name in _INDICES:
             return tensor.int()
-        if name in ("alibi_slopes", "sinks") or (name == "bias" and tensor.dtype != q_type):
+        if name in _FP32_INPUTS or (name == "bias" and type_of(tensor) not in {q_type} & {*HALVES}):
             if not tensor.is_floating_point():
                 raise InputError(f"{name} is {tensor.dtype}: give floating-point values")
             return tensor.float()

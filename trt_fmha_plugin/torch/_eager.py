@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from trt_fmha_plugin import operators
+from trt_fmha_plugin.forms import HALVES
 from trt_fmha_plugin.operators import AttentionSpec, Attribute, KvAppendSpec, Spec
 from trt_fmha_plugin.runtime import cuda
 from trt_fmha_plugin.runtime._frameworks import Torch
@@ -18,6 +19,11 @@ from trt_fmha_plugin.runtime._launch import launch
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 
 _SPECS: dict[str, type[Spec]] = {kind.op_type: kind for kind in (AttentionSpec, KvAppendSpec)}
+
+
+def type_of(tensor: Tensor) -> str:
+    """The name that numpy has for its type."""
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def run(
@@ -36,7 +42,7 @@ def run(
             launch(framework, spec, views, [framework.view("", tensor) for tensor in outputs])
         return
 
-    descs = tuple(TensorDesc(str(t.dtype).removeprefix("torch."), (-1,) * t.ndim) for t in inputs)
+    descs = tuple(TensorDesc(type_of(t), (-1,) * t.ndim) for t in inputs)
     layer, compute = _on_cpu(op_type, tuple(attributes.items()), descs)
     layer.create_context(own_workspace=False).set_shapes([tuple(t.shape) for t in inputs])
     arrays = [(t.float() if t.is_floating_point() else t).numpy(force=True) for t in inputs]
@@ -57,7 +63,7 @@ def _on_cpu(
     layer = Layer(op_type, dict(attributes), descs)
     names = [f"input{index}" for index in range(len(descs))]
     results = [f"output{index}" for index in range(layer.output_count)]
-    dtypes = [np.dtype("float32" if "float" in desc.dtype else desc.dtype) for desc in descs]
+    dtypes = [np.dtype("float32" if desc.dtype in HALVES else desc.dtype) for desc in descs]
     node = helper.make_node(op_type, names, results, domain=operators.DOMAIN)
     node.attribute.extend(helper.make_attribute(*pair) for pair in attributes)
     graph = helper.make_graph(

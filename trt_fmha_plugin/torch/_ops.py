@@ -14,7 +14,7 @@ from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.layout import Layout
 from trt_fmha_plugin.operators import AttentionSpec, Attribute, KvAppendSpec
-from trt_fmha_plugin.torch._eager import run
+from trt_fmha_plugin.torch._eager import run, type_of
 
 Attributes = Mapping[str, Attribute]
 Output = tuple[Any, list[Any]]  # a type, and a shape that may be symbolic
@@ -45,7 +45,7 @@ def call(op_type: str, attributes: Attributes, inputs: Sequence[Tensor]) -> list
         return list(torch.ops.trt_fmha.attention(list(inputs), text))
     if op_type == operators.PACK_MASK:
         return list(torch.ops.trt_fmha.pack_mask(list(inputs), text))
-    count = str(attributes["inputs"]).count("_cache")
+    count = len(KvAppendSpec.from_attributes(attributes).caches)
     torch.ops.trt_fmha.kv_append(list(inputs[:count]), list(inputs[count:]), text)
     return list(inputs[:count])
 
@@ -71,9 +71,9 @@ def _describe(op_type: str, attributes: Attributes, inputs: Sequence[Tensor]) ->
     for group, size in zip(groups, q.shape, strict=True):
         for letter in set(group) & set("bs"):
             sizes[letter] = size // math.prod(sizes[other] for other in group if other != letter)
-    out = Layout.parse(spec.out_layout).shape(sizes | {"d": spec.v_head_size})
-    lse = (torch.float32, [sizes["b"], spec.num_heads, sizes["s"]])
-    return [(q.dtype, list(out)), lse][: 1 + spec.output_lse]
+    shapes = spec.output_shapes(sizes["b"], sizes["s"])
+    types = spec.output_types(type_of(q))
+    return [(getattr(torch, dtype), list(shapes[name])) for name, dtype in types.items()]
 
 
 class _Traced(torch.autograd.Function):
