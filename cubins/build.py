@@ -25,6 +25,7 @@ _FAMILIES = {
     "decode": "kDecode",
     "pack_mask": "kPackMask",
     "kv_append": "kKvAppend",
+    "quantise": "kQuantise",
 }
 
 

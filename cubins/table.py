@@ -7,6 +7,7 @@ from collections import Counter
 import bert_rows
 import decode_rows
 import gen_rows
+import quantise_rows
 from variant import Variant
 
 PACK_MASK = Variant(
@@ -20,6 +21,7 @@ KV_APPEND = Variant(
 def rows() -> list[Variant]:
     """Every variant. Raises ValueError if two of them have the same traits and SM."""
     table = [PACK_MASK, KV_APPEND, *gen_rows.rows(), *bert_rows.rows(), *decode_rows.rows()]
+    table += quantise_rows.rows()
     keys = Counter(
         (row.name, sm, ptx)
         for row in table

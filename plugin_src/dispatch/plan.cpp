@@ -10,6 +10,8 @@
 #include "dispatch/decode_cost.h"
 #include "dispatch/error.h"
 #include "dispatch/family.h"
+#include "dispatch/quantise.h"
+#include "kernels/quantise/config.h"
 
 namespace fmha {
 namespace {
@@ -40,7 +42,7 @@ bool needsScored(const Problem& problem) {
 
 bool serves(const Variant& variant, const Problem& problem) {
   const Tile& tile = variant.tile;
-  return isAttention(variant.family) && !problem.quantize && tile.type == problem.type &&
+  return isAttention(variant.family) && tile.type == problem.type &&
          tile.kvType == problem.kvType && tile.headSize >= problem.shape.headSize &&
          (variant.family == Family::kDecode ||
           (tile.vHeadSize >= problem.shape.vHeadSize && !problem.treeMask)) &&
@@ -108,7 +110,7 @@ const char* remedyFor(const Problem& problem, const Device& device) {
 }  // namespace
 
 const char* nameOf(Family family) {
-  constexpr const char* kNames[] = {"gen", "bert", "decode", "pack_mask", "kv_append"};
+  constexpr const char* kNames[] = {"gen", "bert", "decode", "pack_mask", "kv_append", "quantise"};
   return kNames[static_cast<int>(family)];
 }
 
@@ -146,9 +148,10 @@ void checkSupported(const Problem& problem) {
            "leave out q_block, k_block and v_block, and use 16 bits or FP8");
     }
   }
-  if (problem.quantize && std::max(shape.blocks.qShift, shape.blocks.kShift) > 7) {
+  if (problem.quantize &&
+      std::max(shape.blocks.qShift, shape.blocks.kShift) > quantise::kMostTokenShift) {
     fail("q_block is ", 1 << shape.blocks.qShift, " and k_block is ", 1 << shape.blocks.kShift,
-         ": give at most 128 to quantise on the fly");
+         ": give at most ", 1 << quantise::kMostTokenShift, " to quantise on the fly");
   }
   if (problem.type == DType::kInt8 && (problem.paged || problem.treeMask || problem.latent)) {
     fail("page_table, tree_mask and V inside K are not for int8: use float16 or bfloat16");
@@ -173,6 +176,10 @@ void checkSupported(const Problem& problem) {
   }
 }
 
+Problem attentionOf(const Problem& problem) {
+  return problem.quantize ? quantise::blockScaled(problem) : problem;
+}
+
 std::vector<const Variant*> imagesFor(const Device& device, const Preference& preference) {
   const int sm = preference.sm == 0 ? device.sm : std::min(preference.sm, device.sm);
   const auto rank = [](const Variant& image) { return std::pair(!image.ptx, image.sm); };
@@ -190,9 +197,10 @@ std::vector<const Variant*> imagesFor(const Device& device, const Preference& pr
   return images;
 }
 
-std::vector<Plan> candidatePlans(const Problem& problem, const Device& device,
+std::vector<Plan> candidatePlans(const Problem& asked, const Device& device,
                                  const Preference& preference) {
-  checkSupported(problem);
+  checkSupported(asked);
+  const Problem problem = attentionOf(asked);
   Device assumed = device;
   if (preference.sm != 0 && preference.sm < device.sm) {
     assumed.sharedPerBlock =
@@ -233,11 +241,13 @@ Plan choosePlan(const Problem& problem, const Device& device, const Preference& 
   if (preference.split.teams != 0) forced += ", TRT_FMHA_SPLIT";
   fail("no kernel runs ", describe(problem), " on SM ", device.sm, " with ", device.sharedPerBlock,
        " bytes of shared memory", forced,
-       ". Kernels for this type and head size: ", listImages(problem), ". ",
+       ". Kernels for this type and head size: ", listImages(attentionOf(problem)), ". ",
        forced.empty() ? remedyFor(problem, device) : "Unset the variables above");
 }
 
-size_t workspaceBytes(const Problem& problem) { return decode::workspaceBytes(problem); }
+size_t workspaceBytes(const Problem& problem) {
+  return problem.quantize ? quantise::workspaceBytes(problem) : decode::workspaceBytes(problem);
+}
 
 std::string describe(const Plan& plan) {
   const Variant& variant = *plan.variant;

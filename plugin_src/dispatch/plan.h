@@ -39,6 +39,10 @@ struct Preference {
 // the type, head counts, head sizes and options only, so it serves before lengths are known.
 void checkSupported(const Problem& problem);
 
+// What the attention kernel is asked, and so what plans are for: the problem itself, unless it has
+// `quantize`.
+Problem attentionOf(const Problem& problem);
+
 // The embedded kernels that the device should use: of each family, the machine code of the closest
 // SM that it can run, or else the newest PTX.
 std::vector<const Variant*> imagesFor(const Device& device, const Preference& preference = {});

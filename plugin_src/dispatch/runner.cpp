@@ -8,24 +8,22 @@
 #include "dispatch/factory.h"
 #include "dispatch/family.h"
 #include "dispatch/launch.h"
+#include "dispatch/quantise.h"
 
 namespace fmha {
 namespace {
 
-// Of a family that has one kernel, whose blocks stride over the items.
-template <typename Params>
-void launchOnly(Family family, int64_t items, unsigned threads, Params params, void* stream) {
-  if (items == 0) return;
-  Factory& factory = Factory::current();
-  for (const Variant* variant : imagesFor(factory.device())) {
-    if (variant->family != family) continue;
-    const auto blocks = static_cast<unsigned>(std::min<int64_t>(items, 1 << 20));
-    return launch(factory.kernel(*variant), {variant, blocks, threads}, isSet("TRT_FMHA_PDL", "1"),
-                  &params, stream);
+struct Launch {
+  Plan plan;
+  CUfunction kernel = nullptr;
+  KernelArgument argument;
+
+  void adopt(const Plan& chosen, Factory& factory) {
+    plan = chosen;
+    kernel = factory.kernel(*plan.variant);
   }
-  fail("no ", nameOf(family), " kernel runs on SM ", factory.device().sm,
-       ": rebuild with this SM in TRT_FMHA_ARCHS");
-}
+  void start(bool early, void* stream) { launch(kernel, plan, early, argument.bytes, stream); }
+};
 
 }  // namespace
 
@@ -37,9 +35,7 @@ struct AttentionRunner::State {
   uint32_t* counter = nullptr;
   std::optional<Problem> planned;
   std::optional<AttentionBuffers> bound;
-  Plan plan;
-  CUfunction kernel = nullptr;
-  KernelArgument argument;
+  Launch quantiser, attention;
 
   ~State() { detach(); }
 
@@ -73,35 +69,75 @@ void AttentionRunner::run(const Problem& problem, const AttentionBuffers& buffer
   if (!sameBytes(state.planned, problem)) {
     state.planned.reset();
     state.bound.reset();
-    state.plan = choosePlan(problem, device, state.preference);
-    state.kernel = state.factory->kernel(*state.plan.variant);
+    state.attention.adopt(choosePlan(problem, device, state.preference), *state.factory);
+    if (problem.quantize) state.quantiser.adopt(quantise::plan(problem, device), *state.factory);
     keepBytes(state.planned, problem);
     if (state.logs) {
       std::fprintf(stderr, "[trt-fmha] %s: %s\n", describe(problem).c_str(),
-                   describe(state.plan).c_str());
+                   describe(state.attention.plan).c_str());
     }
   }
   if (!sameBytes(state.bound, buffers)) {
     state.bound.reset();
-    const Family family = state.plan.variant->family;
+    const Family family = state.attention.plan.variant->family;
     const auto bind = family == Family::kGen    ? gen::bind
                       : family == Family::kBert ? bert::bind
                                                 : decode::bind;
-    bind(state.plan, problem, device, buffers, state.counter, state.argument);
+    const AttentionBuffers read =
+        problem.quantize ? quantise::bind(state.quantiser.plan, problem, device, buffers,
+                                          state.counter, state.quantiser.argument)
+                         : buffers;
+    bind(state.attention.plan, attentionOf(problem), device, read, state.counter,
+         state.attention.argument);
     keepBytes(state.bound, buffers);
   }
-  launch(state.kernel, state.plan, state.early, state.argument.bytes, stream);
+  if (problem.quantize) state.quantiser.start(state.early, stream);
+  state.attention.start(state.early || problem.quantize, stream);
 }
 
-void runPackMask(const PackMaskParams& params, void* stream) {
+struct HelperRunner::State {
+  Preference preference = Preference::fromEnvironment();
+  bool early = isSet("TRT_FMHA_PDL", "1");
+  Factory* factory = nullptr;
+  Plan plan;
+  CUfunction kernel = nullptr;
+
+  // The kernel's blocks stride over the items.
+  template <typename Params>
+  void run(Family family, int64_t items, unsigned threads, Params params, void* stream) {
+    if (items == 0) return;
+    if (Factory& current = Factory::current(); factory != &current) load(family, current);
+    plan.blocks = static_cast<unsigned>(std::min<int64_t>(items, 1 << 20));
+    plan.threads = threads;
+    launch(kernel, plan, early, &params, stream);
+  }
+
+  void load(Family family, Factory& current) {
+    for (const Variant* variant : imagesFor(current.device(), preference)) {
+      if (variant->family != family) continue;
+      kernel = current.kernel(*variant);
+      plan.variant = variant;
+      factory = &current;
+      return;
+    }
+    fail("no ", nameOf(family), " kernel runs on SM ", current.device().sm,
+         ": rebuild with this SM in TRT_FMHA_ARCHS");
+  }
+};
+
+HelperRunner::HelperRunner() : state_(std::make_unique<State>()) {}
+
+HelperRunner::~HelperRunner() = default;
+
+void HelperRunner::run(const PackMaskParams& params, void* stream) {
   const int64_t tiles =
       params.matrices * ceilDiv(params.rows, kMaskTile) * ceilDiv(params.keys, kMaskTile);
-  launchOnly(Family::kPackMask, tiles, kPackMaskThreads, params, stream);
+  state_->run(Family::kPackMask, tiles, kPackMaskThreads, params, stream);
 }
 
-void runKvAppend(const AppendParams& params, void* stream) {
+void HelperRunner::run(const AppendParams& params, void* stream) {
   const int64_t sequences = params.qOffsets != nullptr ? std::min(params.batch, 1) : params.batch;
-  launchOnly(Family::kKvAppend, sequences * params.tokens, kAppendThreads, params, stream);
+  state_->run(Family::kKvAppend, sequences * params.tokens, kAppendThreads, params, stream);
 }
 
 void copyOnDevice(void* to, const void* from, size_t bytes, void* stream) {

@@ -28,8 +28,20 @@ class AttentionRunner {
   std::unique_ptr<State> state_;
 };
 
-void runPackMask(const PackMaskParams& params, void* stream);
-void runKvAppend(const AppendParams& params, void* stream);
+// The same for one node of FmhaPackMask or of FmhaKvAppend.
+class HelperRunner {
+ public:
+  HelperRunner();
+  ~HelperRunner();
+
+  void run(const PackMaskParams& params, void* stream);
+  void run(const AppendParams& params, void* stream);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
 void copyOnDevice(void* to, const void* from, size_t bytes, void* stream);
 
 // The GPU of the current context.

@@ -54,6 +54,11 @@ const char* trtHostOutputs(const Layer* layer, const nv::Dims* inputShapes,
   });
 }
 
+const char* trtHostWorkspaceBytesFor(const Layer* layer, const nv::Dims* inputShapes,
+                                     size_t* bytes) {
+  return attempt([&] { *bytes = layer->workspaceBytesFor(inputShapes); });
+}
+
 const char* trtHostCreateContext(Context** context, const Layer* layer) {
   return attempt([&] { *context = new Context(*layer); });
 }

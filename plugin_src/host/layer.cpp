@@ -88,6 +88,7 @@ Layer::Layer(nv::IPluginCreatorV3One& creator, const nv::PluginFieldCollection& 
   plugin = attached(*plugin);
   checkIdentity(*plugin, creator);
   serialize(*plugin, tactic);
+  built_ = cloneOf(*plugin);
   plugin.reset();
 
   plugin_ = adopt(creator.createPlugin("", &serialized_, nv::TensorRTPhase::kRUNTIME),
@@ -201,6 +202,15 @@ std::vector<nv::PluginTensorDesc> Layer::tensorsFor(const nv::Dims* inputShapes)
     tensors[inputCount_ + index].dims = evaluate(outputShapes_[index], inputShapes);
   }
   return tensors;
+}
+
+size_t Layer::workspaceBytesFor(const nv::Dims* inputShapes) const {
+  std::vector<DynamicDesc> tensors;
+  for (const nv::PluginTensorDesc& desc : tensorsFor(inputShapes)) {
+    tensors.push_back({desc, desc.dims, desc.dims, desc.dims});
+  }
+  return buildOf(*built_).getWorkspaceSize(tensors.data(), inputCount_,
+                                           tensors.data() + inputCount_, outputCount());
 }
 
 PluginPointer Layer::attach() const { return attached(*plugin_); }

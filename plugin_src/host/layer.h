@@ -25,6 +25,9 @@ class Layer {
   // The inputs and then the outputs, for input shapes that must lie within the built bounds.
   std::vector<nv::PluginTensorDesc> tensorsFor(const nv::Dims* inputShapes) const;
 
+  // What an engine built for just these shapes would need.
+  size_t workspaceBytesFor(const nv::Dims* inputShapes) const;
+
   PluginPointer attach() const;
 
  private:
@@ -44,7 +47,7 @@ class Layer {
   std::deque<std::string> storage_;  // the names and data of `fields_`
   std::vector<nv::PluginField> fields_;
   nv::PluginFieldCollection serialized_{};
-  PluginPointer plugin_;
+  PluginPointer built_, plugin_;  // before and after serialising
 };
 
 // An execution context. It must not outlive its layer, and its calls must not overlap.

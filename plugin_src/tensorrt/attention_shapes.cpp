@@ -107,16 +107,20 @@ std::vector<Shape> AttentionNode::outputShapes(const std::vector<Shape>& inputs)
 
 // The bounds of different tensors need not belong together, so they are not compared.
 size_t AttentionNode::workspaceBytes(const Types& types, const std::vector<Shape>& largest) const {
-  const Source& source = sources_[1];
+  const auto most = [&](char letter, const Source& source) {
+    return source.layout.most(letter, largest[positions_[source.role]]);
+  };
   const auto bounded = [](int64_t size) {
     return size < 0 || size > kMaxLength ? kMaxLength : size;
   };
-  int64_t keys = bounded(source.layout.mostTokens(largest[positions_[source.role]]));
+  int64_t keys = most('s', sources_[1]);
   if (has(kPageTable) && !largest[positions_[kPageTable]].empty()) {
     keys *= bounded(largest[positions_[kPageTable]].back().value());
   }
   Problem problem = problemOf(types);
   problem.shape.kvLen = static_cast<int32_t>(bounded(keys));
+  problem.shape.qLen = most('s', sources_[0]);
+  problem.shape.batch = has(kQOffsets) ? kMaxLength : most('b', sources_[0]);
   return fmha::workspaceBytes(problem);
 }
 

@@ -1,5 +1,6 @@
 // FmhaKvAppend.
 #include <algorithm>
+#include <optional>
 
 #include "dispatch/error.h"
 #include "dispatch/runner.h"
@@ -109,6 +110,8 @@ class KvAppend final : public Operator {
     return outputs;
   }
 
+  void attach() override { runner_.emplace(); }
+
   void prepare(const Types& types, const std::vector<Shape>& shapes) override {
     const Sizes sizes = sizesOf(shapes);
     params_ = {};
@@ -163,7 +166,8 @@ class KvAppend final : public Operator {
     params_.kvLengths = static_cast<const int32_t*>(input(kKvLengths));
     params_.pageTable = static_cast<const int32_t*>(input(kPageTable));
     params_.qOffsets = static_cast<const int32_t*>(input(kQOffsets));
-    runKvAppend(params_, stream);
+    if (!runner_) attach();
+    runner_->run(params_, stream);
   }
 
  private:
@@ -293,6 +297,7 @@ class KvAppend final : public Operator {
   std::vector<Route> parts_;
   std::vector<Written> written_;  // in the order of the outputs
   AppendParams params_;
+  std::optional<HelperRunner> runner_;
 };
 
 void declare(FieldList& fields) {

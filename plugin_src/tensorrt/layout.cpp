@@ -92,10 +92,12 @@ Extent Layout::extentOf(const char* tensor, const Shape& shape) const {
   return extent;
 }
 
-int64_t Layout::mostTokens(const Shape& largest) const {
+int32_t Layout::most(char letter, const Shape& largest) const {
+  if (!has(letter)) return 1;
   for (size_t index = 0; index < std::min(axes_.size(), largest.size()); ++index) {
-    if (axes_[index].open == 's' && largest[index].known()) {
-      return largest[index].value() / axes_[index].factor;
+    if (axes_[index].open == letter && largest[index].known()) {
+      return static_cast<int32_t>(
+          std::min<int64_t>(largest[index].value() / axes_[index].factor, kMaxLength));
     }
   }
   return kMaxLength;

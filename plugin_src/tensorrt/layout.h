@@ -36,7 +36,8 @@ class Layout {
 
   // Throws Error if a tensor of this shape cannot have the layout.
   Extent extentOf(const char* tensor, const Shape& shape) const;
-  int64_t mostTokens(const Shape& largest) const;
+  // The bound of `b` or `s`, at most kMaxLength.
+  int32_t most(char letter, const Shape& largest) const;
   Shape shapeOf(const Extent& extent) const;
   Placement place(size_t part, const Extent& extent) const;
 

@@ -1,4 +1,6 @@
 // FmhaPackMask.
+#include <optional>
+
 #include "dispatch/error.h"
 #include "dispatch/runner.h"
 #include "tensorrt/operator.h"
@@ -33,6 +35,8 @@ class PackMask final : public Operator {
             {mask[0], mask[1], mask[2].ceilDiv(kMaskTile), mask[3].ceilDiv(kMaskTile)}};
   }
 
+  void attach() override { runner_.emplace(); }
+
   void prepare(const Types&, const std::vector<Shape>& inputs) override {
     const Shape& mask = inputs[0];
     params_.matrices = mask[0].value() * mask[1].value();
@@ -45,11 +49,13 @@ class PackMask final : public Operator {
     params_.mask = static_cast<const int32_t*>(inputs[0]);
     params_.bits = static_cast<uint32_t*>(outputs[0]);
     params_.tiles = static_cast<int32_t*>(outputs[1]);
-    runPackMask(params_, stream);
+    if (!runner_) attach();
+    runner_->run(params_, stream);
   }
 
  private:
   PackMaskParams params_;
+  std::optional<HelperRunner> runner_;
 };
 
 void declarePackMask(FieldList&) {}

@@ -31,12 +31,15 @@ struct AttentionRunner::State {};
 AttentionRunner::AttentionRunner() = default;
 AttentionRunner::~AttentionRunner() = default;
 void AttentionRunner::attach() {}
+struct HelperRunner::State {};
+HelperRunner::HelperRunner() = default;
+HelperRunner::~HelperRunner() = default;
 void checkSupported(const Problem&) {}
 size_t workspaceBytes(const Problem&) { return 0; }
-void runPackMask(const PackMaskParams&, void*) {}
+void HelperRunner::run(const PackMaskParams&, void*) {}
 void copyOnDevice(void* to, const void* from, size_t bytes, void*) { std::memcpy(to, from, bytes); }
 
-void runKvAppend(const AppendParams& p, void*) {
+void HelperRunner::run(const AppendParams& p, void*) {
   const bool paged = p.paging.perSequence > 0;
   for (const AppendPart& part : {p.k, p.v}) {
     const int values = part.chunks * (is16Bit(p.cacheType) ? 8 : kAppendChunk);

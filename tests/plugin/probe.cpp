@@ -30,6 +30,9 @@ struct AttentionRunner::State {};
 AttentionRunner::AttentionRunner() = default;
 AttentionRunner::~AttentionRunner() = default;
 void AttentionRunner::attach() {}
+struct HelperRunner::State {};
+HelperRunner::HelperRunner() = default;
+HelperRunner::~HelperRunner() = default;
 void checkSupported(const Problem&) {}
 size_t workspaceBytes(const Problem&) { return 0; }
 void copyOnDevice(void*, const void*, size_t, void*) {}
@@ -52,7 +55,7 @@ void AttentionRunner::run(const Problem& p, const AttentionBuffers& b, void* str
   // clang-format on
 }
 
-void runKvAppend(const AppendParams& p, void*) {
+void HelperRunner::run(const AppendParams& p, void*) {
   // clang-format off
   const auto part = [](const AppendPart& a) {
     return "{" ENTRY(a, tokens) ENTRY(a, cache) ENTRY(a, from) "\"to\":" + json(a.to) + "}";
@@ -62,7 +65,7 @@ void runKvAppend(const AppendParams& p, void*) {
   // clang-format on
 }
 
-void runPackMask(const PackMaskParams& p, void* stream) {
+void HelperRunner::run(const PackMaskParams& p, void* stream) {
   // clang-format off
   launches += "{" ENTRY(p, mask) ENTRY(p, bits) ENTRY(p, tiles) ENTRY(p, matrices) ENTRY(p, rows)
       ENTRY(p, keys) "\"stream\":" + json(stream) + "}\n";

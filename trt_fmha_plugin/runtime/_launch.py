@@ -45,7 +45,7 @@ def launch(
     context.set_shapes(shapes)
     if outputs is None:
         outputs = [framework.empty(d.shape, d.dtype) for d in _outputs(context.layer, shapes)]
-    size = context.layer.workspace_bytes if framework.pools_memory else 0
+    size = context.layer.workspace_bytes_for(shapes) if framework.pools_memory else 0
     workspace = framework.empty((size,), "uint8") if size else None
     context.enqueue(
         shapes,

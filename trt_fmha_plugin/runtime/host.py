@@ -26,6 +26,8 @@ from trt_fmha_plugin.runtime.library import HOST_LIBRARY, library_path, load_lib
 Shapes = Sequence[Sequence[int]]
 
 _UNBOUNDED = 2**31 - 1
+# A workspace up to this size is taken at its bound. A larger one follows the shapes.
+_SMALL_WORKSPACE = 2**26
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ def _host() -> ctypes.CDLL:
         "DestroyLayer": (None, [pointer]),
         "OutputCount": (ctypes.c_int32, [pointer]),
         "WorkspaceBytes": (ctypes.c_size_t, [pointer]),
+        "WorkspaceBytesFor": (text, [pointer] * 3),
         "SerializedFields": (ctypes.POINTER(_abi.PluginFieldCollection), [pointer]),
         "Outputs": (text, [pointer] * 3),
         "CreateContext": (text, [pointer] * 2),
@@ -135,11 +138,21 @@ class Layer:
             for output in outputs
         ]
 
+    def workspace_bytes_for(self, input_shapes: Shapes) -> int:
+        """Enough for these shapes. ``workspace_bytes`` is for all, and is vast if it grows with an
+        axis that has no maximum."""
+        if self.workspace_bytes <= _SMALL_WORKSPACE:
+            return self.workspace_bytes
+        size = ctypes.c_size_t()
+        dims = self._dims(input_shapes)
+        _check(_host().trtHostWorkspaceBytesFor(self._handle, dims, ctypes.byref(size)))
+        return size.value
+
     def create_context(self, *, own_workspace: bool = True) -> Context:
         """Attaches a copy of the plugin to the current GPU, if there is one.
 
         The TRT_FMHA_* variables are read now. Without ``own_workspace``, each ``enqueue`` must be
-        given ``workspace_bytes`` of memory.
+        given the memory of ``workspace_bytes_for``.
         """
         return Context(self, own_workspace)
 
@@ -161,9 +174,16 @@ class Context:
         self._shapes: list[tuple[int, ...]] | None = None
         self._inputs = (ctypes.c_void_p * len(layer.inputs))()
         self._outputs = (ctypes.c_void_p * layer.output_count)()
-        self._workspace = None
-        if own_workspace and layer.workspace_bytes and cuda.gpu_available():
-            self._workspace = cuda.DeviceArray([layer.workspace_bytes], "uint8")
+        self._owns_workspace = own_workspace and cuda.gpu_available()
+        # The last is in use. A captured graph may still use the others.
+        self._workspaces: list[cuda.DeviceArray] = []
+        if self._owns_workspace and layer.workspace_bytes <= _SMALL_WORKSPACE:
+            self._reserve(layer.workspace_bytes)
+
+    def _reserve(self, size: int) -> None:
+        held = self._workspaces[-1].nbytes if self._workspaces else 0
+        if size > held:
+            self._workspaces.append(cuda.DeviceArray([max(size, 2 * held)], "uint8"))
 
     def set_shapes(self, input_shapes: Shapes) -> None:
         """Tells the plugin of new shapes, which it checks. ``enqueue`` does this itself."""
@@ -171,6 +191,8 @@ class Context:
         if shapes != self._shapes:
             self._shapes = None
             _check(_host().trtHostSetShapes(self._handle, self.layer._dims(shapes)))
+            if self._owns_workspace:
+                self._reserve(self.layer.workspace_bytes_for(shapes))
             self._shapes = shapes
 
     def enqueue(
@@ -187,8 +209,8 @@ class Context:
         _check_count("output addresses", output_pointers, len(self._outputs))
         self._inputs[:] = list(input_pointers)
         self._outputs[:] = list(output_pointers)
-        if workspace is None and self._workspace is not None:
-            workspace = self._workspace.pointer
+        if workspace is None and self._workspaces:
+            workspace = self._workspaces[-1].pointer
         reason = _host().trtHostEnqueue(
             self._handle, self._inputs, self._outputs, workspace, int(stream)
         )

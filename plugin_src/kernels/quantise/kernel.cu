@@ -1,0 +1,159 @@
+// Quantises Q, K and V on the fly; see config.h.
+#include "kernels/ptx/launch.cuh"
+#include "kernels/ptx/narrow_floats.cuh"
+#include "kernels/quantise/survey.cuh"
+
+namespace fmha::quantise {
+
+constexpr float kLargestInt8 = 127;
+
+struct Scale {
+  float value, inverse;
+
+  // x / value. The correction makes it the rounded quotient, which decides ties.
+  __device__ __forceinline__ float divide(float x) const {
+    const float guess = x * inverse;
+    return fmaf(fmaf(guess, value, -x), -inverse, guess);
+  }
+};
+
+// The padding spreads the threads that read a row each over the banks.
+constexpr int kRowPitch = kAcross + 1;
+
+struct Shared {
+  alignas(16) float scratch[kRows * kRowPitch];
+  alignas(16) Scale scales[kRows > kColumns ? kRows : kColumns];
+  alignas(16) float means[kColumns];
+  float ofWarps[kTile.warps];
+};
+
+// All threads call it. The first kCount bring a magnitude each, and each 2^shift of those share a
+// scale, which goes to `shared` for each, and to `stored` if that is given and they begin below
+// `present`.
+template <int kCount>
+__device__ __forceinline__ void shareScales(float magnitude, int shift, float range, float* stored,
+                                            int present, Shared& shared) {
+  const int index = threadIdx.x, size = min(1 << shift, kCount);
+  if (index < kCount) {
+    for (int step = 1; step < min(size, 32); step *= 2) {
+      magnitude = larger(magnitude, __shfl_xor_sync(~0u, magnitude, step));
+    }
+  }
+  if (size > 32) {
+    if (index % 32 == 0) shared.ofWarps[index / 32] = magnitude;
+    __syncthreads();
+    for (int step = 1; step < size / 32; ++step) {
+      magnitude = larger(magnitude, shared.ofWarps[index / 32 ^ step]);
+    }
+  }
+  if (index < kCount) {
+    const float scale = magnitude / range;
+    shared.scales[index] = {scale, scale >= 0x1p-126f ? 1 / scale : 0};
+    if (stored != nullptr && index < present && (index & (size - 1)) == 0) {
+      stored[index >> shift] = scale;
+    }
+  }
+  __syncthreads();
+}
+
+// The scales of one head, of an operand that has `count` tokens or columns.
+__device__ __forceinline__ float* scalesOf(const Operand& operand, const Work& work, int count) {
+  const int blocks = ((count - 1) >> operand.shift) + 1;
+  return operand.scales + (int64_t{work.batch} * operand.heads + work.head) * blocks;
+}
+
+// `valueAt(i, j)` is an entry of the patch.
+template <typename ValueAt>
+__device__ __forceinline__ void storeInt8(const Operand& operand, const Work& work, Patch& patch,
+                                          Shared& shared, ValueAt valueAt) {
+#pragma unroll
+  for (int i = 0; i < kPatch; ++i) {
+    float largest = valueAt(i, 0);
+#pragma unroll
+    for (int j = 1; j < kPatch; ++j) largest = larger(largest, valueAt(i, j));
+    shared.scratch[(patch.row + i) * kRowPitch + patch.column / kPatch] =
+        i < patch.counted ? largest : 0;
+  }
+  __syncthreads();
+  float largest = 0;
+  if (threadIdx.x < kRows) {
+#pragma unroll
+    for (int n = 0; n < kAcross; ++n) {
+      largest = larger(largest, shared.scratch[threadIdx.x * kRowPitch + n]);
+    }
+  }
+  patch.forgetValues();
+  const int first = work.tile * kRows;
+  shareScales<kRows>(largest, operand.shift, kLargestInt8,
+                     scalesOf(operand, work, operand.tokens) + (first >> operand.shift),
+                     operand.tokens - first, shared);
+  patch.store(operand, work, [&](int i) {
+    const Scale scale = shared.scales[patch.row + i];
+    const auto byte = [&](int j) {
+      return __float_as_uint(__fadd_rn(scale.divide(valueAt(i, j)), ptx::kRounder));
+    };
+    const auto word = [&](int j) {
+      return __byte_perm(__byte_perm(byte(j), byte(j + 1), 0x40),
+                         __byte_perm(byte(j + 2), byte(j + 3), 0x40), 0x5410);
+    };
+    return i < patch.counted ? uint2{word(0), word(4)} : uint2{};
+  });
+}
+
+__device__ __forceinline__ void storeK(const Params& params, const Work& work, Patch& patch,
+                                       int length, Shared& shared) {
+  if (threadIdx.x < kColumns) {
+    shared.means[threadIdx.x] =
+        params.centres ? Survey(params, work).awaitColumn(threadIdx.x) / max(length, 1) : 0;
+  }
+  __syncthreads();
+  storeInt8(params.operands[kK], work, patch, shared,
+            [&](int i, int j) { return patch.at(i, j) - shared.means[patch.column + j]; });
+}
+
+__device__ __forceinline__ void storeV(const Params& params, const Work& work, const Patch& patch,
+                                       Shared& shared) {
+  const Operand& v = params.operands[kV];
+  const float largest = threadIdx.x < kColumns ? Survey(params, work).awaitColumn(threadIdx.x) : 0;
+  shareScales<kColumns>(largest, v.shift, ptx::kLargestE4M3,
+                        work.tile == 0 ? scalesOf(v, work, v.size) : nullptr, v.size, shared);
+  Scale scales[kPatch];
+#pragma unroll
+  for (int j = 0; j < kPatch; ++j) scales[j] = shared.scales[patch.column + j];
+  patch.store(v, work, [&](int i) {
+    const auto x = [&](int j) { return scales[j].divide(patch.at(i, j)); };
+    return uint2{ptx::packE4M3(x(0), x(1), x(2), x(3)), ptx::packE4M3(x(4), x(5), x(6), x(7))};
+  });
+}
+
+__device__ __forceinline__ void run(const Params& params) {
+  __shared__ Shared shared;
+  const Work work = workOf(params);
+  ptx::awaitEarlierKernels();
+  const Operand& operand = params.operands[work.part];
+  const int length = lengthOf(params, work);
+  Patch patch;
+  if (work.surveys) {
+    if (work.part == kK && !params.centres) return;
+    patch.load<false>(operand, work, length);
+    const Survey survey(params, work);
+    return work.part == kK ? survey.add<kK>(patch, work.tile, shared.scratch)
+                           : survey.add<kV>(patch, work.tile, shared.scratch);
+  }
+  patch.load<true>(operand, work, length);
+  if (work.part == kQ) {
+    return storeInt8(operand, work, patch, shared, [&](int i, int j) { return patch.at(i, j); });
+  }
+  work.part == kK ? storeK(params, work, patch, length, shared)
+                  : storeV(params, work, patch, shared);
+  if (threadIdx.x < 32) retire(params);
+}
+
+}  // namespace fmha::quantise
+
+extern "C" __global__ void __launch_bounds__(fmha::quantise::kThreads,
+                                             fmha::quantise::kResidentThreads /
+                                                 fmha::quantise::kThreads)
+    FMHA_NAME(const __grid_constant__ fmha::quantise::Params params) {
+  fmha::quantise::run(params);
+}

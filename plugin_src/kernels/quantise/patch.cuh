@@ -1,0 +1,124 @@
+// A block's tile, and the patch of it that each thread keeps in registers.
+#pragma once
+
+#include "kernels/common/sequence.cuh"
+#include "kernels/ptx/global.cuh"
+#include "kernels/ptx/math.cuh"
+#include "kernels/quantise/config.h"
+
+namespace fmha::quantise {
+
+constexpr Tile kTile = FMHA_TILE;
+constexpr int kRows = kTile.rows, kColumns = kTile.headSize, kThreads = kTile.warps * 32;
+constexpr int kAcross = kColumns / kPatch, kDown = kRows / kPatch;
+static_assert(kAcross * kDown == kThreads && kRows >= 1 << kMostTokenShift);
+
+enum Part { kQ, kK, kV };
+
+struct Work {
+  Part part;
+  bool surveys;
+  int pair;
+  int batch, head, tile;
+};
+
+// The last pair goes first, so that the L2 cache is left with what attention reads first.
+__device__ __forceinline__ Work workOf(const Params& params) {
+  const int opening = params.lag * params.early.value;
+  const int closing = opening + (params.pairs - params.lag) * params.whole.value;
+  int item = blockIdx.x, step = 0;
+  const auto split = [&](const Divisor& divisor) {
+    const int quotient = divisor.divide(item);
+    item -= quotient * divisor.value;
+    return quotient;
+  };
+  if (item < opening) {
+    step = split(params.early);
+  } else if (item < closing) {
+    item -= opening;
+    step = params.lag + split(params.whole);
+  } else {
+    item -= closing;
+    step = params.pairs + split(params.late);
+    item += params.early.value;
+  }
+  const bool late = item >= params.early.value;
+  Work work;
+  work.pair = late ? step - params.lag : step;
+  work.surveys = item < params.late.value;
+  work.batch = params.kvHeads.divide(params.pairs - 1 - work.pair);
+  work.head = params.pairs - 1 - work.pair - work.batch * params.kvHeads.value;
+  if (late || work.surveys) {
+    if (late) item -= params.early.value;
+    work.part = split(params.operands[kK].tiles) == 0 ? kK : kV;
+  } else {
+    item -= params.late.value;
+    work.part = kQ;
+    const int group = params.kvHeads.divide(params.operands[kQ].heads);
+    work.head = work.head * group + split(params.operands[kQ].tiles);
+  }
+  work.tile = item;
+  return work;
+}
+
+// The tokens that count.
+__device__ __forceinline__ int lengthOf(const Params& params, const Work& work) {
+  const int tokens = params.operands[work.part].tokens;
+  if (work.part == kQ || params.kvLengths == nullptr) return tokens;
+  return clampedLoad(params.kvLengths + work.batch, tokens);
+}
+
+// Zero where the tensor has nothing that counts.
+struct Patch {
+  int row = threadIdx.x / kAcross * kPatch, column = threadIdx.x % kAcross * kPatch;  // in the tile
+  int counted;  // of its tokens; may lie outside 0..kPatch
+  uint4 words[kPatch];
+
+  template <bool kLast>
+  __device__ __forceinline__ void load(const Operand& operand, const Work& work, int length) {
+    const int token = work.tile * kRows + row;
+    const Strides& strides = operand.strides;
+    const uint16_t* from = operand.data + work.batch * strides.batch + work.head * strides.head +
+                           token * strides.token + column;
+    counted = column < operand.size ? length - token : 0;
+#pragma unroll
+    for (int i = 0; i < kPatch; ++i) {
+      words[i] = i < counted ? ptx::loadStreaming<kLast>(from + i * strides.token) : uint4{};
+    }
+  }
+
+  __device__ __forceinline__ float at(int i, int j) const {
+    const uint32_t pairs[] = {words[i].x, words[i].y, words[i].z, words[i].w};
+    return ptx::unpack<kTile.type>(pairs[j / 2], j % 2);
+  }
+
+  // Makes the compiler widen the values again: they would not fit in the registers.
+  __device__ __forceinline__ void forgetValues() {
+#pragma unroll
+    for (uint4& w : words) asm volatile("" : "+r"(w.x), "+r"(w.y), "+r"(w.z), "+r"(w.w));
+  }
+
+  // `bytesOf(i)` is the patch's row i.
+  template <typename BytesOf>
+  __device__ __forceinline__ void store(const Operand& operand, const Work& work,
+                                        BytesOf bytesOf) const {
+    const int token = work.tile * kRows + row;
+    const int64_t head = int64_t{work.batch} * operand.heads + work.head;
+    uint8_t* to = operand.stored + (head * operand.tokens + token) * operand.size + column;
+    const int present = column < operand.size ? operand.tokens - token : 0;
+#pragma unroll
+    for (int i = 0; i < kPatch; ++i) {
+      const uint2 bytes = bytesOf(i);
+      if (i < present) *reinterpret_cast<uint2*>(to + i * operand.size) = bytes;
+    }
+  }
+};
+
+// NaN if either is, so that it reaches the scale and the result.
+__device__ __forceinline__ float larger(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(fabsf(a)), "f"(fabsf(b)));
+  return result;
+}
+
+}  // namespace fmha::quantise
