@@ -18,7 +18,7 @@ struct Question {
 fmha::Problem problemOf(const Question& question) {
   fmha::Problem problem;
   fmha::AttentionShape& shape = problem.shape;
-  problem.type = problem.kvType = static_cast<fmha::DType>(question.type);
+  problem.type = problem.kvType = shape.outType = static_cast<fmha::DType>(question.type);
   shape.batch = question.batch;
   shape.heads = shape.kvHeads = question.heads;
   shape.qLen = question.queries;

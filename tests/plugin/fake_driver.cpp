@@ -38,6 +38,8 @@ struct Allocation {
 struct LaunchConfig {
   unsigned grid[3], block[3], sharedBytes;
   void* stream;
+  void* attributes;
+  unsigned attributeCount;
 };
 
 std::mutex mutex;
@@ -73,14 +75,15 @@ uintptr_t counterIn(const void* argument) {
   return 0;
 }
 
-int launch(const Function* function, void* stream, void** arguments) {
+int launch(const Function* function, const LaunchConfig& config, void** arguments) {
   const std::lock_guard lock(mutex);
   if (stack.back() == nullptr || function->context != stack.back()->id) return kInvalidHandle;
   if (launchesFail) return kLaunchFailed;
   const bool isGen = function->name.find("_gen_") != std::string::npos;
   calls += R"({"call":"launch","context":)" + std::to_string(function->context) + R"(,"stream":)" +
-           std::to_string(reinterpret_cast<uintptr_t>(stream)) + R"(,"counter":)" +
-           std::to_string(isGen ? counterIn(arguments[0]) : 0) + "}\n";
+           std::to_string(reinterpret_cast<uintptr_t>(config.stream)) + R"(,"kernel":")" +
+           function->name + R"(","attributes":)" + std::to_string(config.attributeCount) +
+           R"(,"counter":)" + std::to_string(isGen ? counterIn(arguments[0]) : 0) + "}\n";
   return 0;
 }
 
@@ -229,7 +232,7 @@ int cuTensorMapEncodeTiled() {
 }
 
 int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** arguments, void**) {
-  return launch(function, config->stream, arguments);
+  return launch(function, *config, arguments);
 }
 
 }  // extern "C"

@@ -66,13 +66,36 @@ void AttentionRunner::run(const Problem& p, const AttentionBuffers& b, void*) {
   touch(b.q, bytes, batch, s.heads, s.qLen, s.q, s.headSize);
   const int outer = p.paged ? s.paging.pages : batch;
   const int tokens = p.paged && s.kvLen > 0 ? s.paging.tokens.value : s.kvLen;
-  touch(b.k, bytes, outer, s.kvHeads, tokens, s.k, s.headSize);
-  touch(b.v, bytes, outer, s.kvHeads, tokens, s.v, s.vHeadSize);
+  const auto touchRows = [](const void* base, DType type, int batch, int heads, int tokens,
+                            Strides strides, int size) {
+    touch(base, sizeOf(type), batch, heads, tokens, strides, rowBytesOf(type, size) / sizeOf(type));
+  };
+  touchRows(b.k, p.kvType, outer, s.kvHeads, tokens, s.k, s.headSize);
+  touchRows(b.v, p.kvType, outer, s.kvHeads, tokens, s.v, s.vHeadSize);
+  const ScaleBuffers& scales = b.scales;
+  if (p.kvType == DType::kE2M1) {
+    touch(scales.kBlocks, 1, outer, s.kvHeads, tokens, s.blocks.k, s.headSize / kFp4Block);
+    touch(scales.vBlocks, 1, outer, s.kvHeads, tokens, s.blocks.v, s.vHeadSize / kFp4Block);
+  }
+  if (s.outType == DType::kE2M1) {
+    touch(scales.outBlocks, 1, batch, s.heads, s.qLen, s.blocks.out, s.vHeadSize / kFp4Block);
+  }
+  if (p.isBlockScaled()) {
+    const auto touchBlocks = [&](const void* base, int64_t heads, int count, int shift) {
+      touch(base, 4, 1, 1, 1, {}, batch * heads * ceilDiv(count, 1 << shift));
+    };
+    touchBlocks(scales.qBlocks, s.heads, s.qLen, s.blocks.qShift);
+    touchBlocks(scales.kBlocks, s.kvHeads, s.kvLen, s.blocks.kShift);
+    touchBlocks(scales.vBlocks, s.kvHeads, s.vHeadSize, s.blocks.vShift);
+  }
+  for (const float* scale : {scales.q, scales.k, scales.v, scales.out}) {
+    if (scale) touch(scale, 4, 1, 1, 1, {}, 1);
+  }
   if (p.paged) touch(b.pageTable, 4, 1, 1, 1, {}, int64_t{s.batch} * s.paging.perSequence);
   if (p.treeMask) {
     touch(b.treeMask, 4, batch, 1, 1, {s.treeMaskBatchStride}, s.qLen * ((s.qLen + 31) / 32));
   }
-  touch(b.out, bytes, batch, s.heads, s.qLen, s.out, s.vHeadSize);
+  touchRows(b.out, s.outType, batch, s.heads, s.qLen, s.out, s.vHeadSize);
   if (p.lse) touch(b.lse, 4, 1, 1, 1, {}, int64_t{batch} * s.heads * s.qLen);
   if (p.kvLengths) touch(b.kvLengths, 4, 1, 1, 1, {}, batch);
   if (p.keyMask) touch(b.keyMask, 4, batch, 1, 1, {s.keyMaskBatchStride}, s.kvLen);
@@ -201,6 +224,52 @@ Node validNode() {
   return node;
 }
 
+Node validQuantised(bool appends) {
+  const auto b = pick<int64_t>({0, 1, 3}), s = pick<int64_t>({0, 1, 5}),
+             t = pick<int64_t>({0, 1, 33});
+  const DataType half = DataType::kBF16, fp8 = DataType::kFP8, int8 = DataType::kINT8,
+                 real = DataType::kFLOAT;
+  enum { kFp8, kFp8Cache, kFp4Cache, kBlocks, kOnTheFly };
+  const size_t form = appends ? pick({kFp8Cache, kFp4Cache}) : below(5);
+  const bool fp4 = form == kFp4Cache, hasV = form == kBlocks || below(3);
+  Node node{{integer("schema", 2), integer("num_kv_heads", 2), integer("head_size", 128),
+             integer("v_head_size", 64), number("k_scale", FieldType::kFLOAT32, 0.5f),
+             text("kv_type", fp4 ? "e2m1" : "")},
+            {}};
+  std::string names;
+  const auto add = [&](const char* name, Input input) {
+    names += (names.empty() ? "" : ",") + std::string(name);
+    node.inputs.push_back(input);
+  };
+  const DataType v = fp4 ? int8 : form == kOnTheFly ? half : fp8, k = form == kBlocks ? int8 : v;
+  add(appends ? "k_cache" : "k", {k, {b, t, 2, fp4 ? 64 : 128}});
+  if (hasV) add(appends ? "v_cache" : "v", {v, {b, t, 2, fp4 ? 32 : 64}});
+  if (fp4) add("k_block_scales", {fp8, {b, t, 2, 8}});
+  if (fp4 && hasV) add("v_block_scales", {fp8, {b, t, 2, 4}});
+  if (below(2)) add("k_scale", {real, {}});
+  if (below(2) && hasV) add("v_scale", {real, {1}});
+  add("kv_lengths", {DataType::kINT32, {b}});
+  if (appends) {
+    add("k", {half, {b, s, 2, 128}});
+    if (hasV) add("v", {half, {b, s, 2, 64}});
+  } else {
+    add("q", {form == kFp8 || form == kBlocks ? k : half, {b, s, 4, 128}});
+    const int32_t block = form >= kBlocks ? 4 : 0;
+    node.fields.insert(
+        node.fields.end(),
+        {integer("num_heads", 4), integer("scale", 1), integer("output_lse", below(2)),
+         text("out_type", pick({"float16", "e4m3", "e2m1"})), integer("q_block", block),
+         integer("k_block", block), integer("v_block", block)});
+  }
+  if (form == kBlocks) {
+    add("q_block_scales", {real, {b, 4, (s + 3) / 4}});
+    add("k_block_scales", {real, {b, 2, (t + 3) / 4}});
+    add("v_block_scales", {real, {b, 2, 16}});
+  }
+  node.fields.push_back(text("inputs", names));
+  return node;
+}
+
 Node validAppend() {
   const auto b = pick<int64_t>({0, 1, 2, 3}), s = pick<int64_t>({0, 1, 5});
   const DataType half = DataType::kHALF, index = DataType::kINT32;
@@ -232,8 +301,8 @@ void damageField(std::vector<Field>& fields) {
       fields.push_back(Field(field));
       break;
     case 2:
-      field.name =
-          pick<const char*>({nullptr, "", "softcap", "out_layout", "window_right", "%s%n"});
+      field.name = pick<const char*>(
+          {nullptr, "", "softcap", "out_layout", "window_right", "q_block", "kv_type", "%s%n"});
       break;
     case 3:
       field = integer(field.name, pick({0, -1, -2, 1, 4, 16, 65535, INT32_MAX, INT32_MIN}));
@@ -266,7 +335,8 @@ void damageField(std::vector<Field>& fields) {
 
 void damageInput(Input& input) {
   if (below(6) == 0) {
-    input.type = pick({DataType::kFLOAT, DataType::kINT8, DataType::kBF16, DataType::kINT32});
+    input.type = pick(
+        {DataType::kFLOAT, DataType::kINT8, DataType::kBF16, DataType::kFP8, DataType::kINT32});
   } else if (below(6) == 0 || input.shape.empty()) {
     input.shape.resize(below(9), 1);
   } else {
@@ -323,7 +393,9 @@ int main(int, char** arguments) {
   int built = 0;
   for (int round = std::atoi(arguments[2]); round > 0; --round) {
     const bool appends = round % 4 == 0;
-    fuzz::Node node = appends ? fuzz::validAppend() : fuzz::validNode();
+    fuzz::Node node = round % 3 == 0 ? fuzz::validQuantised(appends)
+                      : appends      ? fuzz::validAppend()
+                                     : fuzz::validNode();
     for (int count = fuzz::pick({0, 0, 1, 2}); count > 0; --count) fuzz::damageField(node.fields);
     if (fuzz::below(2)) fuzz::damageInput(node.inputs[fuzz::below(node.inputs.size())]);
     built += fuzz::attempt(appends ? append : attention, node);

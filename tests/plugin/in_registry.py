@@ -108,6 +108,9 @@ def refusals():
     assert create(NAMES[0], fields[:-1], trt.TensorRTPhase.BUILD) is not None
     assert create(NAMES[0], fields[:-1], trt.TensorRTPhase.RUNTIME) is None
     assert create(NAMES[0], [*fields, ("causal", 0)], trt.TensorRTPhase.BUILD) is None
+    scaled = [*next(s["fields"] for s in STORED if "v_block" in s["fields"]).items()]
+    assert create(NAMES[0], scaled[:-1], trt.TensorRTPhase.BUILD) is not None
+    assert create(NAMES[0], scaled[:-1], trt.TensorRTPhase.RUNTIME) is None
     assert create(NAMES[1], [], trt.TensorRTPhase.BUILD) is None
 
 

@@ -40,25 +40,32 @@ void copyOnDevice(void*, const void*, size_t, void*) {}
 void AttentionRunner::run(const Problem& p, const AttentionBuffers& b, void* stream) {
   const AttentionShape& s = p.shape;
   // clang-format off
-  launches += "{\"problem\":{" ENTRY(p, type) ENTRY(p, kvLengths) ENTRY(p, keyMask)
+  launches += "{\"problem\":{" ENTRY(p, type) ENTRY(p, kvType) ENTRY(p, deviceScales)
+      ENTRY(p, quantize) ENTRY(p, kvLengths) ENTRY(p, keyMask)
       ENTRY(p, packedMask) ENTRY(p, bias) ENTRY(p, alibi) ENTRY(p, sinks) ENTRY(p, offsets)
       "\"lse\":" + json(p.lse) + "},\"shape\":{" ENTRY(s, batch) ENTRY(s, qLen) ENTRY(s, kvLen)
       ENTRY(s, heads) ENTRY(s, kvHeads) ENTRY(s, headSize) ENTRY(s, vHeadSize)
       ENTRY(s, bottomRight) ENTRY(s, windowLeft) ENTRY(s, windowRight) ENTRY(s, chunkSize)
       ENTRY(s, scale) ENTRY(s, softcap) ENTRY(s, probScale) ENTRY(s, outScale) ENTRY(s, biasType)
       ENTRY(s, q) ENTRY(s, k) ENTRY(s, v) ENTRY(s, out) ENTRY(s, bias) ENTRY(s, maskBits)
-      ENTRY(s, maskTiles) ENTRY(s, biasKeyStride)
+      ENTRY(s, maskTiles) ENTRY(s, biasKeyStride) ENTRY(s, outType)
       "\"keyMaskBatchStride\":" + json(s.keyMaskBatchStride) + "},\"buffers\":{" ENTRY(b, q)
       ENTRY(b, k) ENTRY(b, v) ENTRY(b, out) ENTRY(b, lse) ENTRY(b, kvLengths) ENTRY(b, keyMask)
       ENTRY(b, maskBits) ENTRY(b, maskTiles) ENTRY(b, bias) ENTRY(b, alibiSlopes) ENTRY(b, sinks)
-      ENTRY(b, qOffsets) "\"kvOffsets\":" + json(b.kvOffsets) + "},\"stream\":" + json(stream) + "}\n";
+      ENTRY(b, qOffsets) "\"kvOffsets\":" + json(b.kvOffsets) + "},\"blocks\":{" ENTRY(s.blocks, k)
+      ENTRY(s.blocks, v) ENTRY(s.blocks, out) ENTRY(s.blocks, qShift) ENTRY(s.blocks, kShift)
+      "\"vShift\":" + json(s.blocks.vShift) + "},\"scales\":{" ENTRY(b.scales, q) ENTRY(b.scales, k)
+      ENTRY(b.scales, v) ENTRY(b.scales, out) ENTRY(b.scales, qBlocks) ENTRY(b.scales, kBlocks)
+      ENTRY(b.scales, vBlocks) "\"outBlocks\":" + json(b.scales.outBlocks) +
+      "},\"stream\":" + json(stream) + "}\n";
   // clang-format on
 }
 
 void HelperRunner::run(const AppendParams& p, void*) {
   // clang-format off
   const auto part = [](const AppendPart& a) {
-    return "{" ENTRY(a, tokens) ENTRY(a, cache) ENTRY(a, from) "\"to\":" + json(a.to) + "}";
+    return "{" ENTRY(a, tokens) ENTRY(a, cache) ENTRY(a, blockScales) ENTRY(a, scale)
+        ENTRY(a, from) ENTRY(a, toScales) "\"to\":" + json(a.to) + "}";
   };
   launches += "{" ENTRY(p, batch) ENTRY(p, tokens) ENTRY(p, capacity) "\"k\":" + part(p.k) +
       ",\"v\":" + part(p.v) + "}\n";

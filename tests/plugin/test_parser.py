@@ -1,5 +1,6 @@
 """Attributes arrive as meant through a real ONNX parser, and messages reach its logger."""
 
+import dataclasses
 import importlib.util
 import subprocess
 import sys
@@ -47,8 +48,24 @@ def received(log):
     return dict(word.split("=") for word in log.partition("created with")[2].split())
 
 
-def test_every_attribute_arrives(tmp_path):
-    attributes = UNUSUAL.to_attributes()
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {
+            "q_scale": 0.5,
+            "k_scale": 1.5,
+            "v_scale": 2.5,
+            "out_type": "e2m1",
+            "q_block": 2,
+            "k_block": 64,
+            "v_block": 8,
+        },
+    ],
+)
+def test_every_attribute_arrives(tmp_path, changes):
+    """Among those of schema 2 is an empty string."""
+    attributes = dataclasses.replace(UNUSUAL, **changes).to_attributes()
     log = parse(tmp_path, operators.ATTENTION, attributes)
     wanted = {
         name: str(value) for name, value in attributes.items() if not name.startswith("plugin_")

@@ -61,6 +61,7 @@ def test_companion_under_ld_preload(runtime):
 def test_refusals_are_explained(runtime):
     errors = play(runtime, "refusals").stderr
     assert "FmhaAttention 'layer': the serialised attribute 'out_scale' is missing" in errors
+    assert "the serialised attribute 'v_block' is missing" in errors
     assert "'causal' is given twice" in errors
     assert "FmhaPackMask 'layer': attribute 'schema' is missing" in errors
 

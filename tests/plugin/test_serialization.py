@@ -8,6 +8,7 @@ import pytest
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.operators import (
     ATTENTION,
+    FP8,
     KV_APPEND,
     PACK_MASK,
     AttentionSpec,
@@ -29,6 +30,16 @@ def test_every_attribute_survives():
     assert fields | common_attributes() == UNUSUAL.to_attributes()
 
 
+@pytest.mark.parametrize(
+    "changes", [{}, {"out_scale": 2.0}, {"v_scale": 2.0}, {"out_type": "e4m3"}]
+)
+def test_the_schema_is_the_oldest_that_holds_the_node(changes):
+    spec = spec_of(**changes)
+    fields = static_layer(spec, inputs_of(spec, FP8), schema=2).serialized_fields()
+    assert common_attributes() | fields == spec.to_attributes()
+    assert fields["schema"] == (1 if changes.keys() <= {"out_scale"} else 2)
+
+
 def test_defaults_agree():
     spec = spec_of()
     given = {name: getattr(spec, name) for name in REQUIRED} | common_attributes()
@@ -48,7 +59,7 @@ def test_required_attributes_agree(name):
 def test_stored_fields_keep_their_meaning(stored):
     inputs = [TensorDesc(dtype, tuple(shape)) for dtype, shape in stored["inputs"]]
     layer = Layer(stored["operator"], stored["fields"], inputs)
-    assert layer.serialized_fields().items() >= stored["fields"].items()
+    assert layer.serialized_fields() == stored["fields"]
     outputs = layer.output_descs([tensor.shape for tensor in inputs])
     assert [[output.dtype, list(output.shape)] for output in outputs] == stored["outputs"]
 
