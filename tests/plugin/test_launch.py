@@ -137,6 +137,7 @@ def test_attributes_reach_the_kernel(launches):
     )
     assert {name: value for name, value in launch["problem"].items() if value} == {
         "type": 3,
+        "kvType": 3,
         "sinks": 1,
         "lse": 1,
     }
@@ -164,7 +165,7 @@ def test_optional_inputs_reach_the_kernel(launches, name, flag, buffer):
     spec = spec_of(name)
     enqueue(spec)
     (launch,) = launches()
-    assert {key for key, value in launch["problem"].items() if value} == {"type", flag}
+    assert {key for key, value in launch["problem"].items() if value} == {"type", "kvType", flag}
     assert launch["buffers"][buffer] == addresses_of(spec)[name]
 
 
