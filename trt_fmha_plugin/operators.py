@@ -107,14 +107,16 @@ class Spec:
     op_type: ClassVar[str]
 
     def to_attributes(self) -> dict[str, Attribute]:
-        """Every attribute of the node, each in the Python type that ONNX should store."""
+        """Every attribute of the node, each in the Python type that ONNX should store.
+
+        Defaults are there too, as TensorRT's parser warns of each attribute that a node lacks.
+        """
         attributes = common_attributes()
         fields = dataclasses.fields(self)
         if any(field.metadata and getattr(self, field.name) != field.default for field in fields):
             attributes["schema"] = SCALED_SCHEMA
         for field in fields:
-            if field.metadata.get("schema", SCHEMA) in (SCHEMA, attributes["schema"]):
-                attributes[field.name] = _WRITERS[str(field.type)](getattr(self, field.name))
+            attributes[field.name] = _WRITERS[str(field.type)](getattr(self, field.name))
         return attributes
 
     @classmethod

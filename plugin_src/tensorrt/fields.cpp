@@ -136,11 +136,14 @@ void FieldReader::operator()(const char* name, std::string& value, Presence pres
   value = text;
 }
 
+bool FieldReader::has(const char* name) const {
+  return std::any_of(unread_.begin(), unread_.end(),
+                     [&](const auto* field) { return std::strcmp(field->name, name) == 0; });
+}
+
 void FieldReader::refuseScaled(const char* name) const {
-  for (const nv::PluginField* field : unread_) {
-    if (std::strcmp(field->name, name) != 0) continue;
-    fail("attribute '", name, "' is not in schema ", schema_, ": set schema to ", kScaledSchema);
-  }
+  fail("attribute '", name, "' is not at its default, but the node has schema ", schema_,
+       ": set schema to ", kScaledSchema);
 }
 
 void FieldReader::finish() const {

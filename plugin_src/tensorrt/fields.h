@@ -15,7 +15,8 @@ namespace fmha::trt {
 
 // The version of both the attributes and the serialised fields, which are the same list.
 constexpr int32_t kSchema = 1;
-// A node has this one only if it needs an attribute that came with it.
+// A node has this one only if an attribute that came with it is not at its default. Both share
+// one creator: of two versions of a name, deregisterLibrary leaves one dangling (10.16, 11.4).
 constexpr int32_t kScaledSchema = 2;
 
 enum Presence { kOptional, kRequired };
@@ -31,8 +32,9 @@ class FieldReader {
   void operator()(const char* name, std::string& value, Presence presence = kOptional);
 
   template <typename Value, typename Default>
-  void scaled(const char* name, Value& value, const Default&) {
-    schema_ == kScaledSchema ? (*this)(name, value) : refuseScaled(name);
+  void scaled(const char* name, Value& value, const Default& byDefault) {
+    if (schema_ == kScaledSchema || has(name)) (*this)(name, value);
+    if (schema_ != kScaledSchema && value != byDefault) refuseScaled(name);
   }
 
   // Refuses any field that was not asked for.
@@ -40,7 +42,8 @@ class FieldReader {
 
  private:
   const nv::PluginField* take(const char* name, Presence presence);
-  void refuseScaled(const char* name) const;
+  bool has(const char* name) const;
+  [[noreturn]] void refuseScaled(const char* name) const;
 
   std::vector<const nv::PluginField*> unread_;
   nv::TensorRTPhase phase_;

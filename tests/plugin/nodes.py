@@ -1,12 +1,17 @@
 """Valid FmhaAttention nodes for the tests to run or to spoil."""
 
+import json
 import math
+from pathlib import Path
 
 from trt_fmha_plugin.layout import Layout
 from trt_fmha_plugin.operators import ATTENTION, AttentionSpec
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 
 BATCH, QUERIES, KEYS, HEADS = 3, 70, 130, 4
+
+# Engines in the field hold these. Add to the file; never change an entry.
+STORED = json.loads(Path(__file__).with_name("serialized_fields.json").read_text())
 
 OPTIONAL_INPUTS = {
     "kv_lengths": TensorDesc("int32", (BATCH,)),

@@ -13,7 +13,7 @@ from trt_fmha_plugin import operators
 from trt_fmha_plugin.runtime.library import library_path
 
 from .conftest import HERE
-from .nodes import UNUSUAL, inputs_of
+from .nodes import STORED, UNUSUAL, inputs_of
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("tensorrt_rtx") is None, reason="needs tensorrt-rtx"
@@ -67,9 +67,8 @@ def test_every_attribute_arrives(tmp_path, changes):
     """Among those of schema 2 is an empty string."""
     attributes = dataclasses.replace(UNUSUAL, **changes).to_attributes()
     log = parse(tmp_path, operators.ATTENTION, attributes)
-    wanted = {
-        name: str(value) for name, value in attributes.items() if not name.startswith("plugin_")
-    }
+    stored = next(s["fields"] for s in STORED if s["fields"]["schema"] == attributes["schema"])
+    wanted = {name: str(value) for name, value in attributes.items() if name in stored}
     assert received(log) == wanted
     assert "WARNING" not in log
 

@@ -109,7 +109,11 @@ def test_only_the_documented_types_are_accepted(form):
 @pytest.mark.parametrize(
     ("form", "attributes", "reason"),
     [
-        ("fp8", {"schema": 1, "q_scale": 2.0}, "'q_scale' is not in schema 1: set schema to 2"),
+        (
+            "fp8",
+            {"schema": 1, "q_scale": 2.0},
+            "'q_scale' is not at its default, .* set schema to 2",
+        ),
         ("fp8", {"schema": 2, "k_scale": 0.0}, "'k_scale' is 0: give a positive"),
         ("fp8", {"schema": 2, "v_scale": 1e30, "out_scale": 1e30}, "product with out_scale"),
         ("fp8", {"schema": 2, "q_scale": 1e30, "k_scale": 1e30}, "scale is inf"),
