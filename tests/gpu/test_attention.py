@@ -3,9 +3,12 @@
 import pytest
 
 from trt_fmha_plugin import InputError, attention
+from trt_fmha_plugin.forms import FORMS
+from trt_fmha_plugin.operators import FP8, SCALES
+from trt_fmha_plugin.runtime.cuda import DeviceArray
 
 from .device import torch, wait
-from .harness import capture
+from .harness import capture, device_sm
 from .problems import Problem, arrange, cases, expect, make_tensors, ragged
 
 SPEC_OPTIONS = ("causal", "alignment", "window_left", "window_right", "chunk_size", "softcap")
@@ -43,6 +46,51 @@ def test_attention_int8():
     spec, _ = arrange(problem, make_tensors(problem, "int8"))
     out = attention(**on_gpu(problem, "int8"), scale=spec.scale, out_scale=spec.out_scale)
     assert_right(out, problem, "int8")
+
+
+def quantised_call(problem, name):
+    """The arguments of `attention` for a form, and the reference."""
+    if device_sm() != 90:
+        pytest.skip("the quantised forms need a Hopper GPU")
+    form = FORMS[name]
+    tensors = make_tensors(problem, form)
+    spec, _ = arrange(problem, tensors, form)
+    options = {name: getattr(spec, name) for name in ("scale", "out_type", *SCALES)}
+    options |= {name: tensor.cuda() for name, tensor in tensors.items()}
+    return options | {"quantize": form.on_the_fly}, expect(problem, spec, tensors)
+
+
+@pytest.mark.parametrize("out_type", ["", "e2m1"])
+@pytest.mark.parametrize("name", ["e4m3", "e4m3-cache", "e2m1-cache", "blocks", "on-the-fly"])
+def test_attention_quantised(name, out_type):
+    """K, V and their scales are heads-first views, but for V's scales, which must be copied."""
+    options, expected = quantised_call(Problem(out_type=out_type, device_scales="k out"), name)
+    for part in ("k", "v", "k_block_scales"):
+        if part in options and options[part].ndim == 4:
+            [options[part]] = VIEWS["heads_first"]([options[part]])
+    options["k_scale"] = options["k_scale"][0].double()
+    results = attention(**options)
+    wait()
+    assert expected.errors(*(results if out_type else [results])).max() <= 1
+
+
+def test_attention_with_v_inside_an_unsigned_fp4_cache():
+    problem = Problem(queries=1, keys=200, heads=16, kv_heads=1, size=576, v_size=512, latent=True)
+    options, expected = quantised_call(problem, "e2m1-cache")
+    k, scales = options["k"].view(torch.uint8), options["k_block_scales"]
+    out = attention(**options | {"k": k, "v": k[..., :256], "v_block_scales": scales[..., :32]})
+    wait()
+    assert expected.errors(out).max() <= 1
+
+
+def test_attention_in_fp8_through_dlpack():
+    options, expected = quantised_call(Problem(out_type="e4m3"), "e4m3")
+    for name in "qkv":
+        array = options[name].view(torch.uint8).cpu().numpy().view(FP8)
+        options[name] = DeviceArray.from_numpy(array)
+    out = torch.from_dlpack(attention(**options | {"out_type": ""}))
+    assert out.dtype == torch.float8_e4m3fn
+    assert expected.errors(out).max() <= 1
 
 
 def test_attention_lse():
