@@ -276,7 +276,7 @@ def test_torch_tensors_are_copied_where_needed(launches, monkeypatch):
     assert given["kvLengths"].tolist() == [3, 2**31 - 1]
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "float32"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "float32", "float8_e4m3fn"])
 @pytest.mark.parametrize("shape", [(2, 3), (0, 3), ()])
 def test_device_arrays(driver, dtype, shape):
     source = np.arange(np.prod(shape)).reshape(shape).astype(dtype).T
@@ -302,7 +302,6 @@ def test_v_inside_k_is_read_in_place(launches):
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_kv_append_reaches_both_caches(launches, packed):
-    """Strides count chunks of 8 elements."""
     pool = half(9, 2, H, 8, D) if packed else half(2, 9, H, 8, D).swapaxes(0, 1)
     caches, fresh = pool.transpose(1, 0, 3, 2, 4), half(2, B, S, H, D)
     lengths, table = np.zeros(B, np.int32), np.zeros((B, 3), np.int32)
@@ -312,4 +311,4 @@ def test_kv_append_reaches_both_caches(launches, packed):
     for part, cache, tokens in zip((launch["k"], launch["v"]), caches, fresh, strict=True):
         assert (part["cache"], part["tokens"]) == (cache.ctypes.data, tokens.ctypes.data)
         for name, array in (("to", cache), ("from", tokens)):
-            assert part[name] == [array.strides[axis] // 16 for axis in (0, 2, 1)]
+            assert part[name] == [array.strides[axis] for axis in (0, 2, 1)]
