@@ -8,6 +8,7 @@ WIDE = 1
 LATENT = 2
 
 # Head size, V's size, rows, warps, stages, options.
+_Shape = tuple[int, int, int, int, int, int]
 
 # These fit the 99 KB of shared memory that the smallest GPU since Ampere has.
 _PORTABLE = [
@@ -24,27 +25,53 @@ _HOPPER = [
     (576, 512, 64, 12, 3, WIDE | LATENT),
     (576, 256, 64, 12, 3, WIDE | LATENT),
 ]
+# Portable too. They work in FP16, and take queries of every type that their cache allows.
+_FP8_CACHE = [
+    (64, 64, 8, 4, 6, 0),
+    (128, 128, 8, 4, 3, 0),
+    (128, 128, 8, 8, 3, 0),
+    (128, 128, 16, 4, 4, 0),
+    (256, 256, 8, 4, 3, 0),
+    (576, 512, 8, 4, 2, LATENT),
+]
+_FP4_CACHE = [
+    (64, 64, 8, 4, 6, 0),
+    (128, 128, 8, 4, 4, 0),
+    (128, 128, 8, 8, 4, 0),
+    (128, 128, 16, 4, 4, 0),
+    (256, 256, 8, 4, 3, 0),
+    (576, 512, 8, 4, 4, LATENT),
+]
+
+
+def _variant(shape: _Shape, dtype: str, kv_dtype: str = "", *, portable: bool) -> Variant:
+    head_size, v_head_size, tile_rows, warps, stages, options = shape
+    return Variant(
+        family="decode",
+        source="decode/wide.cu" if options & WIDE else "decode/narrow.cu",
+        sms=(80, 90) if portable else (90,),
+        ptx_sms=(80,) if portable else (),
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        head_size=head_size,
+        v_head_size=v_head_size,
+        rows=tile_rows,
+        keys=64 if options & WIDE else 16,
+        warps=warps,
+        stages=stages,
+        scored=options != WIDE | LATENT,  # Q leaves that one no registers to change scores
+        options=options,
+    )
 
 
 def rows() -> list[Variant]:
     """Every variant of the family. GPUs after Hopper run the PTX."""
     return [
-        Variant(
-            family="decode",
-            source="decode/wide.cu" if options & WIDE else "decode/narrow.cu",
-            sms=(80, 90) if portable else (90,),
-            ptx_sms=(80,) if portable else (),
-            dtype=dtype,
-            head_size=head_size,
-            v_head_size=v_head_size,
-            rows=tile_rows,
-            keys=64 if options & WIDE else 16,
-            warps=warps,
-            stages=stages,
-            scored=options != WIDE | LATENT,  # Q leaves that one no registers to change scores
-            options=options,
-        )
-        for dtype in ("f16", "bf16")
-        for portable, shapes in ((True, _PORTABLE), (False, _HOPPER))
-        for head_size, v_head_size, tile_rows, warps, stages, options in shapes
+        *(
+            _variant(shape, dtype, portable=shape in _PORTABLE)
+            for dtype in ("f16", "bf16")
+            for shape in _PORTABLE + _HOPPER
+        ),
+        *(_variant(shape, "f16", "e4m3", portable=True) for shape in _FP8_CACHE),
+        *(_variant(shape, "f16", "e2m1", portable=True) for shape in _FP4_CACHE),
     ]

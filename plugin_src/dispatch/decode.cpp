@@ -86,7 +86,7 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   static_assert(sizeof(WideParams) <= sizeof argument.bytes);
   const Tile& tile = plan.variant->tile;
   const AttentionShape& shape = problem.shape;
-  Params params{scheduleOf(plan, problem, device, counter), buffers, shape};
+  Params params{scheduleOf(plan, problem, device, counter), buffers, shape, problem.type};
   if (params.schedule.balanced) {
     const auto address = reinterpret_cast<uintptr_t>(buffers.workspace);
     if (address == 0) fail("the workspace is null: give the bytes that getWorkspaceSize asks for");

@@ -125,7 +125,8 @@ int64_t Work::concurrentBlocks(int ranks) const {
 double Work::streamingMicroseconds(const Split& split, double steps, double blocksAtOnce) const {
   const double sharing = std::max(blocksAtOnce / device_.multiprocessors, 1.0);
   const double bytes = stageBytes(tile_);
-  const double warpStep = 0.17 + 0.3 * bytes / 8192 + 0.024 * tile_.rows;
+  const int width = tile_.headSize + (isLatent(tile_) ? 0 : tile_.vHeadSize);
+  const double warpStep = 0.17 + 0.3 * width / 256 + 0.024 * tile_.rows;
   const double maths = isWide(tile_) ? 0.62 + 0.00145 * tile_.headSize
                                      : warpStep * std::max(sharing / 8, 1.0 / tile_.warps);
   // Few blocks are spread evenly over the GPU only as clusters.
@@ -158,7 +159,8 @@ bool hasFewQueries(const Problem& problem) { return queriesOf(problem) <= 32; }
 double readingMicroseconds(const Problem& problem, const Device& device) {
   const AttentionShape& shape = problem.shape;
   const int width = shape.headSize + (problem.latent ? 0 : shape.vHeadSize);
-  return 2.0 * sequencesOf(problem) * visibleKeysOf(problem) * shape.kvHeads * width /
+  const double bytes = cacheRowBytes(problem.kvType, width);
+  return bytes * sequencesOf(problem) * visibleKeysOf(problem) * shape.kvHeads /
          (kBytesPerMicrosecond * device.multiprocessors);
 }
 

@@ -23,8 +23,20 @@ constexpr int kPanel = 64;                 // columns in 128 bytes
 FMHA_HOST_DEVICE constexpr bool isWide(Tile tile) { return tile.options & kWide; }
 FMHA_HOST_DEVICE constexpr bool isLatent(Tile tile) { return tile.options & kLatent; }
 
+// Over a quantised cache the narrow kernel works in FP16, and converts Q of any type to that.
+FMHA_HOST_DEVICE constexpr bool takesQueries(Tile tile, DType type) {
+  if (isWide(tile) || is16Bit(tile.kvType)) return type == tile.type;
+  return is16Bit(type) || type == tile.kvType;
+}
+
+// With their block scales.
+FMHA_HOST_DEVICE constexpr int cacheRowBytes(DType type, int values) {
+  return rowBytesOf(type, values) + (type == DType::kE2M1 ? values / kFp4Block : 0);
+}
+
 FMHA_HOST_DEVICE constexpr int stageBytes(Tile tile) {
-  return tile.keys * (tile.headSize + (isLatent(tile) ? 0 : tile.vHeadSize)) * 2;
+  return tile.keys *
+         cacheRowBytes(tile.kvType, tile.headSize + (isLatent(tile) ? 0 : tile.vHeadSize));
 }
 
 // The wide kernel holds this many columns of Q in registers, and the rest in shared memory. A
@@ -62,6 +74,7 @@ struct Params {
   Schedule schedule;
   AttentionBuffers buffers;
   AttentionShape shape;
+  DType qType;
 };
 
 // The maps have the axes (column of a panel, token, panel, head, batch or page).

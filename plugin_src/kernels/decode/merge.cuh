@@ -2,7 +2,7 @@
 // teams through the workspace, by whichever finishes last. The order of the terms is fixed.
 #pragma once
 
-#include "kernels/decode/walk.cuh"
+#include "kernels/decode/output.cuh"
 #include "kernels/ptx/cluster.cuh"
 #include "kernels/ptx/math.cuh"
 
@@ -12,8 +12,10 @@ namespace fmha::decode {
 // The padding spreads each kernel's stores over the banks.
 constexpr int kPartialPitch = kTile.vHeadSize + (isWide(kTile) ? 8 : kRowStatistics);
 
+// Times 2^kExponent.
+template <int kExponent = 0>
 __device__ __forceinline__ float weightOf(float score, float maximum) {
-  return score == -ptx::kInfinity ? 0.f : ptx::exp2((score - maximum) * ptx::kLog2e);
+  return score == -ptx::kInfinity ? 0.f : ptx::exp2(fmaf(score - maximum, ptx::kLog2e, kExponent));
 }
 
 // One row, spread over a warp. `columns` is how many of them a partial in memory has.
@@ -73,7 +75,7 @@ class Partial {
   }
 
   __device__ __forceinline__ void finish(const Params& params, const Role& role,
-                                         const Segment& segment, int row) const {
+                                         const Segment& segment, int row, float outScale) const {
     const AttentionShape& shape = params.shape;
     const AttentionBuffers& buffers = params.buffers;
     const Query query = queryOf(params, role, segment, row);
@@ -84,13 +86,12 @@ class Partial {
       share = sum_ == 0 ? 0.f : ptx::exp2Subnormal((maximum_ - top) * ptx::kLog2e);
       total = fmaf(total, share, weightOf(sink, top));
     }
-    const float factor = total == 0 ? 0.f : share * ptx::reciprocal(total);
-    uint16_t* out = static_cast<uint16_t*>(buffers.out) + offsetOf(shape.out, segment, query) +
-                    role.firstColumn;
+    const float factor = total == 0 ? 0.f : share * ptx::reciprocal(total) * outScale;
+    const OutputRow out(params, segment, query);
     forQuads(min(shape.vHeadSize - role.firstColumn, kTile.vHeadSize), [&](int quad, int column) {
       const float4& v = values_[quad];
-      *reinterpret_cast<uint2*>(out + column) = {ptx::pack<kType>(v.x * factor, v.y * factor),
-                                                 ptx::pack<kType>(v.z * factor, v.w * factor)};
+      out.store(role.firstColumn + column,
+                {v.x * factor, v.y * factor, v.z * factor, v.w * factor});
     });
     if (buffers.lse != nullptr && role.firstColumn == 0 && threadIdx.x % 32 == 0) {
       const int64_t batch = buffers.qOffsets != nullptr ? 0 : segment.batch;
@@ -134,14 +135,14 @@ class Merger {
  public:
   __device__ __forceinline__ Merger(const Params& params, const Role& role, const Segment& segment,
                                     int warp)
-      : params_(params), role_(role), segment_(segment), warp_(warp) {}
+      : params_(params), role_(role), segment_(segment), warp_(warp), outScale_(outScaleOf(params)) {}
 
   // `partialOf(row)` gives the team's result for a row.
   template <typename PartialOf>
   __device__ __forceinline__ void deliver(PartialOf partialOf) const {
     forRows([&](int row) {
       const Partial partial = partialOf(row);
-      if (segment_.teams == 1) return partial.finish(params_, role_, segment_, row);
+      if (segment_.teams == 1) return partial.finish(params_, role_, segment_, row, outScale_);
       partial.store(slotOf(role_.team, row), columns());
     });
   }
@@ -168,7 +169,7 @@ class Merger {
     forRows([&](int row) {
       Partial::merge(segment_.teams, columns(), [&](int n) {
         return slotOf(segment_.firstTeam + n, row);
-      }).finish(params_, role_, segment_, row);
+      }).finish(params_, role_, segment_, row, outScale_);
     });
   }
 
@@ -198,6 +199,7 @@ class Merger {
   const Role& role_;
   const Segment& segment_;
   const int warp_;
+  const float outScale_;
 };
 
 }  // namespace fmha::decode

@@ -3,6 +3,7 @@
 // ring of its own, so no warp waits for another until the segment ends.
 #include "kernels/common/uncovered.cuh"
 #include "kernels/decode/merge.cuh"
+#include "kernels/decode/queries.cuh"
 #include "kernels/decode/scoring.cuh"
 #include "kernels/ptx/async_copy.cuh"
 #include "kernels/ptx/barrier.cuh"
@@ -16,9 +17,10 @@ constexpr int kWarps = kTile.warps;
 constexpr int kOctets = kRows / 8;
 constexpr int kStageBytes = stageBytes(kTile);
 constexpr int kRingBytes = kStages * kStageBytes;
-constexpr int kKRowBytes = kTile.headSize * 2;
-constexpr int kVRowBytes = isLatent(kTile) ? kKRowBytes : kTile.vHeadSize * 2;
-constexpr int kVOffset = kKeys * kKRowBytes;
+using KSlab = Slab<kTile.headSize>;
+using VSlab = Slab<isLatent(kTile) ? kTile.headSize : kTile.vHeadSize>;
+// Weights are 2^this too large, which gives FP16 ones the range that BF16 queries may need.
+constexpr int kWeightExponent = kIsQuantised ? 15 : 0;
 static_assert(kKeys == 16 && kRows <= 32 && kRows * kPartialPitch * 4 <= kRingBytes);
 
 // Of an accumulator, lane n holds the rows 2 * (n % 4) and the next, at n / 4 and 8 further on.
@@ -28,7 +30,7 @@ struct SwappedOrder {
   static __device__ constexpr int key(int i) { return i / 2 * 8; }
 };
 
-// One warp's part of a segment. In its ring, chunk c of key k lies at c ^ (k % 8) of the key's row.
+// One warp's part of a segment.
 class Worker {
  public:
   __device__ __forceinline__ Worker(const Params& params, const Role& role, const Segment& segment,
@@ -50,6 +52,7 @@ class Worker {
     loadQueries();  // behind the keys, they would arrive only when the whole ring has
 #pragma unroll 1
     for (int step = 0; step < kStages; ++step) loadStep(step, ring + step * kStageBytes);
+    if constexpr (kIsQuantised) convertQueries();
     uint32_t stage = ring;
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
@@ -63,16 +66,18 @@ class Worker {
       ptx::waitCopies<kStages - 1>();
       __syncwarp();
       float scores[kOctets][4];
-      multiplyKeys(stage, scores);
+      multiplyKeys(KSlab(stage), scores);
       uint32_t weights[kOctets][2];
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
         const int row = octet * 8 + lane_ % 4 * 2;
-        finishScores<SwappedOrder>(params_, role_, segment_, scores[octet], row, key + lane_ / 4);
+        finishScores<SwappedOrder>(params_, role_, segment_, scores[octet],
+                                   kIsQuantised ? 1 : params_.shape.scale, row, key + lane_ / 4);
         if (masked) hide(scores[octet], visible, row);
         weigh(octet, scores[octet], weights[octet]);
       }
-      multiplyValues(stage + (isLatent(kTile) ? role_.firstColumn * 2 : kVOffset), weights);
+      multiplyValues(
+          isLatent(kTile) ? VSlab(stage, role_.firstColumn) : VSlab(stage + KSlab::kBytes), weights);
       __syncwarp();
       loadStep(step + kStages, stage);
       stage = stage + kStageBytes == ring + kRingBytes ? ring : stage + kStageBytes;
@@ -90,75 +95,63 @@ class Worker {
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       const Query query = queryOf(params_, role_, segment_, octet * 8 + lane_ / 4);
-      const auto* pairs = static_cast<const uint32_t*>(params_.buffers.q) +
-                          offsetOf(params_.shape.q, segment_, query) / 2 + lane_ % 4;
-#pragma unroll
-      for (int chunk = 0; chunk < kTile.headSize / 8; ++chunk) {
-        q_[octet][chunk] = chunk * 8 < params_.shape.headSize ? __ldg(pairs + chunk * 4) : 0;
-      }
+      q_[octet].load(params_, offsetOf(params_.shape.q, segment_, query));
     }
   }
 
-  // Eight keys of K or V. Keys past the end become zeros: they may hold NaN.
-  template <int kSize>
-  __device__ __forceinline__ void loadKeys(uint32_t to, const void* tensor, const Strides& strides,
-                                           int size, int page, int token, int keysLeft) const {
-    const uint16_t* from = static_cast<const uint16_t*>(tensor) + page * strides.batch +
-                           role_.kvHead * strides.head + (token + lane_ / 8) * strides.token +
-                           lane_ % 8 * 8;
+  __device__ __forceinline__ void convertQueries() {
+    const float scale = scoreScaleOf(params_) * kShortfall;
 #pragma unroll
-    for (int down = 0; down < kPageUnit; down += 4) {
-      const int key = down + lane_ / 8;
-      const int columnsLeft = key < keysLeft ? size - lane_ % 8 * 8 : 0;
-#pragma unroll
-      for (int column = 0; column < kSize; column += kPanel) {
-        const uint32_t address = to + (key * kSize + column) * 2 + (lane_ % 8 ^ key) * 16;
-        ptx::copyAsyncOnce(address, from + down * strides.token + column, column < columnsLeft);
-      }
-    }
-  }
-
-  __device__ __forceinline__ void loadStep(int step, uint32_t stage) {
-    const AttentionShape& shape = params_.shape;
-    if (step < steps_) {
-      outer_.reach(params_, segment_, *this, 2 * step);
+    for (int octet = 0; octet < kOctets; ++octet) {
+      const float own = q_[octet].convert(params_.qType) * scale;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int key = firstKey_ + step * keyStride_ + half * kPageUnit;
-        const int page = outer_.of(params_, 2 * step + half);
-        const int token = tokenIndexOf(params_, segment_, key);
-        const int left = segment_.sequence.kvLen - key;
-        loadKeys<kTile.headSize>(stage + half * kPageUnit * kKRowBytes, params_.buffers.k, shape.k,
-                                 shape.headSize, page, token, left);
-        if constexpr (!isLatent(kTile)) {
-          loadKeys<kTile.vHeadSize>(stage + kVOffset + half * kPageUnit * kVRowBytes,
-                                    params_.buffers.v, shape.v, shape.vHeadSize, page, token, left);
-        }
+        scales_[octet][half] = __shfl_sync(~0u, own, (lane_ % 4 * 2 + half) * 4);
+      }
+    }
+  }
+
+  // Each half of the warp loads one group of keys.
+  __device__ __forceinline__ void loadStep(int step, uint32_t stage) {
+    const AttentionShape& shape = params_.shape;
+    const AttentionBuffers& buffers = params_.buffers;
+    if (step < steps_) {
+      outer_.reach(params_, segment_, *this, 2 * step);
+      const int key = firstKey_ + step * keyStride_ + lane_ / 16 * kPageUnit;
+      const KeyGroup group{outer_.of(params_, 2 * step + lane_ / 16), role_.kvHead,
+                           tokenIndexOf(params_, segment_, key), segment_.sequence.kvLen - key};
+      const KSlab k(stage);
+      k.load(buffers.k, shape.k, shape.headSize, group);
+      if (kIsFp4) k.loadScales(buffers.scales.kBlocks, shape.blocks.k, shape.headSize, group);
+      if constexpr (!isLatent(kTile)) {
+        const VSlab v(stage + KSlab::kBytes);
+        v.load(buffers.v, shape.v, shape.vHeadSize, group);
+        if (kIsFp4) v.loadScales(buffers.scales.vBlocks, shape.blocks.v, shape.vHeadSize, group);
       }
     }
     ptx::commitCopies();
   }
 
-  // The byte of a key's row at which this lane's ldmatrix starts.
-  __device__ __forceinline__ uint32_t swizzled(int column, int nextChunk) const {
-    return column / kPanel * 128 + ((column % kPanel / 8 + nextChunk) ^ lane_ % 8) * 16;
-  }
-
-  __device__ __forceinline__ void multiplyKeys(uint32_t k, float (&scores)[kOctets][4]) const {
+  __device__ __forceinline__ void multiplyKeys(KSlab k, float (&scores)[kOctets][4]) const {
     float sums[2][kOctets][4] = {};  // two chains, to halve the latency
 #pragma unroll
-    for (int column = 0; column < kTile.headSize; column += 16) {
-      uint32_t keys[4];
-      ptx::loadMatrices(keys, k + lane_ % 16 * kKRowBytes + swizzled(column, lane_ / 16));
+    for (int column = 0; column < kTile.headSize; column += kSpan) {
+      uint32_t pairs[2][2 * kSpread];
+      k.fetch<false>(column, pairs);
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        ptx::mma<kType>(sums[column / 16 % 2][octet], keys, q_[octet][column / 8],
-                        q_[octet][column / 8 + 1]);
+      for (int n = 0; n < 2 * kSpread; n += 2) {
+        const uint32_t keys[4] = {pairs[0][n], pairs[1][n], pairs[0][n + 1], pairs[1][n + 1]};
+        const int at = column / 8 + n;
+#pragma unroll
+        for (int octet = 0; octet < kOctets; ++octet) {
+          ptx::mma<kType>(sums[at / 2 % 2][octet], keys, q_[octet][at], q_[octet][at + 1]);
+        }
       }
     }
 #pragma unroll
     for (int i = 0; i < kOctets * 4; ++i) {
       scores[i / 4][i % 4] = sums[0][i / 4][i % 4] + sums[1][i / 4][i % 4];
+      if (kIsQuantised) scores[i / 4][i % 4] *= scales_[i / 4][i % 2];
     }
   }
 
@@ -192,28 +185,32 @@ class Worker {
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      scores[i] = weightOf(scores[i], maximum[i % 2]);
+      scores[i] = weightOf<kWeightExponent>(scores[i], maximum[i % 2]);
       sum_[octet][i % 2] += scores[i];
     }
     weights[0] = ptx::transposeMatrix(ptx::pack<kType>(scores[0], scores[1]));
     weights[1] = ptx::transposeMatrix(ptx::pack<kType>(scores[2], scores[3]));
   }
 
-  __device__ __forceinline__ void multiplyValues(uint32_t v,
-                                                 const uint32_t (&weights)[kOctets][2]) {
-    const int key = lane_ / 16 * 8 + lane_ % 8;
+  __device__ __forceinline__ void multiplyValues(VSlab v, const uint32_t (&weights)[kOctets][2]) {
 #pragma unroll
-    for (int column = 0; column < kTile.vHeadSize; column += 16) {
-      uint32_t values[4];
-      ptx::loadMatricesTransposed(values, v + key * kVRowBytes + swizzled(column, lane_ / 8 % 2));
+    for (int column = 0; column < kTile.vHeadSize; column += kSpan) {
+      uint32_t pairs[2][2 * kSpread];
+      v.fetch<true>(column, pairs);
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        ptx::mma<kType>(output_[octet] + column / 4, values, weights[octet][0], weights[octet][1]);
+      for (int n = 0; n < 2 * kSpread; n += 2) {
+        const uint32_t values[4] = {pairs[0][n], pairs[0][n + 1], pairs[1][n], pairs[1][n + 1]};
+#pragma unroll
+        for (int octet = 0; octet < kOctets; ++octet) {
+          ptx::mma<kType>(output_[octet] + column / 4 + 2 * n, values, weights[octet][0],
+                          weights[octet][1]);
+        }
       }
     }
   }
 
   __device__ __forceinline__ void storePartial() const {
+    constexpr float kExcess = 1.f / (1 << kWeightExponent);
     float* partial = reinterpret_cast<float*>(sharedMemory + warp_ * kRingBytes);
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
@@ -227,10 +224,11 @@ class Worker {
         }
 #pragma unroll
         for (int i = half; i < kTile.vHeadSize / 4; i += 2) {
-          row[i / 2 * 8 + lane_ / 4] = output_[octet][i];
+          row[(i / 2 / kSpread * 8 + lane_ / 4) * kSpread + i / 2 % kSpread] =
+              output_[octet][i] * (kShortfall * kExcess);
         }
         if (lane_ < 4) {
-          *reinterpret_cast<float2*>(row + kTile.vHeadSize) = {maximum_[octet][half], sum};
+          *reinterpret_cast<float2*>(row + kTile.vHeadSize) = {maximum_[octet][half], sum * kExcess};
         }
       }
     }
@@ -242,7 +240,8 @@ class Worker {
   const int warp_, lane_;
   int firstKey_, keyStride_, steps_;
   OuterIndices outer_;
-  uint32_t q_[kOctets][kTile.headSize / 8];
+  QueryOctet q_[kOctets];
+  float scales_[kOctets][2];  // of the scores, over a quantised cache
   float output_[kOctets][kTile.vHeadSize / 4] = {};
   float maximum_[kOctets][2];
   float sum_[kOctets][2] = {};
@@ -350,6 +349,6 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kWarps * 32, 1)
     endSegment(params, role, segment, inbox, warp);
   }
   if (params.buffers.qOffsets != nullptr) {
-    clearUncoveredRows(params.shape, params.buffers, kType, threadIdx.x, kWarps * 32);
+    clearUncoveredRows(params.shape, params.buffers, outTypeOf(params), threadIdx.x, kWarps * 32);
   }
 }

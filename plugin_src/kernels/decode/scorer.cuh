@@ -50,7 +50,7 @@ class Scorer {
       const int lane = ptx::laneNow();
       if constexpr (kTile.scored) {
         finishScores<AccumulatorOrder>(params_, control().role, segment_, scores,
-                                       warp_ * 16 + lane / 4, key + lane % 4 * 2);
+                                       params_.shape.scale, warp_ * 16 + lane / 4, key + lane % 4 * 2);
       }
       float rescale[2];
       if (masked) hide(scores, visible, lane);

@@ -36,15 +36,27 @@ __device__ __forceinline__ uint32_t visibleBits(const Params& params, const Segm
   return bits;
 }
 
+__device__ __forceinline__ float scoreScaleOf(const Params& params) {
+  if (!kIsQuantised) return params.shape.scale;
+  return scaleOf(params.shape.scale, params.buffers.scales.q, params.buffers.scales.k);
+}
+
+__device__ __forceinline__ float biasAt(const void* entry, DType type) {
+  if (type == DType::kF32) return __ldg(static_cast<const float*>(entry));
+  const uint32_t bits = __ldg(static_cast<const uint16_t*>(entry));
+  return (kIsQuantised ? type : kType) == DType::kBF16 ? ptx::unpack<DType::kBF16>(bits, 0)
+                                                       : ptx::unpack<DType::kF16>(bits, 0);
+}
+
 // Turns dot products into final scores. Score i is of the row `row + Order::kRowStep *
 // Order::half(i)` and of the key `key + Order::key(i)`.
 template <typename Order, int kCount>
 __device__ __forceinline__ void finishScores(const Params& params, const Role& role,
                                              const Segment& segment, float (&scores)[kCount],
-                                             int row, int key) {
+                                             float scale, int row, int key) {
   const AttentionShape& shape = params.shape;
   const AttentionBuffers& buffers = params.buffers;
-  const float factor = capScores(scores, shape.scale, shape.softcap);
+  const float factor = capScores(scores, scale, shape.softcap);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) scores[i] = __fmul_rn(scores[i], factor);
   if (buffers.bias == nullptr && buffers.alibiSlopes == nullptr) return;
@@ -60,9 +72,7 @@ __device__ __forceinline__ void finishScores(const Params& params, const Role& r
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         if (Order::half(i) != half || Order::key(i) >= left) continue;
-        const void* entry = bias + Order::key(i) * step;
-        scores[i] += bytes == 4 ? __ldg(static_cast<const float*>(entry))
-                                : ptx::unpack<kType>(__ldg(static_cast<const uint16_t*>(entry)), 0);
+        scores[i] += biasAt(bias + Order::key(i) * step, shape.biasType);
       }
     }
     if (buffers.alibiSlopes != nullptr) {

@@ -9,6 +9,7 @@ namespace fmha::decode {
 
 constexpr Tile kTile = FMHA_TILE;
 constexpr DType kType = kTile.type;
+constexpr bool kIsQuantised = !is16Bit(kTile.kvType);
 constexpr int kRows = kTile.rows;
 constexpr int kKeys = kTile.keys;
 constexpr int kStages = kTile.stages;
@@ -66,6 +67,11 @@ __device__ __forceinline__ int64_t offsetOf(const Strides& strides, const Segmen
                                             Query query) {
   return segment.batch * strides.batch + query.head * strides.head +
          (segment.sequence.qStart + query.token) * strides.token;
+}
+
+// The product of a scale and of up to two more on the device.
+__device__ __forceinline__ float scaleOf(float scale, const float* first, const float* second) {
+  return scale * (first != nullptr ? __ldg(first) : 1) * (second != nullptr ? __ldg(second) : 1);
 }
 
 // The outer indices of K and V, pages or sequences, for a run of key groups that a warp loads in
