@@ -25,6 +25,11 @@ _HOPPER = [
     (576, 512, 64, 12, 3, WIDE | LATENT),
     (576, 256, 64, 12, 3, WIDE | LATENT),
 ]
+_HOPPER_FP8 = [
+    (128, 128, 64, 12, 8, WIDE),
+    (256, 256, 64, 12, 6, WIDE),
+    (576, 512, 64, 12, 6, WIDE | LATENT),
+]
 # Portable too. They work in FP16, and take queries of every type that their cache allows.
 _FP8_CACHE = [
     (64, 64, 8, 4, 6, 0),
@@ -32,7 +37,7 @@ _FP8_CACHE = [
     (128, 128, 8, 8, 3, 0),
     (128, 128, 16, 4, 4, 0),
     (256, 256, 8, 4, 3, 0),
-    (576, 512, 8, 4, 2, LATENT),
+    (576, 256, 8, 4, 2, LATENT),
 ]
 _FP4_CACHE = [
     (64, 64, 8, 4, 6, 0),
@@ -40,7 +45,7 @@ _FP4_CACHE = [
     (128, 128, 8, 8, 4, 0),
     (128, 128, 16, 4, 4, 0),
     (256, 256, 8, 4, 3, 0),
-    (576, 512, 8, 4, 4, LATENT),
+    (576, 256, 8, 4, 3, LATENT),
 ]
 
 
@@ -72,6 +77,7 @@ def rows() -> list[Variant]:
             for dtype in ("f16", "bf16")
             for shape in _PORTABLE + _HOPPER
         ),
+        *(_variant(shape, "e4m3", portable=False) for shape in _HOPPER_FP8),
         *(_variant(shape, "f16", "e4m3", portable=True) for shape in _FP8_CACHE),
         *(_variant(shape, "f16", "e2m1", portable=True) for shape in _FP4_CACHE),
     ]

@@ -51,7 +51,7 @@ Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& devi
 void encode(TensorMap& map, const Problem& problem, const void* data, const Strides& strides,
             int size, int tileSize) {
   const AttentionShape& shape = problem.shape;
-  encodeMap(map, data, 2,
+  encodeMap(map, data, sizeOf(problem.kvType),
             {{kPanel, 1, kPanel},
              {problem.paged ? shape.paging.tokens.value : shape.kvLen, strides.token, kPageUnit},
              {size / kPanel, kPanel, tileSize / kPanel},

@@ -11,6 +11,7 @@
 #include "dispatch/error.h"
 #include "dispatch/family.h"
 #include "dispatch/quantise.h"
+#include "kernels/decode/config.h"
 #include "kernels/quantise/config.h"
 
 namespace fmha {
@@ -40,9 +41,14 @@ bool needsScored(const Problem& problem) {
   return problem.bias || problem.alibi || shape.softcap > 0 || !(shape.scale > 1e-30f);
 }
 
+bool takesQueries(const Variant& variant, DType type) {
+  return variant.family == Family::kDecode ? decode::takesQueries(variant.tile, type)
+                                           : variant.tile.type == type;
+}
+
 bool serves(const Variant& variant, const Problem& problem) {
   const Tile& tile = variant.tile;
-  return isAttention(variant.family) && tile.type == problem.type &&
+  return isAttention(variant.family) && takesQueries(variant, problem.type) &&
          tile.kvType == problem.kvType && tile.headSize >= problem.shape.headSize &&
          (variant.family == Family::kDecode ||
           (tile.vHeadSize >= problem.shape.vHeadSize && !problem.treeMask)) &&

@@ -18,7 +18,7 @@ constexpr int kLatent = 2;  // V is the start of K, and is not loaded
 constexpr int kMaxBlocksThatSplit = 1024;  // each has a counter
 constexpr int kWorkspaceRows = 9216;       // teams x lanes x rows of a tile; each is there twice
 constexpr int kRowStatistics = 4;          // floats after a partial row: maximum, sum, padding
-constexpr int kPanel = 64;                 // columns in 128 bytes
+constexpr int kPanel = 64;                 // columns in a swizzled row of the wide kernel
 
 FMHA_HOST_DEVICE constexpr bool isWide(Tile tile) { return tile.options & kWide; }
 FMHA_HOST_DEVICE constexpr bool isLatent(Tile tile) { return tile.options & kLatent; }
@@ -40,8 +40,10 @@ FMHA_HOST_DEVICE constexpr int stageBytes(Tile tile) {
 }
 
 // The wide kernel holds this many columns of Q in registers, and the rest in shared memory. A
-// latent head fills both to the last word.
-constexpr int kHeldColumns = 496;
+// latent head of 16 bits fills both to the last word.
+FMHA_HOST_DEVICE constexpr int heldColumns(Tile tile) {
+  return is16Bit(tile.type) && tile.headSize > 496 ? 496 : tile.headSize;
+}
 
 FMHA_HOST_DEVICE constexpr int controlBytes(Tile tile) { return tile.stages * 280 + 184; }
 
@@ -52,7 +54,7 @@ FMHA_HOST_DEVICE constexpr int sharedBytesOf(Tile tile, int ranks = 1) {
     return tile.warps * tile.stages * stageBytes(tile) + 16 +
            inboxRows * (tile.vHeadSize + kRowStatistics) * 4;
   }
-  const int tailColumns = tile.headSize > kHeldColumns ? tile.headSize - kHeldColumns : 0;
+  const int tailColumns = tile.headSize - heldColumns(tile);
   return tile.stages * stageBytes(tile) + tile.rows * tailColumns * 2 + controlBytes(tile);
 }
 

@@ -10,7 +10,7 @@ namespace fmha::decode {
 
 // A partial row in shared memory: the weighted sums of V, then the maximum and the sum of weights.
 // The padding spreads each kernel's stores over the banks.
-constexpr int kPartialPitch = kTile.vHeadSize + (isWide(kTile) ? 8 : kRowStatistics);
+constexpr int kPartialPitch = kTile.vHeadSize + (isWide(kTile) && !kIsFp8 ? 8 : kRowStatistics);
 
 // Times 2^kExponent.
 template <int kExponent = 0>

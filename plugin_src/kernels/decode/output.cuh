@@ -6,13 +6,17 @@
 
 namespace fmha::decode {
 
+// FP8 weights, and so the partial sums of V, are this much too large.
+constexpr float kFp8WeightGain = 256;
+
 __device__ __forceinline__ DType outTypeOf(const Params& params) {
   return kIsQuantised ? params.shape.outType : kType;
 }
 
 __device__ __forceinline__ float outScaleOf(const Params& params) {
   if (!kIsQuantised) return 1;
-  return scaleOf(params.shape.outScale, params.buffers.scales.v, params.buffers.scales.out);
+  return scaleOf(params.shape.outScale, params.buffers.scales.v, params.buffers.scales.out) /
+         (kIsFp8 ? kFp8WeightGain : 1);
 }
 
 class OutputRow {

@@ -18,7 +18,10 @@ namespace fmha::decode {
 
 constexpr int kScorerWarps = 4;
 constexpr int kValueWarps = 8;
-constexpr int kPanelBytes = kPageUnit * kPanel * 2;
+constexpr int kValueBytes = sizeOf(kType);
+constexpr int kDepth = 32 / kValueBytes;  // of one wgmma
+constexpr int kPanelChunks = kPanel * kValueBytes / 16;
+constexpr int kPanelBytes = kPageUnit * kPanel * kValueBytes;
 constexpr int kKGroupBytes = kTile.headSize / kPanel * kPanelBytes;
 constexpr int kVGroupBytes =
     isLatent(kTile) ? kKGroupBytes : kTile.vHeadSize / kPanel * kPanelBytes;
@@ -32,8 +35,8 @@ static_assert(kTile.warps == kScorerWarps + kValueWarps);
 enum NamedBarrier { kWholeBlock = 1, kScorers, kValueGroups };
 
 struct Control {
-  uint64_t full[kStages], ready[kStages], empty[kStages];
   float2 rescale[kStages][kRows / 2];  // of the rows n and n + 8 of each 16
+  uint64_t full[kStages], ready[kStages], empty[kStages];
   Walk walk;
   Role role;
   Segment segments[2];  // the next is found while this one is merged; no steps: none is left
@@ -79,11 +82,16 @@ __device__ __forceinline__ int keyOf(const Params& params, const Segment& segmen
   return segment.firstKey + (step * params.schedule.ranks.value + control().role.rank) * kKeys;
 }
 
+// The byte of a 16-byte chunk of one of a panel's eight rows.
+__device__ __forceinline__ uint32_t placeInPanel(uint32_t row, uint32_t chunk) {
+  return (row * kPanelChunks + (chunk ^ row * kPanelChunks / 8)) * 16;
+}
+
 // For wgmma: rows in groups of eight, `kGroupBytes` apart, and panels side by side.
 template <int kGroupBytes>
 __device__ __forceinline__ uint64_t describe(uint32_t address, int offset) {
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  return kSwizzle128 | uint64_t{kGroupBytes / 16} << 32 |
+  constexpr uint64_t kSwizzle = uint64_t{8 / kPanelChunks} << 62;  // of 128 or 64 bytes
+  return kSwizzle | uint64_t{kGroupBytes / 16} << 32 |
          ((address & 0x3ffff) / 16 + (offset / 16 + (kPanelBytes / 16 << 16)));
 }
 

@@ -2,10 +2,10 @@
 // leaves the shared memory, and its bandwidth, to the keys.
 #pragma once
 
-#include "kernels/common/softmax.cuh"
 #include "kernels/decode/merge.cuh"
 #include "kernels/decode/ring.cuh"
 #include "kernels/decode/scoring.cuh"
+#include "kernels/decode/weights.cuh"
 #include "kernels/ptx/async_copy.cuh"
 
 namespace fmha::decode {
@@ -22,6 +22,8 @@ class Scorer {
       : params_(params), segment_(segment), warp_(warp) {}
 
   __device__ __forceinline__ void run(Turn& turn) {
+    float scale = scoreScaleOf(params_);
+    if (kIsQuantised && !kTile.scored) scale = fmaxf(scale, 1e-30f);  // -inf x 0 would be NaN
     takeQueries(turn.data());
     ptx::fenceAsyncProxy();
     __syncwarp();
@@ -50,16 +52,17 @@ class Scorer {
       const int lane = ptx::laneNow();
       if constexpr (kTile.scored) {
         finishScores<AccumulatorOrder>(params_, control().role, segment_, scores,
-                                       params_.shape.scale, warp_ * 16 + lane / 4, key + lane % 4 * 2);
+                                       scale, warp_ * 16 + lane / 4, key + lane % 4 * 2);
       }
       float rescale[2];
       if (masked) hide(scores, visible, lane);
-      softmax_.update(scores, params_.shape.scale * ptx::kLog2e, kAllWords, rescale);
+      uint32_t words[Weights::kWords];
+      weights_.update(scores, scale * ptx::kLog2e, words, rescale);
       if (lane % 4 == 0) {
         control().rescale[turn.stage][warp_ * 8 + lane / 4] = {rescale[0], rescale[1]};
       }
       ptx::syncNamed<kScorerWarps * 32>(kScorers);  // no warp still reads K
-      storeWeights(turn.data() + kWeightsOffset, scores, lane);
+      storeWeights(turn.data() + kWeightsOffset, words, lane);
       if (masked) scrubValues(turn.stage, segment_.sequence.kvLen - key);
       __syncwarp();
       unannounced = turn.ready();
@@ -72,46 +75,43 @@ class Scorer {
     const int lane = ptx::laneNow();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float sum = softmax_.sum[half];
+      auto [base, sum] = weights_.statistics(half);
       sum += __shfl_xor_sync(~0u, sum, 1);
       sum += __shfl_xor_sync(~0u, sum, 2);
       float* row = reinterpret_cast<float*>(sharedMemory) +
                    (warp_ * 16 + half * 8 + lane / 4) * kPartialPitch;
-      if (lane % 4 == 0) {
-        *reinterpret_cast<float2*>(row + kTile.vHeadSize) = {
-            softmax_.maximum[half] * (kTile.scored ? 1.f : ptx::kLn2), sum};
-      }
+      if (lane % 4 == 0) *reinterpret_cast<float2*>(row + kTile.vHeadSize) = {base, sum};
     }
   }
 
  private:
-  static constexpr int kHeld = kTile.headSize < kHeldColumns ? kTile.headSize : kHeldColumns;
+  static constexpr int kHeld = heldColumns(kTile);
   // The column of Q x K. For MLA this saves a fifth of a step; smaller heads gain nothing.
-  static constexpr int kAnnounceAt = isLatent(kTile) ? kTile.headSize * 3 / 4 : 0;
+  static constexpr int kAnnounceAt = isLatent(kTile) ? kTile.headSize * 3 / 4 / kDepth * kDepth : 0;
   static constexpr int kTailGroupBytes = 8 * (kTile.headSize - kHeld) * 2;
 
   // The byte of a 16-byte chunk of one of this warp's rows, in the first panel.
-  __device__ __forceinline__ uint32_t placeOf(int row, int chunk, int groupBytes) const {
-    return (warp_ * 2 + row / 8) * groupBytes + row % 8 * 128 + (chunk ^ row % 8) * 16;
+  __device__ __forceinline__ uint32_t placeOf(int row, int chunk) const {
+    return (warp_ * 2 + row / 8) * kKGroupBytes + placeInPanel(row % 8, chunk);
   }
 
   __device__ __forceinline__ void takeQueries(uint32_t stage) {
     const int lane = ptx::laneNow();
 #pragma unroll 1
-    for (int down = 0; down < 16; down += 4) {
-      const int row = down + lane / 8;
+    for (int down = 0; down < 16; down += 32 / kPanelChunks) {
+      const int row = down + lane / kPanelChunks, chunk = lane % kPanelChunks;
       const Query query = queryOf(params_, control().role, segment_, warp_ * 16 + row);
-      const uint16_t* from = static_cast<const uint16_t*>(params_.buffers.q) +
-                             offsetOf(params_.shape.q, segment_, query) + lane % 8 * 8;
+      const char* from = static_cast<const char*>(params_.buffers.q) +
+                         offsetOf(params_.shape.q, segment_, query) * kValueBytes + chunk * 16;
       const int columns = warp_ * 16 + row < segment_.rows ? params_.shape.headSize : 0;
 #pragma unroll
       for (int column = 0; column < kTile.headSize; column += kPanel) {
-        const int tailChunk = (column - kHeld) / 8 + lane % 8;
-        const uint32_t to = tailChunk < 0 ? stage + placeOf(row, lane % 8, kKGroupBytes) +
+        const int tailChunk = (column - kHeld) / 8 + chunk;
+        const uint32_t to = tailChunk < 0 ? stage + placeOf(row, chunk) +
                                                 column / kPanel * kPanelBytes
                                           : qTail() + (warp_ * 2 + row / 8) * kTailGroupBytes +
                                                 tailChunk * 128 + row % 8 * 16;
-        ptx::copyAsync(to, from + column, column < columns);
+        ptx::copyAsync(to, from + column * kValueBytes, column < columns);
       }
     }
     __syncwarp();
@@ -120,10 +120,10 @@ class Scorer {
     ptx::fenceAsyncProxy();
     ptx::syncNamed<kScorerWarps * 32>(kScorers);
 #pragma unroll
-    for (int column = 0; column < kHeld; column += 16) {
-      ptx::loadMatrices(q_[column / 16],
+    for (int column = 0; column < kHeld; column += kDepth) {
+      ptx::loadMatrices(q_[column / kDepth],
                         stage + column / kPanel * kPanelBytes +
-                            placeOf(lane % 16, column % kPanel / 8 + lane / 16, kKGroupBytes));
+                            placeOf(lane % 16, column % kPanel / kDepth * 2 + lane / 16));
     }
   }
 
@@ -137,16 +137,16 @@ class Scorer {
                                            Announce announce) {
     ptx::wgmmaFence();
 #pragma unroll
-    for (int column = 0; column < kTile.headSize; column += 16) {
+    for (int column = 0; column < kTile.headSize; column += kDepth) {
       const uint64_t keys =
-          describe<kKGroupBytes>(k, column / kPanel * kPanelBytes + column % kPanel * 2);
+          describe<kKGroupBytes>(k, column / kPanel * kPanelBytes + column % kPanel * kValueBytes);
       if (column < kHeld) {
-        ptx::wgmmaRegistersByKeys<kType>(scores, q_[column / 16], keys, column > 0);
+        ptx::wgmmaRegistersByKeys<kType>(scores, q_[column / kDepth], keys, column > 0);
       } else {
         const uint32_t low = (qTail() & 0x3ffff) / 16 + (column - kHeld) + (128 / 16 << 16);
         ptx::wgmmaShared<kType>(scores, uint64_t{kTailGroupBytes / 16} << 32 | low, keys, true);
       }
-      if (column + 16 == kAnnounceAt) announce();
+      if (column + kDepth == kAnnounceAt) announce();
     }
     ptx::wgmmaCommit();
     ptx::wgmmaWait<0>();
@@ -166,46 +166,43 @@ class Scorer {
   static __device__ __forceinline__ void hide(float (&scores)[kKeys / 2], uint32_t visible,
                                               int lane) {
 #pragma unroll
-    for (int source = 0; source < 4; ++source) {
-      const uint32_t bits = __shfl_sync(~0u, visible, source, 4) >> lane % 4 * 2;
-#pragma unroll
-      for (int i = 0; i < kScoresPerWord; ++i) {
-        if (halfOf(i) == source % 2 && !(bits & 1u << columnOf(i))) {
-          scores[source / 2 * kScoresPerWord + i] = -ptx::kInfinity;
-        }
-      }
+    for (int word = 0; word < kKeys / kMaskWordBits; ++word) {
+      const auto bits = [&](int half) {
+        return __shfl_sync(~0u, visible, 2 * word + half, 4) >> lane % 4 * 2;
+      };
+      hideWord(scores, word, {bits(0), bits(1)}, true);
     }
   }
 
-  __device__ __forceinline__ void storeWeights(uint32_t panel, const float (&scores)[kKeys / 2],
+  __device__ __forceinline__ void storeWeights(uint32_t panel,
+                                               const uint32_t (&words)[Weights::kWords],
                                                int lane) const {
 #pragma unroll
-    for (int key = 0; key < kKeys; key += 16) {
-      const auto pair = [&](int n) {
-        return ptx::pack<kType>(scores[key / 2 + 2 * n], scores[key / 2 + 2 * n + 1]);
-      };
-      ptx::storeMatrices(panel + placeOf(lane % 16, key / 8 + lane / 16, kKGroupBytes),
-                         {pair(0), pair(1), pair(2), pair(3)});
+    for (int n = 0; n < Weights::kWords; n += 4) {
+      ptx::storeMatrices(panel + placeOf(lane % 16, n / 2 + lane / 16),
+                         {words[n], words[n + 1], words[n + 2], words[n + 3]});
     }
   }
 
   // Zeroes V past the sequence's end, where it may hold NaN. Later groups were never loaded.
   __device__ __forceinline__ void scrubValues(int stage, int keysLeft) const {
     constexpr int kColumns = isLatent(kTile) ? kTile.headSize - kPanel : kTile.vHeadSize;
-    if (keysLeft <= 0 || keysLeft >= kKeys || threadIdx.x / 8 % 8 < keysLeft % kPageUnit) return;
+    constexpr int kChunks = kColumns / kPanel * kPanelBytes / 16;
+    if (keysLeft <= 0 || keysLeft >= kKeys) return;
+    if (threadIdx.x / kPanelChunks % kPageUnit < keysLeft % kPageUnit) return;
     auto* chunks = reinterpret_cast<uint4*>(sharedMemory + stage * kStageBytes + kVOffset +
                                             keysLeft / kPageUnit * kVGroupBytes);
 #pragma unroll
-    for (int chunk = 0; chunk < kColumns; chunk += kScorerWarps * 32) {
-      chunks[chunk + threadIdx.x] = {};
+    for (int chunk = 0; chunk < kChunks; chunk += kScorerWarps * 32) {
+      if (kChunks >= kScorerWarps * 32 || threadIdx.x < kChunks) chunks[chunk + threadIdx.x] = {};
     }
   }
 
   const Params& params_;
   const Segment& segment_;
   const int warp_;
-  Softmax<kTile.scored> softmax_;
-  uint32_t q_[kHeld / 16][4];
+  Weights weights_;
+  uint32_t q_[kHeld / kDepth][4];
 };
 
 }  // namespace fmha::decode

@@ -2,9 +2,7 @@
 // when a stage is free again, each of their eight warps asks for eight keys.
 #pragma once
 
-#include "kernels/common/mask.cuh"
-#include "kernels/decode/merge.cuh"
-#include "kernels/decode/ring.cuh"
+#include "kernels/decode/products.cuh"
 
 namespace fmha::decode {
 
@@ -25,29 +23,21 @@ class ValueWarp {
     }
     ptx::wait(turn.ready(), turn.parity);
     refill(kStages - 1, turn);
-#pragma unroll
-    for (float& value : output_) value = 0;
+    product_ = {};
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
       ptx::wait(turn.full(), turn.parity);
       ptx::wait(turn.ready(), turn.parity);
       ptx::fenceAsyncProxy();  // for the scorers' writes: here it does not hold them up
-      multiply(turn);
+      const int column = ptx::uniform(control().role.firstColumn) + warp_ / 4 * kOwnColumns;
+      product_.add(turn, turn.data() + kVOffset + column * (kPanelBytes / kPanel), warp_ % 4);
       refill(step + kStages, turn);
     }
   }
 
   __device__ __forceinline__ void storePartial() const {
-    const int lane = ptx::laneNow();
-    if (warp_ % 4 * 16 >= segment_.rows) return;
-    float* first = reinterpret_cast<float*>(sharedMemory) +
-                   (warp_ % 4 * 16 + lane / 4) * kPartialPitch + warp_ / 4 * kColumns +
-                   lane % 4 * 2;
-#pragma unroll
-    for (int i = 0; i < kColumns / 2; i += 2) {
-      *reinterpret_cast<float2*>(first + halfOf(i) * 8 * kPartialPitch + columnOf(i)) = {
-          output_[i], output_[i + 1]};
-    }
+    product_.store(reinterpret_cast<float*>(sharedMemory) + warp_ / 4 * kOwnColumns, warp_ % 4,
+                   segment_.rows);
   }
 
   // A warp has one group of keys in each step.
@@ -56,9 +46,6 @@ class ValueWarp {
   }
 
  private:
-  static constexpr int kColumns = kTile.vHeadSize / 2;
-  static_assert(kColumns % kPanel == 0);
-
   // A group past the sequence's end is taken from outside the tensor, which gives zeros.
   __device__ __forceinline__ void load(int step, Turn turn) {
     outer_.reach(params_, segment_, *this, step);
@@ -95,34 +82,13 @@ class ValueWarp {
     turn.advance();
   }
 
-  __device__ __forceinline__ void multiply(Turn turn) {
-    const float2 rescale = control().rescale[turn.stage][warp_ % 4 * 8 + ptx::laneNow() / 4];
-    if (__any_sync(~0u, rescale.x != 1 || rescale.y != 1)) {
-#pragma unroll
-      for (int i = 0; i < kColumns / 2; ++i) output_[i] *= halfOf(i) ? rescale.y : rescale.x;
-    }
-    const int column = ptx::uniform(control().role.firstColumn) + warp_ / 4 * kColumns;
-    const uint32_t v = turn.data() + kVOffset + column * (kPanelBytes / kPanel);
-    ptx::pin(output_);
-    ptx::wgmmaFence();
-#pragma unroll
-    for (int key = 0; key < kKeys; key += 16) {
-      ptx::wgmmaSharedByValues<kType>(
-          output_, describe<kKGroupBytes>(turn.data(), kWeightsOffset + key * 2),
-          describe<kVGroupBytes>(v, key / kPageUnit * kVGroupBytes), true);
-    }
-    ptx::wgmmaCommit();
-    ptx::wgmmaWait<0>();
-    ptx::pin(output_);
-  }
-
   const WideParams& maps_;
   const Params& params_;
   const Segment& segment_;
   const int warp_;
   int steps_;
   OuterIndices outer_;
-  float output_[kColumns / 2];
+  Product product_;
 };
 
 }  // namespace fmha::decode

@@ -10,6 +10,7 @@ namespace fmha::decode {
 constexpr Tile kTile = FMHA_TILE;
 constexpr DType kType = kTile.type;
 constexpr bool kIsQuantised = !is16Bit(kTile.kvType);
+constexpr bool kIsFp8 = kType == DType::kE4M3;  // both products are
 constexpr int kRows = kTile.rows;
 constexpr int kKeys = kTile.keys;
 constexpr int kStages = kTile.stages;

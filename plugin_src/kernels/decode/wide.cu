@@ -10,6 +10,16 @@ namespace fmha::decode {
 
 static_assert(kRows * kPartialPitch * 4 <= kStages * kStageBytes);
 
+// Each thread starts with 168 registers. A latent head needs them shared out otherwise.
+constexpr int kScorerRegisters = kIsFp8 ? 136 : 184;
+constexpr int kValueRegisters = (3 * 168 - kScorerRegisters) / 2;
+
+template <int kRegisters>
+__device__ __forceinline__ void keepRegisters() {
+  if constexpr (isLatent(kTile) && kRegisters > 168) ptx::growRegisters<kRegisters>();
+  if constexpr (isLatent(kTile) && kRegisters < 168) ptx::shrinkRegisters<kRegisters>();
+}
+
 // One warp calls this.
 __device__ __forceinline__ void findSegment(const Params& params, Walk walk, const Role& role,
                                             int slot) {
@@ -44,7 +54,7 @@ __device__ __forceinline__ void runScorers(const Params& params, int warp) {
     leaveSegment(params.schedule);
   }
   if (params.buffers.qOffsets != nullptr) {
-    clearUncoveredRows(params.shape, params.buffers, kType, threadIdx.x, kScorerWarps * 32);
+    clearUncoveredRows(params.shape, params.buffers, outTypeOf(params), threadIdx.x, kScorerWarps * 32);
   }
 }
 
@@ -109,10 +119,10 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kTile.warps * 32, 1)
   }
 
   if (warp < kScorerWarps) {
-    if constexpr (isLatent(kTile)) ptx::growRegisters<184>();
+    keepRegisters<kScorerRegisters>();
     runScorers(params, warp);
   } else {
-    if constexpr (isLatent(kTile)) ptx::shrinkRegisters<160>();
+    keepRegisters<kValueRegisters>();
     runValueWarps(wide, warp - kScorerWarps);
   }
 }

@@ -45,7 +45,13 @@ __device__ __forceinline__ void widenE2M1(uint32_t eight, uint32_t* pairs) {
   pairs[3] = odd & kUsed;
 }
 
-// Of two pairs of FP16 values.
+// These two are of pairs of FP16 values.
+__device__ __forceinline__ uint32_t addHalves(uint32_t a, uint32_t b) {
+  uint32_t sum;
+  asm("add.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+  return sum;
+}
+
 __device__ __forceinline__ uint32_t multiplyHalves(uint32_t a, uint32_t b) {
   uint32_t product;
   asm("mul.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
