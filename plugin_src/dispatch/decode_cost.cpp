@@ -154,7 +154,11 @@ double Work::cacheBytesPerMicrosecond() const {
   return kCacheBytesPerMicrosecond * device_.multiprocessors;
 }
 
-bool hasFewQueries(const Problem& problem) { return queriesOf(problem) <= 32; }
+bool hasFewQueries(const Problem& problem, const Device& device) {
+  constexpr int kContextRows = 128;
+  const double tiles = 1.0 * problem.pairs() * problem.rowTiles(kContextRows);
+  return queriesOf(problem) <= 32 || tiles < device.multiprocessors;
+}
 
 double readingMicroseconds(const Problem& problem, const Device& device) {
   const AttentionShape& shape = problem.shape;

@@ -50,7 +50,8 @@ class Work {
   double reading_;
 };
 
-bool hasFewQueries(const Problem& problem);
+// Too few to fill a tile of the other families, or to give every multiprocessor one of their tiles.
+bool hasFewQueries(const Problem& problem, const Device& device);
 
 // The least time in which the visible keys and values can leave memory.
 double readingMicroseconds(const Problem& problem, const Device& device);

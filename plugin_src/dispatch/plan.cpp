@@ -227,7 +227,7 @@ std::vector<Plan> candidatePlans(const Problem& asked, const Device& device,
   addPlans(false);
   // The decode family competes where it has few queries. The others' estimates are for keys that
   // were just written, so beside it they are charged for fetching a cache from memory.
-  if (const size_t others = plans.size(); others == 0 || decode::hasFewQueries(problem)) {
+  if (const size_t others = plans.size(); others == 0 || decode::hasFewQueries(problem, device)) {
     addPlans(true);
     const double reading = plans.size() > others ? decode::readingMicroseconds(problem, device) : 0;
     for (size_t n = 0; n < others; ++n) plans[n].microseconds += reading;

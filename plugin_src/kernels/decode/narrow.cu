@@ -118,8 +118,9 @@ class Worker {
     if (step < steps_) {
       outer_.reach(params_, segment_, *this, 2 * step);
       const int key = firstKey_ + step * keyStride_ + lane_ / 16 * kPageUnit;
-      const KeyGroup group{outer_.of(params_, 2 * step + lane_ / 16), role_.kvHead,
-                           tokenIndexOf(params_, segment_, key), segment_.sequence.kvLen - key};
+      const KeyGroup group{static_cast<uint32_t>(outer_.of(params_, 2 * step + lane_ / 16)),
+                           static_cast<uint32_t>(role_.kvHead),
+                           static_cast<uint32_t>(tokenIndexOf(params_, segment_, key)), segment_.sequence.kvLen - key};
       const KSlab k(stage);
       k.load(buffers.k, shape.k, shape.headSize, group);
       if (kIsFp4) k.loadScales(buffers.scales.kBlocks, shape.blocks.k, shape.headSize, group);

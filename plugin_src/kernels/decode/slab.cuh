@@ -26,9 +26,10 @@ constexpr float kShortfall = kIsFp4         ? ptx::kE2M1Shortfall / kBlockScaleG
 
 // Where the eight keys that half a warp loads lie, and how many keys the sequence has from there.
 struct KeyGroup {
-  int outer, head, token, keysLeft;
+  uint32_t outer, head, token;
+  int keysLeft;
 
-  __device__ __forceinline__ int64_t offsetOf(const Strides& strides, int key) const {
+  __device__ __forceinline__ int64_t offsetOf(const Strides& strides, uint32_t key) const {
     return outer * strides.batch + head * strides.head + (token + key) * strides.token;
   }
 };
@@ -44,25 +45,26 @@ class Slab {
         scales_(address + kKeys * kRowBytes + kKeys * firstColumn / kFp4Block) {}
 
   // Keys past the end become zeros: they may hold NaN.
-  __device__ __forceinline__ void load(const void* tensor, const Strides& strides, int size,
+  __device__ __forceinline__ void load(const void* tensor, const Strides& strides, uint32_t size,
                                        const KeyGroup& group) const {
     constexpr int kElementBytes = sizeOf(kTile.kvType);
     const int first = lane() % 16 / kChunks, chunk = lane() % kChunks;
     const char* from = static_cast<const char*>(tensor) +
                        group.offsetOf(strides, first) * kElementBytes + chunk * 16;
+    const int bytesLeft = size * 2 / kSpread - chunk * 16;
 #pragma unroll
     for (int down = 0; down < kPageUnit; down += 16 / kChunks) {
       const int key = first + down;
-      const int bytesLeft = key < group.keysLeft ? rowBytesOf(kTile.kvType, size) - chunk * 16 : 0;
+      const bool present = key < group.keysLeft;
 #pragma unroll
       for (int byte = 0; byte < kRowBytes; byte += kPanelBytes) {
         ptx::copyAsyncOnce(values_ + byte * kKeys + placeOf(lane() / 16 * kPageUnit + key, chunk),
-                           from + down * kElementBytes * strides.token + byte, byte < bytesLeft);
+                           from + down * kElementBytes * strides.token + byte, present && byte < bytesLeft);
       }
     }
   }
 
-  __device__ __forceinline__ void loadScales(const void* tensor, const Strides& strides, int size,
+  __device__ __forceinline__ void loadScales(const void* tensor, const Strides& strides, uint32_t size,
                                              const KeyGroup& group) const {
     const int key = lane() % 16 / 2, first = lane() % 2;
     const char* from = static_cast<const char*>(tensor) + group.offsetOf(strides, key) + first * 4;
