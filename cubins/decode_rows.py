@@ -30,6 +30,8 @@ _HOPPER_FP8 = [
     (256, 256, 64, 12, 6, WIDE),
     (576, 512, 64, 12, 6, WIDE | LATENT),
 ]
+# MLA has too many rows for the narrow kernel, which would widen the cache again for every eight.
+_WIDENING = (576, 512, 64, 12, 3, WIDE | LATENT)
 # Portable too. They work in FP16, and take queries of every type that their cache allows.
 _FP8_CACHE = [
     (64, 64, 8, 4, 6, 0),
@@ -78,6 +80,11 @@ def rows() -> list[Variant]:
             _variant(shape, dtype, portable=shape in _PORTABLE)
             for dtype in ("f16", "bf16")
             for shape in _PORTABLE + _HOPPER
+        ),
+        *(
+            _variant(_WIDENING, dtype, kv_dtype, portable=False)
+            for dtype in ("f16", "bf16")
+            for kv_dtype in ("e4m3", "e2m1")
         ),
         *(_variant(shape, "e4m3", portable=False) for shape in _HOPPER_FP8),
         *(_variant(shape, "f16", "e4m3", portable=True) for shape in _FP8_CACHE),

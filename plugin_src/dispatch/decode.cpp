@@ -97,6 +97,7 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
     return;
   }
   WideParams& wide = *new (argument.bytes) WideParams{{}, {}, params};
+  if (!usesTma(tile)) return;
   encode(wide.k, problem, buffers.k, shape.k, shape.headSize, tile.headSize);
   if (!isLatent(tile)) encode(wide.v, problem, buffers.v, shape.v, shape.vHeadSize, tile.vHeadSize);
 }

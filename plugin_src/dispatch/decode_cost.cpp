@@ -55,7 +55,7 @@ Work::Work(const Variant& variant, const Problem& problem, const Device& device)
 bool Work::allows(const Split& split) const {
   const int64_t clusters = split.teams * lanes;
   if (split.ranks > 1 && variant_.sm != 90) return false;
-  if (split.paired && (!isWide(tile_) || tiles * parts % 2 != 0)) return false;
+  if (split.paired && (!usesTma(tile_) || tiles * parts % 2 != 0)) return false;
   if (sharedBytesOf(tile_, split.ranks) > device_.sharedPerBlock) return false;
   if (!isBalanced(split)) return clusters * split.ranks <= kMaxLength;
   return clusters * split.ranks <= kMaxBlocksThatSplit && clusters * tile_.rows <= kWorkspaceRows;
@@ -124,8 +124,8 @@ int64_t Work::concurrentBlocks(int ranks) const {
 // For each block's steps: by its maths, by what its multiprocessor can load, by L2 or by memory.
 double Work::streamingMicroseconds(const Split& split, double steps, double blocksAtOnce) const {
   const double sharing = std::max(blocksAtOnce / device_.multiprocessors, 1.0);
-  const double bytes = stageBytes(tile_);
-  const int width = tile_.headSize + (isLatent(tile_) ? 0 : tile_.vHeadSize);
+  const int width = loadedColumns(tile_);
+  const double bytes = tile_.keys * cacheRowBytes(tile_.kvType, width);
   const double warpStep = 0.17 + 0.3 * width / 256 + 0.024 * tile_.rows;
   const double maths = isWide(tile_) ? 0.62 + 0.00145 * tile_.headSize
                                      : warpStep * std::max(sharing / 8, 1.0 / tile_.warps);

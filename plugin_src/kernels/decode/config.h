@@ -34,9 +34,17 @@ FMHA_HOST_DEVICE constexpr int cacheRowBytes(DType type, int values) {
   return rowBytesOf(type, values) + (type == DType::kE2M1 ? values / kFp4Block : 0);
 }
 
+// The wide kernel widens a quantised cache as it loads, unless Q has the same type.
+FMHA_HOST_DEVICE constexpr bool usesTma(Tile tile) {
+  return isWide(tile) && tile.type == tile.kvType;
+}
+
+FMHA_HOST_DEVICE constexpr int loadedColumns(Tile tile) {
+  return tile.headSize + (isLatent(tile) ? 0 : tile.vHeadSize);
+}
+
 FMHA_HOST_DEVICE constexpr int stageBytes(Tile tile) {
-  return tile.keys *
-         cacheRowBytes(tile.kvType, tile.headSize + (isLatent(tile) ? 0 : tile.vHeadSize));
+  return tile.keys * cacheRowBytes(isWide(tile) ? tile.type : tile.kvType, loadedColumns(tile));
 }
 
 // The wide kernel holds this many columns of Q in registers, and the rest in shared memory. A

@@ -100,7 +100,7 @@ class Worker {
   }
 
   __device__ __forceinline__ void convertQueries() {
-    const float scale = scoreScaleOf(params_) * kShortfall;
+    const float scale = scoreScaleOf(params_);
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       const float own = q_[octet].convert(params_.qType) * scale;
@@ -118,9 +118,8 @@ class Worker {
     if (step < steps_) {
       outer_.reach(params_, segment_, *this, 2 * step);
       const int key = firstKey_ + step * keyStride_ + lane_ / 16 * kPageUnit;
-      const KeyGroup group{static_cast<uint32_t>(outer_.of(params_, 2 * step + lane_ / 16)),
-                           static_cast<uint32_t>(role_.kvHead),
-                           static_cast<uint32_t>(tokenIndexOf(params_, segment_, key)), segment_.sequence.kvLen - key};
+      const int outer = outer_.of(params_, 2 * step + lane_ / 16);
+      const KeyGroup group(params_, segment_, role_.kvHead, outer, key);
       const KSlab k(stage);
       k.load(buffers.k, shape.k, shape.headSize, group);
       if (kIsFp4) k.loadScales(buffers.scales.kBlocks, shape.blocks.k, shape.headSize, group);
@@ -226,7 +225,7 @@ class Worker {
 #pragma unroll
         for (int i = half; i < kTile.vHeadSize / 4; i += 2) {
           row[(i / 2 / kSpread * 8 + lane_ / 4) * kSpread + i / 2 % kSpread] =
-              output_[octet][i] * (kShortfall * kExcess);
+              output_[octet][i] * kExcess;
         }
         if (lane_ < 4) {
           *reinterpret_cast<float2*>(row + kTile.vHeadSize) = {maximum_[octet][half], sum * kExcess};

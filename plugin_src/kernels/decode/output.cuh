@@ -1,7 +1,7 @@
 // Writes finished rows, in the type that the problem asks for.
 #pragma once
 
-#include "kernels/decode/walk.cuh"
+#include "kernels/decode/cache.cuh"
 #include "kernels/ptx/narrow_floats.cuh"
 
 namespace fmha::decode {
@@ -15,8 +15,8 @@ __device__ __forceinline__ DType outTypeOf(const Params& params) {
 
 __device__ __forceinline__ float outScaleOf(const Params& params) {
   if (!kIsQuantised) return 1;
-  return scaleOf(params.shape.outScale, params.buffers.scales.v, params.buffers.scales.out) /
-         (kIsFp8 ? kFp8WeightGain : 1);
+  return scaleOf(params.shape.outScale, params.buffers.scales.v, params.buffers.scales.out) *
+         (kIsFp8 ? 1 / kFp8WeightGain : kShortfall);
 }
 
 class OutputRow {

@@ -63,7 +63,7 @@ class Scorer {
       }
       ptx::syncNamed<kScorerWarps * 32>(kScorers);  // no warp still reads K
       storeWeights(turn.data() + kWeightsOffset, words, lane);
-      if (masked) scrubValues(turn.stage, segment_.sequence.kvLen - key);
+      if (masked && usesTma(kTile)) scrubValues(turn.stage, segment_.sequence.kvLen - key);
       __syncwarp();
       unannounced = turn.ready();
       turn.advance();

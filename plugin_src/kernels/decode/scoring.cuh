@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/common/scores.cuh"
-#include "kernels/decode/walk.cuh"
+#include "kernels/decode/cache.cuh"
 
 namespace fmha::decode {
 
@@ -38,7 +38,8 @@ __device__ __forceinline__ uint32_t visibleBits(const Params& params, const Segm
 
 __device__ __forceinline__ float scoreScaleOf(const Params& params) {
   if (!kIsQuantised) return params.shape.scale;
-  return scaleOf(params.shape.scale, params.buffers.scales.q, params.buffers.scales.k);
+  return scaleOf(params.shape.scale, params.buffers.scales.q, params.buffers.scales.k) *
+ kShortfall;
 }
 
 __device__ __forceinline__ float biasAt(const void* entry, DType type) {

@@ -2,37 +2,16 @@
 // there into operands. A quantised cache is widened to FP16 on the second.
 #pragma once
 
-#include "kernels/decode/walk.cuh"
+#include "kernels/decode/cache.cuh"
 #include "kernels/ptx/async_copy.cuh"
-#include "kernels/ptx/math.cuh"
 #include "kernels/ptx/matrix.cuh"
-#include "kernels/ptx/widening.cuh"
 
 namespace fmha::decode {
-
-constexpr bool kIsFp4 = kTile.kvType == DType::kE2M1;
 
 // The values in 16 bits of the cache, and so the registers that one of them widens to.
 constexpr int kSpread = kIsFp4 ? 4 : 2 / sizeOf(kTile.kvType);
 // The columns in 32 bytes, which one ldmatrix takes. In FP4 they have one word of scales.
 constexpr int kSpan = 16 * kSpread;
-
-// Block scales are multiplied by this, the most that FP16 allows, so every product is exact.
-constexpr float kBlockScaleGain = 128;
-// An operand is the cache's value over this.
-constexpr float kShortfall = kIsFp4         ? ptx::kE2M1Shortfall / kBlockScaleGain
-                             : kIsQuantised ? ptx::kE4M3Shortfall
-                                            : 1;
-
-// Where the eight keys that half a warp loads lie, and how many keys the sequence has from there.
-struct KeyGroup {
-  uint32_t outer, head, token;
-  int keysLeft;
-
-  __device__ __forceinline__ int64_t offsetOf(const Strides& strides, uint32_t key) const {
-    return outer * strides.batch + head * strides.head + (token + key) * strides.token;
-  }
-};
 
 // Panels of 16 swizzled rows, and then for FP4 each span's 16 words of scales.
 template <int kColumns>
@@ -44,22 +23,20 @@ class Slab {
       : values_(address + kKeys * rowBytesOf(kTile.kvType, firstColumn)),
         scales_(address + kKeys * kRowBytes + kKeys * firstColumn / kFp4Block) {}
 
-  // Keys past the end become zeros: they may hold NaN.
+  // Each half of the warp has a group. Keys past the end become zeros: they may hold NaN.
   __device__ __forceinline__ void load(const void* tensor, const Strides& strides, uint32_t size,
                                        const KeyGroup& group) const {
     constexpr int kElementBytes = sizeOf(kTile.kvType);
     const int first = lane() % 16 / kChunks, chunk = lane() % kChunks;
-    const char* from = static_cast<const char*>(tensor) +
-                       group.offsetOf(strides, first) * kElementBytes + chunk * 16;
+    const char* from = group.rowOf(tensor, strides, first) + chunk * 16;
     const int bytesLeft = size * 2 / kSpread - chunk * 16;
 #pragma unroll
     for (int down = 0; down < kPageUnit; down += 16 / kChunks) {
       const int key = first + down;
-      const bool present = key < group.keysLeft;
 #pragma unroll
       for (int byte = 0; byte < kRowBytes; byte += kPanelBytes) {
         ptx::copyAsyncOnce(values_ + byte * kKeys + placeOf(lane() / 16 * kPageUnit + key, chunk),
-                           from + down * kElementBytes * strides.token + byte, present && byte < bytesLeft);
+                           from + down * kElementBytes * strides.token + byte, group.has(key) && byte < bytesLeft);
       }
     }
   }
@@ -67,15 +44,13 @@ class Slab {
   __device__ __forceinline__ void loadScales(const void* tensor, const Strides& strides, uint32_t size,
                                              const KeyGroup& group) const {
     const int key = lane() % 16 / 2, first = lane() % 2;
-    const char* from = static_cast<const char*>(tensor) + group.offsetOf(strides, key) + first * 4;
-    const int spansLeft = key < group.keysLeft ? size / kSpan - first : 0;
+    const char* from = group.rowOf(tensor, strides, key) + first * 4;
+    const int spansLeft = group.has(key) ? size / kSpan - first : 0;
 #pragma unroll
     for (int span = 0; span < kColumns / kSpan; span += 2) {
       if (span + 1 == kColumns / kSpan && first == 1) break;
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
-                       scales_ + ((span + first) * kKeys + lane() / 2) * 4),
-                   "l"(from + span * 4), "r"(span < spansLeft ? 4 : 0)
-                   : "memory");
+      copyWords<4>(scales_ + ((span + first) * kKeys + lane() / 2) * 4, from + span * 4,
+                   span < spansLeft);
     }
   }
 
@@ -98,9 +73,7 @@ class Slab {
         const uint32_t word = words[chunk * 2 + half];
         uint32_t* own = pairs[half] + chunk * kSpread;
         if constexpr (kIsFp4) {
-          ptx::widenE2M1(word, own);
-#pragma unroll
-          for (int n = 0; n < kSpread; ++n) own[n] = ptx::multiplyHalves(own[n], scales[chunk]);
+          widenFp4(word, scales[chunk], own);
         } else if constexpr (kIsQuantised) {
           ptx::widenE4M3(kTransposed ? __byte_perm(word, 0, 0x3120) : word, own);
         } else {
@@ -128,12 +101,7 @@ class Slab {
     const uint2 keys = kTransposed ? reinterpret_cast<const uint2*>(words)[lane() % 4]
                                    : uint2{words[lane() / 4], words[lane() / 4]};
     const uint32_t block = kTransposed ? lane() / 16 : lane() / 2 % 2;
-    ptx::widenE4M3(__byte_perm(keys.x, keys.y, 0x6240 + block * 0x1111), scales);
-    constexpr float kGain = kBlockScaleGain * ptx::kE4M3Shortfall;
-#pragma unroll
-    for (uint32_t& pair : scales) {
-      pair = ptx::multiplyHalves(pair, ptx::pack<DType::kF16>(kGain, kGain));
-    }
+    widenBlockScales(__byte_perm(keys.x, keys.y, 0x6240 + block * 0x1111), scales);
   }
 
   uint32_t values_, scales_;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/decode/products.cuh"
+#include "kernels/decode/widener.cuh"
 
 namespace fmha::decode {
 
@@ -17,10 +18,12 @@ class ValueWarp {
     outer_.start(params_, segment_, *this);
     Turn ahead = turn;
 #pragma unroll 1
-    for (int step = 0; step < min(kStages - 1, steps_); ++step) {
+    for (int step = 0; step < kStages - 1; ++step) {
       ahead.advance();
-      load(step, ahead);
+      if (step < steps_) load(step, ahead);
+      if (!usesTma(kTile)) ptx::commitCopies();
     }
+    widen(0, turn);
     ptx::wait(turn.ready(), turn.parity);
     refill(kStages - 1, turn);
     product_ = {};
@@ -46,11 +49,19 @@ class ValueWarp {
   }
 
  private:
-  // A group past the sequence's end is taken from outside the tensor, which gives zeros.
+  static_assert(usesTma(kTile) || isLatent(kTile));
+
   __device__ __forceinline__ void load(int step, Turn turn) {
     outer_.reach(params_, segment_, *this, step);
     const int key = keyOfGroup(step);
     const int page = outer_.of(params_, step);
+    if (usesTma(kTile)) return loadBoxes(key, page, turn);
+    Widener(turn.data() + warp_ * kKGroupBytes)
+        .load(params_, KeyGroup(params_, segment_, control().role.kvHead, page, key));
+  }
+
+  // A group past the sequence's end is taken from outside the tensor, which gives zeros.
+  __device__ __forceinline__ void loadBoxes(int key, int page, Turn turn) {
     const int token = ptx::uniform(
         key < segment_.sequence.kvLen ? tokenIndexOf(params_, segment_, key) : -kPageUnit);
     const int head = ptx::uniform(control().role.kvHead);
@@ -79,7 +90,20 @@ class ValueWarp {
       ptx::wait(turn.empty(), turn.parity);
       load(step, turn);
     }
+    if (!usesTma(kTile)) ptx::commitCopies();
     turn.advance();
+    widen(step - kStages + 2, turn);
+  }
+
+  // The step is in the stage after `turn`, and kStages - 2 later ones have been asked for.
+  __device__ __forceinline__ void widen(int step, Turn turn) const {
+    if (usesTma(kTile) || step >= steps_) return;
+    turn.advance();
+    ptx::waitCopies<kStages - 2>();
+    Widener(turn.data() + warp_ * kKGroupBytes).widen();
+    ptx::fenceAsyncProxy();
+    __syncwarp();
+    ptx::arriveIf(ptx::laneNow() == 0, turn.full());
   }
 
   const WideParams& maps_;

@@ -100,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kTile.warps * 32, 1)
     ptx::initBarrier(turn.ready(), kScorerWarps);
     ptx::initBarrier(turn.empty(), params.schedule.paired ? 2 * kValueWarps : kValueWarps);
     ptx::fenceNewBarriers();
-  } else if (threadIdx.x == 64) {
+  } else if (usesTma(kTile) && threadIdx.x == 64) {
     ptx::prefetchTensorMap(&wide.k);
     if (!isLatent(kTile)) ptx::prefetchTensorMap(&wide.v);
   }

@@ -1,0 +1,78 @@
+// Brings a quantised latent cache into the wide kernel's 16-bit stages. A lane has 16 columns of one
+// key in each panel. They are copied into the two chunks that they will fill, and widened in place.
+#pragma once
+
+#include "kernels/decode/cache.cuh"
+#include "kernels/decode/ring.cuh"
+#include "kernels/ptx/async_copy.cuh"
+
+namespace fmha::decode {
+
+class Widener {
+ public:
+  // For the group of keys at this address.
+  __device__ __forceinline__ explicit Widener(uint32_t group)
+      : lane_(ptx::laneNow()), first_(group + placeInPanel(lane_ / 4, lane_ % 4 * 2)) {}
+
+  // Keys past the end become zeros: they may hold NaN.
+  __device__ __forceinline__ void load(const Params& params, const KeyGroup& group) const {
+    const int columns = group.has(lane_ / 4) ? params.shape.headSize : 0;
+    const char* values = group.rowOf(params.buffers.k, params.shape.k, lane_ / 4) +
+                         lane_ % 4 * rowBytesOf(kTile.kvType, 16);
+    const char* scales =
+        group.rowOf(params.buffers.scales.kBlocks, params.shape.blocks.k, lane_ / 4);
+#pragma unroll
+    for (int column = 0; column < kTile.headSize; column += kPanel) {
+      const int offset = column / kPanel * kPanelBytes;
+      if constexpr (kIsFp4) {
+        copyWords<8>(first_ + offset, values + column / 2, column < columns);
+        copyWords<4>(first_ + offset + 8, scales + column / kFp4Block, column < columns);
+      } else {
+        ptx::copyAsync(first_ + offset, values + column, column < columns);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void widen() const {
+    const auto at = [](uint32_t address, int panel) {
+      return static_cast<uint4*>(__cvta_shared_to_generic(address)) + panel * (kPanelBytes / 16);
+    };
+    constexpr int kPanels = kTile.headSize / kPanel;
+    uint4 next = *at(first_, 0);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const uint4 stored = next;
+      if (panel + 1 < kPanels) next = *at(first_, panel + 1);
+      *at(first_, panel) = eightOf(stored, 0);
+      *at(first_ ^ 16, panel) = eightOf(stored, 1);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ uint4 eightOf(uint4 stored, int half) const {
+    uint32_t pairs[4];
+    if constexpr (kIsFp4) {
+      uint32_t scales[2], mixed[4];
+      widenBlockScales(__byte_perm(stored.z, 0, lane_ % 4 * 0x1111), scales);
+      widenFp4(half ? stored.y : stored.x, scales[0], mixed);
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        pairs[n] = __byte_perm(mixed[n % 2 * 2], mixed[n % 2 * 2 + 1], n < 2 ? 0x5410 : 0x7632);
+      }
+    } else {
+      ptx::widenE4M3(half ? stored.z : stored.x, pairs);
+      ptx::widenE4M3(half ? stored.w : stored.y, pairs + 2);
+    }
+    if constexpr (kType == DType::kBF16) {
+#pragma unroll
+      for (uint32_t& pair : pairs) {
+        pair = ptx::pack<kType>(ptx::unpack<DType::kF16>(pair, 0), ptx::unpack<DType::kF16>(pair, 1));
+      }
+    }
+    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+
+  const uint32_t lane_, first_;
+};
+
+}  // namespace fmha::decode
