@@ -6,6 +6,7 @@ from variant import Variant
 
 WIDE = 1
 LATENT = 2
+_CACHES = ("e4m3", "e2m1")
 
 # Head size, V's size, rows, warps, stages, options.
 _Shape = tuple[int, int, int, int, int, int]
@@ -31,26 +32,16 @@ _HOPPER_FP8 = [
     (576, 512, 64, 12, 6, WIDE | LATENT),
 ]
 # MLA has too many rows for the narrow kernel, which would widen the cache again for every eight.
-_WIDENING = (576, 512, 64, 12, 3, WIDE | LATENT)
-# Portable too. They work in FP16, and take queries of every type that their cache allows.
-_FP8_CACHE = [
+_WIDE_WIDENING = (576, 512, 64, 12, 3, WIDE | LATENT)
+# These work in FP16, and take queries of every type that their cache allows.
+_NARROW_WIDENING = [
     (64, 64, 8, 4, 6, 0),
-    (128, 128, 8, 4, 3, 0),
-    (128, 128, 8, 8, 4, 0),
-    (128, 128, 8, 16, 3, 0),
+    (128, 128, 8, 4, 4, 0),
     (128, 128, 16, 4, 4, 0),
     (256, 256, 8, 4, 3, 0),
     (576, 256, 8, 4, 2, LATENT),
 ]
-_FP4_CACHE = [
-    (64, 64, 8, 4, 6, 0),
-    (128, 128, 8, 4, 4, 0),
-    (128, 128, 8, 8, 4, 0),
-    (128, 128, 8, 16, 4, 0),
-    (128, 128, 16, 4, 4, 0),
-    (256, 256, 8, 4, 3, 0),
-    (576, 256, 8, 4, 3, LATENT),
-]
+_HOPPER_NARROW_WIDENING = (128, 128, 8, 8, 4, 0)
 
 
 def _variant(shape: _Shape, dtype: str, kv_dtype: str = "", *, portable: bool) -> Variant:
@@ -81,12 +72,15 @@ def rows() -> list[Variant]:
             for dtype in ("f16", "bf16")
             for shape in _PORTABLE + _HOPPER
         ),
-        *(
-            _variant(_WIDENING, dtype, kv_dtype, portable=False)
-            for dtype in ("f16", "bf16")
-            for kv_dtype in ("e4m3", "e2m1")
-        ),
         *(_variant(shape, "e4m3", portable=False) for shape in _HOPPER_FP8),
-        *(_variant(shape, "f16", "e4m3", portable=True) for shape in _FP8_CACHE),
-        *(_variant(shape, "f16", "e2m1", portable=True) for shape in _FP4_CACHE),
+        *(
+            _variant(_WIDE_WIDENING, dtype, cache, portable=False)
+            for dtype in ("f16", "bf16")
+            for cache in _CACHES
+        ),
+        *(
+            _variant(shape, "f16", cache, portable=shape in _NARROW_WIDENING)
+            for cache in _CACHES
+            for shape in (*_NARROW_WIDENING, _HOPPER_NARROW_WIDENING)
+        ),
     ]

@@ -135,7 +135,11 @@ class Merger {
  public:
   __device__ __forceinline__ Merger(const Params& params, const Role& role, const Segment& segment,
                                     int warp)
-      : params_(params), role_(role), segment_(segment), warp_(warp), outScale_(outScaleOf(params)) {}
+      : params_(params),
+        role_(role),
+        segment_(segment),
+        warp_(warp),
+        outScale_(outScaleOf(params)) {}
 
   // `partialOf(row)` gives the team's result for a row.
   template <typename PartialOf>

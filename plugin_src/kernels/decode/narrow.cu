@@ -77,7 +77,8 @@ class Worker {
         weigh(octet, scores[octet], weights[octet]);
       }
       multiplyValues(
-          isLatent(kTile) ? VSlab(stage, role_.firstColumn) : VSlab(stage + KSlab::kBytes), weights);
+          isLatent(kTile) ? VSlab(stage, role_.firstColumn) : VSlab(stage + KSlab::kBytes),
+          weights);
       __syncwarp();
       loadStep(step + kStages, stage);
       stage = stage + kStageBytes == ring + kRingBytes ? ring : stage + kStageBytes;
@@ -228,7 +229,8 @@ class Worker {
               output_[octet][i] * kExcess;
         }
         if (lane_ < 4) {
-          *reinterpret_cast<float2*>(row + kTile.vHeadSize) = {maximum_[octet][half], sum * kExcess};
+          *reinterpret_cast<float2*>(row + kTile.vHeadSize) = {maximum_[octet][half],
+                                                               sum * kExcess};
         }
       }
     }

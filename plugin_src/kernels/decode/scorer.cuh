@@ -51,8 +51,8 @@ class Scorer {
       multiply(turn.data(), scores, [&] { ptx::arriveIf(announces, unannounced); });
       const int lane = ptx::laneNow();
       if constexpr (kTile.scored) {
-        finishScores<AccumulatorOrder>(params_, control().role, segment_, scores,
-                                       scale, warp_ * 16 + lane / 4, key + lane % 4 * 2);
+        finishScores<AccumulatorOrder>(params_, control().role, segment_, scores, scale,
+                                       warp_ * 16 + lane / 4, key + lane % 4 * 2);
       }
       float rescale[2];
       if (masked) hide(scores, visible, lane);
@@ -107,10 +107,10 @@ class Scorer {
 #pragma unroll
       for (int column = 0; column < kTile.headSize; column += kPanel) {
         const int tailChunk = (column - kHeld) / 8 + chunk;
-        const uint32_t to = tailChunk < 0 ? stage + placeOf(row, chunk) +
-                                                column / kPanel * kPanelBytes
-                                          : qTail() + (warp_ * 2 + row / 8) * kTailGroupBytes +
-                                                tailChunk * 128 + row % 8 * 16;
+        const uint32_t to = tailChunk < 0
+                                ? stage + placeOf(row, chunk) + column / kPanel * kPanelBytes
+                                : qTail() + (warp_ * 2 + row / 8) * kTailGroupBytes +
+                                      tailChunk * 128 + row % 8 * 16;
         ptx::copyAsync(to, from + column * kValueBytes, column < columns);
       }
     }

@@ -38,8 +38,7 @@ __device__ __forceinline__ uint32_t visibleBits(const Params& params, const Segm
 
 __device__ __forceinline__ float scoreScaleOf(const Params& params) {
   if (!kIsQuantised) return params.shape.scale;
-  return scaleOf(params.shape.scale, params.buffers.scales.q, params.buffers.scales.k) *
- kShortfall;
+  return scaleOf(params.shape.scale, params.buffers.scales.q, params.buffers.scales.k) * kShortfall;
 }
 
 __device__ __forceinline__ float biasAt(const void* entry, DType type) {

@@ -36,13 +36,14 @@ class Slab {
 #pragma unroll
       for (int byte = 0; byte < kRowBytes; byte += kPanelBytes) {
         ptx::copyAsyncOnce(values_ + byte * kKeys + placeOf(lane() / 16 * kPageUnit + key, chunk),
-                           from + down * kElementBytes * strides.token + byte, group.has(key) && byte < bytesLeft);
+                           from + down * kElementBytes * strides.token + byte,
+                           group.has(key) && byte < bytesLeft);
       }
     }
   }
 
-  __device__ __forceinline__ void loadScales(const void* tensor, const Strides& strides, uint32_t size,
-                                             const KeyGroup& group) const {
+  __device__ __forceinline__ void loadScales(const void* tensor, const Strides& strides,
+                                             uint32_t size, const KeyGroup& group) const {
     const int key = lane() % 16 / 2, first = lane() % 2;
     const char* from = group.rowOf(tensor, strides, key) + first * 4;
     const int spansLeft = group.has(key) ? size / kSpan - first : 0;

@@ -54,7 +54,8 @@ __device__ __forceinline__ void runScorers(const Params& params, int warp) {
     leaveSegment(params.schedule);
   }
   if (params.buffers.qOffsets != nullptr) {
-    clearUncoveredRows(params.shape, params.buffers, outTypeOf(params), threadIdx.x, kScorerWarps * 32);
+    clearUncoveredRows(params.shape, params.buffers, outTypeOf(params), threadIdx.x,
+                       kScorerWarps * 32);
   }
 }
 

@@ -1,5 +1,6 @@
-// Brings a quantised latent cache into the wide kernel's 16-bit stages. A lane has 16 columns of one
-// key in each panel. They are copied into the two chunks that they will fill, and widened in place.
+// Brings a quantised latent cache into the wide kernel's 16-bit stages. A lane has 16 columns of
+// one key in each panel. They are copied into the two chunks that they will fill, and widened in
+// place.
 #pragma once
 
 #include "kernels/decode/cache.cuh"
@@ -66,7 +67,8 @@ class Widener {
     if constexpr (kType == DType::kBF16) {
 #pragma unroll
       for (uint32_t& pair : pairs) {
-        pair = ptx::pack<kType>(ptx::unpack<DType::kF16>(pair, 0), ptx::unpack<DType::kF16>(pair, 1));
+        pair =
+            ptx::pack<kType>(ptx::unpack<DType::kF16>(pair, 0), ptx::unpack<DType::kF16>(pair, 1));
       }
     }
     return {pairs[0], pairs[1], pairs[2], pairs[3]};
