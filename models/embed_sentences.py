@@ -20,6 +20,7 @@ from tokenizers import Tokenizer
 from trt_fmha_plugin import FmhaError, rewrite
 from trt_fmha_plugin.backends import BACKENDS, open_runner
 from trt_fmha_plugin.onnx_io import load_model
+from trt_fmha_plugin.rewrite.precision import EIGHT_BITS
 
 SENTENCES = (
     "A cat is asleep on the sofa.",
@@ -32,7 +33,7 @@ SENTENCES = (
     "farmers could at last walk out along the dyke and count what they had lost.",
     "How do I make a transformer run faster on a GPU?",
 )
-# INT8's scales are measured on other sentences than those that are compared.
+# The scales of INT8 and FP8 are measured on other sentences than those that are compared.
 CALIBRATION = (
     "The train to the coast leaves at a quarter past nine.",
     "Why does bread rise when yeast is added?",
@@ -66,7 +67,7 @@ def pool(states: NDArray[Any], mask: NDArray[np.int64]) -> NDArray[np.float64]:
 
 def compare(folder: Path, backend: str, precision: str | None) -> float:
     """Prints each sentence's cosine, and returns the lowest."""
-    typical = tokenize(folder, CALIBRATION) if precision == "int8" else None
+    typical = tokenize(folder, CALIBRATION) if precision in ("int8", "fp8") else None
     report = rewrite(folder / "model.onnx", precision=precision, calibration=typical, strict=True)
     print(f"{sum(block.fused for block in report.blocks)} of {len(report.blocks)} blocks fused")
     fused = open_runner(report.model, folder, backend)
@@ -88,15 +89,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds model.onnx and tokenizer.json")
     parser.add_argument("--backend", choices=["auto", *BACKENDS], default="auto")
-    parser.add_argument("--precision", choices=["fp16", "bf16", "int8"])
-    parser.add_argument("--min-cosine", type=float, help="by default 0.9999, and 0.99 for INT8")
+    parser.add_argument("--precision", choices=["fp16", "bf16", *EIGHT_BITS])
+    parser.add_argument("--min-cosine", type=float, help="by default 0.9999, and 0.99 in 8 bits")
     arguments = parser.parse_args()
     try:
         lowest = compare(arguments.folder, arguments.backend, arguments.precision)
     except FmhaError as error:
         parser.exit(2, f"error: {error}\n")
     print(f"Lowest cosine to ONNX Runtime on the original: {lowest:.7f}")
-    needed = arguments.min_cosine or (0.99 if arguments.precision == "int8" else 0.9999)
+    needed = arguments.min_cosine or (0.99 if arguments.precision in EIGHT_BITS else 0.9999)
     return 0 if lowest >= needed else 1
 
 

@@ -6,7 +6,7 @@ import itertools
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -20,7 +20,15 @@ from trt_fmha_plugin.external_data import Extent, byte_size, is_external
 from trt_fmha_plugin.files import StrPath, atomic_write, check_input, check_output
 from trt_fmha_plugin.model_checks import check_model
 
-ModelSource = StrPath | ModelProto
+
+class LoadedModel(NamedTuple):
+    """The result of `load_model`, which its receiver may change, and the folder of its file."""
+
+    model: ModelProto
+    folder: Path
+
+
+ModelSource = StrPath | ModelProto | LoadedModel
 
 PROTOBUF_LIMIT = 2**31 - 1
 # Leaves room under protobuf's limit for the nodes.
@@ -57,6 +65,8 @@ def model_files(model: ModelProto, path: Path) -> list[Path]:
 
 def open_model(source: ModelSource) -> tuple[ModelProto, Path | None]:
     """The model at a path, or the one given, and the folder of its external data if known."""
+    if isinstance(source, LoadedModel):
+        return source
     if isinstance(source, str | os.PathLike):
         return load_model(source), Path(source).parent
     if not isinstance(source, ModelProto):

@@ -9,8 +9,10 @@ from onnx import TensorProto
 
 from tests.reference import skip_unless_reliable
 from trt_fmha_plugin import expand, graphs, rewrite
+from trt_fmha_plugin.element_types import ElementTypes
 from trt_fmha_plugin.operators import ATTENTION, AttentionSpec
-from trt_fmha_plugin.runtime import support
+from trt_fmha_plugin.rewrite.expand import expand_model
+from trt_fmha_plugin.runtime.model import build_layer
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.verification.rows import row_errors
 
@@ -32,7 +34,7 @@ def operators(model):
 
 def run(model, feed):
     skip_unless_reliable(model)
-    return CpuSession(expand(model)).run(feed)
+    return CpuSession(expand_model(model)).run(feed)
 
 
 def unrounded(fused):
@@ -60,18 +62,16 @@ def assert_accepted(fused, feeds):
     probe = onnx.ModelProto()
     probe.CopyFrom(fused)
     del probe.graph.output[:]
+    types = ElementTypes(fused).of(fused.graph)
     for name in {name for node in nodes for name in node.input}:
-        probe.graph.output.add(name=name)
-    session = CpuSession(expand(probe))
+        value = probe.graph.output.add(name=name)
+        # The CPU gives these as FP32, unless they are declared.
+        if types[name] in (TensorProto.BFLOAT16, TensorProto.FLOAT8E4M3FN):
+            value.type.tensor_type.elem_type = types[name]
+    session = CpuSession(expand_model(probe))
     for tensors, node in itertools.product(map(session.run, feeds), nodes):
-        spec = AttentionSpec.from_attributes(graphs.attributes(node))
-        given = {role: tensors[name] for role, name in zip(spec.inputs, node.input, strict=True)}
-        dtype = given[spec.inputs[0]].dtype.name
-        for role in given.keys() - {"q", "k", "v", "kv", "qkv"}:
-            floats = {"float32", dtype} - {"int8"} if role == "bias" else {"float32"}
-            is_float = role in ("bias", "alibi_slopes", "sinks")
-            assert given[role].dtype.name in (floats if is_float else {"int32"})
-        support.plans(spec, dtype, {role: array.shape for role, array in given.items()}, 90)
+        arrays = [tensors[name] for name in node.input]
+        build_layer(node, arrays).create_context().set_shapes([array.shape for array in arrays])
 
 
 def assert_same(original, fused, feeds):

@@ -1,13 +1,18 @@
 """The nodes that the rewriter adds around the plugin suit a real builder, TensorRT-RTX."""
 
 import numpy as np
+import onnx
 import pytest
+from onnx import helper
 
 from tests.tools.test_engine import rtx  # noqa: F401 (a fixture)
-from trt_fmha_plugin import build_engine, expand, rewrite
+from trt_fmha_plugin import build_engine, expand, graphs, rewrite
 from trt_fmha_plugin.runtime.engine_run import is_engine
+from trt_fmha_plugin.runtime.model import PartitionedModel, build_layer
 
 from .building import BOOL, FLOAT, HALF, HEADS, INF, INT32, SIZE, Graph
+from .checks import plugin_nodes
+from .test_fp8 import cached
 from .test_fp8 import layer as fp8_layer
 from .test_int8 import quantised_layer
 from .test_migration import HIDDEN, old_node
@@ -62,6 +67,7 @@ MODELS = {
     "alibi": alibi,
     "zeroed rows": zeroed_rows,
     "fp8 inputs": lambda: fp8_layer("custom", "qkv", HALF),
+    "fp8": lambda: fp8_layer("standard", "qkvpo", HALF),
     "int8": quantised_layer,
     "int8 with padded heads": lambda: quantised_layer(size=24),
     "migrated": migrated,
@@ -73,6 +79,56 @@ MODELS = {
 def test_builds(name, rtx, tmp_path):  # noqa: F811
     model, (feed, *_) = MODELS[name]()
     expand(rewrite(model, strict=True).model, tmp_path / "model.onnx")
+    shapes = {name: array.shape for name, array in feed.items()}
+    rtx(build_engine, tmp_path / "model.onnx", tmp_path / "engine", opt_shapes=shapes)
+    assert is_engine(tmp_path / "engine")
+
+
+def without_the_node(fused, feed):
+    """The model in which the node's inputs are outputs, and its output an input, and its feed."""
+    (node,), model, extra = plugin_nodes(fused), onnx.ModelProto(), {}
+    model.CopyFrom(fused)
+
+    def describe(name, array):
+        dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
+        return helper.make_tensor_value_info(name, dtype, array.shape)
+
+    def record(node, inputs):
+        (out,) = build_layer(node, inputs).output_descs([array.shape for array in inputs])
+        extra[node.output[0]] = np.zeros(out.shape, out.dtype)
+        model.graph.input.append(describe(node.output[0], extra[node.output[0]]))
+        known = {*feed, *(value.name for value in fused.graph.output)}
+        pairs = zip(node.input, inputs, strict=True)
+        model.graph.output.extend(describe(name, x) for name, x in pairs if name not in known)
+        return list(extra.values())
+
+    PartitionedModel(fused, executor=record).run(feed)
+    model.graph.node.remove(node)
+    for value in [value for value in model.graph.output if value.name in extra]:
+        model.graph.output.remove(value)
+    assert not any(map(graphs.is_plugin, model.graph.node))
+    return model, feed | extra
+
+
+AROUND_FP8 = {
+    "standard": lambda: fp8_layer("standard", "qkvpo", HALF),
+    "custom": lambda: fp8_layer("custom", "qkvpo", HALF, factor=0.3),
+    "packed": lambda: fp8_layer("custom", "qkvp", packed=True),
+    "padded heads": lambda: fp8_layer("renamed", "qkvpo", HALF, size=24),
+    "cache": lambda: cached("joined in fp8", "custom"),
+    "wide cache": lambda: cached("joined wide"),
+    "turned cache": lambda: cached("turned"),
+}
+
+
+@pytest.mark.parametrize("name", AROUND_FP8)
+def test_fp8_tensors_reach_and_leave_the_node_as_the_builder_wants(name, rtx, tmp_path):  # noqa: F811
+    """It lets only Q, DQ, Concat, shuffle and plugin layers touch them."""
+    model, (feed, *_) = AROUND_FP8[name]()
+    report = rewrite(model, strict=True)
+    assert report.blocks[0].form
+    model, feed = without_the_node(report.model, feed)
+    onnx.save(model, tmp_path / "model.onnx")
     shapes = {name: array.shape for name, array in feed.items()}
     rtx(build_engine, tmp_path / "model.onnx", tmp_path / "engine", opt_shapes=shapes)
     assert is_engine(tmp_path / "engine")

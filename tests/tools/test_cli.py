@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx.parser
@@ -9,7 +10,8 @@ import pytest
 
 import trt_fmha_plugin
 from tests import corpus
-from trt_fmha_plugin import graphs
+from tests.rewrite.test_fp8 import cached
+from trt_fmha_plugin import graphs, onnx_io
 from trt_fmha_plugin.demo import demo_model
 from trt_fmha_plugin.onnx_io import load_model, save_model
 from trt_fmha_plugin.runtime import support
@@ -35,6 +37,32 @@ def assert_refused(outcome, message):
 
 def python(script):
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize(("precision", "shown"), [("fp8", "float8_e4m3fn"), ("block8", "block")])
+def test_8_bit_flow(cli, model, tmp_path, precision, shown):
+    fused, feed = tmp_path / "fused.onnx", tmp_path / "in.npz"
+    np.savez(feed, input_ids=[range(5, 14)], attention_mask=[[1] * 8 + [0]])
+    calibration = ["--calibration", feed] * (precision == "fp8")
+    outcome = cli("rewrite", model, "-o", fused, "--precision", precision, *calibration, "--strict")
+    assert (outcome.status, outcome.err) == (0, "")
+    assert shown in outcome.out
+    assert "only on Hopper" in outcome.out
+    assert cli("verify", model, fused, "--backend", "cpu", "--inputs", feed).status == 0
+
+
+def test_run_takes_and_gives_fp8(cli, tmp_path):
+    save_model(trt_fmha_plugin.rewrite(cached("joined in fp8")[0]).model, tmp_path / "m.onnx")
+    outcome = cli("run", tmp_path / "m.onnx", "--backend", "cpu", "-o", tmp_path / "out.npz")
+    assert (outcome.status, outcome.err) == (0, "")
+    assert outcome.out.count("float8_e4m3fn") == 2
+    assert all(np.isfinite(array).all() for array in np.load(tmp_path / "out.npz").values())
+
+
+def test_rewrite_parses_its_model_once(cli, model, tmp_path):
+    with mock.patch.object(onnx_io, "_parse", wraps=onnx_io._parse) as parse:
+        assert cli("rewrite", model, "-o", tmp_path / "fused.onnx").status == 0
+    assert parse.call_count == 1
 
 
 def test_whole_flow(cli, model, tmp_path):

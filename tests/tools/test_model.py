@@ -6,6 +6,7 @@ from onnx import helper, numpy_helper
 
 import trt_fmha_plugin
 from tests import corpus
+from tests.rewrite.test_fp8 import cached, layer
 from trt_fmha_plugin import InputError, UnavailableError, backends
 from trt_fmha_plugin.rewrite.expand import expand_model
 from trt_fmha_plugin.runtime import cuda, host
@@ -13,7 +14,7 @@ from trt_fmha_plugin.runtime.model import PartitionedModel, build_layer
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 
 from . import problems
-from .problems import BF16, constant, make_problem, model_of, value
+from .problems import BF16, FP8, constant, make_problem, model_of, value
 
 
 class CpuExecutor:
@@ -94,6 +95,16 @@ def test_loop_carries_values_and_obeys_its_condition(limit, turns):
     ]
     model = model_of(nodes, [value(name, "e") for name in "qkv"], [value("out", "e")])
     assert len(assert_same_as_expanded(model, problem.feed())) == turns
+
+
+@pytest.mark.parametrize("form", ["standard", "custom"])
+def test_fp8_tensors_cross_a_cut_both_ways(form):
+    for (model, (feed, *_)), q_type in (
+        (layer(form, "qkvpo"), FP8),
+        (cached("joined in fp8", form), np.float16),
+    ):
+        fused = trt_fmha_plugin.rewrite(model).model
+        assert assert_same_as_expanded(fused, feed) == [("FmhaAttention", q_type)]
 
 
 def test_sequences_cross_a_cut(problem):

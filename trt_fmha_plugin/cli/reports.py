@@ -47,7 +47,7 @@ def _block_row(block: Block) -> tuple[object, ...]:
         block.status,
         pair(block.num_heads, block.num_kv_heads),
         pair(block.head_size, block.v_head_size),
-        block.dtype,
+        f"{block.dtype}, {block.form}" if block.form not in (None, "FP8") else block.dtype,
         block.mask,
         block.family,
     )

@@ -16,18 +16,23 @@ class Precision(str, enum.Enum):
     fp16 = "fp16"
     bf16 = "bf16"
     int8 = "int8"
+    fp8 = "fp8"
+    block8 = "block8"
 
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")]
 PrecisionOption = Annotated[
     Precision | None,
-    typer.Option(help="The type of Q, K and V. By default the model's own, and FP16 for FP32."),
+    typer.Option(
+        help="The type of Q, K and V. By default the model's own, and FP16 for FP32. "
+        "block8 is 8 bits without calibration; it and fp8 need a Hopper GPU."
+    ),
 ]
 Calibration = Annotated[
     list[Path] | None,
     typer.Option(
-        help="An .npz file of typical inputs, to measure INT8 scales on; may be repeated."
+        help="An .npz file of typical inputs, to measure INT8 or FP8 scales on; may be repeated."
     ),
 ]
 Strict = Annotated[
@@ -104,11 +109,12 @@ def _rewrite(
     pack_qkv: bool,
     right_padded: bool,
 ) -> None:
-    from trt_fmha_plugin.onnx_io import load_model, model_files, save_model
+    from trt_fmha_plugin.onnx_io import LoadedModel, load_model, model_files, save_model
     from trt_fmha_plugin.rewrite import check_strict
     from trt_fmha_plugin.rewrite import rewrite as rewrite_model
 
-    sources = [*model_files(load_model(model), model), *(calibration or ())]
+    loaded = load_model(model)
+    sources = [*model_files(loaded, model), *(calibration or ())]
     if output:
         check_output(output, *sources[1:])
     if report_file:
@@ -116,7 +122,7 @@ def _rewrite(
         if output and report_file.resolve() == output.resolve():
             raise InputError(f"{output} is both the model and the report: choose two names")
     report = rewrite_model(
-        model,
+        LoadedModel(loaded, model.parent),
         precision=precision.value if precision else None,
         calibration=calibration or None,
         pack_qkv=pack_qkv,

@@ -7,7 +7,7 @@ import numbers
 import re
 from collections.abc import Iterable
 
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, NodeProto
 
 from trt_fmha_plugin import graphs, operators
 from trt_fmha_plugin.errors import CheckError, InputError
@@ -17,17 +17,16 @@ from trt_fmha_plugin.rewrite import migrate
 from trt_fmha_plugin.rewrite.blocks import Rewriter, may_be_candidate
 from trt_fmha_plugin.rewrite.calibration import Calibration, measure_ranges
 from trt_fmha_plugin.rewrite.emit import Options
+from trt_fmha_plugin.rewrite.precision import EIGHT_BITS, HALF_PRECISIONS
 from trt_fmha_plugin.rewrite.report import Block, Report
 from trt_fmha_plugin.rewrite.scope import Document
+from trt_fmha_plugin.small_floats import TRT_DOMAIN
 
 __all__ = ["Block", "Report", "rewrite"]
 
-_PRECISIONS = {
-    None: None,
-    "fp16": TensorProto.FLOAT16,
-    "bf16": TensorProto.BFLOAT16,
-    "int8": TensorProto.INT8,
-}
+_PRECISIONS = (*HALF_PRECISIONS, *EIGHT_BITS)
+# Those that need scales.
+_STATIC = ("int8", "fp8")
 _TENSORRTS_OWN = re.compile("^TRT_|_TRT$|^Custom.*Plugin")
 _SCALED = ("DequantizeLinear", migrate.OPERATOR, operators.ATTENTION)
 Selector = int | str
@@ -50,20 +49,22 @@ def rewrite(
     Args:
         source: An ONNX file or model. Neither is changed.
         output: Where to save the result, if anywhere.
-        precision: "fp16", "bf16" or "int8" for the nodes. By default a block with Q/DQ nodes gets
-            INT8, a 16-bit model keeps its type, and an FP32 model gets FP16.
-        calibration: Typical inputs on which to measure the scales for "int8": an .npz file, arrays
-            by input name, or several of either.
+        precision: "fp16", "bf16", "int8" or "fp8" for the nodes, or "block8" for 8 bits with block
+            scales that they find as they run. By default a block with Q/DQ nodes gets their type,
+            a 16-bit model keeps its own, and an FP32 model gets FP16.
+        calibration: Typical inputs on which to measure the scales for "int8" or "fp8": an .npz
+            file, arrays by input name, or several of either.
         strict: Raise CheckError, and save nothing, if a block stays unfused or none is found.
         pack_qkv: Merge projections of one input into one MatMul.
         only: Fuse just these blocks, each given by its index or by a name with wildcards.
         skip: Leave these blocks alone.
         right_padded: Promise that key masks hide only trailing keys, so they become lengths.
     """
-    if precision not in _PRECISIONS:
-        raise InputError(f"precision is {precision!r}: choose 'fp16', 'bf16' or 'int8'")
-    if calibration is not None and precision != "int8":
-        raise InputError("calibration measures INT8 scales: choose the precision int8 as well")
+    if precision not in (None, *_PRECISIONS):
+        choices = ", ".join(map(repr, _PRECISIONS))
+        raise InputError(f"precision is {precision!r}: choose one of {choices}")
+    if calibration is not None and precision not in _STATIC:
+        raise InputError("calibration measures scales: choose the precision int8 or fp8 as well")
     picked, left_out = _selectors(only), _selectors(skip)
     original, folder = open_model(source)
     model = _inlined(original)
@@ -75,13 +76,14 @@ def rewrite(
         chosen = not picked or any(_matches(selector, index, name) for selector in picked)
         return chosen and not any(_matches(selector, index, name) for selector in left_out)
 
-    options = Options(_PRECISIONS[precision], pack_qkv, right_padded)
+    options = Options(precision, pack_qkv, right_padded)
     ranges = {}
     if calibration is not None:
         ranges = measure_ranges(_copy(model), folder, options, calibration)
-    elif precision == "int8" and not any(map(_holds_scales, graphs.all_nodes(model))):
+    elif precision in _STATIC and not any(map(_holds_scales, graphs.all_nodes(model))):
         raise InputError(
-            "the model has no Q/DQ nodes to take INT8 scales from: give calibration inputs"
+            f"the model has no Q/DQ nodes to take {EIGHT_BITS[precision]} scales from: give "
+            "calibration inputs, or choose the precision block8, which needs none"
         )
     document = Document(model, folder)
     rewriter = Rewriter(options, wanted, ranges)
@@ -95,8 +97,11 @@ def rewrite(
         document.root.write()
         # Before version 4, every initializer had to be an input as well.
         model.ir_version = max(model.ir_version, 4)
-        if all(opset.domain != operators.DOMAIN for opset in model.opset_import):
-            model.opset_import.add(domain=operators.DOMAIN, version=operators.DOMAIN_VERSION)
+        missing = {node.domain for node in graphs.all_nodes(model)}
+        missing -= {opset.domain for opset in model.opset_import}
+        for domain, version in ((operators.DOMAIN, operators.DOMAIN_VERSION), (TRT_DOMAIN, 1)):
+            if domain in missing:
+                model.opset_import.add(domain=domain, version=version)
     elif original.functions:
         model = _copy(original)
     report = Report(model, tuple(rewriter.blocks), tuple(_foreign_operators(model)))
@@ -155,7 +160,7 @@ def _foreign_operators(model: ModelProto) -> list[str]:
     names = {
         f"{node.domain}.{node.op_type}"
         for node in graphs.all_nodes(model)
-        if node.domain not in (*graphs.STANDARD_DOMAINS, operators.DOMAIN, "trt")
+        if node.domain not in (*graphs.STANDARD_DOMAINS, operators.DOMAIN, TRT_DOMAIN)
         and (node.domain, node.op_type) not in local
         and not _TENSORRTS_OWN.search(node.op_type)
     }

@@ -7,16 +7,19 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
+from onnx import TensorProto
+
 from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import FmhaError
 from trt_fmha_plugin.rewrite import lower, lower_contrib, lower_softmax, migrate
 from trt_fmha_plugin.rewrite.builder import Builder
 from trt_fmha_plugin.rewrite.core import Core, NotAttention, Unshaped
 from trt_fmha_plugin.rewrite.describe import fused_block
-from trt_fmha_plugin.rewrite.emit import Emitter, Fusion, Options
+from trt_fmha_plugin.rewrite.emit import Emitter, Options
+from trt_fmha_plugin.rewrite.fusion import Fusion
 from trt_fmha_plugin.rewrite.lower import Lowering
 from trt_fmha_plugin.rewrite.match import trace, weights_values
-from trt_fmha_plugin.rewrite.precision import DTYPE_NAMES, Ranges
+from trt_fmha_plugin.rewrite.precision import Ranges
 from trt_fmha_plugin.rewrite.report import Block
 from trt_fmha_plugin.rewrite.scope import Blocked, Node, Scope, arg, kind, result, title
 from trt_fmha_plugin.rewrite.scores import INTEGER_REASON
@@ -99,9 +102,7 @@ class Rewriter:
     def _handle(self, work: _ScopeWork, index: int, node: Node) -> Block:
         name = title(node)
         if kind(node) == _FUSED:
-            spec = operators.AttentionSpec.from_attributes(node.attrs)
-            dtype = DTYPE_NAMES.get(work.analysis[arg(node)].dtype, "float16")
-            return fused_block(index, name, Fusion(spec, dtype, ("it was fused already",)))
+            return fused_block(index, name, _existing(work.analysis, node))
         if not self._wanted(index, name):
             return Block(index=index, name=name, status="skipped", reason="left out on request")
         try:
@@ -204,6 +205,19 @@ class _ScopeWork:
         self._scope.redefine(lowering.outputs)
         self._memory.opaque |= lowering.lengths
         return lowering.softmax
+
+
+def _existing(analysis: Analysis, node: Node) -> Fusion:
+    spec = operators.AttentionSpec.from_attributes(node.attrs)
+    types = {
+        part: analysis[arg(node, place)].dtype or TensorProto.FLOAT16
+        for place, role in enumerate(spec.inputs)
+        if role in operators.HOLDERS
+        for part in role
+    }
+    q = types.get("q", TensorProto.FLOAT16)
+    k = types.get("k", q)
+    return Fusion(spec, (q, k, types.get("v", k)), ("it was fused already",))
 
 
 def _guarded(node: Node, step: Callable[[Node], T]) -> T:

@@ -9,7 +9,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
+from trt_fmha_plugin.rewrite import reading
 from trt_fmha_plugin.rewrite.scope import Scope, result
+from trt_fmha_plugin.small_floats import FP8, FP8_OPSET, TRT_DOMAIN, TRT_PREFIX
 
 # A tensor's name, or a number that stands for an INT64 scalar.
 Value = str | int
@@ -49,20 +51,19 @@ class Builder:
         """The tensor in the type `wanted`."""
         return name if present == wanted else self.op("Cast", name, to=int(wanted))
 
-    def quantise(self, name: str, present: int, step: float) -> str:
-        """The tensor as INT8, in units of `step`."""
-        if present == TensorProto.INT8:
+    def quantise(self, name: str, present: int, step: float, narrow: int) -> str:
+        """The tensor as INT8 or FP8, in units of `step`."""
+        if present == narrow:
             return name
-        held = float(np.array(step, onnx.helper.tensor_dtype_to_np_dtype(present)))
-        dtype = present if self._opset >= 19 and held == step else TensorProto.FLOAT
-        zero = self.constant(0, TensorProto.INT8)
-        wide = self.cast(name, present, dtype)
-        return self.op("QuantizeLinear", wide, self.constant(step, dtype), zero)
+        dtype = self._step_type(step, narrow, present)
+        return self._convert("QuantizeLinear", self.cast(name, present, dtype), step, narrow, dtype)
 
-    def dequantise(self, name: str, step: float) -> str:
-        """An INT8 tensor in units of `step`, as FP32."""
-        zero = self.constant(0, TensorProto.INT8)
-        return self.op("DequantizeLinear", name, self.constant(step, TensorProto.FLOAT), zero)
+    def dequantise(self, name: str, step: float, narrow: int, wanted: int) -> str:
+        """An INT8 or FP8 tensor in units of `step`, in the type `wanted`."""
+        dtype = self._step_type(step, narrow, wanted)
+        return self.cast(
+            self._convert("DequantizeLinear", name, step, narrow, dtype), dtype, wanted
+        )
 
     def vector(self, entries: Sequence[Value]) -> str:
         """An INT64 vector of numbers and one-element vectors."""
@@ -108,6 +109,17 @@ class Builder:
     def at_least(self, left: Value, right: Value) -> str:
         """`left >= right`, which has no operator before opset 12."""
         return self.op("Not", self.op("Less", left, right))
+
+    def _step_type(self, step: float, narrow: int, wide: int) -> int:
+        """The wide tensor's type, if a Q or DQ node can have the step in that; or else FP32."""
+        takes_halves = narrow == FP8 or self._opset >= 19
+        return wide if takes_halves and reading.held(step, wide) == step else TensorProto.FLOAT
+
+    def _convert(self, op: str, name: str, step: float, narrow: int, wide: int) -> str:
+        inputs = [name, self.constant(step, wide)]
+        if narrow == FP8 and self._opset < FP8_OPSET:
+            return self.node(TRT_PREFIX + op, inputs, 1, TRT_DOMAIN)[0]
+        return self.op(op, *inputs, self.constant(0, narrow))
 
     def _with_axes(self, op: str, name: str, axes: Sequence[int], **attrs: Any) -> str:
         if not axes:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from trt_fmha_plugin import operators
 from trt_fmha_plugin.operators import AttentionSpec
@@ -14,51 +16,35 @@ from trt_fmha_plugin.rewrite import reading
 from trt_fmha_plugin.rewrite.builder import Builder
 from trt_fmha_plugin.rewrite.core import Core, Unshaped
 from trt_fmha_plugin.rewrite.flags import choose_mask
+from trt_fmha_plugin.rewrite.fusion import Fusion, Refused, add_attention
 from trt_fmha_plugin.rewrite.layouts import Letters, Placement, Routes, find_routes
 from trt_fmha_plugin.rewrite.mask_inputs import MaskInputs
 from trt_fmha_plugin.rewrite.masks import read_terms
 from trt_fmha_plugin.rewrite.materialize import Groups, Materializer
 from trt_fmha_plugin.rewrite.packing import Packed, Packer
-from trt_fmha_plugin.rewrite.precision import DTYPE_NAMES, INT8, Ranges, choose_precision
+from trt_fmha_plugin.rewrite.precision import INT8, Precision, Ranges, choose_precision, fall_back
 from trt_fmha_plugin.rewrite.routes import Stop
-from trt_fmha_plugin.rewrite.scope import Blocked, Node, arg, kind, result
+from trt_fmha_plugin.rewrite.scope import Blocked, arg, kind, result
 from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
-from trt_fmha_plugin.rewrite.symbolic.facts import Unknown
+from trt_fmha_plugin.rewrite.symbolic.facts import HALVES, Unknown
 from trt_fmha_plugin.rewrite.symbolic.indexing import extent, position, runs
 from trt_fmha_plugin.rewrite.symbolic.poly import Poly
-from trt_fmha_plugin.runtime import support
+from trt_fmha_plugin.small_floats import FP8
 
 FLOAT = TensorProto.FLOAT
+_OUT_TYPES: dict[int, str] = {
+    helper.np_dtype_to_tensor_dtype(np.dtype(dtype)): name
+    for name, dtype in operators.OUT_TYPES.items()
+}
 
 
 @dataclass(frozen=True)
 class Options:
     """The choices of `rewrite` that shape a node."""
 
-    precision: int | None
+    precision: str | None
     pack_qkv: bool
     right_padded: bool
-
-
-@dataclass(frozen=True)
-class Fusion:
-    """A node that has been added, for the report. A dynamic length is None."""
-
-    spec: AttentionSpec
-    dtype: str
-    notes: tuple[str, ...] = ()
-    batch: int | None = None
-    queries: int | None = None
-    keys: int | None = None
-
-
-def add_attention(
-    builder: Builder, blamed: Node, spec: AttentionSpec, dtype: int, inputs: Sequence[str]
-) -> str:
-    """Adds the node and returns its output. Raises Blocked if an engine build would refuse it."""
-    if refusal := support.refusal(spec, DTYPE_NAMES[dtype]):
-        raise Blocked(blamed, refusal)
-    return builder.node(operators.ATTENTION, inputs, 1, operators.DOMAIN, **spec.to_attributes())[0]
 
 
 class Emitter:
@@ -74,10 +60,18 @@ class Emitter:
     def fuse(self, core: Core, ranges: Ranges | None) -> Fusion:
         """Adds the node, or raises and leaves the graph's meaning as it was."""
         precision = choose_precision(core, self._options.precision, ranges)
-        routes, terms, dtype = (
+        try:
+            return self._fuse(core, precision)
+        except Refused as refused:
+            if not precision.uses_fp8:
+                raise
+            return self._fuse(core, fall_back(core, self._options.precision, str(refused)))
+
+    def _fuse(self, core: Core, precision: Precision) -> Fusion:
+        routes, terms, types = (
             find_routes(core, precision.chains),
             read_terms(core),
-            precision.dtype,
+            precision.types,
         )
         axes, notes = routes.axes, [*precision.notes, *terms.notes]
         mask = choose_mask(terms, axes, core.evaluator.memory.opaque, self._analysis.lengths)
@@ -86,18 +80,18 @@ class Emitter:
         if mask.counts_keys:
             notes.append("the key mask is reduced to lengths, so padding must be on the right")
         sizes = _head_sizes(core)
-        padding = {part: _padding(core, part, dtype) for part in "qkv"}
+        padding = {part: _padding(core, part, precision) for part in "qkv"}
         if any(padding.values()):
             notes.append(f"heads of size {sizes['q']}/{sizes['v']} are padded with zeros")
 
-        sources = self._sources(core, routes, packs=not any(padding.values()))
+        sources = self._sources(core, routes, precision, packs=not any(padding.values()))
         # Shapes are taken from what the node reads, so that the tensors it replaces can go.
         anchors: list[Stop] = []
         edits: dict[str, str] = {}
         inputs, layouts, units = {}, {}, {}
         for parts, source in sources.items():
             placement = source.placement.unmerged() if padding[parts[0]] else source.placement
-            inputs[parts] = self._operand(core, parts, source, placement, anchors, dtype)
+            inputs[parts] = self._operand(core, parts, source, placement, anchors, precision)
             layouts[parts[0]] = str(placement.layout)
             anchors += [] if parts == "v" else [placement.stop]
             gone = list(source.retired)
@@ -106,7 +100,7 @@ class Emitter:
                 gone += _before(routes.stops[part], stop) + [stop.tensor] * bool(source.retired)
             self._repoint(gone, [placement.stop], edits, required=False)
         maker = self._materializer(anchors, result(core.softmax))
-        inputs |= MaskInputs(self._build, maker, self._shared, axes).build(core, mask, dtype)
+        inputs |= MaskInputs(self._build, maker, self._shared, axes).build(core, mask, types["q"])
 
         output = routes.best["out"].unmerged() if padding["v"] else routes.best["out"]
         spec = AttentionSpec(
@@ -119,34 +113,40 @@ class Emitter:
             k_layout=layouts.get("k", AttentionSpec.k_layout),
             v_layout=layouts.get("v", AttentionSpec.v_layout),
             out_layout=str(output.layout),
-            scale=core.scale * units["q"] * units["k"],
             causal=mask.window_right == 0,
             alignment=mask.alignment,
             window_left=mask.window_left,
             window_right=mask.window_right or -1,
             chunk_size=mask.chunk_size,
             softcap=core.softcap,
-            prob_scale=precision.prob_step,
-            out_scale=units["v"] / output.stop.unit,
+            **_scaling(core, precision, units | {"out": output.stop.unit}),
         )
-        name = add_attention(self._build, core.softmax, spec, dtype, list(inputs.values()))
-        edits[output.stop.tensor] = self._result(core, name, dtype, output, routes, maker)
+        lengths = (extent(digits).size for digits in (axes.batch, axes.query, axes.key))
+        operands = tuple(types[part] for part in "qkv")
+        fusion = Fusion(spec, operands, tuple(dict.fromkeys(notes)), *lengths)
+        name = add_attention(self._build, core.softmax, fusion, list(inputs.values()))
+        edits[output.stop.tensor] = self._result(core, name, precision, output, routes, maker)
         gone = [result(node) for node in core.interior[:-1]]
         self._repoint(gone, anchors, edits, required=True)
         self._repoint(_before(routes.stops["out"], output.stop), anchors, edits, required=True)
         self._analysis.scope.replace(edits)
-        lengths = (extent(digits).size for digits in (axes.batch, axes.query, axes.key))
-        return Fusion(spec, DTYPE_NAMES[dtype], tuple(dict.fromkeys(notes)), *lengths)
+        return fusion
 
-    def _sources(self, core: Core, routes: Routes, *, packs: bool) -> Mapping[str, Packed]:
+    def _sources(
+        self, core: Core, routes: Routes, precision: Precision, *, packs: bool
+    ) -> Mapping[str, Packed]:
         """The node's data inputs by name."""
         sources = {}
         for part in "qkv":
             best = routes.best[part]
             dtype = self._analysis[best.stop.tensor].dtype
             sources[part] = Packed(best, routes.axes.letters(part), dtype, [best.stop])
-        finders = [self._packer.existing, *[self._packer.merged] * self._options.pack_qkv]
-        for parts in () if not packs else ("kv",) if core.gains else ("qkv", "kv"):
+        q_apart = core.gains or precision.types["q"] != precision.types["k"]
+        for parts in () if not packs else ("kv",) if q_apart else ("qkv", "kv"):
+            # Projections with FP8 steps of their own each keep a Q node, which TensorRT fuses.
+            steps = {routes.stops[part][-1].step for part in parts}
+            merges = self._options.pack_qkv and (precision.types["k"] != FP8 or len(steps) == 1)
+            finders = [self._packer.existing, *[self._packer.merged] * merges]
             if packed := next(filter(None, (find(routes, parts) for find in finders)), None):
                 return {**{x: sources[x] for x in sources if x not in parts}, parts: packed}
         return sources
@@ -158,43 +158,61 @@ class Emitter:
         source: Packed,
         placement: Placement,
         anchors: Sequence[Stop],
-        dtype: int,
+        precision: Precision,
     ) -> str:
         """One data input, in the node's layout and type."""
         build, groups = self._build, _groups(placement, source.letters)
-        name, present = placement.stop.tensor, source.dtype
+        name, present, dtype = placement.stop.tensor, source.dtype, precision.types[parts[0]]
         maker = self._materializer([placement.stop, *anchors], core.out.tensor)
+        padding = _padding(core, parts[0], precision)
+        if present == FP8 and (padding or not placement.direct):
+            # Few operators take FP8.
+            name, present = build.dequantise(name, 1, FP8, HALVES[0]), HALVES[0]
         if not placement.direct:
-            name = maker.arrange(placement.stop, groups, full=range(len(groups)))
+            stop = dataclasses.replace(placement.stop, tensor=name)
+            name = maker.arrange(stop, groups, full=range(len(groups)))
         if parts == "q" and core.gains:
             name = self._scaled(core, core.gains, build.cast(name, present, FLOAT), groups, maker)
             present = FLOAT
-        if padding := _padding(core, parts[0], dtype):
+        if padding:
             name = build.op("Pad", name, build.constant([0] * (2 * len(groups) - 1) + [padding]))
-        if dtype != INT8:
+        if dtype in HALVES:
             return build.cast(name, present, dtype)
         steps = [stop.step for stop in source.stops]
         if len(set(steps)) == 1:
-            return build.quantise(name, present, steps[0])
+            return self._own_q(name, steps[0], dtype) or build.quantise(
+                name, present, steps[0], dtype
+            )
         # TensorRT quantises activations with one scale only.
         columns = build.constant(np.repeat(steps, source.widths), FLOAT)
-        return build.quantise(build.op("Div", build.cast(name, present, FLOAT), columns), FLOAT, 1)
+        ratios = build.op("Div", build.cast(name, present, FLOAT), columns)
+        return build.quantise(ratios, FLOAT, 1, dtype)
+
+    def _own_q(self, name: str, step: float, narrow: int) -> str | None:
+        """The result of the graph's own Q node for a tensor, which may also be a cache."""
+        analysis = self._analysis
+        for node in analysis.scope.readers.get(name, ()):
+            if kind(node) == "QuantizeLinear" and reading.step(analysis, node, narrow) == step:
+                return result(node)
+        return None
 
     def _result(
         self,
         core: Core,
         name: str,
-        dtype: int,
+        precision: Precision,
         output: Placement,
         routes: Routes,
         maker: Materializer,
     ) -> str:
         """The node's output in the shape and type of the tensor that it replaces."""
         build, groups = self._build, _groups(output, routes.axes.letters("out"))
-        wanted = self._analysis[output.stop.tensor].dtype
-        padded = _padding(core, "v", dtype)
-        if dtype == INT8 and wanted != INT8:
-            name, dtype = build.dequantise(name, output.stop.step), FLOAT
+        dtype, wanted = precision.types["out"], self._analysis[output.stop.tensor].dtype
+        padded = _padding(core, "v", precision)
+        if dtype not in (*HALVES, wanted):
+            name, dtype = build.dequantise(name, output.stop.step, dtype, wanted), wanted
+        elif dtype == FP8 and (padded or not output.direct):
+            name, dtype = build.dequantise(name, 1, FP8, HALVES[0]), HALVES[0]
         if padded:
             name = build.slice(name, -1, 0, -padded)
         if core.output_gains:
@@ -203,7 +221,11 @@ class Emitter:
         if not output.direct:
             written = Stop(name, tuple(map(extent, groups)), tuple(map(position, groups)))
             name = maker.arrange(written, [run.digits for run in runs(output.stop.index)])
-        return build.cast(name, dtype, wanted)
+        return (
+            build.quantise(name, dtype, 1, FP8)
+            if wanted == FP8
+            else build.cast(name, dtype, wanted)
+        )
 
     def _scaled(
         self,
@@ -256,9 +278,26 @@ def _head_sizes(core: Core) -> dict[str, int]:
     return {"q": depth, "k": depth, "v": width}
 
 
-def _padding(core: Core, part: str, dtype: int) -> int:
+def _scaling(core: Core, precision: Precision, units: Mapping[str, float]) -> dict[str, Any]:
+    """The attributes that say what the node's numbers are worth."""
+    types = precision.types
+    own = [part for part in "qkv" if types[part] == FP8]
+    folded = {part: 1.0 if part in own else unit for part, unit in units.items()}
+    return {
+        "scale": core.scale * folded["q"] * folded["k"],
+        "prob_scale": precision.prob_step,
+        "out_scale": folded["v"] / units["out"],
+        "out_type": _OUT_TYPES[types["out"]] if types["out"] != types["q"] else "",
+        **{f"{part}_scale": units[part] for part in own},
+        **(operators.USUAL_BLOCKS if precision.on_the_fly else {}),
+    }
+
+
+def _padding(core: Core, part: str, precision: Precision) -> int:
     """The zeros that bring a head to a size which the kernels read."""
-    return -_head_sizes(core)[part] % (16 if dtype == INT8 else 8)
+    return -_head_sizes(core)[part] % (
+        16 if precision.uses_fp8 or precision.types[part] == INT8 else 8
+    )
 
 
 def _groups(placement: Placement, letters: Letters) -> Groups:

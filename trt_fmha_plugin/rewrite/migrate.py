@@ -12,11 +12,16 @@ from onnx import TensorProto
 from trt_fmha_plugin.operators import AttentionSpec
 from trt_fmha_plugin.rewrite import reading
 from trt_fmha_plugin.rewrite.builder import Builder
-from trt_fmha_plugin.rewrite.emit import Fusion, add_attention
-from trt_fmha_plugin.rewrite.precision import DTYPE_NAMES, INT8, INT8_MAX, check_opset
+from trt_fmha_plugin.rewrite.fusion import Fusion, add_attention
+from trt_fmha_plugin.rewrite.precision import (
+    EIGHT_BITS,
+    HALF_PRECISIONS,
+    INT8,
+    INT8_MAX,
+    check_opset,
+)
 from trt_fmha_plugin.rewrite.scope import Blocked, Node, arg, kind, result
 from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
-from trt_fmha_plugin.rewrite.symbolic.facts import HALVES
 
 OPERATOR = "CustomQKVToContextPluginDynamic"
 _EMBEDDING = "CustomEmbLayerNormPluginDynamic"
@@ -28,15 +33,17 @@ _FIELDS = """plugin_version plugin_namespace hidden_size num_heads dq_probs type
     var_seqlen use_int8_scale_max use_explicit_int8 input_qkv_scale output_ctx_scale"""
 
 
-def convert(builder: Builder, analysis: Analysis, node: Node, wanted: int | None) -> Fusion:
+def convert(builder: Builder, analysis: Analysis, node: Node, wanted: str | None) -> Fusion:
     """Replaces the node, or raises Blocked."""
     old = _OldNode(analysis, node)
     heads, hidden = int(old.field("num_heads")), int(old.field("hidden_size"))
     old.refuse(min(heads, hidden) < 1 or hidden % heads, "num_heads does not divide hidden_size")
     old.check_input(3 * hidden)
-    dtype = INT8 if old.dtype == INT8 else wanted if wanted in HALVES else TensorProto.FLOAT16
+    dtype = INT8 if old.dtype == INT8 else HALF_PRECISIONS.get(wanted, TensorProto.FLOAT16)
     check_opset(analysis.scope, node, dtype)
-    notes = ["it is not INT8, as the old node was not"] * (wanted == INT8 != dtype)
+    notes = []
+    if wanted in EIGHT_BITS and (wanted, dtype) != ("int8", INT8):
+        notes.append(f"it is not {EIGHT_BITS[wanted]}, as the old node was not")
 
     if old.channels_first:
         qkv = builder.transpose(builder.reshape(arg(node), [3 * hidden, -1]), [1, 0])
@@ -67,14 +74,15 @@ def convert(builder: Builder, analysis: Analysis, node: Node, wanted: int | None
             spec, scale=spec.scale * step**2, prob_scale=prob_step, out_scale=step / out_step
         )
 
-    name = add_attention(builder, node, spec, dtype, list(inputs.values()))
+    fusion = Fusion(spec, (dtype,) * 3, tuple(notes))
+    name = add_attention(builder, node, fusion, list(inputs.values()))
     if old.channels_first:
         name = builder.reshape(builder.transpose(name, [1, 0]), [1, hidden, -1, 1])
     else:
         name = builder.reshape(name, [0] * (2 if old.ragged else 3) + [1, 1])
     name = builder.cast(name, dtype, analysis[arg(node)].dtype or old.dtype)
     analysis.scope.replace({result(node): name})
-    return Fusion(spec, DTYPE_NAMES[dtype], tuple(notes))
+    return fusion
 
 
 class _OldNode:
@@ -138,9 +146,9 @@ class _OldNode:
             step, out_step = self.field("input_qkv_scale"), self.field("output_ctx_scale")
         else:
             before = analysis.scope.producer(arg(node))
-            step = before and reading.int8_step(analysis, before)
+            step = before and reading.step(analysis, before, INT8)
             readers = reading.readers(analysis.scope, result(node))
-            after = {reading.int8_step(analysis, reader) for reader in readers}
+            after = {reading.step(analysis, reader, INT8) for reader in readers}
             out_step = after.pop() if len(after) == 1 else None
         prob_step = self.field("dq_probs", -1)
         steps = step, 1 / INT8_MAX if prob_step < 0 else prob_step, out_step

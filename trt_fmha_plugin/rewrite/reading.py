@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 
 import ml_dtypes
+import numpy as np
 import onnx
-from onnx import TensorProto
 
 from trt_fmha_plugin.rewrite.scope import Node, Scope, arg, kind, result
 from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
@@ -16,6 +16,7 @@ from trt_fmha_plugin.rewrite.symbolic.elements import Evaluator
 from trt_fmha_plugin.rewrite.symbolic.facts import FLOATS, FP8S, Unknown
 from trt_fmha_plugin.rewrite.symbolic.indexing import PERMUTATIONS
 from trt_fmha_plugin.rewrite.symbolic.poly import Index
+from trt_fmha_plugin.small_floats import FP8
 
 # A fill at or below this, which is -10,000 in BF16, hides a key. exp() of -104 is 0 in FP32, so the
 # key has no weight unless its score passes every visible one by 9,880.
@@ -123,10 +124,19 @@ def only_rounds(analysis: Analysis, node: Node) -> bool:
     return first[::2] == second[::2] and math.isclose(first[1], second[1], rel_tol=2**-8)
 
 
-def int8_step(analysis: Analysis, node: Node) -> float | None:
-    """The step of a Q or DQ node for symmetric INT8."""
+def step(analysis: Analysis, node: Node, narrow: int) -> float | None:
+    """The step of a node that converts to or from INT8 or FP8, with one scale and no zero point."""
+    if kind(node) == "Cast" and narrow == FP8:
+        types = {analysis[name].dtype for name in (arg(node), result(node))}
+        return 1.0 if types.difference(FLOATS) == {FP8} != types else None
     found = quantisation(analysis, node)
-    return found[1] if found and found[::2] == (TensorProto.INT8, 0) else None
+    return found[1] if found and found[::2] == (narrow, 0) else None
+
+
+def held(number: float, dtype: int) -> float:
+    """The nearest number of a floating-point type."""
+    with np.errstate(over="ignore"):
+        return float(np.array(number, onnx.helper.tensor_dtype_to_np_dtype(dtype)))
 
 
 def constant(evaluator: Evaluator, node: Node, place: int, index: Index) -> float | None:

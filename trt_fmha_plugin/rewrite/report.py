@@ -25,7 +25,9 @@ class Block:
     num_kv_heads: int | None = None
     head_size: int | None = None
     v_head_size: int | None = None
+    # The type of Q, and "FP8", "FP8 cache", "FP4 cache" or "block scales" for a quantised form.
     dtype: str | None = None
+    form: str | None = None
     mask: str | None = None
     family: str | None = None
     notes: tuple[str, ...] = ()

@@ -1,0 +1,96 @@
+"""A node that the rewriter adds, and what the plugin library says about it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnx import helper
+
+from trt_fmha_plugin import operators
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.operators import HOLDERS, MASK_TILE, MASK_WORD_BITS, SCALES, AttentionSpec
+from trt_fmha_plugin.rewrite.builder import Builder
+from trt_fmha_plugin.rewrite.scope import Blocked, Node
+from trt_fmha_plugin.runtime import support
+from trt_fmha_plugin.small_floats import FP8
+
+HOPPER = 90
+# The kernel depends on the shapes. These stand in for dynamic axes.
+_BATCH, _TOKENS = 8, 512
+
+
+class Refused(Blocked):
+    """The plugin would not build the node, or could not run it."""
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """A node, the types of its Q, K and V, and notes for the report. A dynamic length is None."""
+
+    spec: AttentionSpec
+    types: tuple[int, ...]
+    notes: tuple[str, ...] = ()
+    batch: int | None = None
+    queries: int | None = None
+    keys: int | None = None
+
+    @property
+    def form(self) -> str | None:
+        """The name of its form in docs/quantised.md, if it has one."""
+        if self.spec.q_block:
+            return "block scales"
+        if self.spec.kv_type:
+            return "FP4 cache"
+        q, _, v = self.types
+        return "FP8" if q == FP8 else "FP8 cache" if v == FP8 else None
+
+
+def type_name(dtype: int) -> str:
+    """NumPy's name of an ONNX type."""
+    return str(helper.tensor_dtype_to_np_dtype(dtype).name)
+
+
+def add_attention(builder: Builder, blamed: Node, fusion: Fusion, inputs: Sequence[str]) -> str:
+    """Adds the node and returns its output, or raises Refused."""
+    spec, (q, k, v) = fusion.spec, map(type_name, fusion.types)
+    if refusal := support.refusal(spec, q, k_dtype=k, v_dtype=v):
+        raise Refused(blamed, refusal)
+    if fusion.form and not best_family(fusion, HOPPER):
+        raise Refused(blamed, "no kernel in this library has its head sizes and masks")
+    return builder.node(operators.ATTENTION, inputs, 1, operators.DOMAIN, **spec.to_attributes())[0]
+
+
+@functools.lru_cache(maxsize=64)
+def best_family(fusion: Fusion, sm: int) -> str | None:
+    """The family of the kernel that would run the node on a typical GPU of `sm`, if any can."""
+    q, k, v = map(type_name, fusion.types)
+    try:
+        plans = support.plans(fusion.spec, q, _shapes(fusion), sm, k_dtype=k, v_dtype=v)
+    except InputError:
+        return None
+    return plans[0].variant.family if plans else None
+
+
+def _shapes(fusion: Fusion) -> dict[str, tuple[int, ...]]:
+    spec = fusion.spec
+    batch, queries, keys = fusion.batch or _BATCH, fusion.queries or _TOKENS, fusion.keys or _TOKENS
+    shapes = {
+        "kv_lengths": (batch,),
+        "key_mask": (1, keys),
+        "mask_bits": (1, 1, 1, -(-keys // MASK_WORD_BITS)),
+        "mask_tiles": (1, 1, 1, -(-keys // MASK_TILE)),
+        "bias": (1, 1, queries, keys),
+        "alibi_slopes": (spec.num_heads,),
+        "sinks": (spec.num_heads,),
+        "q_offsets": (batch + 1,),
+        **dict.fromkeys(SCALES, (1,)),
+    }
+    for name in set(HOLDERS).intersection(spec.inputs):
+        layout, parts = spec.layout_of(name), spec.parts_of(name)
+        tokens, (heads, size) = queries if name[0] == "q" else keys, parts[0]
+        shape = layout.shape({"b": batch, "s": tokens, "h": heads, "d": size, "p": len(parts)})
+        shapes[name] = (*shape[:-1], sum(map(math.prod, parts))) if layout.concatenates else shape
+    return shapes
