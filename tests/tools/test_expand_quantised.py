@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from trt_fmha_plugin import InputError, expand, operators
+from trt_fmha_plugin import InputError, expand, operators, verify
 from trt_fmha_plugin.operators import KvAppendSpec
 from trt_fmha_plugin.rewrite.expand import expand_model
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
@@ -58,17 +58,21 @@ def in_blocks(x, block, axis):
     return stored, scales, stored.astype(float) * spread
 
 
-def run_node(spec, feed, outputs, opset=21):
+def node_model(spec, feed, outputs, opset=21):
     """`feed` is in the order of the node's inputs, and `outputs` are types."""
     names = [f"out{n}" for n in range(len(outputs))]
     node = problems.attention_node(spec, list(feed), names)
-    model = model_of(
+    return model_of(
         [node],
         [value(name, x.dtype, [None] * x.ndim) for name, x in feed.items()],
         [value(name, dtype) for name, dtype in zip(names, outputs, strict=True)],
         opset,
     )
-    return list(CpuSession(expand_model(model)).run(feed).values())
+
+
+def run_node(spec, feed, outputs, opset=21):
+    model = expand_model(node_model(spec, feed, outputs, opset))
+    return list(CpuSession(model).run(feed).values())
 
 
 def quantised(form, rng, problem):
@@ -187,6 +191,18 @@ def test_fp4_output_comes_with_its_scales_last(form):
     expected = to_fp4(meant.answer()[0].astype("f") * 4.7)
     np.testing.assert_array_equal(scales.astype(float), expected[1].astype(float))
     np.testing.assert_array_equal(from_fp4(packed, scales), from_fp4(*expected))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_verify_measures_the_noise_of_each_form(form):
+    spec, feed, _ = random_case(form, 1)
+    spec = dataclasses.replace(spec, out_type="float16")
+    types = [np.float16, *[np.float32] * spec.output_lse]
+    model, faulty = (
+        node_model(dataclasses.replace(spec, out_scale=x), feed, types) for x in (1.0, 1.3)
+    )
+    assert verify(model, model, inputs=feed, backend="cpu").comparisons[0].tolerance > 0.03
+    assert not verify(model, faulty, inputs=feed, backend="cpu").passed
 
 
 @pytest.mark.parametrize("form", ["fp8", "fp8 cache", "fp4 cache"])

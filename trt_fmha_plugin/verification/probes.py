@@ -34,9 +34,11 @@ Movement = dict[str, NDArray[Any]]
 
 # The gap between 1 and the next number.
 EPSILON: dict[int, float] = {TensorProto.FLOAT16: 2.0**-10, TensorProto.BFLOAT16: 2.0**-7}
-# FP8 gets half of that gap, as a whole one would excuse most faults. It stands for the rounding of
-# the weights too. The second is about a step of a block-scaled INT8 Q or K, relative to its size.
-_FP8_NOISE, _INT8_NOISE = 2.0**-4, 2.0**-6
+# A whole step of FP8 would excuse most faults. This moves so many numbers by a step that the
+# error is as large as that of rounding them all.
+_FP8_NOISE = 3 / 64
+# A node with block scales rounds by itself, and this makes it round differently.
+_BLOCKS_NOISE = 2.0**-6
 # Exporters hide a key with -10,000 or less; no real score is so low.
 _HIDDEN_BELOW = -5000.0
 _SETTING = "trt_fmha_plugin/probe_setting"
@@ -66,11 +68,11 @@ def rounding_noise(fused: ModelProto, folder: Path | None, cases: Sequence[Case]
     def rule(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
         spec = AttentionSpec.from_attributes(graphs.attributes(node))
         inputs = [Value(builder, name) for name in node.input]
+        least = _BLOCKS_NOISE if spec.q_block else 0.0
         # The bytes of FP4 are no numbers, so their scales are shaken instead.
         shaken = ("q", *BLOCK_SCALES) if spec.kv_type else HOLDERS
         for index, (role, name) in enumerate(zip(spec.inputs, node.input, strict=False)):
             if role in shaken:
-                least = 0.0 if not spec.q_block else _FP8_NOISE if "v" in role else _INT8_NOISE
                 inputs[index] = shake(inputs[index], types.get(name, UNKNOWN), least)
         outputs = builder.copy(node, inputs)
         index = -1 if spec.out_type == "e2m1" else 0
