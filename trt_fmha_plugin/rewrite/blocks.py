@@ -16,7 +16,7 @@ from trt_fmha_plugin.rewrite.builder import Builder
 from trt_fmha_plugin.rewrite.core import Core, NotAttention, Unshaped
 from trt_fmha_plugin.rewrite.describe import fused_block
 from trt_fmha_plugin.rewrite.emit import Emitter, Options
-from trt_fmha_plugin.rewrite.fusion import Fusion
+from trt_fmha_plugin.rewrite.fusion import Fusion, form_of
 from trt_fmha_plugin.rewrite.lower import Lowering
 from trt_fmha_plugin.rewrite.match import trace, weights_values
 from trt_fmha_plugin.rewrite.precision import Ranges
@@ -216,8 +216,9 @@ def _existing(analysis: Analysis, node: Node) -> Fusion:
         for part in role
     }
     q = types.get("q", TensorProto.FLOAT16)
-    k = types.get("k", q)
-    return Fusion(spec, (q, k, types.get("v", k)), ("it was fused already",))
+    return Fusion(
+        spec, form_of(spec, q, types.get("v", types.get("k", q))), ("it was fused already",)
+    )
 
 
 def _guarded(node: Node, step: Callable[[Node], T]) -> T:

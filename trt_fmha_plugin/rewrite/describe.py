@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from trt_fmha_plugin.operators import AttentionSpec
-from trt_fmha_plugin.rewrite.fusion import HOPPER, Fusion, best_family, type_name
+from trt_fmha_plugin.forms import FP4, Form
+from trt_fmha_plugin.operators import FP8, AttentionSpec
+from trt_fmha_plugin.rewrite.fusion import HOPPER, Fusion, best_family
 from trt_fmha_plugin.rewrite.report import Block
 
 _SMS = (HOPPER, 80)
@@ -24,7 +25,7 @@ _INPUT_WORDS = {
 
 def fused_block(index: int, name: str, fusion: Fusion) -> Block:
     """The report's entry for a node."""
-    spec, form = fusion.spec, fusion.form
+    spec, form = fusion.spec, _form_name(fusion.form)
     return Block(
         index=index,
         name=name,
@@ -33,12 +34,18 @@ def fused_block(index: int, name: str, fusion: Fusion) -> Block:
         num_kv_heads=spec.num_kv_heads,
         head_size=spec.head_size,
         v_head_size=spec.v_head_size,
-        dtype=type_name(fusion.types[0]),
+        dtype=fusion.form.q,
         form=form,
         mask=_mask_words(spec),
         family=_family(fusion),
         notes=(*fusion.notes, *[_HOPPER_ONLY] * bool(form)),
     )
+
+
+def _form_name(form: Form) -> str | None:
+    if form.has_blocks:
+        return "block scales"
+    return "FP8" if form.q == FP8 else {FP8: "FP8 cache", FP4: "FP4 cache"}.get(form.kv)
 
 
 def _mask_words(spec: AttentionSpec) -> str:

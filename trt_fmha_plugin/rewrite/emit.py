@@ -16,7 +16,7 @@ from trt_fmha_plugin.rewrite import reading
 from trt_fmha_plugin.rewrite.builder import Builder
 from trt_fmha_plugin.rewrite.core import Core, Unshaped
 from trt_fmha_plugin.rewrite.flags import choose_mask
-from trt_fmha_plugin.rewrite.fusion import Fusion, Refused, add_attention
+from trt_fmha_plugin.rewrite.fusion import Fusion, Refused, add_attention, form_of
 from trt_fmha_plugin.rewrite.layouts import Letters, Placement, Routes, find_routes
 from trt_fmha_plugin.rewrite.mask_inputs import MaskInputs
 from trt_fmha_plugin.rewrite.masks import read_terms
@@ -122,8 +122,8 @@ class Emitter:
             **_scaling(core, precision, units | {"out": output.stop.unit}),
         )
         lengths = (extent(digits).size for digits in (axes.batch, axes.query, axes.key))
-        operands = tuple(types[part] for part in "qkv")
-        fusion = Fusion(spec, operands, tuple(dict.fromkeys(notes)), *lengths)
+        form = form_of(spec, types["q"], types["v"])
+        fusion = Fusion(spec, form, tuple(dict.fromkeys(notes)), *lengths)
         name = add_attention(self._build, core.softmax, fusion, list(inputs.values()))
         edits[output.stop.tensor] = self._result(core, name, precision, output, routes, maker)
         gone = [result(node) for node in core.interior[:-1]]

@@ -11,11 +11,11 @@ from onnx import helper
 
 from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.forms import Form
 from trt_fmha_plugin.operators import HOLDERS, MASK_TILE, MASK_WORD_BITS, SCALES, AttentionSpec
 from trt_fmha_plugin.rewrite.builder import Builder
 from trt_fmha_plugin.rewrite.scope import Blocked, Node
 from trt_fmha_plugin.runtime import support
-from trt_fmha_plugin.small_floats import FP8
 
 HOPPER = 90
 # The kernel depends on the shapes. These stand in for dynamic axes.
@@ -28,37 +28,27 @@ class Refused(Blocked):
 
 @dataclass(frozen=True)
 class Fusion:
-    """A node, the types of its Q, K and V, and notes for the report. A dynamic length is None."""
+    """A node, its form, and notes for the report. A dynamic length is None."""
 
     spec: AttentionSpec
-    types: tuple[int, ...]
+    form: Form
     notes: tuple[str, ...] = ()
     batch: int | None = None
     queries: int | None = None
     keys: int | None = None
 
-    @property
-    def form(self) -> str | None:
-        """The name of its form in docs/quantised.md, if it has one."""
-        if self.spec.q_block:
-            return "block scales"
-        if self.spec.kv_type:
-            return "FP4 cache"
-        q, _, v = self.types
-        return "FP8" if q == FP8 else "FP8 cache" if v == FP8 else None
 
-
-def type_name(dtype: int) -> str:
-    """NumPy's name of an ONNX type."""
-    return str(helper.tensor_dtype_to_np_dtype(dtype).name)
+def form_of(spec: AttentionSpec, q_type: int, v_type: int) -> Form:
+    """That of a node, given the ONNX types of the tensors that hold Q and V."""
+    return Form.of(spec, *(helper.tensor_dtype_to_np_dtype(x).name for x in (q_type, v_type)))
 
 
 def add_attention(builder: Builder, blamed: Node, fusion: Fusion, inputs: Sequence[str]) -> str:
     """Adds the node and returns its output, or raises Refused."""
-    spec, (q, k, v) = fusion.spec, map(type_name, fusion.types)
-    if refusal := support.refusal(spec, q, k_dtype=k, v_dtype=v):
+    spec = fusion.spec
+    if refusal := support.refusal(spec, **fusion.form.types):
         raise Refused(blamed, refusal)
-    if fusion.form and not best_family(fusion, HOPPER):
+    if fusion.form.is_scaled and not best_family(fusion, HOPPER):
         raise Refused(blamed, "no kernel in this library has its head sizes and masks")
     return builder.node(operators.ATTENTION, inputs, 1, operators.DOMAIN, **spec.to_attributes())[0]
 
@@ -66,9 +56,8 @@ def add_attention(builder: Builder, blamed: Node, fusion: Fusion, inputs: Sequen
 @functools.lru_cache(maxsize=64)
 def best_family(fusion: Fusion, sm: int) -> str | None:
     """The family of the kernel that would run the node on a typical GPU of `sm`, if any can."""
-    q, k, v = map(type_name, fusion.types)
     try:
-        plans = support.plans(fusion.spec, q, _shapes(fusion), sm, k_dtype=k, v_dtype=v)
+        plans = support.plans(fusion.spec, shapes=_shapes(fusion), sm=sm, **fusion.form.types)
     except InputError:
         return None
     return plans[0].variant.family if plans else None

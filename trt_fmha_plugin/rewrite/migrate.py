@@ -12,7 +12,7 @@ from onnx import TensorProto
 from trt_fmha_plugin.operators import AttentionSpec
 from trt_fmha_plugin.rewrite import reading
 from trt_fmha_plugin.rewrite.builder import Builder
-from trt_fmha_plugin.rewrite.fusion import Fusion, add_attention
+from trt_fmha_plugin.rewrite.fusion import Fusion, add_attention, form_of
 from trt_fmha_plugin.rewrite.precision import (
     EIGHT_BITS,
     HALF_PRECISIONS,
@@ -74,7 +74,7 @@ def convert(builder: Builder, analysis: Analysis, node: Node, wanted: str | None
             spec, scale=spec.scale * step**2, prob_scale=prob_step, out_scale=step / out_step
         )
 
-    fusion = Fusion(spec, (dtype,) * 3, tuple(notes))
+    fusion = Fusion(spec, form_of(spec, dtype, dtype), tuple(notes))
     name = add_attention(builder, node, fusion, list(inputs.values()))
     if old.channels_first:
         name = builder.reshape(builder.transpose(name, [1, 0]), [1, hidden, -1, 1])
