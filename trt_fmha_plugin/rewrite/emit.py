@@ -68,11 +68,8 @@ class Emitter:
             return self._fuse(core, fall_back(core, self._options.precision, str(refused)))
 
     def _fuse(self, core: Core, precision: Precision) -> Fusion:
-        routes, terms, types = (
-            find_routes(core, precision.chains),
-            read_terms(core),
-            precision.types,
-        )
+        routes, terms = find_routes(core, precision.chains), read_terms(core)
+        types = precision.types
         axes, notes = routes.axes, [*precision.notes, *terms.notes]
         mask = choose_mask(terms, axes, core.evaluator.memory.opaque, self._analysis.lengths)
         if self._options.right_padded:
@@ -180,9 +177,8 @@ class Emitter:
             return build.cast(name, present, dtype)
         steps = [stop.step for stop in source.stops]
         if len(set(steps)) == 1:
-            return self._own_q(name, steps[0], dtype) or build.quantise(
-                name, present, steps[0], dtype
-            )
+            own = self._own_q(name, steps[0], dtype)
+            return own or build.quantise(name, present, steps[0], dtype)
         # TensorRT quantises activations with one scale only.
         columns = build.constant(np.repeat(steps, source.widths), FLOAT)
         ratios = build.op("Div", build.cast(name, present, FLOAT), columns)
@@ -221,11 +217,9 @@ class Emitter:
         if not output.direct:
             written = Stop(name, tuple(map(extent, groups)), tuple(map(position, groups)))
             name = maker.arrange(written, [run.digits for run in runs(output.stop.index)])
-        return (
-            build.quantise(name, dtype, 1, FP8)
-            if wanted == FP8
-            else build.cast(name, dtype, wanted)
-        )
+        if wanted == FP8:
+            return build.quantise(name, dtype, 1, FP8)
+        return build.cast(name, dtype, wanted)
 
     def _scaled(
         self,
