@@ -37,6 +37,7 @@ def exact_output(inputs):
 def test_form(workload, dtype):
     inputs = inputs_of(workload, dtype)
     tensors = inputs.tensors(*inputs.caches[-1]).values()
+    assert all(tensor.is_contiguous() for tensor in tensors)
     descs = [TensorDesc(str(t.dtype).removeprefix("torch."), tuple(t.shape)) for t in tensors]
     layer = Layer("FmhaAttention", inputs.spec.to_attributes(), descs)
     out = exact_output(inputs)

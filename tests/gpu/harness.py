@@ -254,8 +254,9 @@ class Route:
 
     def plans(self, spec, inputs):
         shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
+        bias = str(inputs["bias"].dtype).removeprefix("torch.") if "bias" in inputs else "float32"
         with self.environment():
-            return support.plans(spec, shapes=shapes, **self.form.types)
+            return support.plans(spec, shapes=shapes, bias_dtype=bias, **self.form.types)
 
     def check_those_taken(self, problems):
         """Passes over the problems that the form or the route declines, and counts the others."""

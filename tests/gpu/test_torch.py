@@ -11,7 +11,7 @@ from trt_fmha_plugin import torch as fmha
 
 def step(k_cache, v_cache, q, k, v, lengths, mask):
     caches = fmha.kv_append(k_cache, v_cache, k, v, lengths)
-    return fmha.attention(2 * q, *caches, kv_lengths=lengths, mask=mask)
+    return fmha.attention(q, *caches, kv_lengths=lengths, mask=mask)
 
 
 def arguments(batch, queries):
@@ -19,7 +19,7 @@ def arguments(batch, queries):
     shapes = [(300, 2)] * 2 + [(queries, 4)] + [(queries, 2)] * 2
     tensors = [torch.randn(batch, *shape, 64, device="cuda").bfloat16() for shape in shapes]
     mask = torch.rand(batch, 1, queries, 300, device="cuda") < 0.7
-    return (*tensors, torch.arange(batch, device="cuda") + 200, mask)
+    return (*tensors, torch.arange(batch, device="cuda").int() + 200, mask.int())
 
 
 def test_eager_matches_pytorch():
@@ -27,15 +27,16 @@ def test_eager_matches_pytorch():
     out = step(*given)
     wait()
     assert torch.equal(k_cache[1, 198:201], k[1])
-    visible = mask & (torch.arange(300, device="cuda") < lengths.view(-1, 1, 1, 1))
-    parts = (x.double().transpose(1, 2) for x in (2 * q, k_cache, v_cache))
+    visible = mask.bool() & (torch.arange(300, device="cuda") < lengths.view(-1, 1, 1, 1))
+    parts = (x.double().transpose(1, 2) for x in (q, k_cache, v_cache))
     wanted = torch.nn.functional.scaled_dot_product_attention(*parts, visible, enable_gqa=True)
     assert (out - wanted.transpose(1, 2)).norm() < 4.6e-3 * wanted.norm()
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_compiled_gives_the_same_bits():
-    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    """The step has nothing but our operators, so that Inductor need not compile a kernel."""
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, options={"compile_threads": 1})
     for sizes in ((2, 3), (3, 70)):
         given, eager = arguments(*sizes), arguments(*sizes)
         assert torch.equal(compiled(*given), step(*eager))

@@ -82,11 +82,14 @@ class Measurement:
 
     def _find_plans(self) -> list[support.Plan]:
         inputs = self._inputs
-        if reason := support.refusal(inputs.spec, **inputs.form.types):
+        tensors, types = inputs.tensors(*inputs.caches[0]), inputs.form.types
+        if "bias" in tensors:
+            types["bias_dtype"] = str(tensors["bias"].dtype).removeprefix("torch.")
+        if reason := support.refusal(inputs.spec, **types):
             raise UnsupportedError(reason)
-        shapes = {name: tuple(t.shape) for name, t in inputs.tensors(*inputs.caches[0]).items()}
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         with _environment(TRT_FMHA_FAMILY=self._family):
-            plans = support.plans(inputs.spec, shapes=shapes, sm=None, **inputs.form.types)
+            plans = support.plans(inputs.spec, shapes=shapes, sm=None, **types)
         if not plans:
             raise UnsupportedError(f"no {self._family or 'embedded'} kernel runs it on this GPU")
         return plans

@@ -133,4 +133,5 @@ def _spread(spec: AttentionSpec, tensors: Mapping[str, Tensor]) -> list[Tensor]:
 
 
 def _divide(x: Tensor, scales: Tensor) -> Tensor:
-    return torch.where(scales == 0, 0, x / scales)
+    """The result of `where` would take the order of the scales' axes."""
+    return torch.where(scales == 0, 0, x / scales).contiguous()
