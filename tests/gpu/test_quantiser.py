@@ -94,20 +94,22 @@ class Quantiser(Call):
         self.workspace.write(self.blank)
         return memory
 
-    def check(self):
+    def results(self):
+        """By name, what the workspace holds and what it should."""
         batch, _, keys, _ = self.tensors["k"].shape
         lengths = self.extra.get("kv_lengths", torch.full((batch,), keys))
         memory, start = self.written(), 0
         for name, wanted in _expected(self.tensors, self.spec, lengths).items():
             got = memory[start : start + wanted.nbytes].view(wanted.dtype).view(wanted.shape)
             start += math.ceil(wanted.nbytes / ALIGNMENT) * ALIGNMENT
-            torch.testing.assert_close({name: got.float()}, {name: wanted.float()}, rtol=0, atol=0)
+            yield name, got.float(), wanted.float()
 
     def check_twice(self):
         """The second launch finds the counters as the first left them."""
         for _ in range(2):
             self.launch()
-            self.check()
+            for name, got, wanted in self.results():
+                torch.testing.assert_close({name: got}, {name: wanted}, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -144,6 +146,20 @@ def test_slack_counts_for_nothing(size):
 )
 def test_k_keeps_its_mean_where_that_would_show(option):
     Quantiser(_tensors(2, 4, 2, 200, 300, 128, 128), **option).check_twice()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+def test_what_is_not_finite_reaches_its_scales(dtype, value):
+    tensors = _tensors(1, 2, 2, 200, 300, 128, 128, dtype)
+    for tensor in tensors.values():
+        tensor[0, 1, 150, 77] = value
+    node = Quantiser(tensors)
+    node.launch()
+    for name, got, wanted in node.results():
+        if name.endswith("scales"):
+            assert not got.isfinite().all()
+            assert torch.equal(got.isfinite(), wanted.isfinite())
 
 
 def test_a_graph_repeats_its_bits():

@@ -35,6 +35,7 @@ __device__ __forceinline__ void shareScales(float magnitude, int shift, float ra
                                             int present, Shared& shared) {
   const int index = threadIdx.x, size = min(1 << shift, kCount);
   if (index < kCount) {
+#pragma unroll 1
     for (int step = 1; step < min(size, 32); step *= 2) {
       magnitude = larger(magnitude, __shfl_xor_sync(~0u, magnitude, step));
     }
@@ -42,6 +43,7 @@ __device__ __forceinline__ void shareScales(float magnitude, int shift, float ra
   if (size > 32) {
     if (index % 32 == 0) shared.ofWarps[index / 32] = magnitude;
     __syncthreads();
+#pragma unroll 1
     for (int step = 1; step < size / 32; ++step) {
       magnitude = larger(magnitude, shared.ofWarps[index / 32 ^ step]);
     }
@@ -62,17 +64,13 @@ __device__ __forceinline__ float* scalesOf(const Operand& operand, const Work& w
   return operand.scales + (int64_t{work.batch} * operand.heads + work.head) * blocks;
 }
 
-// `valueAt(i, j)` is an entry of the patch.
-template <typename ValueAt>
+// `valueAt(i, j)` is an entry of the patch, and `largestOf(i)` the largest magnitude of a row.
+template <typename ValueAt, typename LargestOf>
 __device__ __forceinline__ void storeInt8(const Operand& operand, const Work& work, Patch& patch,
-                                          Shared& shared, ValueAt valueAt) {
+                                          Shared& shared, ValueAt valueAt, LargestOf largestOf) {
 #pragma unroll
   for (int i = 0; i < kPatch; ++i) {
-    float largest = valueAt(i, 0);
-#pragma unroll
-    for (int j = 1; j < kPatch; ++j) largest = larger(largest, valueAt(i, j));
-    shared.scratch[(patch.row + i) * kRowPitch + patch.column / kPatch] =
-        i < patch.counted ? largest : 0;
+    shared.scratch[(patch.row + i) * kRowPitch + patch.column / kPatch] = largestOf(i);
   }
   __syncthreads();
   float largest = 0;
@@ -107,8 +105,15 @@ __device__ __forceinline__ void storeK(const Params& params, const Work& work, P
         params.centres ? Survey(params, work).awaitColumn(threadIdx.x) / max(length, 1) : 0;
   }
   __syncthreads();
-  storeInt8(params.operands[kK], work, patch, shared,
-            [&](int i, int j) { return patch.at(i, j) - shared.means[patch.column + j]; });
+  const auto centred = [&](int i, int j) {
+    return patch.at(i, j) - shared.means[patch.column + j];
+  };
+  storeInt8(params.operands[kK], work, patch, shared, centred, [&](int i) {
+    float largest = centred(i, 0);
+#pragma unroll
+    for (int j = 1; j < kPatch; ++j) largest = larger(largest, centred(i, j));
+    return i < patch.counted ? largest : 0;
+  });
 }
 
 __device__ __forceinline__ void storeV(const Params& params, const Work& work, const Patch& patch,
@@ -142,7 +147,9 @@ __device__ __forceinline__ void run(const Params& params) {
   }
   patch.load<true>(operand, work, length);
   if (work.part == kQ) {
-    return storeInt8(operand, work, patch, shared, [&](int i, int j) { return patch.at(i, j); });
+    return storeInt8(
+        operand, work, patch, shared, [&](int i, int j) { return patch.at(i, j); },
+        [&](int i) { return patch.largestOfRow(i); });
   }
   work.part == kK ? storeK(params, work, patch, length, shared)
                   : storeV(params, work, patch, shared);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/common/sequence.cuh"
-#include "kernels/ptx/global.cuh"
 #include "kernels/ptx/math.cuh"
 #include "kernels/quantise/config.h"
 
@@ -68,12 +67,31 @@ __device__ __forceinline__ int lengthOf(const Params& params, const Work& work) 
   return clampedLoad(params.kvLengths + work.batch, tokens);
 }
 
+// The larger magnitude. NaN if either is, so that it reaches the scale and the result.
+__device__ __forceinline__ float larger(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(fabsf(a)), "f"(fabsf(b)));
+  return result;
+}
+
+// The same for each half of two pairs of 16-bit values, but with any sign.
+__device__ __forceinline__ uint32_t largerOfPairs(uint32_t a, uint32_t b) {
+  uint32_t result;
+  if constexpr (kTile.type == DType::kBF16) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  } else {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  }
+  return result;
+}
+
 // Zero where the tensor has nothing that counts.
 struct Patch {
   int row = threadIdx.x / kAcross * kPatch, column = threadIdx.x % kAcross * kPatch;  // in the tile
   int counted;  // of its tokens; may lie outside 0..kPatch
   uint4 words[kPatch];
 
+  // After the last read, the data is the first to leave the L2 cache.
   template <bool kLast>
   __device__ __forceinline__ void load(const Operand& operand, const Work& work, int length) {
     const int token = work.tile * kRows + row;
@@ -83,13 +101,42 @@ struct Patch {
     counted = column < operand.size ? length - token : 0;
 #pragma unroll
     for (int i = 0; i < kPatch; ++i) {
-      words[i] = i < counted ? ptx::loadStreaming<kLast>(from + i * strides.token) : uint4{};
+      const auto* address = reinterpret_cast<const uint4*>(from);
+      words[i] = i >= counted ? uint4{} : kLast ? __ldcs(address) : __ldcg(address);
+      from += strides.token;
     }
   }
 
-  __device__ __forceinline__ float at(int i, int j) const {
+  // The word that holds column j of row i.
+  __device__ __forceinline__ uint32_t pairAt(int i, int j) const {
     const uint32_t pairs[] = {words[i].x, words[i].y, words[i].z, words[i].w};
-    return ptx::unpack<kTile.type>(pairs[j / 2], j % 2);
+    return pairs[j / 2];
+  }
+
+  __device__ __forceinline__ float at(int i, int j) const {
+    return ptx::unpack<kTile.type>(pairAt(i, j), j % 2);
+  }
+
+  // The largest magnitude of a row.
+  __device__ __forceinline__ float largestOfRow(int i) const {
+    const uint32_t pair =
+        largerOfPairs(largerOfPairs(words[i].x, words[i].y), largerOfPairs(words[i].z, words[i].w));
+    return larger(ptx::unpack<kTile.type>(pair, 0), ptx::unpack<kTile.type>(pair, 1));
+  }
+
+  // The same of a column, with any sign.
+  __device__ __forceinline__ float largestOfColumn(int j) const {
+    uint32_t pair = pairAt(0, j);
+#pragma unroll
+    for (int i = 1; i < kPatch; ++i) pair = largerOfPairs(pair, pairAt(i, j));
+    return ptx::unpack<kTile.type>(pair, j % 2);
+  }
+
+  __device__ __forceinline__ float sumOfColumn(int j) const {
+    float sum = at(0, j);
+#pragma unroll
+    for (int i = 1; i < kPatch; ++i) sum += at(i, j);
+    return sum;
   }
 
   // Makes the compiler widen the values again: they would not fit in the registers.
@@ -109,16 +156,10 @@ struct Patch {
 #pragma unroll
     for (int i = 0; i < kPatch; ++i) {
       const uint2 bytes = bytesOf(i);
-      if (i < present) *reinterpret_cast<uint2*>(to + i * operand.size) = bytes;
+      if (i < present) *reinterpret_cast<uint2*>(to) = bytes;
+      to += operand.size;
     }
   }
 };
-
-// NaN if either is, so that it reaches the scale and the result.
-__device__ __forceinline__ float larger(float a, float b) {
-  float result;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(fabsf(a)), "f"(fabsf(b)));
-  return result;
-}
 
 }  // namespace fmha::quantise

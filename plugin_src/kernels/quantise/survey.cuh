@@ -6,6 +6,7 @@
 // starts blocks in order, so every wait ends.
 #pragma once
 
+#include "kernels/ptx/counter.cuh"
 #include "kernels/quantise/patch.cuh"
 
 namespace fmha::quantise {
@@ -23,15 +24,13 @@ class Survey {
   // All threads call it. `scratch` has kDown rows of the tile.
   template <Part kPart>
   __device__ __forceinline__ void add(const Patch& patch, int tile, float* scratch) const {
+    const auto own = [&](int j) {
+      return kPart == kK ? patch.sumOfColumn(j) : patch.largestOfColumn(j);
+    };
 #pragma unroll
     for (int j = 0; j < kPatch; j += 4) {
-      float4 own{};
-#pragma unroll
-      for (int i = 0; i < kPatch; ++i) {
-        own = combine<kPart>(
-            own, {patch.at(i, j), patch.at(i, j + 1), patch.at(i, j + 2), patch.at(i, j + 3)});
-      }
-      *reinterpret_cast<float4*>(scratch + threadIdx.x * kPatch + j) = own;
+      *reinterpret_cast<float4*>(scratch + threadIdx.x * kPatch + j) = {own(j), own(j + 1),
+                                                                        own(j + 2), own(j + 3)};
     }
     __syncthreads();
     if (threadIdx.x >= 32) return;
