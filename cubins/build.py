@@ -23,6 +23,7 @@ _FAMILIES = {
     "gen": "kGen",
     "bert": "kBert",
     "decode": "kDecode",
+    "gemm": "kGemm",
     "pack_mask": "kPackMask",
     "kv_append": "kKvAppend",
     "quantise": "kQuantise",

@@ -31,8 +31,8 @@ class Job:
 
     @property
     def arch(self) -> str:
-        """nvcc's name for the SM. Two families need Hopper's own instructions."""
-        specific = self.sm == 90 and self.variant.family in ("gen", "decode")
+        """nvcc's name for the SM. Three families need Hopper's own instructions."""
+        specific = self.sm == 90 and self.variant.family in ("gen", "decode", "gemm")
         return f"{self.sm}{'a' if specific else ''}"
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 
 import bert_rows
 import decode_rows
+import gemm_rows
 import gen_rows
 import quantise_rows
 from variant import Variant
@@ -22,6 +23,7 @@ def rows() -> list[Variant]:
     """Every variant. Raises ValueError if two of them have the same traits and SM."""
     table = [PACK_MASK, KV_APPEND, *gen_rows.rows(), *bert_rows.rows(), *decode_rows.rows()]
     table += quantise_rows.rows()
+    table += gemm_rows.rows()
     keys = Counter(
         (row.name, sm, ptx)
         for row in table

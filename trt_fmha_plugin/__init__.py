@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from trt_fmha_plugin.rewrite.expand import expand
     from trt_fmha_plugin.runtime.attention import attention
     from trt_fmha_plugin.runtime.engine import build_engine
+    from trt_fmha_plugin.runtime.gemm import batched_gemm
     from trt_fmha_plugin.runtime.kv_cache import kv_append
     from trt_fmha_plugin.runtime.library import library_path, register
     from trt_fmha_plugin.runtime.network import add_attention
@@ -29,6 +30,7 @@ __all__ = [
     "UnavailableError",
     "add_attention",
     "attention",
+    "batched_gemm",
     "build_engine",
     "expand",
     "kv_append",
@@ -41,6 +43,7 @@ __all__ = [
 _HOMES = {
     "add_attention": "runtime.network",
     "attention": "runtime.attention",
+    "batched_gemm": "runtime.gemm",
     "build_engine": "runtime.engine",
     "expand": "rewrite.expand",
     "kv_append": "runtime.kv_cache",

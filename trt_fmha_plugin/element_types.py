@@ -81,6 +81,8 @@ def _plugin_outputs(node: NodeProto, inputs: Sequence[int]) -> Sequence[int]:
             append = operators.KvAppendSpec.from_attributes(graphs.attributes(node))
             named = dict(zip(append.inputs, inputs, strict=False))
             return [named.get(name, UNKNOWN) for name in append.caches]
+        if node.op_type == operators.BATCHED_GEMM:
+            return gemm_outputs(operators.BatchedGemmSpec.from_attributes(graphs.attributes(node)))
         spec = operators.AttentionSpec.from_attributes(graphs.attributes(node))
         named = dict(zip(spec.inputs, inputs, strict=False))
         return attention_outputs(spec, named.get("q", named.get("qkv", UNKNOWN)))
@@ -93,6 +95,11 @@ def attention_outputs(spec: operators.AttentionSpec, q_type: int) -> list[int]:
         onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)) if name else q_type
         for name in spec.output_types("").values()
     ]
+
+
+def gemm_outputs(spec: operators.BatchedGemmSpec) -> list[int]:
+    """The same for FmhaBatchedGemm."""
+    return [onnx.helper.np_dtype_to_tensor_dtype(np.dtype(n)) for n in spec.output_types().values()]
 
 
 def _stated_type(node: NodeProto, inputs: Sequence[int]) -> int:

@@ -11,8 +11,9 @@ import onnx_graphsurgeon as gs
 
 from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.node_specs import attention_spec, input_types, kv_append_spec
+from trt_fmha_plugin.node_specs import attention_spec, gemm_spec, input_types, kv_append_spec
 from trt_fmha_plugin.runtime import support
+from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 
 
 def attention(
@@ -80,6 +81,29 @@ def kv_append(
     for output, cache in zip(outputs, caches, strict=True):
         output.shape = cache.shape
     return tuple(outputs)
+
+
+def batched_gemm(graph: gs.Graph, a: gs.Tensor, b: gs.Tensor, **options: Any) -> Any:
+    """Appends FmhaBatchedGemm. Returns its output, and with ``output_block_scales`` also those.
+
+    ``options`` are the other inputs and attributes of docs/gemm.md. A scale may be a number or a
+    tensor. The layouts follow the operands' ranks, and ``out_type`` defaults to "bfloat16".
+    """
+    spec, tensors = gemm_spec({"a": a, "b": b, **options})
+    descs = []
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, gs.Tensor):
+            raise InputError(f"{name} is a {type(tensor).__name__}: give a graphsurgeon tensor")
+        has_layout = name in ("a", "b") or name.endswith("_block_scales")
+        shape = tensor.shape
+        if shape is None:
+            shape = [None] * (len(spec.layout_of(name)) if has_layout else 1)
+        dtype = operators.GEMM_INPUTS[name] if tensor.dtype is None else _name_of(tensor.dtype)
+        descs.append(TensorDesc(dtype, tuple(n if isinstance(n, int) else -1 for n in shape)))
+    Layer(spec.op_type, spec.to_attributes(), descs)  # refuses what an engine build would
+    dtypes = [_own_type(name) for name in spec.output_types().values()]
+    outputs = _append(graph, spec.op_type, spec.to_attributes(), list(tensors.values()), dtypes)
+    return tuple(outputs) if spec.output_block_scales else outputs[0]
 
 
 def _name_of(dtype: Any) -> str:

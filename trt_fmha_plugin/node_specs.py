@@ -12,7 +12,7 @@ from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.forms import HALVES
 from trt_fmha_plugin.layout import Layout
-from trt_fmha_plugin.operators import AttentionSpec, KvAppendSpec, Spec
+from trt_fmha_plugin.operators import AttentionSpec, BatchedGemmSpec, KvAppendSpec, Spec
 
 Tensors = dict[str, Any]  # by name, in order; each has a `shape`, which may be None
 TypeOf = Callable[[Any], str]  # the name of a tensor's type, as in numpy
@@ -102,6 +102,23 @@ def kv_append_spec(
         _read_size(given, "v_head_size", tensors, "v", given["new_layout"], "d")
     given.setdefault("v_head_size", 0)
     return KvAppendSpec(inputs=tuple(tensors), **given), tensors
+
+
+def gemm_spec(arguments: Mapping[str, Any]) -> tuple[BatchedGemmSpec, Tensors]:
+    """The same for FmhaBatchedGemm. The output has A's order of axes, and by default is BF16."""
+    tensors, given = _sort(BatchedGemmSpec, tuple(operators.GEMM_INPUTS), arguments)
+    if missing := [name for name in "ab" if name not in tensors]:
+        raise InputError(f"{missing[0]} is None: give a tensor")
+    for name, rows in zip("ab", "mn", strict=True):
+        shape = getattr(tensors[name], "shape", None)
+        is_flat = f"{rows}_offsets" in tensors or (shape is not None and len(shape) == 2)
+        given.setdefault(f"{name}_layout", f"{rows}k" if is_flat else f"b{rows}k")
+    is_ragged = "m_offsets" in tensors or "n_offsets" in tensors
+    if is_ragged or "b" not in given["a_layout"] + given["b_layout"]:
+        given.setdefault("out_layout", "mn")
+    given.setdefault("out_layout", "mbn" if given["a_layout"] == "mbk" else "bmn")
+    given.setdefault("out_type", "e4m3" if given.get("output_block_scales") else "bfloat16")
+    return BatchedGemmSpec(inputs=tuple(tensors), **given), tensors
 
 
 def _sort(

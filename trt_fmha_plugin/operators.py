@@ -21,10 +21,12 @@ SCALED_SCHEMA = 2
 ATTENTION = "FmhaAttention"
 PACK_MASK = "FmhaPackMask"
 KV_APPEND = "FmhaKvAppend"
+BATCHED_GEMM = "FmhaBatchedGemm"
 
 MASK_WORD_BITS = 32
 MASK_TILE = 64
 FP4_BLOCK = 16
+GEMM_BLOCK = 128
 
 # Types are named as in numpy. FP4 has no name there: two values travel in one int8.
 FP8 = "float8_e4m3fn"
@@ -67,6 +69,13 @@ KV_APPEND_INPUTS = (
     "v_block_scales",
 )
 KV_APPEND_OUTPUTS = ("k_cache", "v_cache", "kv_cache", "k_block_scales", "v_block_scales")
+GEMM_SCALES = ("a_scale", "b_scale", "out_scale")
+# With the type of each.
+GEMM_INPUTS = {
+    **dict.fromkeys(("a", "b"), FP8),
+    **dict.fromkeys((*GEMM_SCALES, "a_block_scales", "b_block_scales"), "float32"),
+    **dict.fromkeys(("m_offsets", "n_offsets"), "int32"),
+}
 
 Attribute = int | float | str
 
@@ -249,6 +258,76 @@ def check_kv_append_inputs(names: Sequence[str]) -> None:
             f"{KV_APPEND} is given {', '.join(names)}: give kv_lengths, k with its cache and, "
             "except for MLA, v with its cache"
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchedGemmSpec(Spec):
+    """The attributes of one FmhaBatchedGemm node (see docs/gemm.md)."""
+
+    op_type = BATCHED_GEMM
+    inputs: tuple[str, ...] = ("a", "b")
+    a_layout: str = "bmk"
+    b_layout: str = "bnk"
+    out_layout: str = "bmn"
+    out_type: str
+    a_scale: float = 1.0
+    b_scale: float = 1.0
+    out_scale: float = 1.0
+    output_block_scales: bool = False
+
+    @property
+    def offsets(self) -> str | None:
+        """The input that makes the batch ragged."""
+        return next((name for name in ("m_offsets", "n_offsets") if name in self.inputs), None)
+
+    @property
+    def channel_axis(self) -> str:
+        """The rows of the weights, which are the operand that cannot be ragged."""
+        return "m" if "n_offsets" in self.inputs else "n"
+
+    def layout_of(self, name: str) -> str:
+        """The layout of "a", "b" or "out", or of its block scales."""
+        return str(getattr(self, f"{name.removesuffix('_block_scales')}_layout"))
+
+    def shape_of(self, name: str, sizes: Mapping[str, Any]) -> tuple[Any, ...]:
+        """The shape of such a tensor, from the size of each axis. Those may be symbolic."""
+        blocked = f"k{self.channel_axis}" if name.endswith("_block_scales") else ""
+        return tuple(
+            (sizes[axis] + GEMM_BLOCK - 1) // GEMM_BLOCK if axis in blocked else sizes[axis]
+            for axis in self.layout_of(name)
+        )
+
+    def output_types(self) -> dict[str, str]:
+        """The type of each output, by name and in order."""
+        self.check()
+        scales = {"out_block_scales": "float32"} if self.output_block_scales else {}
+        return {"out": OUT_TYPES[self.out_type], **scales}
+
+    def sizes_of(self, a: Sequence[Any], b: Sequence[Any]) -> dict[str, Any]:
+        """The size of each axis, from the shapes of the operands."""
+        for name, shape in (("a", a), ("b", b)):
+            if len(shape) != len(layout := self.layout_of(name)):
+                raise InputError(
+                    f"{name} has {len(shape)} axes, but its layout is {layout!r}: "
+                    f"give {name}_layout"
+                )
+        return dict(zip(self.a_layout + self.b_layout, (*a, *b), strict=True))
+
+    def check(self) -> None:
+        """Raises InputError unless the layouts and the type give the outputs a meaning."""
+        ragged = self.offsets[0] if self.offsets else ""
+        batched = not ragged and "b" in self.a_layout + self.b_layout
+        choices = {
+            "a_layout": ("mk",) if ragged == "m" else ("bmk", "mbk", "mk"),
+            "b_layout": ("nk",) if ragged == "n" else ("bnk", "nbk", "nk"),
+            "out_layout": ("bmn", "mbn", "bnm", "nbm") if batched else ("mn", "nm"),
+            "out_type": ("e4m3",) if self.output_block_scales else ("float16", "bfloat16", "e4m3"),
+        }
+        for name, allowed in choices.items():
+            if (value := getattr(self, name)) not in allowed:
+                raise InputError(
+                    f"attribute {name!r} is {value!r}: give {' or '.join(map(repr, allowed))}"
+                )
 
 
 _WRITERS: dict[str, Any] = {

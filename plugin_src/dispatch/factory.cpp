@@ -44,7 +44,7 @@ CUfunction Factory::kernel(const Variant& variant) {
   CUfunction function = nullptr;
   check(driver().cuModuleLoadData(&module, variant.image), action.c_str());
   check(driver().cuModuleGetFunction(&function, module, variant.name), action.c_str());
-  if (isAttention(variant.family)) {
+  if (isAttention(variant.family) || variant.family == Family::kGemm) {
     check(driver().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                       device_.sharedPerBlock),
           "give a kernel its shared memory");

@@ -7,7 +7,7 @@
 
 namespace fmha {
 
-enum class Family { kGen, kBert, kDecode, kPackMask, kKvAppend, kQuantise };
+enum class Family { kGen, kBert, kDecode, kGemm, kPackMask, kKvAppend, kQuantise };
 
 inline bool isAttention(Family family) { return family <= Family::kDecode; }
 

@@ -15,7 +15,8 @@ extern "C" nv::IPluginCreatorInterface* const* getCreators(int32_t& count) {
   try {
     // Never destroyed: a registry may use them while the process exits.
     static nv::IPluginCreatorInterface* const creators[] = {
-        new Creator(kAttentionKind), new Creator(kPackMaskKind), new Creator(kKvAppendKind)};
+        new Creator(kAttentionKind), new Creator(kPackMaskKind), new Creator(kKvAppendKind),
+        new Creator(kBatchedGemmKind)};
     count = static_cast<int32_t>(std::size(creators));
     return creators;
   } catch (const std::exception& error) {

@@ -58,5 +58,6 @@ struct OperatorKind {
 extern const OperatorKind kAttentionKind;
 extern const OperatorKind kPackMaskKind;
 extern const OperatorKind kKvAppendKind;
+extern const OperatorKind kBatchedGemmKind;
 
 }  // namespace fmha::trt

@@ -5,6 +5,7 @@
 #include "dispatch/plan.h"
 #include "dispatch/runner.h"
 #include "tensorrt/attention_node.h"
+#include "tensorrt/gemm_node.h"
 
 namespace fmha::trt {
 namespace {
@@ -54,9 +55,10 @@ std::string jsonOf(const std::vector<Item>& items) {
   return "[" + text + "]";
 }
 
-AttentionNode nodeOf(const nv::PluginFieldCollection* fields) {
+template <typename Node = AttentionNode>
+Node nodeOf(const nv::PluginFieldCollection* fields) {
   FieldReader reader(fields, nv::TensorRTPhase::kBUILD);
-  AttentionNode node(reader);
+  Node node(reader);
   reader.finish();
   return node;
 }
@@ -65,6 +67,16 @@ Types checkedTypes(const AttentionNode& node, const nv::DataType* types) {
   const Types inputs = node.inputTypes({types[0], types[1], types[2]}, types[3]);
   node.checkTypes(inputs);
   return inputs;
+}
+
+template <typename Node>
+std::vector<Shape> checkedShapes(const Node& node, const nv::Dims* dims) {
+  std::vector<Shape> shapes;
+  for (int index = 0; index < node.inputCount(); ++index) {
+    checkSize(shapes.emplace_back(shapeOf(dims[index])));
+  }
+  for (const Shape& shape : node.outputShapes(shapes)) checkSize(shape);
+  return shapes;
 }
 
 }  // namespace
@@ -93,14 +105,21 @@ extern "C" int32_t trtFmhaPlans(const char** answer, const nv::PluginFieldCollec
   return ask(answer, [&] {
     const AttentionNode node = nodeOf(fields);
     const Types inputs = checkedTypes(node, types);
-    std::vector<Shape> shapes;
-    for (int index = 0; index < node.inputCount(); ++index) {
-      checkSize(shapes.emplace_back(shapeOf(dims[index])));
-    }
-    for (const Shape& shape : node.outputShapes(shapes)) checkSize(shape);
+    const std::vector<Shape> shapes = checkedShapes(node, dims);
     const Device device = sm == 0 ? currentDevice() : typicalDevice(sm);
     return jsonOf(candidatePlans(node.launchOf(inputs, shapes).problem, device,
                                  Preference::fromEnvironment()));
+  });
+}
+
+// The same for an FmhaBatchedGemm node.
+extern "C" int32_t trtFmhaGemmPlans(const char** answer, const nv::PluginFieldCollection* fields,
+                                    const nv::Dims* dims, int32_t sm) {
+  return ask(answer, [&] {
+    const auto node = nodeOf<GemmNode>(fields);
+    const gemm::Problem problem = node.problemOf(checkedShapes(node, dims));
+    const Device device = sm == 0 ? currentDevice() : typicalDevice(sm);
+    return jsonOf(gemm::candidatePlans(problem, device, Preference::fromEnvironment()));
   });
 }
 

@@ -21,6 +21,8 @@ def test_uneven_lengths_fall_with_the_square():
 
 def test_graphs_have_4_to_48_calls_and_decoding_reads_cold():
     for w in workloads.load():
+        if w.group == workloads.GEMM:
+            continue
         copies = w.copies(element_bytes=2)
         assert 4 <= w.calls(copies) <= 48
         assert w.calls(copies) % copies == 0

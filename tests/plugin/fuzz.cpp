@@ -6,6 +6,7 @@
 #include <random>
 
 #include "dispatch/error.h"
+#include "dispatch/gemm_runner.h"
 #include "dispatch/plan.h"
 #include "dispatch/runner.h"
 #include "host/layer.h"
@@ -111,6 +112,28 @@ void AttentionRunner::run(const Problem& p, const AttentionBuffers& b, void*) {
   if (p.sinks) touch(b.sinks, 4, 1, 1, 1, {}, s.heads);
   if (p.offsets) touch(b.qOffsets, 4, 1, 1, 1, {}, s.batch + 1);
   if (p.offsets && !p.paged) touch(b.kvOffsets, 4, 1, 1, 1, {}, s.batch + 1);
+  ++launched;
+}
+
+struct gemm::Runner::State {};
+gemm::Runner::Runner() = default;
+gemm::Runner::~Runner() = default;
+
+void gemm::Runner::run(const Problem& p, const Buffers& b, void*) {
+  const Shape& s = p.shape;
+  const int steps = ceilDiv(s.depth, kBlock), blocks = ceilDiv(s.channels, kBlock);
+  const auto matrix = [&](const void* base, int bytes, MatrixStrides strides, int rows, int width) {
+    if (base) touch(base, bytes, s.batch, 1, rows, {strides.batch, 0, strides.row}, width);
+  };
+  matrix(b.activations, 1, s.activations, s.tokens, s.depth);
+  matrix(b.weights, 1, s.weights, s.channels, s.depth);
+  matrix(b.activationScales, 4, s.activationScales, s.tokens, steps);
+  matrix(b.weightScales, 4, s.weightScales, blocks, steps);
+  matrix(b.outScales, 4, s.outScales, s.tokens, blocks);
+  for (int n = 0; n < 3; ++n) matrix(b.factors[n], 4, {s.factorStrides[n]}, 1, 1);
+  matrix(b.offsets, 4, {}, 1, s.batch + 1);
+  touch(b.out, sizeOf(s.outType), s.batch, s.channels, s.tokens,
+        {s.out.batch, s.outChannelStride, s.out.row}, 1);
   ++launched;
 }
 
@@ -290,6 +313,43 @@ Node validAppend() {
   return node;
 }
 
+Node validGemm() {
+  const auto b = pick<int64_t>({1, 2, 3}), m = pick<int64_t>({0, 1, 5, 129}),
+             n = pick<int64_t>({0, 8, 8, 130}), k = pick<int64_t>({16, 144});
+  const char ragged = pick({' ', ' ', 'm', 'n'}), channels = ragged == 'n' ? 'm' : 'n';
+  const bool blocksOut = below(2);
+  Node node{
+      {integer("schema", 1), text("out_type", blocksOut ? "e4m3" : pick({"e4m3", "float16"})),
+       integer("output_block_scales", blocksOut), number("a_scale", FieldType::kFLOAT32, 0.5f),
+       text("out_layout", ragged == ' ' ? pick({"bmn", "mbn", "nbm"}) : pick({"mn", "nm"}))},
+      {}};
+  std::string names;
+  const auto add = [&](const std::string& name, DataType type, const std::string& axes,
+                       const std::string& inBlocks = "") {
+    names += (names.empty() ? "" : ",") + name;
+    Input& input = node.inputs.emplace_back(Input{type, {}});
+    for (const char axis : axes) {
+      const int64_t size = axis == 'b' ? b : axis == 'm' ? m : axis == 'n' ? n : k;
+      input.shape.push_back(inBlocks.find(axis) == std::string::npos ? size : (size + 127) / 128);
+    }
+  };
+  const std::string layouts[] = {ragged == 'm' ? "mk" : pick({"bmk", "mbk", "mk"}),
+                                 ragged == 'n' ? "nk" : pick({"bnk", "nbk"})};
+  for (int side = 0; side < 2; ++side) {
+    const std::string name = side ? "b" : "a";
+    node.fields.push_back(text(side ? "b_layout" : "a_layout", layouts[side]));
+    add(name, DataType::kFP8, layouts[side]);
+    if (below(2)) add(name + "_scale", DataType::kFLOAT, pick({"", "b"}));
+    if (below(2)) add(name + "_block_scales", DataType::kFLOAT, layouts[side], {'k', channels});
+  }
+  if (ragged != ' ') {
+    add(ragged + std::string("_offsets"), DataType::kINT32, "b");
+    ++node.inputs.back().shape[0];
+  }
+  node.fields.push_back(text("inputs", names));
+  return node;
+}
+
 void damageField(std::vector<Field>& fields) {
   const size_t index = below(fields.size());
   Field& field = fields[index];
@@ -390,15 +450,17 @@ bool attempt(nv::IPluginCreatorV3One& creator, const Node& node) {
 int main(int, char** arguments) {
   fuzz::generator.seed(std::atoi(arguments[1]));
   fmha::trt::Creator attention(fmha::trt::kAttentionKind), append(fmha::trt::kKvAppendKind);
+  fmha::trt::Creator gemm(fmha::trt::kBatchedGemmKind);
   int built = 0;
   for (int round = std::atoi(arguments[2]); round > 0; --round) {
-    const bool appends = round % 4 == 0;
-    fuzz::Node node = round % 3 == 0 ? fuzz::validQuantised(appends)
-                      : appends      ? fuzz::validAppend()
-                                     : fuzz::validNode();
+    const bool appends = round % 4 == 0, multiplies = round % 8 == 1;
+    fuzz::Node node = multiplies       ? fuzz::validGemm()
+                      : round % 3 == 0 ? fuzz::validQuantised(appends)
+                      : appends        ? fuzz::validAppend()
+                                       : fuzz::validNode();
     for (int count = fuzz::pick({0, 0, 1, 2}); count > 0; --count) fuzz::damageField(node.fields);
     if (fuzz::below(2)) fuzz::damageInput(node.inputs[fuzz::below(node.inputs.size())]);
-    built += fuzz::attempt(appends ? append : attention, node);
+    built += fuzz::attempt(appends ? append : multiplies ? gemm : attention, node);
   }
   std::printf("%d %d\n", built, fmha::launched);
 }

@@ -10,7 +10,7 @@ import numpy as np
 
 from trt_fmha_plugin.runtime.library import companion_path, library_path, register
 
-NAMES = ["FmhaAttention", "FmhaPackMask", "FmhaKvAppend"]
+NAMES = ["FmhaAttention", "FmhaPackMask", "FmhaKvAppend", "FmhaBatchedGemm"]
 STORED = json.loads(Path(__file__).with_name("serialized_fields.json").read_text())
 
 

@@ -1,5 +1,6 @@
 // Stands in for the dispatcher, and records each launch as a line of JSON.
 #include "dispatch/error.h"
+#include "dispatch/gemm_runner.h"
 #include "dispatch/plan.h"
 #include "dispatch/runner.h"
 #include "tensorrt/plugin.h"
@@ -21,6 +22,7 @@ std::string json(Element* address) {
 
 std::string json(DType type) { return concat(static_cast<int>(type)); }
 std::string json(Strides s) { return concat("[", s.batch, ",", s.head, ",", s.token, "]"); }
+std::string json(gemm::MatrixStrides s) { return concat("[", s.batch, ",", s.row, "]"); }
 
 }  // namespace
 
@@ -69,6 +71,22 @@ void HelperRunner::run(const AppendParams& p, void*) {
   };
   launches += "{" ENTRY(p, batch) ENTRY(p, tokens) ENTRY(p, capacity) "\"k\":" + part(p.k) +
       ",\"v\":" + part(p.v) + "}\n";
+  // clang-format on
+}
+
+struct gemm::Runner::State {};
+gemm::Runner::Runner() = default;
+gemm::Runner::~Runner() = default;
+
+void gemm::Runner::run(const Problem& p, const Buffers& b, void*) {
+  const Shape& s = p.shape;
+  // clang-format off
+  launches += "{\"shape\":{" ENTRY(s, batch) ENTRY(s, tokens) ENTRY(s, channels) ENTRY(s, depth)
+      ENTRY(s, activations) ENTRY(s, weights) ENTRY(s, activationScales) ENTRY(s, weightScales)
+      ENTRY(s, out) ENTRY(s, outScales) ENTRY(s, outChannelStride) ENTRY(s, factorStrides[0])
+      ENTRY(s, factorStrides[1]) "\"scale\":" + json(s.scale) + "},\"buffers\":{"
+      ENTRY(b, activations) ENTRY(b, weights) ENTRY(b, activationScales) ENTRY(b, weightScales)
+      ENTRY(b, factors[0]) ENTRY(b, factors[1]) "\"offsets\":" + json(b.offsets) + "}}\n";
   // clang-format on
 }
 

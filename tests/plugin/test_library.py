@@ -28,7 +28,7 @@ def exports_of(name):
 
 @needs_binutils
 def test_only_entry_points_are_exported():
-    queries = {"trtFmhaVariants", "trtFmhaCheck", "trtFmhaPlans"}
+    queries = {"trtFmhaVariants", "trtFmhaCheck", "trtFmhaPlans", "trtFmhaGemmPlans"}
     assert exports_of(library.PLUGIN_LIBRARY) == {"getCreators", "setLoggerFinder", *queries}
     assert exports_of(library.COMPANION_LIBRARY) == set()
     host = exports_of(library.HOST_LIBRARY)

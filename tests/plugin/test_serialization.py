@@ -7,6 +7,7 @@ import pytest
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.operators import (
     ATTENTION,
+    BATCHED_GEMM,
     FP8,
     KV_APPEND,
     PACK_MASK,
@@ -62,4 +63,9 @@ def test_stored_fields_keep_their_meaning(stored):
 
 
 def test_every_operator_has_stored_fields():
-    assert {stored["operator"] for stored in STORED} == {ATTENTION, PACK_MASK, KV_APPEND}
+    assert {stored["operator"] for stored in STORED} == {
+        ATTENTION,
+        PACK_MASK,
+        KV_APPEND,
+        BATCHED_GEMM,
+    }

@@ -84,7 +84,7 @@ def bench(
         Path | None, typer.Option(help="An .npz file of --model's inputs, for real padding.")
     ] = None,
 ) -> None:
-    """Time the plugin's kernels beside cuDNN and FlashAttention, checking every output."""
+    """Time the plugin's kernels beside cuDNN, FlashAttention and cuBLAS, checking every output."""
     dtypes = list(dict.fromkeys(name for text in dtype or ["bf16"] for name in text.split(",")))
     for name in dtypes:
         form_named(name)
@@ -105,6 +105,7 @@ def bench(
     for path in filter(None, (json_file, plot)):
         check_output(path)
     calls = _trace(model, shapes, inputs) if model else {}
+    table: Sequence[workloads.Row]
     if model:
         table = [call.workload for call in calls.values()]
     elif sweep:
@@ -172,7 +173,7 @@ def _device_name() -> str:
 
 
 def _measure(
-    chosen: Sequence[Sequence[workloads.Workload]],
+    chosen: Sequence[Sequence[workloads.Row]],
     inputs_of: Callable[[workloads.Workload], "Inputs"],
     counts: Mapping[str, int],
     *,
@@ -188,15 +189,16 @@ def _measure(
     """
     import torch
 
+    from trt_fmha_plugin.bench.gemm import GemmInputs, GemmMeasurement
     from trt_fmha_plugin.bench.inputs import UnsupportedError
-    from trt_fmha_plugin.bench.measure import Measurement, time_together
+    from trt_fmha_plugin.bench.measure import AttentionMeasurement, Measurement, time_together
     from trt_fmha_plugin.runtime.library import library_path
 
     library_path()  # fails early if the library is not built
     results: list[report.Result] = []
 
-    def blank(w: workloads.Workload, typed: bool) -> report.Result:
-        suffix = f":{w.dtype}" * typed
+    def blank(w: workloads.Row, typed: bool) -> report.Result:
+        suffix = f":{w.dtype}" if typed and isinstance(w, workloads.Workload) else ""
         return report.Result(w.name + suffix, w.group + suffix, calls=counts.get(w.name, 1))
 
     def publish(line: str) -> None:
@@ -204,11 +206,15 @@ def _measure(
         if json_file:
             report.write_json(results, json_file)
 
-    def measure(rows: Sequence[tuple[workloads.Workload, report.Result]]) -> None:
+    def measure(rows: Sequence[tuple[workloads.Row, report.Result]]) -> None:
         measurements: list[Measurement | None] = []
         for workload, result in rows:
             try:
-                measurement = Measurement(inputs_of(workload), family, result)
+                measurement = (
+                    GemmMeasurement(GemmInputs(workload), result)
+                    if isinstance(workload, workloads.GemmWorkload)
+                    else AttentionMeasurement(inputs_of(workload), family, result)
+                )
                 measurement.record(with_peers)
                 measurements.append(measurement)
             except UnsupportedError as error:
@@ -226,7 +232,9 @@ def _measure(
 
     planned = [[(w, blank(w, len(types) > 1)) for w in types] for types in chosen]
     names = (result.name for rows in planned for _, result in rows)
-    table = report.Table(names, any(len(types) > 1 for types in chosen), with_errors)
+    is_gemm = [types[0].group == workloads.GEMM for types in chosen]
+    peers = [*report.PEER_NAMES * (not all(is_gemm)), *[report.GEMM_PEER] * any(is_gemm)]
+    table = report.Table(names, any(len(types) > 1 for types in chosen), with_errors, peers)
     typer.echo(table.header())
     stream = torch.cuda.Stream()  # the default stream cannot be captured
     for rows in planned:

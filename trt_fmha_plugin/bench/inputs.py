@@ -6,15 +6,16 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from trt_fmha_plugin.bench import quantised
 from trt_fmha_plugin.bench.reference import attend
-from trt_fmha_plugin.bench.workloads import Workload
+from trt_fmha_plugin.bench.workloads import Row, Workload
 from trt_fmha_plugin.forms import FORMS, FP4, HALVES
-from trt_fmha_plugin.operators import AttentionSpec
+from trt_fmha_plugin.operators import AttentionSpec, Spec
 
 _SAMPLED_ROWS = 32
 _OUTLIER_CHANNELS = slice(5, None, 32)
@@ -31,6 +32,21 @@ class Contender:
 
     call: Callable[[Tensor, Tensor], Tensor]  # launches on K and V, and returns the output
     gain: float = 1.0  # by which the output is scaled
+
+
+class Operands(Protocol):
+    """What is timed and checked, of any operator. `Inputs` explains the members."""
+
+    caches: list[tuple[Tensor, Tensor]]
+
+    @property
+    def workload(self) -> Row: ...
+    @property
+    def spec(self) -> Spec: ...
+    def tensors(self, first: Tensor, second: Tensor, /) -> dict[str, Tensor]: ...
+    def outputs(self) -> list[Tensor]: ...
+    def error(self, out: Tensor, gain: float) -> float: ...
+    def accuracy(self, out: Tensor) -> tuple[float, float | None] | None: ...
 
 
 def add_outliers(x: Tensor) -> None:

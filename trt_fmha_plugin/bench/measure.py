@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
+import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from trt_fmha_plugin.bench.inputs import Contender, Inputs, UnsupportedError
+from trt_fmha_plugin.bench.inputs import Contender, Inputs, Operands, UnsupportedError
 from trt_fmha_plugin.bench.peers import PEERS
 from trt_fmha_plugin.bench.reference import FP8_OVERALL
 from trt_fmha_plugin.bench.report import Candidate, Result
 from trt_fmha_plugin.bench.timing import Recording, microseconds
 from trt_fmha_plugin.errors import CheckError, FmhaError
-from trt_fmha_plugin.operators import ATTENTION
 from trt_fmha_plugin.runtime import support
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 
@@ -23,11 +24,14 @@ _ROUNDS, _CANDIDATE_ROUNDS = 15, 5
 _PEER_LIMIT = 4  # a peer's check only guards against timing the wrong problem
 
 
-class Measurement:
+class Measurement(abc.ABC):
     """Fills a result with what is measured on one workload's inputs."""
 
-    def __init__(self, inputs: Inputs, family: str | None, result: Result) -> None:
-        self._inputs, self._family, self._result = inputs, family, result
+    def __init__(
+        self, inputs: Operands, peers: Mapping[str, Callable[[], Contender]], result: Result
+    ) -> None:
+        self._inputs, self._peers, self._result = inputs, peers, result
+        self._family: str | None = None
         self._plans: list[support.Plan] = []
         self.recordings: dict[str | None, Recording] = {}  # by peer; ours has no name
 
@@ -46,9 +50,9 @@ class Measurement:
             result.unsupported = str(error)
         except FmhaError as error:
             result.failure = str(error)
-        for name, peer in PEERS.items() if with_peers else ():
+        for name, peer in self._peers.items() if with_peers else ():
             try:
-                recording = Recording(peer(self._inputs), self._inputs)
+                recording = Recording(peer(), self._inputs)
                 _check_rows(recording, _PEER_LIMIT)
                 self.recordings[name] = recording
             except Exception as error:  # foreign code, which raises many kinds
@@ -74,32 +78,25 @@ class Measurement:
                 candidate.failure = str(error)
             yield candidate
 
+    @abc.abstractmethod
+    def _find_plans(self) -> list[support.Plan]:
+        """At least one, cheapest first. Raises UnsupportedError."""
+
     def _check(self, recording: Recording) -> None:
         _check_rows(recording, limit=1)
-        overall, _ = recording.accuracy() or (0, 0)
-        if self._inputs.form.is_scaled and overall > FP8_OVERALL:
-            raise CheckError(f"relative error {overall:.2e}, over {FP8_OVERALL:.0e}")
 
-    def _find_plans(self) -> list[support.Plan]:
-        inputs = self._inputs
-        tensors, types = inputs.tensors(*inputs.caches[0]), inputs.form.types
-        if "bias" in tensors:
-            types["bias_dtype"] = str(tensors["bias"].dtype).removeprefix("torch.")
-        if reason := support.refusal(inputs.spec, **types):
-            raise UnsupportedError(reason)
-        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-        with _environment(TRT_FMHA_FAMILY=self._family):
-            plans = support.plans(inputs.spec, shapes=shapes, sm=None, **types)
-        if not plans:
-            raise UnsupportedError(f"no {self._family or 'embedded'} kernel runs it on this GPU")
-        return plans
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        tensors = self._inputs.tensors(*self._inputs.caches[0])
+        return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
     def _plugin(self, kernel: str | None = None) -> Contender:
         inputs = self._inputs
         tensors = inputs.tensors(*inputs.caches[0]).values()
         descs = [TensorDesc(str(t.dtype).removeprefix("torch."), tuple(t.shape)) for t in tensors]
         with _environment(TRT_FMHA_FAMILY=self._family, TRT_FMHA_KERNEL=kernel):
-            context = Layer(ATTENTION, inputs.spec.to_attributes(), descs).create_context()
+            context = Layer(
+                inputs.spec.op_type, inputs.spec.to_attributes(), descs
+            ).create_context()
         shapes = [desc.shape for desc in descs]
         outputs = inputs.outputs()
 
@@ -110,6 +107,34 @@ class Measurement:
             return outputs[0]
 
         return Contender(call)
+
+
+class AttentionMeasurement(Measurement):
+    """FmhaAttention, optionally of one kernel family."""
+
+    def __init__(self, inputs: Inputs, family: str | None, result: Result) -> None:
+        peers = {name: functools.partial(peer, inputs) for name, peer in PEERS.items()}
+        super().__init__(inputs, peers, result)
+        self._attention, self._family = inputs, family
+
+    def _check(self, recording: Recording) -> None:
+        super()._check(recording)
+        overall, _ = recording.accuracy() or (0, 0)
+        if self._attention.form.is_scaled and overall > FP8_OVERALL:
+            raise CheckError(f"relative error {overall:.2e}, over {FP8_OVERALL:.0e}")
+
+    def _find_plans(self) -> list[support.Plan]:
+        inputs = self._attention
+        tensors, types = inputs.tensors(*inputs.caches[0]), inputs.form.types
+        if "bias" in tensors:
+            types["bias_dtype"] = str(tensors["bias"].dtype).removeprefix("torch.")
+        if reason := support.refusal(inputs.spec, **types):
+            raise UnsupportedError(reason)
+        with _environment(TRT_FMHA_FAMILY=self._family):
+            plans = support.plans(inputs.spec, shapes=self._shapes(), sm=None, **types)
+        if not plans:
+            raise UnsupportedError(f"no {self._family or 'embedded'} kernel runs it on this GPU")
+        return plans
 
 
 def time_together(measurements: Sequence[Measurement]) -> None:

@@ -14,6 +14,7 @@ from trt_fmha_plugin.errors import InputError, UnavailableError
 from trt_fmha_plugin.files import atomic_write
 
 PEER_NAMES = ("cuDNN", "FA3", "FA2")
+GEMM_PEER = "PyTorch"
 _NO_CREDITS = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
@@ -55,17 +56,24 @@ class Result:
 class Table:
     """Lines of fixed width, so that each can be printed as soon as it is known."""
 
-    def __init__(self, names: Iterable[str], speedups: bool = False, errors: bool = False) -> None:
+    def __init__(
+        self,
+        names: Iterable[str],
+        speedups: bool = False,
+        errors: bool = False,
+        peers: Sequence[str] = PEER_NAMES,
+    ) -> None:
+        self._peers = peers
         self._titles = ["speedup"] * speedups + ["stored", "16-bit"] * errors
         self._width = max(len(name) for name in ("workload (us)", *names))
 
     def header(self) -> str:
         """The column titles."""
-        return self._line("workload (us)", ["ours", *PEER_NAMES, "ratio", *self._titles], "kernel")
+        return self._line("workload (us)", ["ours", *self._peers, "ratio", *self._titles], "kernel")
 
     def row(self, result: Result) -> str:
         """Times, and the best peer's over ours."""
-        times = [_number(us) for us in (result.us, *map(result.peers.get, PEER_NAMES))]
+        times = [_number(us) for us in (result.us, *map(result.peers.get, self._peers))]
         note = result.kernel or ""
         if result.failure:
             note += f" FAILED: {result.failure}"

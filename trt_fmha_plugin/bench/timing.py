@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 import torch
 
-from trt_fmha_plugin.bench.inputs import Contender, Inputs
+from trt_fmha_plugin.bench.inputs import Contender, Operands
 
 
 class Recording:
     """A graph of one contender's calls, and the error of what a replay computes."""
 
-    def __init__(self, contender: Contender, inputs: Inputs) -> None:
+    def __init__(self, contender: Contender, inputs: Operands) -> None:
         self._contender = contender  # keeps alive the memory that the graph uses
         self._inputs = inputs
         self.calls = inputs.workload.calls(len(inputs.caches))
@@ -35,7 +35,7 @@ class Recording:
         self.graph.replay()
         self.error = inputs.error(self._out, contender.gain)
 
-    def accuracy(self) -> tuple[float, float] | None:
+    def accuracy(self) -> tuple[float, float | None] | None:
         """See `Inputs.accuracy`."""
         return self._inputs.accuracy(self._out)
 

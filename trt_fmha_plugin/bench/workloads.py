@@ -16,6 +16,7 @@ from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.forms import FORMS
 
 BUILT_IN = Path(__file__).with_name("workloads.json")
+GEMM = "gemm"
 
 _COLD_BYTES = 200e6  # several times any L2 cache
 _FEWEST_CALLS, _MOST_CALLS = 4, 48
@@ -84,18 +85,52 @@ class Workload:
             * width
             * element_bytes
         )
-        return min(math.ceil(_COLD_BYTES / size), _MOST_CALLS)
+        return _copies(size)
 
     def calls(self, copies: int) -> int:
         """The calls in one CUDA graph: many if they are short, and as many for each copy."""
         pairs = self.batch * self.q_heads * self.q_len * self.kv_len / (2 if self.causal else 1)
         flops = 2 * pairs * (self.head_dim + self.value_size)
-        calls = min(max(int(_FLOPS_PER_GRAPH / flops), _FEWEST_CALLS), _MOST_CALLS)
-        return max(calls // copies, 1) * copies
+        return _calls(flops, copies)
 
 
-def load(path: Path = BUILT_IN) -> list[Workload]:
-    """Reads a JSON list of objects with the fields of Workload."""
+@dataclass(frozen=True, kw_only=True)
+class GemmWorkload:
+    """A row of the group "gemm": `batch` FP8 products of [m, k] and [n, k], with BF16 output."""
+
+    name: str
+    group: str = GEMM
+    batch: int
+    m: int
+    n: int
+    k: int
+    block_scales: bool = False  # otherwise each operand has one scale in each batch
+    ragged: bool = False  # the rows of all batches are packed, and their offsets on the device
+    cold: bool = False  # the weights should come from memory, not from the L2 cache
+
+    def copies(self) -> int:
+        """How many copies of the weights the calls rotate over."""
+        return _copies(self.batch * self.n * self.k) if self.cold else 1
+
+    def calls(self, copies: int) -> int:
+        """As for a Workload. Reading a weight takes as long as multiplying it with 256 rows."""
+        return _calls(2 * self.batch * max(self.m, 256) * self.n * self.k, copies)
+
+
+Row = Workload | GemmWorkload
+
+
+def _copies(size: float) -> int:
+    return min(math.ceil(_COLD_BYTES / size), _MOST_CALLS)
+
+
+def _calls(flops: float, copies: int) -> int:
+    calls = min(max(int(_FLOPS_PER_GRAPH / flops), _FEWEST_CALLS), _MOST_CALLS)
+    return max(calls // copies, 1) * copies
+
+
+def load(path: Path = BUILT_IN) -> list[Row]:
+    """Reads a JSON list of objects with the fields of Workload or of GemmWorkload."""
     try:
         rows = json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError, RecursionError) as error:
@@ -105,8 +140,9 @@ def load(path: Path = BUILT_IN) -> list[Workload]:
     return [_parse(row, f"workload {number} of {path}") for number, row in enumerate(rows, 1)]
 
 
-def _parse(row: dict[str, Any], where: str) -> Workload:
-    fields = {field.name: field for field in dataclasses.fields(Workload)}
+def _parse(row: dict[str, Any], where: str) -> Row:
+    is_gemm = row.get("group") == GEMM
+    fields = {f.name: f for f in dataclasses.fields(GemmWorkload if is_gemm else Workload)}
     for name, value in row.items():
         if name not in fields:
             raise InputError(f"{where} has the unknown field {name!r}: use {', '.join(fields)}")
@@ -119,6 +155,10 @@ def _parse(row: dict[str, Any], where: str) -> Workload:
     for name, field in fields.items():
         if field.default is dataclasses.MISSING and name not in row:
             raise InputError(f"{where} lacks the field {name!r}")
+    if is_gemm:
+        if row["k"] % 16:
+            raise InputError(f"{where}: k must be a multiple of 16")
+        return GemmWorkload(**row)
     workload = Workload(**row)
     if workload.dtype and workload.dtype not in FORMS:
         raise InputError(f"{where} has dtype={workload.dtype!r}: use {', '.join(FORMS)}")
@@ -132,8 +172,8 @@ def _parse(row: dict[str, Any], where: str) -> Workload:
 
 
 def select(
-    workloads: Sequence[Workload], groups: Sequence[str] = (), only: str | None = None
-) -> list[Workload]:
+    workloads: Sequence[Row], groups: Sequence[str] = (), only: str | None = None
+) -> list[Row]:
     """The workloads of these groups (each may be a comma list) whose names match `only`."""
     known = list(dict.fromkeys(workload.group for workload in workloads))
     wanted = [name for group in groups for name in group.split(",")] or known
@@ -150,9 +190,11 @@ def select(
     return chosen
 
 
-def in_types(workload: Workload, dtypes: Sequence[str], page_size: int) -> list[Workload]:
+def in_types(workload: Row, dtypes: Sequence[str], page_size: int) -> list[Row]:
     """The workload in each of the command's types unless it has one, and with its pages."""
-    rows = []
+    if isinstance(workload, GemmWorkload):
+        return [workload]
+    rows: list[Row] = []
     for dtype in [workload.dtype] if workload.dtype else dtypes:
         pages = workload.page_size or page_size * (workload.cold and not FORMS[dtype].has_blocks)
         rows.append(dataclasses.replace(workload, dtype=dtype, page_size=pages))

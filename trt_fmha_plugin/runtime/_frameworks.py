@@ -15,8 +15,9 @@ class Framework:
 
     pools_memory = False  # whether `empty` is cheap
 
-    def __init__(self, q: Any, stream: int | None) -> None:
-        self.device = self._device_of("q", q)
+    def __init__(self, q: Any, stream: int | None, first: str = "q") -> None:
+        self._first = first  # the name of `q`
+        self.device = self._device_of(first, q)
         self._namespace = sys.modules.get(type(q).__module__.partition(".")[0])
         if hasattr(q, "__array_namespace__"):
             self._namespace = q.__array_namespace__()
@@ -29,7 +30,9 @@ class Framework:
     def view(self, name: str, array: Any) -> View:
         """Makes the stream wait for whatever still writes the array."""
         if (device := self._device_of(name, array)) != self.device:
-            raise InputError(f"{name} is on GPU {device}, but q is on GPU {self.device}: move it")
+            raise InputError(
+                f"{name} is on GPU {device}, but {self._first} is on GPU {self.device}: move it"
+            )
         return _dlpack.read_capsule(array.__dlpack__(stream=self.stream or _dlpack.LEGACY_STREAM))
 
     def copy(self, name: str, view: View, dtype: str, *, as_mask: bool = False) -> View:
@@ -75,10 +78,11 @@ class Torch(Framework):
 
     pools_memory = True
 
-    def __init__(self, q: Any, stream: int | None) -> None:
+    def __init__(self, q: Any, stream: int | None, first: str = "q") -> None:
+        self._first = first
         self._torch = sys.modules["torch"]
         if not q.is_cuda:
-            raise InputError(f"q is on the device '{q.device}': move it to an NVIDIA GPU")
+            raise InputError(f"{first} is on the device '{q.device}': move it to an NVIDIA GPU")
         self._torch_device = q.device
         self.device = q.device.index
         self.stream = self._torch.cuda.current_stream(self.device).cuda_stream
@@ -90,10 +94,13 @@ class Torch(Framework):
 
     def view(self, name: str, array: Any) -> View:
         if not isinstance(array, self._torch.Tensor):
-            raise InputError(f"{name} is a {type(array).__name__}: give a torch tensor, like q")
+            raise InputError(
+                f"{name} is a {type(array).__name__}: give a torch tensor, like {self._first}"
+            )
         if array.device != self._torch_device:
             raise InputError(
-                f"{name} is on {array.device}, but q is on {self._torch_device}: move it"
+                f"{name} is on {array.device}, but {self._first} is on {self._torch_device}: "
+                "move it"
             )
         dtype = str(array.dtype).removeprefix("torch.")
         return View(
@@ -123,7 +130,9 @@ class Torch(Framework):
         return [view.owner for view in outputs]
 
 
-def framework_of(q: Any, stream: int | None) -> Framework:
+def framework_of(q: Any, stream: int | None, first: str = "q") -> Framework:
     """Imports no framework: one that made ``q`` is loaded already."""
     torch = sys.modules.get("torch")
-    return (Torch if torch is not None and isinstance(q, torch.Tensor) else Framework)(q, stream)
+    return (Torch if torch is not None and isinstance(q, torch.Tensor) else Framework)(
+        q, stream, first
+    )

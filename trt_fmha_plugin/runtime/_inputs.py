@@ -6,12 +6,12 @@ import dataclasses
 from typing import Any
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import BLOCK_SCALES, FP8, SCALES
+from trt_fmha_plugin.operators import BLOCK_SCALES, FP8, GEMM_SCALES, SCALES
 from trt_fmha_plugin.runtime._dlpack import CUDA, CUDA_MANAGED, View, dense_strides
 from trt_fmha_plugin.runtime._frameworks import Framework
 from trt_fmha_plugin.runtime._views import ALIGNMENT, same_elements
 
-_REAL_INPUTS = ("bias", "alibi_slopes", "sinks", *SCALES, *BLOCK_SCALES)
+_REAL_INPUTS = ("bias", "alibi_slopes", "sinks", *SCALES, *BLOCK_SCALES, *GEMM_SCALES)
 _BROADCAST_RANKS = {"key_mask": 2, "mask": 4, "bias": 4}
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import AttentionSpec
+from trt_fmha_plugin.operators import AttentionSpec, BatchedGemmSpec, Spec
 from trt_fmha_plugin.runtime import _abi, cuda
 from trt_fmha_plugin.runtime.library import PLUGIN_LIBRARY, load_library
 
@@ -90,6 +90,24 @@ def plans(
     ``shapes`` maps each name in ``spec.inputs`` to its shape. The GPU is a typical one of ``sm``
     (such as 90), or by default the current one. The types are as for ``refusal``.
     """
+    types = _types(dtype, k_dtype, v_dtype, bias_dtype)
+    return _plans("trtFmhaPlans", spec, shapes, sm, types)
+
+
+def gemm_plans(
+    spec: BatchedGemmSpec, shapes: Mapping[str, tuple[int, ...]], sm: int | None = None
+) -> list[Plan]:
+    """The same for FmhaBatchedGemm."""
+    return _plans("trtFmhaGemmPlans", spec, shapes, sm)
+
+
+def _plans(
+    function: str,
+    spec: AttentionSpec | BatchedGemmSpec,
+    shapes: Mapping[str, tuple[int, ...]],
+    sm: int | None,
+    *types: Any,
+) -> list[Plan]:
     if missing := [name for name in spec.inputs if name not in shapes]:
         raise InputError(f"no shape is given for {', '.join(missing)}: give one for every input")
     if sm is None:
@@ -97,8 +115,7 @@ def plans(
     elif not 0 < sm < 2**31:
         raise InputError(f"sm is {sm}: give a compute capability as one number, such as 90")
     dims = _abi.dims_array([shapes[name] for name in spec.inputs])
-    types = _types(dtype, k_dtype, v_dtype, bias_dtype)
-    rows = _ask("trtFmhaPlans", _fields(spec), types, dims, ctypes.c_int32(sm or 0))
+    rows = _ask(function, _fields(spec), *types, dims, ctypes.c_int32(sm or 0))
     return [Plan(**{**row, "variant": Variant(**row["variant"])}) for row in rows]
 
 
@@ -107,7 +124,7 @@ def _library() -> ctypes.CDLL:
     return load_library(PLUGIN_LIBRARY)
 
 
-def _fields(spec: AttentionSpec) -> Any:
+def _fields(spec: Spec) -> Any:
     return ctypes.byref(_abi.to_fields(spec.to_attributes()))
 
 

@@ -15,15 +15,21 @@ from torch import Tensor
 from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.forms import HALVES
-from trt_fmha_plugin.node_specs import Tensors, attention_spec, input_types, kv_append_spec
+from trt_fmha_plugin.node_specs import (
+    Tensors,
+    attention_spec,
+    gemm_spec,
+    input_types,
+    kv_append_spec,
+)
 from trt_fmha_plugin.torch._eager import type_of
 from trt_fmha_plugin.torch._ops import call
 
-__all__ = ["attention", "kv_append", "pack_mask"]
+__all__ = ["attention", "batched_gemm", "kv_append", "pack_mask"]
 
-_INDICES = ("kv_lengths", "page_table", "q_offsets", "kv_offsets")
+_INDICES = ("kv_lengths", "page_table", "q_offsets", "kv_offsets", "m_offsets", "n_offsets")
 _CACHES = ("k", "v", "k_cache", "v_cache")
-_FP32_INPUTS = ("alibi_slopes", "sinks", *operators.SCALES)
+_FP32_INPUTS = ("alibi_slopes", "sinks", *operators.SCALES, *operators.GEMM_SCALES)
 
 
 def attention(
@@ -88,10 +94,33 @@ def kv_append(
     return tuple(call(spec.op_type, spec.to_attributes(), _converted(tensors, "")))
 
 
+def batched_gemm(a: Tensor, b: Tensor, **options: Any) -> Any:
+    """FmhaBatchedGemm. Returns its output, and with ``output_block_scales`` also those.
+
+    ``options`` are the other inputs and attributes of docs/gemm.md. A scale is a number or a
+    tensor. The layouts follow the operands' ranks, and ``out_type`` defaults to "bfloat16".
+    """
+    arguments = {"a": a, "b": b, **options}
+    _check_tensors(arguments)
+    spec, tensors = gemm_spec(arguments)
+    for name, operand in (("a", a), ("b", b)):
+        if type_of(operand) != operators.FP8:
+            raise InputError(f"{name} is {type_of(operand)}: quantise it to {operators.FP8}")
+    outputs = call(spec.op_type, spec.to_attributes(), _converted(tensors, ""))
+    return tuple(outputs) if spec.output_block_scales else outputs[0]
+
+
 def _check_tensors(arguments: dict[str, Any]) -> None:
-    for name in (*operators.ATTENTION_INPUTS, *operators.KV_APPEND_INPUTS, "mask"):
+    for name in (
+        *operators.ATTENTION_INPUTS,
+        *operators.KV_APPEND_INPUTS,
+        *operators.GEMM_INPUTS,
+        "mask",
+    ):
         value = arguments.get(name)
-        if name in operators.SCALES and isinstance(value, numbers.Number | str):
+        if name in (*operators.SCALES, *operators.GEMM_SCALES) and isinstance(
+            value, numbers.Number | str
+        ):
             continue
         if not isinstance(value, Tensor | None):
             raise InputError(f"{name} is a {type(value).__name__}: give a torch tensor")
@@ -124,4 +153,4 @@ def _converted(tensors: Tensors, q_type: str) -> list[Tensor]:
 
 
 # They only read shapes and call custom ops, but in Python that torch.compile cannot follow.
-torch.compiler.allow_in_graph([attention, kv_append, pack_mask])
+torch.compiler.allow_in_graph([attention, batched_gemm, kv_append, pack_mask])

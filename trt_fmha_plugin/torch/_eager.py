@@ -12,13 +12,15 @@ from torch import Tensor
 
 from trt_fmha_plugin import operators
 from trt_fmha_plugin.forms import HALVES
-from trt_fmha_plugin.operators import AttentionSpec, Attribute, KvAppendSpec, Spec
+from trt_fmha_plugin.operators import AttentionSpec, Attribute, BatchedGemmSpec, KvAppendSpec, Spec
 from trt_fmha_plugin.runtime import cuda
 from trt_fmha_plugin.runtime._frameworks import Torch
 from trt_fmha_plugin.runtime._launch import launch
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 
-_SPECS: dict[str, type[Spec]] = {kind.op_type: kind for kind in (AttentionSpec, KvAppendSpec)}
+_SPECS: dict[str, type[Spec]] = {
+    kind.op_type: kind for kind in (AttentionSpec, KvAppendSpec, BatchedGemmSpec)
+}
 
 
 def type_of(tensor: Tensor) -> str:

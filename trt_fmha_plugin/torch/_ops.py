@@ -13,7 +13,7 @@ from torch import Tensor
 from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.layout import Layout
-from trt_fmha_plugin.operators import AttentionSpec, Attribute, KvAppendSpec
+from trt_fmha_plugin.operators import AttentionSpec, Attribute, BatchedGemmSpec, KvAppendSpec
 from trt_fmha_plugin.torch._eager import run, type_of
 
 Attributes = Mapping[str, Attribute]
@@ -45,6 +45,8 @@ def call(op_type: str, attributes: Attributes, inputs: Sequence[Tensor]) -> list
         return list(torch.ops.trt_fmha.attention(list(inputs), text))
     if op_type == operators.PACK_MASK:
         return list(torch.ops.trt_fmha.pack_mask(list(inputs), text))
+    if op_type == operators.BATCHED_GEMM:
+        return list(torch.ops.trt_fmha.batched_gemm(list(inputs), text))
     count = len(KvAppendSpec.from_attributes(attributes).caches)
     torch.ops.trt_fmha.kv_append(list(inputs[:count]), list(inputs[count:]), text)
     return list(inputs[:count])
@@ -61,6 +63,11 @@ def _describe(op_type: str, attributes: Attributes, inputs: Sequence[Tensor]) ->
     if op_type == operators.KV_APPEND:
         caches = inputs[: len(KvAppendSpec.from_attributes(attributes).caches)]
         return [(cache.dtype, list(cache.shape)) for cache in caches]
+    if op_type == operators.BATCHED_GEMM:
+        gemm = BatchedGemmSpec.from_attributes(attributes)
+        axes = gemm.sizes_of(*(inputs[gemm.inputs.index(name)].shape for name in "ab"))
+        outputs = gemm.output_types().items()
+        return [(getattr(torch, dtype), list(gemm.shape_of(name, axes))) for name, dtype in outputs]
 
     spec = AttentionSpec.from_attributes(attributes)
     q = inputs[spec.inputs.index("q" if "q" in spec.inputs else "qkv")]
@@ -118,6 +125,7 @@ def _append(caches: list[Tensor], others: list[Tensor], attributes: str) -> None
 
 _define_functional("attention", operators.ATTENTION)
 _define_functional("pack_mask", operators.PACK_MASK)
+_define_functional("batched_gemm", operators.BATCHED_GEMM)
 torch.library.custom_op(
     "trt_fmha::kv_append",
     _append,

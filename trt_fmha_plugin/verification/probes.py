@@ -22,7 +22,7 @@ from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.graphs import is_attention
 from trt_fmha_plugin.node_builder import Builder, Value
 from trt_fmha_plugin.node_replacement import Rule, replace_nodes
-from trt_fmha_plugin.operators import BLOCK_SCALES, HOLDERS, AttentionSpec
+from trt_fmha_plugin.operators import ATTENTION, BATCHED_GEMM, BLOCK_SCALES, HOLDERS, AttentionSpec
 from trt_fmha_plugin.rewrite.expand import expand_model
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.small_floats import FP8, narrowed, widened
@@ -39,6 +39,7 @@ EPSILON: dict[int, float] = {TensorProto.FLOAT16: 2.0**-10, TensorProto.BFLOAT16
 _FP8_NOISE = 3 / 64
 # A node with block scales rounds by itself, and this makes it round differently.
 _BLOCKS_NOISE = 2.0**-6
+_SUM_NOISE = 2.0**-10  # of the tensor cores' sums of FP8 products
 # Exporters hide a key with -10,000 or less; no real score is so low.
 _HIDDEN_BELOW = -5000.0
 _SETTING = "trt_fmha_plugin/probe_setting"
@@ -66,8 +67,11 @@ def rounding_noise(fused: ModelProto, folder: Path | None, cases: Sequence[Case]
         return narrowed(wide + noise, element_type)
 
     def rule(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
-        spec = AttentionSpec.from_attributes(graphs.attributes(node))
         inputs = [Value(builder, name) for name in node.input]
+        if node.op_type == BATCHED_GEMM:
+            pairs = zip(builder.copy(node, inputs), node.output, strict=True)
+            return [shake(value, types.get(name, UNKNOWN), _SUM_NOISE) for value, name in pairs]
+        spec = AttentionSpec.from_attributes(graphs.attributes(node))
         least = _BLOCKS_NOISE if spec.q_block else 0.0
         # The bytes of FP4 are no numbers, so their scales are shaken instead.
         shaken = ("q", *BLOCK_SCALES) if spec.kv_type else HOLDERS
@@ -81,7 +85,11 @@ def rounding_noise(fused: ModelProto, folder: Path | None, cases: Sequence[Case]
 
     shortest = min(np.atleast_1d(x).shape[-1] for case in cases for x in case.expected.values())
     runs = max(2, _NOISE_SAMPLES // max(1, shortest))
-    return list(_measure(fused, folder, cases, is_attention, rule, runs))
+    return list(_measure(fused, folder, cases, _rounds, rule, runs))
+
+
+def _rounds(node: NodeProto) -> bool:
+    return graphs.is_plugin(node) and node.op_type in (ATTENTION, BATCHED_GEMM)
 
 
 def hidden_rows(original: ModelProto, folder: Path | None, cases: Sequence[Case]) -> list[Movement]:

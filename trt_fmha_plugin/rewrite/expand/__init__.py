@@ -12,6 +12,7 @@ from trt_fmha_plugin.node_builder import Builder, Value
 from trt_fmha_plugin.node_replacement import replace_nodes
 from trt_fmha_plugin.onnx_io import ModelSource, open_model, save_model
 from trt_fmha_plugin.rewrite.expand.attention import expand_attention
+from trt_fmha_plugin.rewrite.expand.gemm import expand_gemm
 from trt_fmha_plugin.rewrite.expand.packed_mask import expand_pack_mask
 from trt_fmha_plugin.rewrite.expand.pages import expand_kv_append
 from trt_fmha_plugin.small_floats import FP8_OPSET
@@ -21,6 +22,7 @@ _RULES = {
     operators.ATTENTION: expand_attention,
     operators.PACK_MASK: expand_pack_mask,
     operators.KV_APPEND: expand_kv_append,
+    operators.BATCHED_GEMM: expand_gemm,
 }
 
 

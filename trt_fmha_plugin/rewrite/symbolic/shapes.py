@@ -9,7 +9,7 @@ import onnx
 from onnx import TensorProto
 
 from trt_fmha_plugin import operators
-from trt_fmha_plugin.element_types import attention_outputs
+from trt_fmha_plugin.element_types import attention_outputs, gemm_outputs
 from trt_fmha_plugin.layout import Layout
 from trt_fmha_plugin.rewrite.scope import arg, kind
 from trt_fmha_plugin.rewrite.symbolic.facts import Call, Data, Info, Unknown, sizes
@@ -360,6 +360,14 @@ def _fused_attention(call: Call) -> list[Info]:
     shape = tuple(product(letters[x] for x in group) for group in spec.layout_of("out").groups)
     dtype, *later = attention_outputs(spec, query.dtype)
     return [Info(dtype, shape), *map(Info, later)]
+
+
+@_rule(operators.BATCHED_GEMM, f"{operators.DOMAIN}.")
+def _batched_gemm(call: Call) -> list[Info]:
+    spec = operators.BatchedGemmSpec.from_attributes(call.node.attrs)
+    dtype, *others = gemm_outputs(spec)
+    sizes = spec.sizes_of(*(call.inputs[spec.inputs.index(name)].dims for name in "ab"))
+    return [Info(dtype, spec.shape_of("out", sizes)), *map(Info, others)]
 
 
 def infer_with_onnx(call: Call, proto: onnx.NodeProto, opset: int) -> list[Info]:

@@ -1,0 +1,65 @@
+// The variant's traits, and the ring of stages through which the operands reach the maths.
+#pragma once
+
+#include "kernels/gemm/config.h"
+#include "kernels/ptx/barrier.cuh"
+#include "kernels/ptx/matrix.cuh"
+
+namespace fmha::gemm {
+
+constexpr Tile kTile = FMHA_TILE;
+constexpr bool kWide = isWide(kTile);
+constexpr int kTokens = kTile.rows;
+constexpr int kStages = kTile.stages;
+constexpr int kStageBytes = stageBytesOf(kTile);
+constexpr int kLeftRows = leftRowsOf(kTile);
+constexpr int kMathsThreads = kMathsWarps * 32;
+
+// A part is what the maths warps multiply at once: kPartRows of the left operand by the right one.
+constexpr int kPartRows = kMathsWarps * kWarpRows;
+constexpr int kParts = kLeftRows / kPartRows;
+using Sums = float[rightRowsOf(kTile) / 2];
+
+__device__ __forceinline__ bool isPaired(const Params& params) {
+  return kWide && params.schedule.paired;
+}
+
+extern __shared__ __align__(1024) unsigned char sharedMemory[];
+
+constexpr int kStagingOffset = kStages * kStageBytes;
+constexpr int kBarriersOffset = kStagingOffset + stagingBytesOf(kTile);
+
+__device__ __forceinline__ uint32_t sharedAt(int offset) {
+  return ptx::sharedAddress(sharedMemory) + offset;
+}
+
+__device__ __forceinline__ float* stagedFloats() {
+  return reinterpret_cast<float*>(sharedMemory + kStagingOffset);
+}
+
+enum NamedBarrier { kStartBarrier = 1, kMathsBarrier };
+
+__device__ __forceinline__ void syncMaths() { ptx::syncNamed<kMathsThreads>(kMathsBarrier); }
+
+// A stage is `full` once its bytes are there, and `empty` once every maths warp has read them: in a
+// pair, those of both blocks, as each loader writes half of the activations to both.
+struct Ring {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  __device__ __forceinline__ uint32_t left() const { return sharedAt(stage * kStageBytes); }
+  __device__ __forceinline__ uint32_t right() const { return left() + kLeftRows * kBlock; }
+  __device__ __forceinline__ uint32_t full() const {
+    return sharedAt(kBarriersOffset + stage * 16);
+  }
+  __device__ __forceinline__ uint32_t empty() const { return full() + 8; }
+
+  __device__ __forceinline__ void advance() {
+    if (++stage == kStages) {
+      stage = 0;
+      parity ^= 1;
+    }
+  }
+};
+
+}  // namespace fmha::gemm
