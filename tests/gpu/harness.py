@@ -63,6 +63,9 @@ def device_sm():
     return 10 * major + minor
 
 
+needs_hopper = pytest.mark.skipif(device_sm() != 90, reason="needs a Hopper GPU")
+
+
 @functools.cache
 def _families():
     return {variant.family for variant in support.variants()}

@@ -8,7 +8,7 @@ from trt_fmha_plugin.operators import FP8, SCALES
 from trt_fmha_plugin.runtime.cuda import DeviceArray
 
 from .device import torch, wait
-from .harness import capture, device_sm
+from .harness import capture, needs_hopper
 from .problems import Problem, arrange, cases, expect, make_tensors, ragged
 
 SPEC_OPTIONS = ("causal", "alignment", "window_left", "window_right", "chunk_size", "softcap")
@@ -50,8 +50,6 @@ def test_attention_int8():
 
 def quantised_call(problem, name):
     """The arguments of `attention` for a form, and the reference."""
-    if device_sm() != 90:
-        pytest.skip("the quantised forms need a Hopper GPU")
     form = FORMS[name]
     tensors = make_tensors(problem, form)
     spec, _ = arrange(problem, tensors, form)
@@ -60,6 +58,7 @@ def quantised_call(problem, name):
     return options | {"quantize": form.on_the_fly}, expect(problem, spec, tensors)
 
 
+@needs_hopper
 @pytest.mark.parametrize("out_type", ["", "e2m1"])
 @pytest.mark.parametrize("name", ["e4m3", "e4m3-cache", "e2m1-cache", "blocks", "on-the-fly"])
 def test_attention_quantised(name, out_type):
@@ -74,6 +73,7 @@ def test_attention_quantised(name, out_type):
     assert expected.errors(*(results if out_type else [results])).max() <= 1
 
 
+@needs_hopper
 def test_attention_with_v_inside_an_unsigned_fp4_cache():
     problem = Problem(queries=1, keys=200, heads=16, kv_heads=1, size=576, v_size=512, latent=True)
     options, expected = quantised_call(problem, "e2m1-cache")
@@ -83,6 +83,7 @@ def test_attention_with_v_inside_an_unsigned_fp4_cache():
     assert expected.errors(out).max() <= 1
 
 
+@needs_hopper
 def test_attention_in_fp8_through_dlpack():
     options, expected = quantised_call(Problem(out_type="e4m3"), "e4m3")
     for name in "qkv":

@@ -11,7 +11,7 @@ from trt_fmha_plugin.operators import AttentionSpec
 from trt_fmha_plugin.runtime import support
 
 from .device import torch, wait
-from .harness import device_sm
+from .harness import needs_hopper
 from .problems import Problem, arrange, cases, fit, make_tensors, mixed, ragged
 
 # isort: split
@@ -128,11 +128,10 @@ def _apart(problem):
     return "bshd " * whole + problem.layouts
 
 
+@needs_hopper
 @pytest.mark.parametrize("name", SCALED_FORMS)
 def test_some_kernel_takes_every_feature(name):
     """The other tests pass over what their route declines."""
-    if device_sm() != 90:
-        pytest.skip("the quantised forms need a Hopper GPU")
     form, missing = FORMS[name], []
     for feature, problem in FEATURES.items():
         if problem := fit(problem, form):

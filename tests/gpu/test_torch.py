@@ -3,10 +3,13 @@
 import pytest
 
 from .device import torch, wait
-from .harness import capture
+from .harness import capture, needs_hopper
 
 # isort: split
 from trt_fmha_plugin import torch as fmha
+from trt_fmha_plugin.bench import quantised
+from trt_fmha_plugin.bench.reference import attend
+from trt_fmha_plugin.operators import AttentionSpec
 
 
 def step(k_cache, v_cache, q, k, v, lengths, mask):
@@ -31,6 +34,23 @@ def test_eager_matches_pytorch():
     parts = (x.double().transpose(1, 2) for x in (q, k_cache, v_cache))
     wanted = torch.nn.functional.scaled_dot_product_attention(*parts, visible, enable_gqa=True)
     assert (out - wanted.transpose(1, 2)).norm() < 4.6e-3 * wanted.norm()
+
+
+@needs_hopper
+def test_fp4_cache():
+    *_, q, k, v, lengths, _ = arguments(2, 3)
+    caches, scales = quantised.to_fp4(torch.randn(2, 2, 300, 2, 64, device="cuda"))
+    options = {"k_block_scales": scales[0], "v_block_scales": scales[1]}
+    options["v_scale"] = torch.tensor(2.0, device="cuda")
+    fmha.kv_append(*caches, k, v, lengths, **options)
+    out = fmha.attention(q, *caches, kv_lengths=lengths, **options)
+    wait()
+    written = quantised.from_fp4(caches[1], scales[1])[1, 198:201]
+    assert torch.equal(written, quantised.from_fp4(*quantised.to_fp4(v[1] / 2)))
+    sizes = {"num_heads": 4, "num_kv_heads": 2, "head_size": 64, "v_head_size": 64}
+    tensors = {"q": q, "k": caches[0], "v": caches[1], "kv_lengths": lengths, **options}
+    expected = attend(AttentionSpec(**sizes, scale=0.125, kv_type="e2m1"), tensors)
+    assert expected.errors(out).max() <= 1
 
 
 @pytest.mark.filterwarnings("ignore")
