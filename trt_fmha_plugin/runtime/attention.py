@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import FP8, USUAL_BLOCKS, AttentionSpec
+from trt_fmha_plugin.operators import BLOCK_SCALES, FP8, USUAL_BLOCKS, AttentionSpec
 from trt_fmha_plugin.runtime import cuda
 from trt_fmha_plugin.runtime._dlpack import View
 from trt_fmha_plugin.runtime._frameworks import Framework, framework_of
@@ -101,12 +102,16 @@ def attention(
         "kv_offsets": kv_offsets,
         "page_table": page_table,
         "tree_mask": tree_mask,
+        "q_block_scales": q_block_scales,
+        "k_block_scales": k_block_scales,
+        "v_block_scales": v_block_scales,
     }
-    block_scales = {"q": q_block_scales, "k": k_block_scales, "v": v_block_scales}
     with cuda.on_device(framework.device):
         parts = [framework.view("q", q)]
-        read = cache_view if parts[0].itemsize == 2 else type(framework).view
-        parts += [read(framework, "k", k), read(framework, "v", v)]
+        read = (
+            functools.partial(cache_view, framework) if parts[0].itemsize == 2 else framework.view
+        )
+        parts += [read("k", k), read("v", v)]
         _check_types(parts)
         dtype, v_type = parts[0].dtype, parts[2].dtype
         fp4 = v_type == "int8" != dtype
@@ -125,17 +130,11 @@ def attention(
             blocks = {name: value or USUAL_BLOCKS[name] for name, value in blocks.items()}
 
         latent = dtype != "int8" and not blocked and _starts(parts[2], parts[1])
-        if latent and fp4 and v_block_scales is not None and k_block_scales is not None:
-            latent = _starts(*(framework.view(f"{n}_block_scales", block_scales[n]) for n in "vk"))
-            block_scales["v"] = None if latent else v_block_scales
-        inputs, layouts = _place(framework, parts, latent=latent, packable=not fp4)
-        for (part, array), layout in zip(block_scales.items(), layouts, strict=True):
-            name = f"{part}_block_scales"
-            if fp4 and part != "q" and array is not None:
-                view, in_place = fp4_scales(framework, name, array, layout)
-                inputs[name] = view if in_place else framework.copy(name, view, FP8)
-            else:
-                optional[name] = array
+        if fp4:
+            of_cache = {name: optional.pop(name) for name in BLOCK_SCALES[1:]}
+            inputs, layouts = _place_fp4(framework, parts, of_cache, latent=latent)
+        else:
+            inputs, layouts = _place(framework, parts, latent=latent, packable=True)
         scale_inputs, scales = sort_scales(
             framework, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, out_scale=out_scale
         )
@@ -238,4 +237,21 @@ def _place(
         else:
             inputs[name] = View(source.pointer, part.dtype, part.itemsize, source.shape, (), parts)
             layouts[index] = source.layout
+    return inputs, layouts
+
+
+def _place_fp4(
+    framework: Framework, parts: list[View], block_scales: dict[str, Any], *, latent: bool
+) -> tuple[dict[str, View], list[str]]:
+    """As `_place`, with the block scales. V is inside K only if its scales are inside K's."""
+    given = {name: array for name, array in block_scales.items() if array is not None}
+    if latent and len(given) == 2:
+        of_k, of_v = (framework.view(name, array) for name, array in given.items())
+        if latent := _starts(of_v, of_k):
+            del given["v_block_scales"]
+    inputs, layouts = _place(framework, parts, latent=latent, packable=False)
+    for name, layout in zip(block_scales, layouts[1:], strict=True):
+        if name in given:
+            view, in_place = fp4_scales(framework, name, given[name], layout)
+            inputs[name] = view if in_place else framework.copy(name, view, FP8)
     return inputs, layouts
