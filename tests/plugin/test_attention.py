@@ -246,7 +246,7 @@ def test_torch_tensors_are_copied_where_needed(launches, monkeypatch):
     made = {}
 
     class OnCpu(_frameworks.Torch):
-        def __init__(self, q, stream):
+        def __init__(self, q, *_):
             self._torch, self._torch_device, self.device, self.stream = torch, q.device, 0, 5
 
         def empty(self, shape, dtype):

@@ -20,7 +20,7 @@ def nodes(monkeypatch):
     made = []
 
     class OnCpu(_frameworks.Torch):
-        def __init__(self, q, stream):
+        def __init__(self, q, *_):
             self._torch, self._torch_device, self.device, self.stream = torch, q.device, 0, 0
 
     def launch(framework, spec, inputs, outputs=None):
