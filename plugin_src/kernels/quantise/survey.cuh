@@ -1,7 +1,7 @@
 // The sums of K's columns and the largest magnitudes of V's, over all tiles of a head.
 //
 // Each tile leaves its own figures in the workspace and counts up. The last to do so combines them,
-// in the order of the tiles, and counts once more; the blocks that store the head wait for that. A
+// in a fixed order, and counts once more; the blocks that store the head wait for that. A
 // counter goes on to a later head from where it stands. No block waits for a later one, and the GPU
 // starts blocks in order, so every wait ends.
 #pragma once
@@ -33,15 +33,15 @@ class Survey {
                                                                         own(j + 2), own(j + 3)};
     }
     __syncthreads();
-    if (threadIdx.x >= 32) return;
-    combineRows<kPart>(figures_ + int64_t{tile} * kColumns, kDown,
-                       [&](int64_t at) { return *reinterpret_cast<const float4*>(scratch + at); });
-    if (start_ > 0) ptx::awaitCount(counter_, start_);
-    if (countUpAsWarp() != start_ + tiles_ - 1) return;
-    combineRows<kPart>(figures_ + int64_t{tiles_} * kColumns, tiles_, [&](int64_t at) {
-      return __ldcg(reinterpret_cast<const float4*>(figures_ + at));
-    });
-    countUpAsWarp();
+    bool isLast = false;
+    if (threadIdx.x < 32) {
+      combineScratch<kPart, kDown>(scratch, figures_ + int64_t{tile} * kColumns);
+      if (threadIdx.x == 0) {
+        if (start_ > 0) ptx::awaitCount(counter_, start_);
+        isLast = ptx::countUp(counter_) == start_ + tiles_ - 1;
+      }
+    }
+    if (__syncthreads_or(isLast)) finish<kPart>(scratch);
   }
 
   __device__ __forceinline__ float awaitColumn(int column) const {
@@ -50,36 +50,52 @@ class Survey {
   }
 
  private:
+  static constexpr int kQuads = kColumns / 4;
+
   template <Part kPart>
   static __device__ __forceinline__ float4 combine(float4 a, float4 b) {
     if (kPart == kK) return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
     return {larger(a.x, b.x), larger(a.y, b.y), larger(a.z, b.z), larger(a.w, b.w)};
   }
 
-  template <Part kPart, typename Load>
-  static __device__ __forceinline__ void combineRows(float* to, int rows, Load load) {
-    constexpr int kTogether = 10;
-    for (int column = threadIdx.x * 4; column < kColumns; column += 32 * 4) {
+  // For the first warp.
+  template <Part kPart, int kScratchRows>
+  static __device__ __forceinline__ void combineScratch(const float* scratch, float* to) {
+    for (int quad = threadIdx.x; quad < kQuads; quad += 32) {
       float4 total{};
-#pragma unroll 1
-      for (int first = 0; first < rows; first += kTogether) {
-        float4 values[kTogether];
-#pragma unroll
-        for (int n = 0; n < kTogether; ++n) {
-          values[n] = first + n < rows ? load(int64_t{first + n} * kColumns + column) : float4{};
-        }
-#pragma unroll
-        for (const float4& value : values) total = combine<kPart>(total, value);
+#pragma unroll 8
+      for (int row = 0; row < kScratchRows; ++row) {
+        total =
+            combine<kPart>(total, reinterpret_cast<const float4*>(scratch)[row * kQuads + quad]);
       }
-      *reinterpret_cast<float4*>(to + column) = total;
+      reinterpret_cast<float4*>(to)[quad] = total;
     }
+    __syncwarp();
   }
 
-  __device__ __forceinline__ uint32_t countUpAsWarp() const {
-    __syncwarp();
-    const uint32_t before = threadIdx.x == 0 ? ptx::countUp(counter_) : 0;
-    __syncwarp();
-    return __shfl_sync(~0u, before, 0);
+  // The blocks that store the head wait for this, so many loads go side by side.
+  template <Part kPart>
+  __device__ __forceinline__ void finish(float* scratch) const {
+    constexpr int kTogether = 8;
+    const auto* quads = reinterpret_cast<const float4*>(figures_);
+    const int end = tiles_ * kQuads;
+    float4 total{};
+#pragma unroll 1
+    for (int first = threadIdx.x; first < end; first += kTogether * kThreads) {
+      float4 values[kTogether];
+#pragma unroll
+      for (int n = 0; n < kTogether; ++n) {
+        const int at = first + n * kThreads;
+        values[n] = at < end ? __ldcg(quads + at) : float4{};
+      }
+#pragma unroll
+      for (const float4& value : values) total = combine<kPart>(total, value);
+    }
+    reinterpret_cast<float4*>(scratch)[threadIdx.x] = total;
+    __syncthreads();
+    if (threadIdx.x >= 32) return;
+    combineScratch<kPart, kThreads / kQuads>(scratch, figures_ + int64_t{tiles_} * kColumns);
+    if (threadIdx.x == 0) ptx::countUp(counter_);
   }
 
   int tiles_;
