@@ -137,7 +137,7 @@ AttentionBuffers bind(const Plan& plan, const Problem& problem, const Device& de
   params.whole = Divisor::of(params.early.value + params.late.value);
   params.centres = shape.softcap == 0 && !problem.sinks && !problem.lse;
   // A survey is complete once about this many further blocks have started.
-  const int64_t distance = device.multiprocessors * (kResidentThreads / plan.threads) * 7 / 4;
+  const int64_t distance = device.multiprocessors * (kResidentThreads / plan.threads) * 3 / 2;
   params.lag = static_cast<int32_t>(
       std::min<int64_t>(ceilDiv<int64_t>(distance, params.whole.value), params.pairs));
 
