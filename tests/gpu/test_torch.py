@@ -1,20 +1,31 @@
 """trt_fmha_plugin.torch on the GPU."""
 
+import importlib
+
 import pytest
 
 from .device import torch, wait
 from .harness import capture, needs_hopper
 
 # isort: split
-from trt_fmha_plugin import torch as fmha
 from trt_fmha_plugin.bench import quantised
 from trt_fmha_plugin.bench.reference import attend
 from trt_fmha_plugin.operators import AttentionSpec
 
 
-def step(k_cache, v_cache, q, k, v, lengths, mask):
-    caches = fmha.kv_append(k_cache, v_cache, k, v, lengths)
-    return fmha.attention(q, *caches, kv_lengths=lengths, mask=mask)
+@pytest.fixture
+def fmha():
+    """It loads torch's compiler, which would cost every worker seconds during collection."""
+    return importlib.import_module("trt_fmha_plugin.torch")
+
+
+@pytest.fixture
+def step(fmha):
+    def forward(k_cache, v_cache, q, k, v, lengths, mask):
+        caches = fmha.kv_append(k_cache, v_cache, k, v, lengths)
+        return fmha.attention(q, *caches, kv_lengths=lengths, mask=mask)
+
+    return forward
 
 
 def arguments(batch, queries):
@@ -25,7 +36,7 @@ def arguments(batch, queries):
     return (*tensors, torch.arange(batch, device="cuda").int() + 200, mask.int())
 
 
-def test_eager_matches_pytorch():
+def test_eager_matches_pytorch(step):
     k_cache, v_cache, q, k, _, lengths, mask = given = arguments(2, 3)
     out = step(*given)
     wait()
@@ -37,7 +48,7 @@ def test_eager_matches_pytorch():
 
 
 @needs_hopper
-def test_fp4_cache():
+def test_fp4_cache(fmha):
     *_, q, k, v, lengths, _ = arguments(2, 3)
     caches, scales = quantised.to_fp4(torch.randn(2, 2, 300, 2, 64, device="cuda"))
     options = {"k_block_scales": scales[0], "v_block_scales": scales[1]}
@@ -54,7 +65,7 @@ def test_fp4_cache():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_compiled_gives_the_same_bits():
+def test_compiled_gives_the_same_bits(step):
     """The step has nothing but our operators, so that Inductor need not compile a kernel."""
     compiled = torch.compile(step, fullgraph=True, dynamic=True, options={"compile_threads": 1})
     for sizes in ((2, 3), (3, 70)):
