@@ -8,6 +8,8 @@ from variant import Variant
 LAGGING = 1
 TWO_BLOCKS = 2
 PAGED = 4
+SCORES_FIRST = 8
+BIAS_TILES = 16
 
 # Head size, V's size, queries, keys, stages, options.
 _PLAIN = [
@@ -20,39 +22,66 @@ _PLAIN = [
     (64, 64, 192, 128, 2, 0),
     (80, 72, 192, 112, 2, LAGGING),
     (80, 80, 192, 96, 2, LAGGING),
-    (96, 96, 128, 128, 2, 0),
     (96, 96, 192, 96, 2, LAGGING),
     (128, 128, 64, 64, 2, TWO_BLOCKS),
     (128, 128, 128, 128, 2, 0),
+    (128, 128, 128, 128, 2, LAGGING | SCORES_FIRST),
+    (128, 128, 192, 80, 2, LAGGING),
+    (160, 160, 128, 96, 2, LAGGING | SCORES_FIRST),
     (192, 128, 128, 128, 2, 0),
-    (192, 192, 128, 96, 2, 0),
+    (192, 128, 128, 96, 2, LAGGING | SCORES_FIRST),
+    (192, 192, 128, 80, 2, LAGGING | SCORES_FIRST),
+    (256, 256, 128, 64, 2, LAGGING | SCORES_FIRST),
     (256, 256, 128, 80, 2, 0),
     (64, 64, 128, 128, 2, PAGED),
     (128, 128, 128, 128, 2, PAGED),
+    (128, 128, 128, 128, 2, LAGGING | SCORES_FIRST | PAGED),
 ]
 _SCORED = [
     (64, 64, 128, 128, 2, LAGGING),
     (128, 128, 128, 96, 2, 0),
     (256, 256, 128, 48, 2, 0),
     (256, 256, 128, 48, 2, PAGED),
+    (64, 64, 128, 128, 2, LAGGING | BIAS_TILES),
+    (64, 64, 256, 64, 2, LAGGING | BIAS_TILES),
+    (128, 128, 192, 64, 2, LAGGING | BIAS_TILES),
 ]
 _INT8 = [
     (64, 64, 192, 128, 4, LAGGING),
     (64, 64, 256, 64, 4, LAGGING),
 ]
+_PROMOTED = [
+    (64, 64, 192, 128, 4, 0),
+    (128, 128, 192, 128, 2, 0),
+    (256, 256, 128, 128, 2, 0),
+]
+_SCORED_BLOCKS = [(128, 128, 128, 128, 2, 0), (256, 256, 128, 64, 2, 0)]
+_PAGED_FP8 = [(128, 128, 128, 128, 2, PAGED)]
+_SCORED_FP8 = [(128, 128, 128, 128, 2, PAGED), (256, 256, 128, 64, 2, PAGED)]
+_WIDENED = [(128, 128, 128, 128, 2, PAGED)]
+_SCORED_WIDENED = [(256, 256, 128, 32, 2, PAGED)]
 
 
 def rows() -> list[Variant]:
     """The family's rows of the table."""
-    groups = [(dtype, False, _PLAIN) for dtype in ("f16", "bf16")]
-    groups += [(dtype, True, _SCORED) for dtype in ("f16", "bf16")]
-    groups += [("int8", False, _INT8)]
+    groups = [(dtype, "", False, _PLAIN) for dtype in ("f16", "bf16")]
+    groups += [(dtype, "", True, _SCORED) for dtype in ("f16", "bf16")]
+    groups += [("int8", "", False, _INT8)]
+    groups += [("e4m3", "", False, _PROMOTED + _PAGED_FP8), ("e4m3", "", True, _SCORED_FP8)]
+    groups += [("int8", "e4m3", False, _PROMOTED), ("int8", "e4m3", True, _SCORED_BLOCKS)]
+    groups += [
+        (dtype, kv_dtype, scored, tiles)
+        for dtype in ("f16", "bf16")
+        for kv_dtype in ("e4m3", "e2m1")
+        for scored, tiles in ((False, _WIDENED), (True, _SCORED_WIDENED))
+    ]
     return [
         Variant(
             family="gen",
             source="gen/context.cu",
             sms=(90,),
             dtype=dtype,
+            kv_dtype=kv_dtype,
             head_size=head_size,
             v_head_size=v_head_size,
             rows=queries,
@@ -62,6 +91,6 @@ def rows() -> list[Variant]:
             scored=scored,
             options=options,
         )
-        for dtype, scored, tiles in groups
+        for dtype, kv_dtype, scored, tiles in groups
         for head_size, v_head_size, queries, keys, stages, options in tiles
     ]

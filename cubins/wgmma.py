@@ -12,6 +12,7 @@ _TYPES = {
 # Whether A is in registers, and the flags that say which operands are transposed.
 _FORMS = {
     "wgmmaShared": (False, "0, 0"),
+    "wgmmaUnsigned": (False, "0, 0"),
     "wgmmaRegisters": (True, "1"),
     "wgmmaSharedByValues": (False, "0, 1"),
     "wgmmaRegistersByKeys": (True, "0"),
@@ -20,7 +21,7 @@ _FORMS = {
 
 def _exists(name: str, dtype: str, width: int) -> bool:
     """8-bit operands cannot be transposed, and INT8 has fewer widths."""
-    if dtype == "kInt8" and width % 16:
+    if width % 16 if dtype == "kInt8" else name == "wgmmaUnsigned":
         return False
     return _TYPES[dtype].startswith("k16") or "1" not in _FORMS[name][1]
 
@@ -38,6 +39,7 @@ def _wrapper(name: str, dtype: str, width: int) -> str:
         a_inputs = ", ".join(f'"r"(a[{i}])' for i in range(4))
     else:
         a_type, a_inputs = "uint64_t", '"l"(a)'
+    types = _TYPES[dtype].replace("s8", "u8") if name == "wgmmaUnsigned" else _TYPES[dtype]
     flags = {"kInt8": "", "kE4M3": ", 1, 1"}.get(dtype, f", 1, 1, {transposes}")
     return f"""
 template <>
@@ -45,7 +47,7 @@ __device__ __forceinline__ void {name}<DType::{dtype}, {count}>(
     float (&d)[{count}], {a_type} a, uint64_t b, bool accumulate) {{
   asm volatile(
       "{{ .reg .pred p; setp.ne.b32 p, {accumulate}, 0; "
-      "wgmma.mma_async.sync.aligned.m64n{width}{_TYPES[dtype]} "
+      "wgmma.mma_async.sync.aligned.m64n{width}{types} "
       "{{{accumulators}}}, {a}, {b}, p{flags}; }}"
       : {outputs}
       : "l"(b), "r"(int{{accumulate}}), {a_inputs});

@@ -19,7 +19,8 @@ int pairsPerSection(const Problem& problem, const Device& device) {
   if (shape.windowRight < 0 || problem.offsets) return 1;
   const int64_t group = shape.heads / shape.kvHeads;
   const int64_t kvPairs = problem.pairs() / group;
-  const int64_t bytes = int64_t{shape.kvLen + 1} * (shape.headSize + shape.vHeadSize) * 2;
+  const int64_t bytes =
+      int64_t{shape.kvLen + 1} * rowBytesOf(problem.kvType, shape.headSize + shape.vHeadSize);
   const int64_t sections = ceilDiv(kvPairs, std::max<int64_t>(device.l2Bytes * 2 / 5 / bytes, 1));
   return static_cast<int>(ceilDiv(kvPairs, sections) * group);
 }
@@ -33,6 +34,11 @@ Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& devi
   schedule.rowTiles = static_cast<int>(problem.rowTiles(plan.variant->tile.rows));
   schedule.tiles = shape.batch == 0 ? 0 : pairs * schedule.rowTiles;
   if (schedule.tiles == 0) return schedule;
+  const Tail tail = tailOf(plan.variant->tile, problem, device);
+  schedule.wholeTiles = tail.parts > 1 ? schedule.tiles - tail.tiles : schedule.tiles;
+  schedule.tiles += tail.tiles * (tail.parts - 1);
+  schedule.partRows = ceilDiv(plan.variant->tile.rows / kGroupRows, tail.parts) * kGroupRows;
+  schedule.parts = Divisor::of(tail.parts);
   schedule.lastSection = (pairs - 1) / perSection;
   schedule.sectionTiles = Divisor::of(perSection * schedule.rowTiles);
   schedule.sectionPairs = Divisor::of(perSection);
@@ -68,10 +74,15 @@ int64_t biasBytes(const AttentionShape& shape) {
   return (last + 1) * sizeOf(shape.biasType);
 }
 
-bool isBiasAligned(const AttentionShape& shape, const void* bias) {
-  return shape.biasType != DType::kF32 && shape.biasKeyStride == 1 &&
-         reinterpret_cast<uintptr_t>(bias) % 16 == 0 &&
+bool isBiasAligned(const Problem& problem) {
+  const AttentionShape& shape = problem.shape;
+  return problem.bias && !problem.biasMisaligned && shape.biasType != DType::kF32 &&
+         shape.biasKeyStride == 1 &&
          (shape.bias.batch | shape.bias.head | shape.bias.token) % 8 == 0;
+}
+
+bool fitsBiasTiles(const Problem& problem) {
+  return isBiasAligned(problem) && problem.shape.bias.token != 0;
 }
 
 }  // namespace
@@ -80,9 +91,17 @@ std::optional<Plan> plan(const Variant& variant, const Problem& problem, const D
   const Tile& tile = variant.tile;
   if (problem.lse && (tile.options & kLagging)) return std::nullopt;
   if (problem.type == DType::kInt8 && problem.shape.probScale > 0) return std::nullopt;
-  if (problem.paged != bool(tile.options & kPaged)) return std::nullopt;
-  const double tiles = static_cast<double>(problem.pairs()) * problem.rowTiles(tile.rows);
+  if (problem.isBlockScaled() && !tile.scored && 1 << problem.shape.blocks.kShift < tile.keys) {
+    return std::nullopt;
+  }
+  if (tile.options & kBiasTiles && !fitsBiasTiles(problem)) return std::nullopt;
+  if (tile.options & kPaged ? !problem.paged && is16Bit(tile.kvType) : problem.paged) {
+    return std::nullopt;
+  }
+  double tiles = static_cast<double>(problem.pairs()) * problem.rowTiles(tile.rows);
   if (tiles > std::numeric_limits<int32_t>::max() / 2) return std::nullopt;
+  const Tail tail = tailOf(tile, problem, device);
+  tiles += tail.tiles * (tail.parts - 1);
   return Plan{&variant,
               static_cast<unsigned>(
                   std::clamp<double>(tiles, 1, device.multiprocessors * residentBlocks(tile))),
@@ -100,7 +119,7 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   params.shape = shape;
   params.buffers = buffers;
   params.schedule = scheduleOf(plan, problem, device, counter);
-  params.biasAligned = problem.bias && isBiasAligned(shape, buffers.bias);
+  params.biasAligned = isBiasAligned(problem);
   if (problem.bias) params.biasEnd = static_cast<const char*>(buffers.bias) + biasBytes(shape);
   params.takesTurns = takesTurns(tile, problem, device);
   params.scaleLog2 = static_cast<float>(shape.scale / std::log(2.0));
@@ -109,17 +128,18 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   const bool hasKeys = shape.kvLen > 0;
   const int batch = problem.offsets ? 1 : shape.batch;
   params.ragged = problem.kvLengths || problem.offsets;
-  const int multiples = shape.paging.tokens.value | tile.keys;
+  const int multiples = (problem.paged ? shape.paging.tokens.value : 0) | tile.keys;
   params.boxKeys = multiples & -multiples;
   const SharedLayout layout = sharedLayout(tile);
-  const int bytes = sizeOf(tile.type);
   const auto encodeQueryRows = [&](TensorMap& map, const void* data, const Strides& strides,
                                    int size, Panels panels) {
-    encode(map, bytes, {data, strides, batch, shape.heads, shape.qLen, size, panels});
+    encode(map, sizeOf(tile.type), {data, strides, batch, shape.heads, shape.qLen, size, panels});
   };
   const auto encodeKeyRows = [&](TensorMap& map, const void* data, const Strides& strides, int size,
                                  Panels panels) {
-    if (problem.paged) panels.rows = params.boxKeys;
+    const int bytes = sizeOf(tile.kvType);
+    size = rowBytesOf(tile.kvType, size) / bytes;
+    if (tile.options & kPaged) panels.rows = params.boxKeys;
     if (problem.paged && hasKeys) {
       const Paging& paging = shape.paging;
       return encode(
@@ -131,8 +151,13 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
             shape.kvLen, size, panels});
   };
   encodeQueryRows(params.q, buffers.q, shape.q, shape.headSize, layout.q);
-  encodeKeyRows(params.k, buffers.k, shape.k, shape.headSize, layout.k);
+  encodeKeyRows(params.k, buffers.k, shape.k, shape.headSize, layout.loadedK);
   encodeKeyRows(params.v, buffers.v, shape.v, shape.vHeadSize, layout.loadedV);
+  if (layout.bias.count > 0) {
+    encode(params.bias, 2,
+           {buffers.bias, shape.bias, shape.bias.batch != 0 ? batch : 1,
+            shape.bias.head != 0 ? shape.heads : 1, shape.qLen, shape.kvLen, layout.bias});
+  }
   if (layout.out.count > 0) {
     encodeQueryRows(params.out, buffers.out, shape.out, shape.vHeadSize, layout.out);
   }

@@ -16,6 +16,10 @@ constexpr double kLaggingShare = 0.558;  // of the products and the softmax, whi
 constexpr double kLaggingStep = 80.4;
 constexpr double kOverlappedShare = 0.463;
 constexpr double kOverlappedStep = 364;
+constexpr double kScoresFirstShare = 0.6;
+constexpr double kScoresFirstStep = 200;
+constexpr double kPromotedStep = 600;
+constexpr double kBiasTilesFactor = 1.6;
 constexpr double kScoredFactor = 3.68;
 constexpr double kInt8Factor = 1.19;
 constexpr double kMaskedFactor = 0.399;
@@ -36,14 +40,21 @@ struct StepClocks {
 };
 
 StepClocks stepClocks(const Tile& tile, const Problem& problem) {
-  const bool int8 = tile.type == DType::kInt8;
-  const double products = tile.keys * (tile.headSize * (int8 ? 0.5 : 1) + tile.vHeadSize) / 32;
-  const double factor = (tile.scored ? kScoredFactor : 1) * (int8 ? kInt8Factor : 1);
-  const double softmax = tile.keys * 4 * factor + (problem.bias ? kBiasClocks : 0);
-  const double alone = products + softmax;
-  return {softmax, alone,
-          tile.options & kLagging ? kLaggingShare * alone + kLaggingStep
-                                  : kOverlappedShare * alone + kOverlappedStep};
+  const double scores = tile.keys * tile.headSize * sizeOf(tile.type) / 64.0;
+  const double values = tile.keys * tile.vHeadSize / (isPromoted(tile) ? 64.0 : 32.0);
+  double factor = tile.options & kBiasTiles ? kBiasTilesFactor : tile.scored ? kScoredFactor : 1;
+  if (tile.kvType == DType::kInt8) factor *= kInt8Factor;
+  const bool copiesBias = problem.bias && !(tile.options & kBiasTiles);
+  const double softmax = tile.keys * 4 * factor + (copiesBias ? kBiasClocks : 0);
+  const double all = scores + values + softmax;
+  if (isPromoted(tile)) return {softmax, all + kPromotedStep, (all + kPromotedStep) / 2};
+  if (tile.options & kScoresFirst) {
+    return {softmax, scores + std::max(values, softmax) + kScoresFirstStep,
+            std::max(scores + values, kScoresFirstShare * all)};
+  }
+  return {softmax, all,
+          tile.options & kLagging ? kLaggingShare * all + kLaggingStep
+                                  : kOverlappedShare * all + kOverlappedStep};
 }
 
 // For TMA to serve one tile of queries.
@@ -54,8 +65,10 @@ double copyClocks(const Tile& tile, const Workload& work, double steps) {
   const double present =
       std::min(steps * tile.keys, work.keys) + std::min<double>(tile.rows, work.queries);
   const double absent = steps * tile.keys + tile.rows - present;
-  return (layout.k.count + layout.loadedV.count) *
-         (present * (isShort ? kShortRowClocks : kRowClocks) + absent * kAbsentRowClocks);
+  const double biasRows = steps * layout.bias.count * layout.bias.rows;
+  return (layout.loadedK.count + layout.loadedV.count) *
+             (present * (isShort ? kShortRowClocks : kRowClocks) + absent * kAbsentRowClocks) +
+         biasRows * kRowClocks;
 }
 
 // For the planner to publish one tile of queries.
@@ -81,6 +94,15 @@ bool takesTurns(const Tile& tile, const Problem& problem, const Device& device) 
   return !(tile.options & kLagging) || !(leavesIdleGroups && hasNextTile);
 }
 
+Tail tailOf(const Tile& tile, const Problem& problem, const Device& device) {
+  if (!skipsGroups(tile) || hasUnevenTiles(problem)) return {};
+  const int64_t tiles = problem.pairs() * problem.rowTiles(tile.rows) % device.multiprocessors;
+  if (tiles == 0) return {};
+  const int groups = tile.rows / kGroupRows;
+  const int partGroups = ceilDiv<int>(groups, device.multiprocessors / tiles);
+  return {static_cast<int>(tiles), ceilDiv(groups, partGroups)};
+}
+
 double estimateMicroseconds(const Tile& tile, const Problem& problem, const Device& device) {
   const Workload work = Workload::of(problem);
   const StepClocks step = stepClocks(tile, problem);
@@ -88,7 +110,7 @@ double estimateMicroseconds(const Tile& tile, const Problem& problem, const Devi
   const double rowTiles = std::ceil(work.queries / tile.rows);
   const double groups = tile.rows / kGroupRows;
   const double busyGroups =
-      tile.options & kLagging ? std::ceil(work.queries / kGroupRows) / rowTiles : groups;
+      skipsGroups(tile) ? std::ceil(work.queries / kGroupRows) / rowTiles : groups;
   const bool masked = hasUnevenTiles(problem) || std::fmod(work.keys, tile.keys) != 0;
   const double perTile =
       kTileClocksPerColumn * tile.vHeadSize + (masked ? kMaskedFactor * step.softmax : 0);
@@ -101,12 +123,17 @@ double estimateMicroseconds(const Tile& tile, const Problem& problem, const Devi
   const double abreast =
       blocks * (takesTurns(tile, problem, device) ? 1 : std::min(groups / busyGroups, 2.0));
 
-  const double all = jointTime({tiles * busyGroups * (steps * step.shared + perTile),
+  const Tail tail = tailOf(tile, problem, device);
+  const double partGroups = std::min(std::ceil(groups / tail.parts), busyGroups);
+  const double groupTiles = (tiles - 1) * busyGroups + partGroups;
+
+  const double all = jointTime({groupTiles * (steps * step.shared + perTile),
                                 std::max(tiles / abreast, 1.0) * (steps * step.alone + perTile),
                                 std::max(tiles / blocks, 1.0) * planClocks(problem, steps),
                                 tiles * copyClocks(tile, work, steps), work.memoryClocks(device)});
-  const double longest = perTile + work.mostSteps(tile.rows, tile.keys) *
-                                       jointTime({step.alone, busyGroups * step.shared});
+  const double longest =
+      perTile + work.mostSteps(tile.rows, tile.keys) *
+                    jointTime({step.alone, (tiles > 1 ? busyGroups : partGroups) * step.shared});
   const double clocks = std::max(all, longest);
   return (kStartClocks + kStartPerWarp * tile.warps + clocks) / kClocksPerMicrosecond;
 }

@@ -13,6 +13,13 @@ bool hasUnevenTiles(const Problem& problem);
 // beside another's products. It also keeps an idle group from going ahead to the next tile.
 bool takesTurns(const Tile& tile, const Problem& problem, const Device& device);
 
+// See Schedule.
+struct Tail {
+  int tiles = 0, parts = 1;
+};
+
+Tail tailOf(const Tile& tile, const Problem& problem, const Device& device);
+
 double estimateMicroseconds(const Tile& tile, const Problem& problem, const Device& device);
 
 }  // namespace fmha::gen

@@ -24,6 +24,7 @@ struct Problem {
   bool paged = false;
   bool treeMask = false;
   bool latent = false;        // V is the first columns of K
+  bool biasMisaligned = false;  // its address is no multiple of 16
   bool deviceScales = false;  // q_scale or k_scale is an input
   bool quantize = false;      // 16-bit inputs first become the block-scaled form
 

@@ -37,7 +37,9 @@ class Attention final : public Operator {
   void enqueue(const void* const* inputs, void* const* outputs, void* workspace,
                cudaStream_t stream) override {
     if (!runner_) runner_.emplace();
-    runner_->run(launch_.problem, node_->buffersOf(launch_, inputs, outputs, workspace), stream);
+    const AttentionBuffers buffers = node_->buffersOf(launch_, inputs, outputs, workspace);
+    launch_.problem.biasMisaligned = reinterpret_cast<uintptr_t>(buffers.bias) % 16 != 0;
+    runner_->run(launch_.problem, buffers, stream);
   }
 
  private:

@@ -41,6 +41,16 @@ def test_attention(problem, dtype):
     assert_right(attention(**on_gpu(problem, dtype), **options), problem, dtype)
 
 
+def test_bias_at_an_odd_address():
+    """Its strides would suit TMA."""
+    problem = Problem(batch=8, heads=8, queries=512, bias="hst")
+    tensors = on_gpu(problem)
+    bias = tensors["bias"]
+    assert_right(attention(**tensors), problem)
+    tensors["bias"] = bias.new_empty(bias.numel() + 1)[1:].view_as(bias).copy_(bias)
+    assert_right(attention(**tensors), problem)
+
+
 def test_attention_int8():
     problem = Problem()
     spec, _ = arrange(problem, make_tensors(problem, "int8"))

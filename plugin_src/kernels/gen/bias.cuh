@@ -1,5 +1,6 @@
-// The additive bias. Each maths warp copies its own 16 rows to its scratch while Q x K runs. A row
-// may start at any element, which rules out TMA: the copy takes the 16-byte chunks that cover it.
+// The additive bias. With kBiasTiles it arrives with K. Otherwise a row may start at any element,
+// which rules out TMA: while Q x K runs, each maths warp copies the 16-byte chunks that cover its
+// own 16 rows to its scratch.
 #pragma once
 
 #include "kernels/common/mask.cuh"
@@ -7,6 +8,40 @@
 #include "kernels/ptx/async_copy.cuh"
 
 namespace fmha::gen {
+
+// Inputs that were quantised on the fly keep the bias of their own type.
+__device__ __forceinline__ float unpackBias(const Params& params, uint32_t pair, int index) {
+  const DType type = is16Bit(kType) ? kType : params.shape.biasType;
+  return type == DType::kF16 ? ptx::unpack<DType::kF16>(pair, index)
+                             : ptx::unpack<DType::kBF16>(pair, index);
+}
+
+// scores = scores * factor + bias, where `addressOf(key)` is this lane's for an ldmatrix of 16
+// keys.
+template <typename AddressOf>
+__device__ __forceinline__ void addBiasMatrices(Scores& scores, float factor, const Params& params,
+                                                AddressOf addressOf) {
+#pragma unroll
+  for (int first = 0; first < kKeys / 2; first += 8) {
+    uint32_t pairs[4];
+    ptx::loadMatrices(pairs, addressOf(2 * first));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      scores[first + i] = fmaf(scores[first + i], factor, unpackBias(params, pairs[i / 2], i % 2));
+    }
+  }
+}
+
+__device__ __forceinline__ void addBiasTile(Scores& scores, float factor, const MathsWarp& warp,
+                                            StepState step) {
+  constexpr Panels kPanels = biasPanels();
+  const uint32_t row =
+      sharedAt(kLayout.biasStart + step.stage() * kBiasBytes +
+               kPanels.place(warp.slot * kWarpRows + warp.lane % 16, warp.lane / 16));
+  addBiasMatrices(scores, factor, warp.params, [&](int key) {
+    return (row ^ key * 2 % kPanels.rowBytes) + key * 2 / kPanels.rowBytes * kPanels.panelBytes();
+  });
+}
 
 class Bias {
  public:
@@ -29,12 +64,14 @@ class Bias {
   __device__ __forceinline__ void add(float (&scores)[kKeys / 2], float factor) const {
     ptx::waitCopies<0>();
     __syncwarp();
-    if (params_.biasAligned) return addMatrices(scores, factor);
-    isWide() ? addElements<float>(scores, factor) : addElements<uint16_t>(scores, factor);
+    if (isWide()) return addElements<float>(scores, factor);
+    params_.biasAligned ? addMatrices(scores, factor) : addElements<uint16_t>(scores, factor);
   }
 
  private:
-  __device__ __forceinline__ bool isWide() const { return params_.shape.biasType == DType::kF32; }
+  __device__ __forceinline__ bool isWide() const {
+    return kType == DType::kE4M3 || params_.shape.biasType == DType::kF32;
+  }
   __device__ __forceinline__ bool hasRows() const { return params_.shape.bias.token != 0; }
 
   // Of the step's first key. Rows past the end repeat the last one.
@@ -80,21 +117,12 @@ class Bias {
   __device__ __forceinline__ void addMatrices(float (&scores)[kKeys / 2], float factor) const {
     const int row = hasRows() ? lane_ % 16 : 0;
     const uint32_t address = sharedAt(scratch_ + row * biasPitch(kKeys, 2) + lane_ / 16 * 16);
-#pragma unroll
-    for (int first = 0; first < kKeys / 2; first += 8) {
-      uint32_t pairs[4];
-      ptx::loadMatrices(pairs, address + first * 4);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        scores[first + i] =
-            fmaf(scores[first + i], factor, ptx::unpack<kWeightType>(pairs[i / 2], i % 2));
-      }
-    }
+    addBiasMatrices(scores, factor, params_, [&](int key) { return address + key * 2; });
   }
 
-  static __device__ __forceinline__ float widen(float value) { return value; }
-  static __device__ __forceinline__ float widen(uint16_t value) {
-    return ptx::unpack<kWeightType>(value, 0);
+  __device__ __forceinline__ float widen(float value) const { return value; }
+  __device__ __forceinline__ float widen(uint16_t value) const {
+    return unpackBias(params_, value, 0);
   }
 
   template <typename Element>

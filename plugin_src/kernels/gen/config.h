@@ -9,16 +9,44 @@ namespace fmha::gen {
 
 // Tile::options. cubins/gen_rows.py repeats them.
 enum Option : int {
-  kLagging = 1,    // the maths of lagging.cuh, which gives no lse, rather than of overlapped.cuh
-  kTwoBlocks = 2,  // share a multiprocessor
-  kPaged = 4,      // reads K and V from pages, and only so
+  kLagging = 1,      // the maths of lagging.cuh, which gives no lse, rather than of overlapped.cuh
+  kTwoBlocks = 2,    // share a multiprocessor
+  kPaged = 4,        // reads K and V from pages; if they have 16 bits, only so
+  kScoresFirst = 8,  // of the lagging maths: Q x K before P x V, for two warpgroups
+  kBiasTiles = 16,   // has a bias that TMA can load with K: see fitsBiasTiles()
 };
 
 constexpr int kGroupThreads = 128;
 constexpr int kGroupRows = 64;
 constexpr int kWarpRows = 16;
 constexpr int kMaxStepWords = 8;
+constexpr int kOnes = 8;           // columns of them that follow V's, to sum the weights
 constexpr int kFactorBytes = 128;  // see MathsWarp::presetScores()
+
+// Both products are in 8 bits: the maths of promoted.cuh.
+FMHA_HOST_DEVICE constexpr bool isPromoted(Tile tile) {
+  return sizeOf(tile.type) == 1 && tile.kvType == DType::kE4M3;
+}
+
+// See kScoreOffset, which is too small for wider heads.
+FMHA_HOST_DEVICE constexpr bool offsetsScores(Tile tile) {
+  return isPromoted(tile) && tile.type == DType::kInt8 && !tile.scored && tile.headSize <= 128;
+}
+
+// 16-bit queries over an FP8 or FP4 cache: see widen.cuh.
+FMHA_HOST_DEVICE constexpr bool widens(Tile tile) {
+  return is16Bit(tile.type) && !is16Bit(tile.kvType);
+}
+
+// The lagging maths lets the tensor cores sum its weights, if a product can have more columns.
+FMHA_HOST_DEVICE constexpr bool sumsByOnes(Tile tile) {
+  return tile.options & kLagging && tile.vHeadSize < 256;
+}
+
+// Warpgroups that have none of a tile's rows do no maths for it.
+FMHA_HOST_DEVICE constexpr bool skipsGroups(Tile tile) {
+  return tile.rows > kGroupRows && (tile.options & kLagging || isPromoted(tile));
+}
 
 FMHA_HOST_DEVICE constexpr int residentBlocks(Tile tile) {
   return tile.options & kTwoBlocks ? 2 : 1;
@@ -57,6 +85,7 @@ struct alignas(16) Step {
   uint32_t keyBits[kMaxStepWords];  // from firstKey on: the keys that length and key mask leave
   uint32_t state;                   // a StepState
   int32_t firstKey;
+  float scale;  // of the quantised forms: see stepScale()
 };
 
 FMHA_HOST_DEVICE constexpr int biasPitch(int keys, int elementBytes) {
@@ -64,39 +93,49 @@ FMHA_HOST_DEVICE constexpr int biasPitch(int keys, int elementBytes) {
 }
 
 struct SharedLayout {
-  Panels q, k;
-  Panels loadedV, v;  // as TMA writes it and as wgmma reads it; one buffer, but for INT8
-  Panels out;         // of one warp; with no panel, the output goes straight out
+  Panels q;
+  Panels loadedK, k, loadedV, v;  // as TMA writes them and as wgmma reads them; often one buffer
+  Panels out;                     // of one warp; with no panel, the output goes straight out
+  Panels bias;                    // of one stage, with kBiasTiles
   int qStages;
-  int biasPerWarp;
-  // The lagging maths sums the weights by eight columns of ones that follow V's. They lie in V's
-  // last panel if that has room, or else make a second one that all keys share.
+  int biasPerWarp;  // otherwise
+  // For the lagging maths, the ones lie in V's last panel if that has room, or else in a further
+  // one. If that is the second, all keys and stages share it.
   bool onesInV;
-  int kStart, loadedVStart, vStart, onesStart, outStart, biasStart;
-  int factorsStart, queryTilesStart, stepsStart, barriersStart, total;
+  int loadedKStart, kStart, loadedVStart, vStart, onesStart, outStart, biasStart;
+  int scalesStart, factorsStart, queryTilesStart, stepsStart, barriersStart, total;
 };
 
 FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int outPanels) {
   const int bytes = sizeOf(tile.type);
-  const bool lags = tile.options & kLagging;
+  const bool lags = sumsByOnes(tile);
   SharedLayout s{};
   s.q = Panels::of(tile.rows, tile.headSize * bytes);
   s.k = Panels::of(tile.keys, tile.headSize * bytes);
-  s.loadedV = Panels::of(tile.keys, tile.vHeadSize * bytes);
-  s.v = Panels::of(tile.keys, tile.vHeadSize * 2);
+  s.loadedK = Panels::of(tile.keys, rowBytesOf(tile.kvType, tile.headSize));
+  s.loadedV = Panels::of(tile.keys, rowBytesOf(tile.kvType, tile.vHeadSize));
+  s.v = isPromoted(tile) ? Panels::of(tile.vHeadSize + kOnes, tile.keys)
+                         : Panels::of(tile.keys, tile.vHeadSize * 2);
   s.out = {kWarpRows, outPanels, 128};
   s.qStages = qStages;
-  s.biasPerWarp = tile.scored ? kWarpRows * biasPitch(tile.keys, 4) : 0;
+  s.bias = Panels::of(tile.rows, tile.options & kBiasTiles ? tile.keys * 2 : 0);
+  s.biasPerWarp = tile.scored && s.bias.count == 0 ? kWarpRows * biasPitch(tile.keys, 4) : 0;
   s.onesInV = lags && tile.vHeadSize * 2 % s.v.rowBytes != 0;
-  s.kStart = qStages * s.q.bytes();
+  s.loadedKStart = qStages * s.q.bytes();
+  s.kStart = s.loadedKStart + (widens(tile) ? tile.stages * s.loadedK.bytes() : 0);
   s.loadedVStart = s.kStart + tile.stages * s.k.bytes();
-  s.vStart = s.loadedVStart + (bytes == 1 ? tile.stages * s.loadedV.bytes() : 0);
+  if (lags && tile.vHeadSize > 64 && !s.onesInV) ++s.v.count;
+  s.vStart = s.loadedVStart + (is16Bit(tile.kvType) ? 0 : tile.stages * s.loadedV.bytes());
   s.onesStart = s.vStart + tile.stages * s.v.bytes();
-  s.outStart = s.onesStart + (lags && !s.onesInV ? 16 * s.v.rowBytes : 0);
+  s.outStart = s.onesStart + (lags && !s.onesInV && s.v.count == 1 ? 16 * s.v.rowBytes : 0);
   s.biasStart = s.outStart + tile.warps * s.out.bytes();
-  s.factorsStart = s.biasStart + tile.warps * s.biasPerWarp;
+  s.scalesStart = s.biasStart + tile.warps * s.biasPerWarp + tile.stages * s.bias.bytes();
+  const int scaleBytes = tile.kvType == DType::kE2M1 ? 2 * tile.headSize / kFp4Block : 0;
+  s.factorsStart = s.scalesStart + tile.stages * tile.keys * scaleBytes;
   // compute-sanitizer checks a factor as if it were stored in full.
-  s.queryTilesStart = s.factorsStart + (bytes == 1 ? kFactorBytes + tile.keys * 32 : 0);
+  s.queryTilesStart =
+      s.factorsStart +
+      (tile.kvType == DType::kInt8 || offsetsScores(tile) ? kFactorBytes + tile.keys * 32 : 0);
   s.stepsStart = s.queryTilesStart + kQueryTileRing * static_cast<int>(sizeof(QueryTile));
   s.barriersStart = s.stepsStart + 2 * tile.stages * static_cast<int>(sizeof(Step));
   s.total = s.barriersStart + (7 * tile.stages + qStages) * 8;
@@ -105,7 +144,7 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int
 
 // The roomiest layout that fits.
 FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile) {
-  const int whole = tile.type == DType::kInt8 ? 0 : ceilDiv(tile.vHeadSize, 64);
+  const int whole = is16Bit(tile.kvType) ? ceilDiv(tile.vHeadSize, 64) : 0;
   for (int qStages = tile.stages; qStages > 0; qStages /= 2) {
     for (int outPanels = whole; outPanels >= (whole > 0); --outPanels) {
       const SharedLayout layout = sharedLayout(tile, qStages, outPanels);
@@ -119,17 +158,20 @@ FMHA_HOST_DEVICE constexpr int threadsOf(Tile tile) { return tile.warps * 32 + k
 
 // Query tiles are numbered section by section. A section is a run of (sequence, head) pairs whose
 // keys fit in L2 together; within it the last, longest tiles of every pair come first.
+// The tiles of a last wave that would leave many blocks idle are cut into parts of whole
+// warpgroups.
 struct Schedule {
-  int32_t tiles;
+  int32_t tiles;  // each part counts as one
+  int32_t wholeTiles, partRows;
   int32_t rowTiles;  // of one pair; with offsets, the slots of the whole batch
   int32_t lastSection;
-  Divisor sectionTiles, sectionPairs, lastSectionPairs, heads, group;
+  Divisor parts, sectionTiles, sectionPairs, lastSectionPairs, heads, group;
   uint32_t* counter;  // hands out tiles; null if each block strides through them
 };
 
-// The maps have the axes (column, token, head, batch).
+// The maps have the axes (column or key, token, head, batch).
 struct Params {
-  TensorMap q, k, v, out;
+  TensorMap q, k, v, out, bias;
   Schedule schedule;
   int32_t ragged;       // a sequence's keys may end before the tensor does
   int32_t biasAligned;  // 16-bit, and every row starts on 16 bytes

@@ -1,7 +1,7 @@
 // Writes a warp's 16 finished rows.
 #pragma once
 
-#include "kernels/common/mask.cuh"
+#include "kernels/common/softmax.cuh"
 #include "kernels/gen/warp.cuh"
 #include "kernels/ptx/tma.cuh"
 
@@ -20,13 +20,29 @@ __device__ __forceinline__ void storeLse(const float (&lse)[2], const MathsWarp&
       warp.lane % 2 == 0 ? lse[0] : lse[1];
 }
 
+// Counts the sinks in, stores lse, and gives the factors for the output.
+__device__ __forceinline__ void closeRows(const Softmax<kTile.scored>& softmax,
+                                          const MathsWarp& warp, const QueryTile& queries,
+                                          float (&normalisers)[2]) {
+  const float* sinks = warp.params.buffers.sinks;
+  const float sink = sinks != nullptr ? __ldg(sinks + queries.head) : -ptx::kInfinity;
+  const Softmax<kTile.scored>::Row rows[2] = {softmax.finish(0, sink), softmax.finish(1, sink)};
+  if (warp.params.buffers.lse != nullptr) storeLse({rows[0].lse, rows[1].lse}, warp, queries);
+  normalisers[0] = rows[0].normaliser;
+  normalisers[1] = rows[1].normaliser;
+}
+
+// Of one of the warp's rows.
+__device__ __forceinline__ int64_t offsetOf(const Strides& strides, const MathsWarp& warp,
+                                            const QueryTile& queries, int row) {
+  return queries.batch * strides.batch + queries.head * strides.head +
+         (queries.qStart + warp.firstRow(queries) + row) * strides.token;
+}
+
 __device__ __forceinline__ char* outputRow(const MathsWarp& warp, const QueryTile& queries,
                                            int row) {
-  const Strides& strides = warp.params.shape.out;
   return static_cast<char*>(warp.params.buffers.out) +
-         (queries.batch * strides.batch + queries.head * strides.head +
-          (queries.qStart + warp.firstRow(queries) + row) * strides.token) *
-             sizeOf(kType);
+         offsetOf(warp.params.shape.out, warp, queries, row) * sizeOf(kType);
 }
 
 // A warp may neither refill its panels nor exit while TMA reads them.

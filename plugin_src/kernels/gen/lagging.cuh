@@ -1,18 +1,9 @@
-// The maths for narrow heads, whose softmax takes as long as their products, so that every
-// instruction in it counts. Warpgroups overlap each other rather than themselves.
-//
-// Any reference near a row's largest score serves for its exponentials. So a step uses the one it
-// inherits (the first takes a sample), looks for no maximum, and afterwards checks that no weight
-// is too large; if one is, it raises the reference and weighs its scores again. The second product
-// sums the rounded weights (see SharedLayout), so a row's weights add up to exactly one wherever
-// its reference lies.
+// The maths around the lagging softmax. In each turn a warpgroup starts P x V of one step and Q x K
+// of the next, even if that belongs to another tile.
 #pragma once
 
-#include <cfloat>
-
-#include "kernels/common/softmax.cuh"
 #include "kernels/gen/epilogue.cuh"
-#include "kernels/gen/scoring.cuh"
+#include "kernels/gen/lagging_softmax.cuh"
 
 namespace fmha::gen {
 
@@ -22,86 +13,173 @@ class LaggingMaths {
 
   __device__ __forceinline__ void run() {
     warp_.openTurns();
-    for (StepState step = warp_.awaitStep(StepState::beforeFirst().next());;) {
-      if (step.is(StepState::kNothing)) return;
-      const int busyWarps = 4 * step.busyGroups();
-      step = warp_.slot < busyWarps ? computeTile(step) : skipTile(step);
+    StepState step = warp_.awaitStep(StepState::beforeFirst().next());
+    bool hadTurn = false;  // for the tile's first Q x K
+    while (!step.is(StepState::kNothing)) {
+      if (!hadTurn) {
+        warp_.awaitTurn();
+        startTileOrPass(step);
+      }
+      step = isBusy(step) ? computeTile(step) : skipTile(step);
+      hadTurn = kJoinsTiles;
       __syncwarp();  // or ptxas takes the whole loop for divergent
-      // Groups that a short tile leaves idle go ahead, and take the first rows of the next one.
-      warp_.slot += (warp_.slot < busyWarps ? kTile.warps : 0) - busyWarps;
-      if (step.is(StepState::kPending)) step = warp_.awaitStep(step);
     }
   }
 
  private:
-  // 2^15, which FP16 can still hold. Weights are not negative, so they compare as integers.
-  static constexpr uint32_t kHeaviest = kWeightType == DType::kF16 ? 0x7800 : 0x4700;
-  // INT8 needs less precision, and its scores all lie near kRounder.
-  static constexpr float kLargest = kLargestFused * (kInt8 ? 16 : 1);
-  static constexpr uint32_t kUsualDetours = StepState::kFirst | StepState::kMasked;
+  // With one buffer, the next Q comes too late: the output had better be stored meanwhile.
+  static constexpr bool kJoinsTiles = kLayout.qStages > 1;
 
-  // Each of these two takes a tile's first step and returns the next tile's, perhaps pending.
-  __device__ __forceinline__ StepState skipTile(StepState step) {
-    warp_.awaitTurn();
+  __device__ __forceinline__ bool isBusy(StepState first) const {
+    return warp_.slot < 4 * first.busyGroups();
+  }
+
+  // Ends the turn.
+  __device__ __forceinline__ void startTile(StepState first) {
+    prepareScores(warp_, first);
+    warp_.presetScores(scores_);
+    awaitPreset<0>();
+    warp_.startScores(scores_, first);
     warp_.passTurn();
+  }
+
+  __device__ __forceinline__ void startTileOrPass(StepState first) {
+    if (!isBusy(first)) return warp_.passTurn();
+    startTile(first);
+    ptx::wgmmaWait<0>();
+    ptx::pin(scores_);
+  }
+
+  // Groups that a short tile leaves idle go ahead, and take the first rows of the next one.
+  __device__ __forceinline__ StepState enterTile(StepState next, int busyWarps) {
+    warp_.slot += (warp_.slot < busyWarps ? kTile.warps : 0) - busyWarps;
+    return next.is(StepState::kPending) ? warp_.awaitStep(next) : next;
+  }
+
+  // Each of these two takes a tile's first step and returns the next tile's.
+  __device__ __forceinline__ StepState skipTile(StepState step) {
+    const int busyWarps = 4 * step.busyGroups();
     for (;; step = warp_.awaitStep(step.next())) {
       warp_.releaseKeys(step);
       warp_.awaitValues(step);
-      warp_.awaitTurn();
-      warp_.passTurn();
       warp_.releaseValues(step);
-      if (step.is(StepState::kLast)) return {step.next().bits | StepState::kPending};
+      warp_.awaitTurn();
+      if (step.is(StepState::kLast)) break;
+      warp_.passTurn();
     }
+    if (!kJoinsTiles) warp_.passTurn();
+    step = enterTile({step.next().bits | StepState::kPending}, busyWarps);
+    if (kJoinsTiles) startTileOrPass(step);
+    return step;
   }
 
   __device__ __forceinline__ StepState computeTile(StepState step) {
-    prepareScores(warp_, step);
-    warp_.presetScores(scores_);
-    warp_.awaitTurn();
-    awaitPreset<0>();
-    warp_.startScores(scores_, step);
-    warp_.passTurn();
-    reference_[0] = reference_[1] = -FLT_MAX;
+    const int busyWarps = 4 * step.busyGroups();
+    softmax_.startTile();
     StepState next = warp_.peek(step);
-    ptx::wgmmaWait<0>();
-    for (;;) {
-      ptx::pin(scores_);
-      warp_.releaseKeys(step);
+    if constexpr (kTile.options & kScoresFirst) {
       weighStep(step);
-      ptx::pin(output_);
-      ptx::pin(weights_);
-      if (step.is(StepState::kLast)) break;
-      if (__builtin_expect(next.is(StepState::kPending), false)) {
-        warp_.awaitValues(step);
-        next = warp_.awaitStep(next);
+      while (!step.is(StepState::kLast)) advanceScoresFirst(step, next);
+    } else {
+      for (;;) {
+        weighStep(step);
+        if (step.is(StepState::kLast)) break;
+        advanceValuesFirst(step, next);
       }
-      prepareScores(warp_, next);
-      warp_.awaitTurn();
-      warp_.presetScores(scores_);
-      warp_.startOutput(output_, weights_, step);
-      awaitPreset<1>();
-      warp_.startScores(scores_, next);
-      warp_.passTurn();
-      const StepState afterNext = warp_.peek(next);
-      ptx::wgmmaWait<0>();
-      ptx::pin(output_);
-      ptx::pin(weights_);
-      warp_.releaseValues(step);
-      step = next;
-      next = afterNext;
     }
-    if (next.is(StepState::kPending)) warp_.awaitValues(step);
+    if (kTile.options & kScoresFirst || next.is(StepState::kPending)) warp_.awaitValues(step);
     warp_.awaitTurn();
     warp_.startOutput(output_, weights_, step);
+    const MathsWarp owner = warp_;
+    const auto finish = [&] {
+      ptx::pin(output_);
+      ptx::pin(weights_);
+      const QueryTile queries = step.queries();
+      warp_.releaseValues(step);
+      storeRows(output_,
+                {softmax_.normaliser(warp_.params, queries, output_, 0),
+                 softmax_.normaliser(warp_.params, queries, output_, 1)},
+                owner, queries);
+    };
+    if constexpr (kJoinsTiles) {
+      next = enterTile(next, busyWarps);
+      if (isBusy(next)) {
+        startTile(next);
+        ptx::wgmmaWait<1>();
+        finish();
+        ptx::wgmmaWait<0>();
+        ptx::pin(scores_);
+        return next;
+      }
+    }
     warp_.passTurn();
-    next = warp_.peek(step);
-    const QueryTile queries = step.queries();
+    if (!kJoinsTiles) next = warp_.peek(step);
+    ptx::wgmmaWait<0>();
+    finish();
+    return kJoinsTiles ? next : enterTile(next, busyWarps);
+  }
+
+  // For narrow heads, whose softmax takes as long as their products: three or four warpgroups
+  // overlap each other, and need no registers to overlap themselves.
+  __device__ __forceinline__ void advanceValuesFirst(StepState& step, StepState& next) {
+    if (__builtin_expect(next.is(StepState::kPending), false)) {
+      warp_.awaitValues(step);
+      next = warp_.awaitStep(next);
+    }
+    prepareScores(warp_, next);
+    warp_.awaitTurn();
+    warp_.presetScores(scores_);
+    warp_.startOutput(output_, weights_, step);
+    awaitPreset<1>();
+    warp_.startScores(scores_, next);
+    warp_.passTurn();
+    const StepState afterNext = warp_.peek(next);
     ptx::wgmmaWait<0>();
     ptx::pin(output_);
     ptx::pin(weights_);
     warp_.releaseValues(step);
-    finishTile(queries);
-    return next;
+    step = next;
+    next = afterNext;
+  }
+
+  // For wide heads: the softmax runs under the warpgroup's own P x V, which reads a copy of P.
+  __device__ __forceinline__ void advanceScoresFirst(StepState& step, StepState& next) {
+    if (__builtin_expect(next.is(StepState::kPending), false)) next = warp_.awaitStep(next);
+    prepareScores(warp_, next);
+    warp_.awaitTurn();
+    warp_.startScores(scores_, next);
+    // ptxas would undo a plain copy, and then serialise the products.
+    const uint32_t zero = next.bits & StepState::kNothing;
+    Weights copy;
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) copy[i] = weights_[i] + zero;
+    ptx::pin(copy);
+    warp_.awaitValues(step);
+    warp_.startOutput(output_, copy, step);
+    warp_.passTurn();
+    const StepState afterNext = warp_.peek(next);
+    ptx::wgmmaWait<1>();
+    weighStep</*kMayBeFirst=*/false>(next, [&] {
+      ptx::wgmmaWait<0>();
+      ptx::pin(output_);
+      ptx::pin(copy);
+      warp_.releaseValues(step);
+    });
+    step = next;
+    next = afterNext;
+  }
+
+  __device__ __forceinline__ void weighStep(StepState step) {
+    weighStep</*kMayBeFirst=*/true>(step, [] {});
+  }
+
+  template <bool kMayBeFirst, typename AwaitOutput>
+  __device__ __forceinline__ void weighStep(StepState step, AwaitOutput awaitOutput) {
+    ptx::pin(scores_);
+    if (kBiasBytes == 0) warp_.releaseKeys(step);
+    softmax_.weighStep<kMayBeFirst>(warp_, step, scores_, weights_, output_, awaitOutput);
+    ptx::pin(output_);
+    ptx::pin(weights_);
   }
 
   template <int kPending>
@@ -112,103 +190,8 @@ class LaggingMaths {
     }
   }
 
-  __device__ __forceinline__ float toLog2() const {
-    return kTile.scored ? ptx::kLog2e : warp_.params.scaleLog2;
-  }
-  __device__ __forceinline__ bool isLarge() const { return detours_ != kUsualDetours; }
-
-  __device__ __forceinline__ void weighStep(StepState step) {
-    changeScores(scores_, warp_, step);
-    bool direct = !(step.bits & detours_);
-    if (__builtin_expect(!direct, false) && (step.bits & kUsualDetours) == StepState::kFirst) {
-      raise(/*live=*/1);
-      direct = !isLarge();
-    }
-    if (__builtin_expect(!direct || !weigh(kAllWords, reference_), false)) {
-      weighWithCare(step);
-    }
-  }
-
-  __device__ __forceinline__ void weighWithCare(StepState step) {
-    const uint32_t live = step.is(StepState::kMasked) ? hideKeys(scores_, warp_, step) : kAllWords;
-    // With the true maximum, only a NaN can fail the check.
-    bool exact = isLarge() || (step.bits & kUsualDetours) != StepState::kMasked;
-    for (;; exact = true) {
-      if (exact) {
-        const float before[2] = {reference_[0], reference_[1]};
-        raise(live);
-        if (!step.is(StepState::kFirst)) {
-          scaleRows(output_, {ptx::exp2((before[0] - reference_[0]) * toLog2()),
-                              ptx::exp2((before[1] - reference_[1]) * toLog2())});
-        }
-      }
-      float subtrahend[2] = {reference_[0], reference_[1]};
-      if (isLarge()) {
-#pragma unroll
-        for (int i = 0; i < kKeys / 2; ++i) scores_[i] -= reference_[halfOf(i)];
-        subtrahend[0] = subtrahend[1] = 0;
-      }
-      if (weigh(live, subtrahend) || exact) return;
-    }
-  }
-
-  __device__ __forceinline__ void raise(uint32_t live) {
-    float tops[2];
-    findMaxima(scores_, live, tops);
-    reference_[0] = fmaxf(reference_[0], tops[0]);
-    reference_[1] = fmaxf(reference_[1], tops[1]);
-    const float size = fmaxf(fabsf(reference_[0]), fabsf(reference_[1])) * toLog2();
-    detours_ = __any_sync(~0u, size > kLargest) ? ~0u : kUsualDetours;
-  }
-
-  // Returns whether all of the warp's weights are light enough.
-  __device__ __forceinline__ bool weigh(uint32_t live, const float (&subtrahend)[2]) {
-    constexpr int kPairs = kScoresPerWord / 2;
-    constexpr uint32_t kBoth = kHeaviest * 0x10001;
-    const float offset[2] = {-subtrahend[0] * toLog2(), -subtrahend[1] * toLog2()};
-    const auto weight = [&](int i) {
-      return ptx::exp2(fmaf(scores_[i], toLog2(), offset[halfOf(i)]));
-    };
-    uint32_t heaviest = kBoth;
-#pragma unroll
-    for (int word = 0; word < kStepWords; ++word) {
-      const int end = min((word + 1) * kPairs, kKeys / 4);
-      if (live >> word & 1) {
-#pragma unroll
-        for (int i = word * kPairs; i < end; ++i) {
-          weights_[i] = ptx::pack<kWeightType>(weight(2 * i), weight(2 * i + 1));
-          if (i % 2 == 1) heaviest = __vimax3_u16x2(heaviest, weights_[i - 1], weights_[i]);
-        }
-      } else {
-#pragma unroll
-        for (int i = word * kPairs; i < end; ++i) weights_[i] = 0;
-      }
-    }
-    return __all_sync(~0u, heaviest == kBoth);
-  }
-
-  __device__ __forceinline__ void finishTile(const QueryTile& queries) {
-    const Params& params = warp_.params;
-    float factors[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float sum = output_[kTile.vHeadSize / 2 + 2 * half];
-      factors[half] = ptx::reciprocal(sum);
-      if (params.buffers.sinks != nullptr) {
-        const float reference = reference_[half] - (kInt8 ? ptx::kRounder : 0.f);
-        const float sink = fmaf(-reference, kTile.scored ? 1.f : params.shape.scale,
-                                __ldg(params.buffers.sinks + queries.head));
-        factors[half] = inverseWithSink(sum, sink * ptx::kLog2e);
-      }
-      if (sum == 0) factors[half] = 0;
-    }
-    storeRows(output_, factors, warp_, queries);
-  }
-
   MathsWarp warp_;
-  float reference_[2];  // a score of each of the lane's rows; finite, so no difference is NaN
-  // The flags of steps that cannot go straight to weigh(): all, while a reference exceeds kLargest.
-  uint32_t detours_ = kUsualDetours;
+  LaggingSoftmax softmax_;
   Scores scores_ = {};
   Weights weights_ = {};
   Output output_ = {};

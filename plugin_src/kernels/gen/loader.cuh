@@ -7,64 +7,93 @@
 
 namespace fmha::gen {
 
+constexpr bool kReadsPages = kTile.options & kPaged;
+
+__device__ __forceinline__ bool hasPages(const Params& params) {
+  return kReadsPages && (!kScaled || params.buffers.pageTable != nullptr);
+}
+
+// Along the axes of K and V.
+struct KeyPlace {
+  int outer, token;
+};
+
+__device__ __forceinline__ KeyPlace placeOfKey(const Params& params, const QueryTile& queries,
+                                               int key) {
+  if (!hasPages(params)) return {queries.batch, queries.kvStart + key};
+  return {pageOf(params.shape.paging, params.buffers.pageTable, queries.kvStart, key),
+          tokenInPage(params.shape.paging, key)};
+}
+
+template <DType kStored = kTile.kvType>
 __device__ __forceinline__ void loadTile(int offset, Panels panels, const TensorMap& map,
                                          uint32_t barrier, int token, int head, int batch) {
 #pragma unroll
   for (int panel = 0; panel < panels.count; ++panel) {
     ptx::loadBox(sharedAt(offset + panel * panels.panelBytes()), &map, barrier,
-                 panel * panels.rowBytes / sizeOf(kType), token, head, batch);
+                 panel * panels.rowBytes / sizeOf(kStored), token, head, batch);
   }
 }
 
 __device__ __forceinline__ void loadQueries(const Params& params, StepState state) {
   const QueryTile& queries = state.queries();
-  loadTile(state.qStage() * kQBytes, qPanels(), params.q, kFull(state.stage()),
-           queries.qStart + queries.firstRow, queries.head, queries.batch);
+  loadTile<kType>(state.qStage() * kQBytes, qPanels(), params.q, kFull(state.stage()),
+                  queries.qStart + queries.firstRow, queries.head, queries.batch);
 }
 
-// `ring` is the offset of the first stage. With pages, PageBox takes its place.
-__device__ __forceinline__ void loadKeyRows(int ring, Panels panels, const TensorMap& map,
+__device__ __forceinline__ void loadBias(const Params& params, StepState state, int firstKey) {
+  constexpr Panels kPanels = biasPanels();
+  const QueryTile& queries = state.queries();
+  const Strides& strides = params.shape.bias;
+#pragma unroll
+  for (int panel = 0; panel < kPanels.count; ++panel) {
+    ptx::loadBox(
+        sharedAt(kLayout.biasStart + state.stage() * kBiasBytes + panel * kPanels.panelBytes()),
+        &params.bias, kFull(state.stage()), firstKey + panel * kPanels.rowBytes / 2,
+        queries.firstRow, strides.head != 0 ? queries.head : 0,
+        strides.batch != 0 ? queries.batch : 0);
+  }
+}
+
+// `stage` is the offset of the buffer. With pages, PageBox takes its place.
+__device__ __forceinline__ void loadKeyRows(int stage, Panels panels, const TensorMap& map,
                                             StepState state, int firstKey, uint32_t barrier) {
-  if constexpr (!(kTile.options & kPaged)) {
+  if constexpr (!kReadsPages) {
     const QueryTile& queries = state.queries();
-    loadTile(ring + state.stage() * panels.bytes(), panels, map, barrier,
-             queries.kvStart + firstKey, queries.kvHead, queries.batch);
+    loadTile(stage, panels, map, barrier, queries.kvStart + firstKey, queries.kvHead,
+             queries.batch);
   }
 }
 
 // With pages each lane copies one box of a step's keys. It finds it while the stage is still busy.
 class PageBox {
  public:
-  static constexpr bool kUsed = kTile.options & kPaged;
-
   __device__ __forceinline__ void find(const Params& params, StepState state, int firstKey) {
-    if constexpr (kUsed) {
+    if constexpr (kReadsPages) {
       const QueryTile& queries = state.queries();
       row_ = ptx::laneNow() * params.boxKeys;
       const int key = firstKey + row_;
-      token_ = -params.boxKeys;  // past the sequence's end it lies outside the tensor: zeros
-      if (row_ < kKeys && key < queries.kvLen) {
-        page_ = pageOf(params.shape.paging, params.buffers.pageTable, queries.kvStart, key);
-        token_ = tokenInPage(params.shape.paging, key);
-      }
+      place_.token = -params.boxKeys;  // past the sequence's end it lies outside the tensor: zeros
+      if (row_ < kKeys && key < queries.kvLen) place_ = placeOfKey(params, queries, key);
     }
   }
 
   // The whole warp calls this, once the barrier expects the bytes.
-  __device__ __forceinline__ void load(int ring, Panels panels, const TensorMap& map,
+  __device__ __forceinline__ void load(int stage, Panels panels, const TensorMap& map,
                                        StepState state, uint32_t barrier) const {
-    if constexpr (kUsed) {
+    if constexpr (kReadsPages) {
       __syncwarp();
       if (row_ < kKeys) {
-        loadTile(ring + state.stage() * panels.bytes() + row_ * panels.rowBytes, panels, map,
-                 barrier, token_, state.queries().kvHead, page_);
+        loadTile(stage + row_ * panels.rowBytes, panels, map, barrier, place_.token,
+                 state.queries().kvHead, place_.outer);
       }
       __syncwarp();
     }
   }
 
  private:
-  int row_ = 0, token_ = 0, page_ = 0;
+  int row_ = 0;
+  KeyPlace place_{};
 };
 
 }  // namespace fmha::gen

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/common/softmax.cuh"
-#include "kernels/gen/epilogue.cuh"
+#include "kernels/gen/scaled_output.cuh"
 #include "kernels/gen/scoring.cuh"
 
 namespace fmha::gen {
@@ -49,7 +49,6 @@ class OverlappedMaths {
       }
 
       previous = now;
-      warp_.awaitValues(previous);
       now = warp_.awaitStep(previous.next());
       if (!now.is(StepState::kNothing)) prepareScores(warp_, now);
       ptx::pin(output_);
@@ -57,10 +56,12 @@ class OverlappedMaths {
       warp_.awaitTurn();
       if (now.is(StepState::kNothing)) break;
       warp_.startScores(scores_, now);
+      warp_.awaitValues(previous);
       warp_.startOutput(output_, weights_, previous);
       warp_.passTurn();
       ptx::wgmmaWait<1>();
     }
+    warp_.awaitValues(previous);
     warp_.startOutput(output_, weights_, previous);
     warp_.passTurn();
     ptx::wgmmaWait<0>();
@@ -70,7 +71,7 @@ class OverlappedMaths {
 
  private:
   __device__ __forceinline__ void weighScores(StepState now, float (&rescale)[2]) {
-    const float scaleLog2 = warp_.params.scaleLog2;
+    const float scaleLog2 = kScaled ? now.step().scale : warp_.params.scaleLog2;
     changeScores(scores_, warp_, now);
     if (now.is(StepState::kMasked)) {
       softmax_.update(scores_, scaleLog2, hideKeys(scores_, warp_, now), rescale);
@@ -80,13 +81,13 @@ class OverlappedMaths {
   }
 
   __device__ __forceinline__ void finishTile(StepState last, Softmax<kTile.scored> softmax) {
-    const Params& params = warp_.params;
-    const QueryTile& queries = last.queries();
-    const float* sinks = params.buffers.sinks;
-    const float sink = sinks != nullptr ? __ldg(sinks + queries.head) : -ptx::kInfinity;
-    const Softmax<kTile.scored>::Row rows[2] = {softmax.finish(0, sink), softmax.finish(1, sink)};
-    if (params.buffers.lse != nullptr) storeLse({rows[0].lse, rows[1].lse}, warp_, queries);
-    storeRows(output_, {rows[0].normaliser, rows[1].normaliser}, warp_, queries);
+    float normalisers[2];
+    closeRows(softmax, warp_, last.queries(), normalisers);
+    if constexpr (kScaled) {
+      storeScaled(output_, normalisers, warp_, last.queries());
+    } else {
+      storeRows(output_, normalisers, warp_, last.queries());
+    }
   }
 
   const MathsWarp warp_;

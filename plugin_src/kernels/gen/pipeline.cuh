@@ -2,12 +2,14 @@
 //
 // Step n uses K and V stage n % kStages, and step record n % (2 * kStages).
 //   planned   planner -> V loader   the record is written
-//   kFull     planner -> maths      the record is written, and K (with Q, if first) has arrived
-//   vLanded   V loader -> preparer  V has arrived, and needs preparing
-//   vFull     either   -> maths     V is ready
-//   kEmpty, vEmpty, qEmpty          every maths warp has finished with the buffer
-// When the planner starts on step n, Q x K of step n - 1 - kStages is done, so the query tiles
-// of at most kStages + 2 earlier steps are still to be stored: their ring outlasts them.
+//   kFull     planner -> maths      the record is written, and K has arrived (with bias and Q, if
+//   any) vLanded   V loader -> preparer  V has arrived, and needs preparing vFull     either   ->
+//   maths     V is ready; if in a second buffer, the loader's is free again kEmpty, vEmpty, qEmpty
+//   every maths warp has finished with the buffer
+// A cache that is widened brings K with V, and the preparers too arrive on kFull.
+// When the planner starts on step n, Q x K of step n - 1 - kStages is done. So record n is free,
+// and the query tiles of at most kStages + 2 earlier steps are still to be stored: their ring
+// outlasts them.
 #pragma once
 
 #include "kernels/gen/config.h"
@@ -27,16 +29,25 @@ constexpr int kStepWords = ceilDiv(kKeys, kMaskWordBits);
 constexpr int kQBytes = kLayout.q.bytes();
 constexpr int kKBytes = kLayout.k.bytes();
 constexpr int kVBytes = kLayout.v.bytes();
+constexpr int kBiasBytes = kLayout.bias.bytes();
 constexpr bool kLags = kTile.options & kLagging;
-constexpr bool kInt8 = kType == DType::kInt8;
-constexpr DType kWeightType = kInt8 ? DType::kF16 : kType;  // and V's, once prepared
-constexpr int kPreparers = kInt8 ? 2 : 1;                   // warps; see values.cuh
+constexpr bool kSumsByOnes = sumsByOnes(kTile);
+constexpr bool kSkipsGroups = skipsGroups(kTile);
+constexpr bool kInt8 = kTile.kvType == DType::kInt8;
+constexpr bool kPromotes = isPromoted(kTile);
+constexpr bool kWidens = widens(kTile);
+constexpr bool kBlockScaled = kPromotes && kType == DType::kInt8;
+constexpr bool kOffsetsScores = offsetsScores(kTile);
+constexpr bool kScaled = kTile.kvType == DType::kE4M3 || kTile.kvType == DType::kE2M1;
+constexpr DType kWeightType = kInt8 || kWidens ? DType::kF16 : kType;  // and V's, once prepared
+constexpr int kPreparers = is16Bit(kTile.kvType) ? 1 : 2;              // warps; see values.cuh
 
 // Device code may copy a constant, but not call its methods with run-time arguments.
 __device__ constexpr Panels qPanels() { return kLayout.q; }
-__device__ constexpr Panels keyPanels() { return kLayout.k; }
+__device__ constexpr Panels loadedKPanels() { return kLayout.loadedK; }
 __device__ constexpr Panels loadedVPanels() { return kLayout.loadedV; }
 __device__ constexpr Panels vPanels() { return kLayout.v; }
+__device__ constexpr Panels biasPanels() { return kLayout.bias; }
 
 static_assert(kRows == kTile.warps * kWarpRows && kTile.warps % 4 == 0);
 static_assert(kStages == 2 || kStages == 4);
@@ -88,6 +99,15 @@ struct StepState {
   __device__ __forceinline__ uint32_t qStage() const { return tiles() % kLayout.qStages; }
   __device__ __forceinline__ uint32_t qParity() const { return tiles() / kLayout.qStages % 2; }
 
+  // Offsets of the buffers that TMA fills.
+  __device__ __forceinline__ int loadedK() const {
+    return kLayout.loadedKStart + stage() * loadedKPanels().bytes();
+  }
+  __device__ __forceinline__ int loadedV() const {
+    return kLayout.loadedVStart +
+           stage() * (is16Bit(kTile.kvType) ? kVBytes : loadedVPanels().bytes());
+  }
+
   // The place of the following step, with no flags.
   __device__ __forceinline__ StepState next() const {
     constexpr uint32_t kPlace = ~0u << kRecordShift | (kQueryTileRing - 1) << kTileShift;
@@ -121,8 +141,8 @@ __device__ __forceinline__ void initBarriers() {
   if (!ptx::electOne()) return;
 #pragma unroll
   for (int n = kBegin; n < kEnd; ++n) {
-    const int producers = n / kStages == 3 ? kPreparers : 1;
-    ptx::initBarrier(barrierAt(n), n < 5 * kStages ? producers : kTile.warps);
+    const int producers[] = {1, 1, kWidens ? 1 + kPreparers : 1, kPreparers, kWidens ? 2 : 1};
+    ptx::initBarrier(barrierAt(n), n < 5 * kStages ? producers[n / kStages] : kTile.warps);
   }
   ptx::fenceAsyncProxy();
 }

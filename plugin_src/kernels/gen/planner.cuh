@@ -4,6 +4,7 @@
 
 #include "kernels/common/sequence.cuh"
 #include "kernels/gen/loader.cuh"
+#include "kernels/gen/scales.cuh"
 
 namespace fmha::gen {
 
@@ -26,7 +27,7 @@ __device__ __forceinline__ QueryTile locateTile(const Params& params, int tile) 
   const Sequence sequence = sequenceOf(params.shape, params.buffers, slot.batch);
   return {batch,           head,
           slot.firstRow,   sequence.qLen,
-          sequence.qStart, PageBox::kUsed ? slot.batch : sequence.kvStart,
+          sequence.qStart, hasPages(params) ? slot.batch : sequence.kvStart,
           sequence.kvLen,  schedule.group.divide(head)};
 }
 
@@ -115,8 +116,8 @@ __device__ __forceinline__ void publish(const Params& params, StepState state,
   const bool first = state.is(StepState::kFirst);
   const uint32_t full = kFull(state.stage());
   PageBox box;
-  box.find(params, state, tile.firstKey);
-  ptx::wait(kEmpty(state.stage()), state.parity() ^ 1);
+  if (!kWidens) box.find(params, state, tile.firstKey);
+  const float scale = kScaled ? stepScale(params, state.queries(), tile.firstKey) : 0;
   if (const int lane = ptx::laneNow(); lane < kStepWords) {
     state.step().keyBits[lane] =
         tile.keyWord & rangeBits({0, state.queries().kvLen}, tile.firstKey + lane * kMaskWordBits);
@@ -125,23 +126,28 @@ __device__ __forceinline__ void publish(const Params& params, StepState state,
   if (ptx::electOne()) {
     state.step().state = state.bits;
     state.step().firstKey = tile.firstKey;
+    if (kScaled) state.step().scale = kTile.scored || kBlockScaled ? scale : keptPositive(scale);
     ptx::arrive(planned(state.record()));
-    ptx::arriveExpecting(full, first ? kKBytes + kQBytes : kKBytes);
-    loadKeyRows(kLayout.kStart, keyPanels(), params.k, state, tile.firstKey, full);
   }
-  box.load(kLayout.kStart, keyPanels(), params.k, state, full);
+  ptx::wait(kEmpty(state.stage()), state.parity() ^ 1);
+  if (ptx::electOne()) {
+    ptx::arriveExpecting(full, (kWidens ? 0 : kKBytes) + kBiasBytes + (first ? kQBytes : 0));
+    loadKeyRows(state.loadedK(), loadedKPanels(), params.k, state, tile.firstKey, full);
+  }
+  if (!kWidens) box.load(state.loadedK(), loadedKPanels(), params.k, state, full);
   if (first) {
     ptx::wait(qEmpty(state.qStage()), state.qParity() ^ 1);
     if (ptx::electOne()) loadQueries(params, state);
   }
+  if (kBiasBytes > 0 && ptx::electOne()) loadBias(params, state, tile.firstKey);
   __syncwarp();
 }
 
 // Publishes the steps of the query tile at `place`. Returns the place after them.
-__device__ __forceinline__ StepState planSteps(const Params& params, StepState place) {
+__device__ __forceinline__ StepState planSteps(const Params& params, StepState place, int rows) {
   const QueryTile& queries = place.queries();
   const int diagonal = diagonalOf(params.shape, {0, queries.qLen, 0, queries.kvLen});
-  const int lastRow = min(queries.firstRow + kRows, queries.qLen) - 1;
+  const int lastRow = min(queries.firstRow + rows, queries.qLen) - 1;
   const KeyRange top = visibleKeys(params.shape, queries.firstRow + diagonal, queries.kvLen);
   const KeyRange bottom = visibleKeys(params.shape, lastRow + diagonal, queries.kvLen);
   // A tile is published once the next one is known, and with it whether this one is the last.
@@ -149,9 +155,9 @@ __device__ __forceinline__ StepState planSteps(const Params& params, StepState p
   KeyTile tile{(queries.kvLen + 8) & ~7, 0, 0};
   const uint32_t busyGroups = static_cast<uint32_t>(lastRow - queries.firstRow) / kGroupRows + 1;
   place.bits |= StepState::kFirst | busyGroups << StepState::kGroupsShift;
-  // Key tiles start on multiples of 8, which keeps an aligned bias aligned, and boxes in pages.
-  for (int from = top.begin & (PageBox::kUsed ? -params.boxKeys : ~7);;
-       from = tile.firstKey + kKeys) {
+  // Key tiles start so that an aligned bias stays aligned, boxes in pages, and steps in blocks.
+  const int grain = kReadsPages ? params.boxKeys : kBlockScaled ? kKeys : 8;
+  for (int from = top.begin & -grain;; from = tile.firstKey + kKeys) {
     const KeyTile next = findKeyTile(params, queries, from, bottom.end);
     const bool last = next.firstKey >= bottom.end;
     if (last || tile.firstKey < bottom.end) {
@@ -172,11 +178,19 @@ __device__ __forceinline__ void runPlanner(const Params& params) {
   const Schedule& schedule = params.schedule;
   StepState place = StepState::beforeFirst().next();
   for (int tile = blockIdx.x; tile < schedule.tiles; tile = drawTile(schedule, tile)) {
-    const QueryTile queries = locateTile(params, tile);
+    int whole = tile, skipped = 0, rows = kRows;
+    if (kSkipsGroups && tile >= schedule.wholeTiles) {
+      whole = schedule.parts.divide(tile - schedule.wholeTiles);
+      skipped = (tile - schedule.wholeTiles - whole * schedule.parts.value) * schedule.partRows;
+      rows = min(schedule.partRows, kRows - skipped);
+      whole += schedule.wholeTiles;
+    }
+    QueryTile queries = locateTile(params, whole);
+    queries.firstRow += skipped;
     if (queries.firstRow < 0 || queries.firstRow >= queries.qLen) continue;
     if (ptx::electOne()) place.queries() = queries;
     __syncwarp();
-    place = planSteps(params, place);
+    place = planSteps(params, place, rows);
   }
   ptx::wait(kEmpty(place.stage()), place.parity() ^ 1);
   if (ptx::electOne()) {

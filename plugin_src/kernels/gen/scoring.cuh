@@ -15,7 +15,7 @@ __device__ __forceinline__ int positionOf(const MathsWarp& warp, const QueryTile
 
 // Starts to fetch what changeScores() will need.
 __device__ __forceinline__ void prepareScores(const MathsWarp& warp, StepState step) {
-  if (kTile.scored && warp.params.buffers.bias != nullptr) Bias(warp, step).startCopy();
+  if (kLayout.biasPerWarp > 0 && warp.params.buffers.bias != nullptr) Bias(warp, step).startCopy();
 }
 
 __device__ __forceinline__ void changeScores(Scores& scores, const MathsWarp& warp,
@@ -23,8 +23,13 @@ __device__ __forceinline__ void changeScores(Scores& scores, const MathsWarp& wa
   static_assert(!(kInt8 && kTile.scored));
   if constexpr (kTile.scored) {
     const Params& params = warp.params;
-    const float factor = capScores(scores, params.shape.scale, params.shape.softcap);
-    if (params.buffers.bias != nullptr) {
+    const float factor =
+        capScores(scores, kScaled ? step.step().scale : params.shape.scale, params.shape.softcap);
+    if constexpr (kBiasBytes > 0) {
+      addBiasTile(scores, factor, warp, step);
+      __syncwarp();
+      warp.releaseKeys(step);
+    } else if (params.buffers.bias != nullptr) {
       Bias(warp, step).add(scores, factor);
     } else {
 #pragma unroll

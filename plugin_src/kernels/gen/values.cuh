@@ -1,13 +1,16 @@
 // The warps that bring V to the maths: one loads it, and others prepare it where that is needed.
 #pragma once
 
+#include "kernels/gen/constants.cuh"
 #include "kernels/gen/loader.cuh"
+#include "kernels/gen/transpose.cuh"
+#include "kernels/gen/widen.cuh"
 #include "kernels/ptx/math.cuh"
 
 namespace fmha::gen {
 
 __device__ __forceinline__ bool preparesValues(const Params& params) {
-  return kInt8 || kLayout.onesInV || params.ragged;
+  return !is16Bit(kTile.kvType) || kLayout.onesInV || params.ragged;
 }
 
 // V has a warp of its own, so that a full ring of V never holds back the next K.
@@ -23,45 +26,32 @@ __device__ __forceinline__ void runValueLoader(const Params& params) {
     const uint32_t barrier = preparesValues(params) ? vLanded(state.stage()) : vFull(state.stage());
     PageBox box;
     if (!ends) box.find(params, state, state.step().firstKey);
-    ptx::wait(vEmpty(state.stage()), state.parity() ^ 1);
+    ptx::wait(kScaled ? vFull(state.stage()) : vEmpty(state.stage()), state.parity() ^ 1);
     if (ptx::electOne()) {
-      ptx::arriveExpecting(barrier, ends ? 0 : loadedVPanels().bytes());
+      ptx::arriveExpecting(barrier, ends ? 0 : (1 + kWidens) * loadedVPanels().bytes());
+      if (kWidens && ends) ptx::arrive(barrier);
       if (!ends) {
-        loadKeyRows(kLayout.loadedVStart, loadedVPanels(), params.v, state, state.step().firstKey,
+        loadKeyRows(state.loadedV(), loadedVPanels(), params.v, state, state.step().firstKey,
                     barrier);
       }
     }
     if (ends) return;
-    box.load(kLayout.loadedVStart, loadedVPanels(), params.v, state, barrier);
+    if (kWidens) box.load(state.loadedK(), loadedKPanels(), params.k, state, barrier);
+    box.load(state.loadedV(), loadedVPanels(), params.v, state, barrier);
+    if constexpr (kFp4) loadFp4Scales(params, state);
     __syncwarp();
-  }
-}
-
-__device__ __forceinline__ uint4 eightOnes() {
-  constexpr uint32_t kTwo = kWeightType == DType::kF16 ? 0x3c003c00 : 0x3f803f80;
-  return {kTwo, kTwo, kTwo, kTwo};
-}
-
-// Every thread calls this, before the block's first barrier.
-__device__ __forceinline__ void writeConstants() {
-  constexpr int kChunks = (kLayout.outStart - kLayout.onesStart) / 16;
-  static_assert(kChunks == 0 || vPanels().count == 1, "the ones must be V's second panel");
-  if (const int chunk = threadIdx.x - kGroupThreads; chunk >= 0 && chunk < kChunks) {
-    shared<uint4>(kLayout.onesStart + chunk * 16) = eightOnes();
-    if (kInt8 && chunk < 2 * kFactorBytes / 4) {
-      static_assert(16 * 768 * 1024 == ptx::kRounder);
-      const float factor = chunk < kFactorBytes / 4 ? 768 : 1024;
-      shared<uint32_t>(kLayout.factorsStart + chunk * 4) = ptx::pack<DType::kF16>(factor, factor);
-    }
-    ptx::fenceAsyncProxy();
+    if (kWidens) ptx::arriveIf(ptx::electOne(), barrier);
   }
 }
 
 // Zeroes the rows past a sequence's end: they may hold NaN, which a zero weight would keep.
 // TMA could do so through a map that starts before the tensor, but it then faults on that address.
-__device__ __forceinline__ void scrubRows(int tile, int kept) {
-  constexpr Panels kPanels = vPanels();
-  for (int offset = kept * kPanels.rowBytes + ptx::laneNow() * 16; offset < kPanels.panelBytes();
+__device__ __forceinline__ void scrubRows(int tile, StepState state, int preparer) {
+  constexpr Panels kPanels = loadedVPanels();
+  const int end = (preparer + 1) * kKeysPerPreparer;
+  const int kept =
+      min(max(state.queries().kvLen - state.step().firstKey, end - kKeysPerPreparer), end);
+  for (int offset = kept * kPanels.rowBytes + ptx::laneNow() * 16; offset < end * kPanels.rowBytes;
        offset += 32 * 16) {
 #pragma unroll
     for (int panel = 0; panel < kPanels.count; ++panel) {
@@ -77,7 +67,7 @@ __device__ __forceinline__ void appendOnes(int tile) {
                     kPanels.place(lane, kTile.vHeadSize * 2 % kPanels.rowBytes / 16);
 #pragma unroll
   for (int row = 0; row < kKeys; row += 32) {
-    if (row + lane < kKeys) shared<uint4>(first + row * kPanels.rowBytes) = eightOnes();
+    if (row + lane < kKeys) shared<uint4>(first + row * kPanels.rowBytes) = chunkOfOnes();
   }
 }
 
@@ -110,23 +100,42 @@ __device__ __forceinline__ void widenRows(int from, int to, int preparer) {
   }
 }
 
+__device__ __forceinline__ void announce(uint32_t barrier) {
+  ptx::fenceAsyncProxy();
+  __syncwarp();
+  ptx::arriveIf(ptx::electOne(), barrier);
+}
+
 __device__ __forceinline__ void runValuePreparer(int preparer) {
+  const Transposer transposer(preparer);
   for (StepState state = StepState::beforeFirst();;) {
     state = state.next();
     ptx::wait(vLanded(state.stage()), state.parity());
     state.bits = ptx::uniform(state.step().state);
+    if constexpr (kWidens) {
+      ptx::wait(kEmpty(state.stage()), state.parity() ^ 1);
+      if (!state.is(StepState::kNothing)) widenStep</*kValues=*/false>(state, preparer);
+      announce(kFull(state.stage()));
+    }
     if (state.is(StepState::kNothing)) return;
     const int tile = kLayout.vStart + state.stage() * kVBytes;
+    const int loaded = state.loadedV();
     if constexpr (kInt8) {
-      widenRows(kLayout.loadedVStart + state.stage() * loadedVPanels().bytes(), tile, preparer);
+      widenRows(loaded, tile, preparer);
+    } else if constexpr (kWidens) {
+      ptx::wait(vEmpty(state.stage()), state.parity() ^ 1);
+      widenStep</*kValues=*/true>(state, preparer);
+    } else if constexpr (kPromotes) {
+      if (state.is(StepState::kMasked)) scrubRows(loaded, state, preparer);
+      __syncwarp();
+      ptx::wait(vEmpty(state.stage()), state.parity() ^ 1);
+      transposer.run(loaded, tile);
     } else {
-      scrubRows(tile, min(max(state.queries().kvLen - state.step().firstKey, 0), kKeys));
+      scrubRows(tile, state, 0);
       __syncwarp();
       if constexpr (kLayout.onesInV) appendOnes(tile);
     }
-    ptx::fenceAsyncProxy();
-    __syncwarp();
-    ptx::arriveIf(ptx::electOne(), vFull(state.stage()));
+    announce(vFull(state.stage()));
   }
 }
 

@@ -1,14 +1,19 @@
 // What a maths warp does under either schedule: its hand-overs, and its share of the two products.
 #pragma once
 
-#include "kernels/gen/pipeline.cuh"
+#include "kernels/gen/constants.cuh"
 #include "kernels/ptx/wgmma.cuh"
 
 namespace fmha::gen {
 
 using Scores = float[kKeys / 2];
 using Weights = uint32_t[kKeys / 4];
-using Output = float[kTile.vHeadSize / 2 + (kLags ? 4 : 0)];
+using Output = float[kTile.vHeadSize / 2 + (kSumsByOnes ? kOnes / 2 : 0)];
+
+// With block scales, a product of two matrices of 255 first adds this to every dot product. None is
+// negative then, so its bits are those of a subnormal float, and it needs no conversion.
+constexpr int kScoreOffset = kOffsetsScores ? 32 * 255 * 255 : 0;
+static_assert(!kOffsetsScores || kScoreOffset >= kTile.headSize * 128 * 127);
 
 struct MathsWarp {
   const Params& params;
@@ -26,10 +31,12 @@ struct MathsWarp {
     return {ptx::uniform(place.step().state)};
   }
   // The step after `step`, if it and the V of `step` are both ready; otherwise a pending one.
-  // Called while the products run, it takes two waits out of the softmax's way.
+  // Called while the products run, it takes two waits out of the softmax's way. With
+  // kScoresFirst, V is not asked for: it has until Q x K has started.
   __device__ __forceinline__ StepState peek(StepState step) const {
     const StepState place = step.next();
-    const bool hasValues = ptx::isComplete(vFull(step.stage()), step.parity());
+    const bool hasValues =
+        kTile.options & kScoresFirst || ptx::isComplete(vFull(step.stage()), step.parity());
     const bool hasKeys = ptx::isComplete(kFull(place.stage()), place.parity());
     return {
         ptx::uniform(hasValues && hasKeys ? place.step().state : place.bits | StepState::kPending)};
@@ -77,6 +84,10 @@ struct MathsWarp {
                        slot / 4 * (kGroupRows * kRowBytes / 16);
     const uint32_t k = sharedAt(kLayout.kStart) / 16 + step.stage() * (kKBytes / 16);
     ptx::wgmmaFence();
+    if constexpr (kOffsetsScores) {
+      const uint64_t bytes = ptx::constantMatrix(sharedAt(kLayout.factorsStart) / 16);
+      ptx::wgmmaUnsigned<kType>(scores, bytes, bytes, false);
+    }
 #pragma unroll
     for (int byte = 0; byte < kTile.headSize * sizeOf(kType); byte += 32) {
       const int panel = byte / kRowBytes * kRowBytes / 16;
@@ -84,7 +95,7 @@ struct MathsWarp {
       ptx::wgmmaShared<kType>(
           scores, ptx::matrixDescriptor<kRowBytes>(ptx::matrixAt(q + panel * kRows + within)),
           ptx::matrixDescriptor<kRowBytes>(ptx::matrixAt(k + panel * kKeys + within)),
-          byte > 0 || kInt8);
+          byte > 0 || kInt8 || kOffsetsScores);
     }
     ptx::wgmmaCommit();
   }
@@ -95,7 +106,6 @@ struct MathsWarp {
     constexpr int kRowBytes = kLayout.v.rowBytes;
     const uint32_t v = sharedAt(kLayout.vStart) / 16 + step.stage() * (kVBytes / 16);
     // The shared ones stay where they are, so the stride to them shrinks as the keys advance.
-    constexpr bool kSharedOnes = kLags && !kLayout.onesInV;
     const uint32_t stride =
         kSharedOnes ? sharedAt(kLayout.onesStart) / 16 - v : kKeys * kRowBytes / 16;
     const uint32_t first = ptx::matrixAt(v, stride);

@@ -10,6 +10,10 @@ namespace fmha::ptx {
 template <DType kType, int kCount>
 __device__ void wgmmaShared(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulate);
 
+// The same for INT8, with bytes that have no sign.
+template <DType kType, int kCount>
+__device__ void wgmmaUnsigned(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulate);
+
 // d (+)= A x B, with A in four registers, and B's rows (its columns' axis) contiguous.
 template <DType kType, int kCount>
 __device__ void wgmmaRegisters(float (&d)[kCount], const uint32_t* a, uint64_t b, bool accumulate);

@@ -1,0 +1,152 @@
+// The softmax with the fewest instructions.
+//
+// Any reference near a row's largest score serves for its exponentials. So a step uses the one it
+// inherits (the first takes a sample), looks for no maximum, and afterwards checks that no weight
+// is too large; if one is, it raises the reference and weighs its scores again. It is the rounded
+// weights that are summed, so a row's weights add up to exactly one wherever its reference lies.
+#pragma once
+
+#include <cfloat>
+
+#include "kernels/common/softmax.cuh"
+#include "kernels/gen/scoring.cuh"
+
+namespace fmha::gen {
+
+class LaggingSoftmax {
+ public:
+  __device__ __forceinline__ void startTile() {
+    reference_[0] = reference_[1] = -FLT_MAX;
+    sum_[0] = sum_[1] = 0;
+  }
+
+  // Turns dot products into weights. Calls `awaitOutput` once, before it could change the output.
+  template <bool kMayBeFirst, typename AwaitOutput>
+  __device__ __forceinline__ void weighStep(const MathsWarp& warp, StepState step, Scores& scores,
+                                            Weights& weights, Output& output,
+                                            AwaitOutput awaitOutput) {
+    const float toLog2 = kTile.scored ? ptx::kLog2e : warp.params.scaleLog2;
+    changeScores(scores, warp, step);
+    bool direct = !(step.bits & detours_);
+    if (kMayBeFirst && __builtin_expect(!direct, false) &&
+        (step.bits & kUsualDetours) == StepState::kFirst) {
+      raise(scores, /*live=*/1, toLog2);
+      direct = !isLarge();
+    }
+    if (__builtin_expect(direct && weigh(scores, kAllWords, reference_, toLog2, weights), true)) {
+      awaitOutput();
+    } else {
+      awaitOutput();
+      const uint32_t live = step.is(StepState::kMasked) ? hideKeys(scores, warp, step) : kAllWords;
+      // With the true maximum, only a NaN can fail the check.
+      const bool exact = isLarge() || (step.bits & kUsualDetours) != StepState::kMasked;
+      weighWithCare(scores, live, exact, step.is(StepState::kFirst), toLog2, weights, output);
+    }
+    sum_[0] += stepSum_[0];
+    sum_[1] += stepSum_[1];
+  }
+
+  // The factor for one row of the output.
+  __device__ __forceinline__ float normaliser(const Params& params, const QueryTile& queries,
+                                              const Output& output, int half) const {
+    float sum = sum_[half];
+    if constexpr (kSumsByOnes) {
+      sum = output[kTile.vHeadSize / 2 + 2 * half];
+    } else {
+      sum += __shfl_xor_sync(~0u, sum, 1);
+      sum += __shfl_xor_sync(~0u, sum, 2);
+    }
+    float factor = ptx::reciprocal(sum);
+    if (params.buffers.sinks != nullptr) {
+      const float reference = reference_[half] - (kInt8 ? ptx::kRounder : 0.f);
+      const float sink = fmaf(-reference, kTile.scored ? 1.f : params.shape.scale,
+                              __ldg(params.buffers.sinks + queries.head));
+      factor = inverseWithSink(sum, sink * ptx::kLog2e);
+    }
+    return sum == 0 ? 0 : factor;
+  }
+
+ private:
+  // 2^15, which FP16 can still hold. Weights are not negative, so they compare as integers.
+  static constexpr uint32_t kHeaviest = kWeightType == DType::kF16 ? 0x7800 : 0x4700;
+  // INT8 needs less precision, and its scores all lie near kRounder.
+  static constexpr float kLargest = kLargestFused * (kInt8 ? 16 : 1);
+  static constexpr uint32_t kUsualDetours = StepState::kFirst | StepState::kMasked;
+
+  __device__ __forceinline__ bool isLarge() const { return detours_ != kUsualDetours; }
+
+  __device__ __forceinline__ void weighWithCare(Scores& scores, uint32_t live, bool exact,
+                                                bool isFirst, float toLog2, Weights& weights,
+                                                Output& output) {
+    for (;; exact = true) {
+      if (exact) {
+        const float before[2] = {reference_[0], reference_[1]};
+        raise(scores, live, toLog2);
+        if (!isFirst) {
+          const float factors[2] = {ptx::exp2((before[0] - reference_[0]) * toLog2),
+                                    ptx::exp2((before[1] - reference_[1]) * toLog2)};
+          scaleRows(output, factors);
+          sum_[0] *= factors[0];
+          sum_[1] *= factors[1];
+        }
+      }
+      float subtrahend[2] = {reference_[0], reference_[1]};
+      if (isLarge()) {
+#pragma unroll
+        for (int i = 0; i < kKeys / 2; ++i) scores[i] -= reference_[halfOf(i)];
+        subtrahend[0] = subtrahend[1] = 0;
+      }
+      if (weigh(scores, live, subtrahend, toLog2, weights) || exact) return;
+    }
+  }
+
+  __device__ __forceinline__ void raise(const Scores& scores, uint32_t live, float toLog2) {
+    float tops[2];
+    findMaxima(scores, live, tops);
+    reference_[0] = fmaxf(reference_[0], tops[0]);
+    reference_[1] = fmaxf(reference_[1], tops[1]);
+    const float size = fmaxf(fabsf(reference_[0]), fabsf(reference_[1])) * toLog2;
+    detours_ = __any_sync(~0u, size > kLargest) ? ~0u : kUsualDetours;
+  }
+
+  // Returns whether all of the warp's weights are light enough.
+  __device__ __forceinline__ bool weigh(const Scores& scores, uint32_t live,
+                                        const float (&subtrahend)[2], float toLog2,
+                                        Weights& weights) {
+    constexpr int kPairs = kScoresPerWord / 2;
+    constexpr uint32_t kBoth = kHeaviest * 0x10001;
+    const float offset[2] = {-subtrahend[0] * toLog2, -subtrahend[1] * toLog2};
+    const auto weight = [&](int i) {
+      return ptx::exp2(fmaf(scores[i], toLog2, offset[halfOf(i)]));
+    };
+    uint32_t heaviest = kBoth;
+    stepSum_[0] = stepSum_[1] = 0;
+#pragma unroll
+    for (int word = 0; word < kStepWords; ++word) {
+      const int end = min((word + 1) * kPairs, kKeys / 4);
+      if (live >> word & 1) {
+#pragma unroll
+        for (int i = word * kPairs; i < end; ++i) {
+          weights[i] = ptx::pack<kWeightType>(weight(2 * i), weight(2 * i + 1));
+          if constexpr (!kSumsByOnes) {
+            stepSum_[i % 2] += ptx::unpack<kWeightType>(weights[i], 0);
+            stepSum_[i % 2] += ptx::unpack<kWeightType>(weights[i], 1);
+          } else if (i % 2 == 1) {
+            heaviest = __vimax3_u16x2(heaviest, weights[i - 1], weights[i]);
+          }
+        }
+      } else {
+#pragma unroll
+        for (int i = word * kPairs; i < end; ++i) weights[i] = 0;
+      }
+    }
+    return __all_sync(~0u, kSumsByOnes ? heaviest == kBoth : stepSum_[0] + stepSum_[1] <= 0x1p15f);
+  }
+
+  float reference_[2];  // a score of each of the lane's rows; finite, so no difference is NaN
+  // The flags of steps that cannot go straight to weigh(): all, while a reference exceeds kLargest.
+  uint32_t detours_ = kUsualDetours;
+  float sum_[2], stepSum_[2];  // of this lane's weights, unless the tensor cores sum them
+};
+
+}  // namespace fmha::gen

@@ -1,0 +1,45 @@
+// Reads the scales of the quantised forms.
+#pragma once
+
+#include "kernels/gen/pipeline.cuh"
+
+namespace fmha::gen {
+
+__device__ __forceinline__ float scaleAt(const float* scale) {
+  return scale != nullptr ? __ldg(scale) : 1.f;
+}
+
+// One head's scales, for blocks of 2^shift out of `size`.
+__device__ __forceinline__ const float* blockScalesOf(const void* scales, int size, int shift,
+                                                      int batch, int heads, int head) {
+  return static_cast<const float*>(scales) +
+         (int64_t{batch} * heads + head) * (((size - 1) >> shift) + 1);
+}
+
+__device__ __forceinline__ const float* keyScalesOf(const Params& params,
+                                                    const QueryTile& queries) {
+  const AttentionShape& shape = params.shape;
+  return blockScalesOf(params.buffers.scales.kBlocks, shape.kvLen, shape.blocks.kShift,
+                       queries.batch, shape.kvHeads, queries.kvHead);
+}
+
+// What all of a step's dot products lack. Scored kernels apply K's block scales key by key, and
+// the others run only where a step lies within one block.
+__device__ __forceinline__ float stepScale(const Params& params, const QueryTile& queries,
+                                           int firstKey) {
+  const ScaleBuffers& scales = params.buffers.scales;
+  float scale = kTile.scored ? params.shape.scale : params.scaleLog2;
+  scale *= scaleAt(scales.q) * scaleAt(scales.k);
+  if (kBlockScaled && !kTile.scored && firstKey < queries.kvLen) {
+    scale *= __ldg(keyScalesOf(params, queries) + (firstKey >> params.shape.blocks.kShift));
+  }
+  return scale;
+}
+
+// A hidden score is -inf, which a scale of zero must not turn into NaN. A negative scale would turn
+// the maximum into the minimum, so it does give NaN.
+__device__ __forceinline__ float keptPositive(float scale) {
+  return scale >= 0 ? fmaxf(scale, 1e-30f) : __uint_as_float(0x7fffffff);
+}
+
+}  // namespace fmha::gen

@@ -1,0 +1,76 @@
+"""Branches of the gen kernels that only particular sizes or values reach."""
+
+import pytest
+
+from trt_fmha_plugin.runtime import support
+
+from .device import torch
+from .harness import device_sm, route_name
+from .problems import Problem
+
+_PAGED, _BIAS_TILES = 4, 16  # the options of cubins/gen_rows.py
+
+
+def _variants(keep):
+    chosen = [
+        v for v in support.variants() if v.family == "gen" and v.sm == device_sm() and keep(v)
+    ]
+    return pytest.mark.parametrize("variant", chosen, ids=[variant.name for variant in chosen])
+
+
+def _check(route, problem, edit):
+    route.check(problem, route.tensors(problem, edit))
+
+
+def _open(open_route, variant):
+    route = open_route(route_name("via_gen", variant), variant.name)
+    return route, Problem(size=variant.head_size, v_size=variant.v_head_size)
+
+
+@_variants(
+    lambda v: v.dtype != "float16" and not v.scored and v.rows > 64 and not v.options & _PAGED
+)
+def test_last_wave_is_cut_into_parts(open_route, variant):
+    """Tails for every count of parts, after whole tiles of which some leave a warpgroup idle."""
+    route, base = _open(open_route, variant)
+    blocks = torch.cuda.get_device_properties(0).multi_processor_count
+    for tail in (2, blocks // 3 // 2 * 2, blocks // 2 // 2 * 2):
+        heads = (blocks + tail) // 2
+        keys = 2 * variant.keys + 8
+        route.check(base.but(batch=1, heads=heads, queries=2 * variant.rows - 70, keys=keys))
+
+
+@_variants(lambda v: v.options & _BIAS_TILES)
+def test_bias_tiles(open_route, variant):
+    route, base = _open(open_route, variant)
+    base = base.but(batch=3, heads=4, queries=variant.rows + 70, keys=3 * variant.keys + 24)
+    for axes in ("st", "hst", "bst", "bhst"):
+        route.check(base.but(bias=axes))
+    route.check(base.but(bias="hst", causal=True, window_left=75, kv_lengths=(9, 0, 200)))
+    route.check(base.but(bias="bhst", softcap=5.0, alibi=True, sinks=True, mask="tiles"))
+    route.check(base.but(bias="hst", batch=40, queries=100))
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("form", ["e4m3", "int8_e4m3"])
+@pytest.mark.parametrize("offset", [-3, 3])
+def test_fp8_weights_of_scores_of_one_sign(open_route, form, size, offset):
+    """Whole steps of them, whose maximum is found through their bits."""
+
+    def edit(q, k, _):
+        q[..., :16] = 4
+        k[..., :16] = offset
+
+    _check(open_route(f"via_gen-{form}"), Problem(batch=1, queries=200, keys=512, size=size), edit)
+
+
+@pytest.mark.parametrize("form", ["e4m3", "int8_e4m3"])
+@pytest.mark.parametrize("scale", [1e-20, 30.0, 3e4])
+def test_fp8_weights_at_any_scale(open_route, form, scale):
+    problem = Problem(batch=1, queries=200, keys=512, size=128, scale=scale)
+
+    def edit(q, k, _):
+        # Each query has one key far ahead, so that rounding cannot change which wins.
+        q.copy_(k[:, : q.shape[1]])
+
+    _check(open_route(f"via_gen-{form}"), problem, edit)
