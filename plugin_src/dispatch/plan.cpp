@@ -107,9 +107,7 @@ const char* remedyFor(const Problem& problem, const Device& device) {
   if (device.sm != 90 && (problem.quantize || problem.isBlockScaled())) {
     return "Use float16 or bfloat16 without block scales: those need Hopper (SM 90)";
   }
-  if (device.sm != 90 && problem.type == DType::kE4M3) {
-    return "Use float16 or bfloat16 queries: more than a few FP8 ones need Hopper (SM 90)";
-  }
+  if (device.sm < 80 && problem.isQuantised()) return "Use float16: FP8 and FP4 need SM 80";
   return "Rebuild with this SM in TRT_FMHA_ARCHS, or split a very large batch";
 }
 

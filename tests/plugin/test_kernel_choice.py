@@ -11,7 +11,7 @@ import pytest
 
 from .conftest import HERE, SOURCES
 
-TYPES = {"f32": 0, "f16": 1, "bf16": 2, "int8": 3}
+TYPES = {"f32": 0, "f16": 1, "bf16": 2, "int8": 3, "e4m3": 4}
 KIB = 1024
 # The machine code that each SM runs, and the shared memory that one of its blocks may have.
 GPUS = {
@@ -184,6 +184,11 @@ def test_a_miss_lists_what_was_asked_and_what_exists(built_for):
         built_for("75").choose(family="", sm=86, dtype="bf16", causal=True)
     for part in ("bfloat16, batch 8, 384 queries", "causal", "SM 86", "none", "TRT_FMHA_ARCHS"):
         assert part in str(miss.value)
+
+
+def test_fp8_on_turing_names_the_remedy(dispatcher):
+    with pytest.raises(MissError, match="FP8 and FP4 need SM 80"):
+        dispatcher.choose(family="", sm=75, dtype="e4m3")
 
 
 def test_bfloat16_on_turing_names_the_remedy(dispatcher):

@@ -8,7 +8,15 @@ import pytest
 
 from tests.fake_gpu import driver, take_calls
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import ATTENTION, BLOCK_SCALES, FP8, KV_APPEND, SCALES, KvAppendSpec
+from trt_fmha_plugin.operators import (
+    ATTENTION,
+    BLOCK_SCALES,
+    FP8,
+    KV_APPEND,
+    OUT_TYPES,
+    SCALES,
+    KvAppendSpec,
+)
 from trt_fmha_plugin.runtime import support
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 
@@ -56,7 +64,7 @@ def node(form, *optional, **attributes):
         **OPTIONAL_INPUTS,
     }
     if form == "fp4_cache":
-        tensors["k_block_scales"] = TensorDesc(FP8, (BATCH, KEYS, 2, 8))
+        tensors["k_block_scales"] = TensorDesc(FP8, (BATCH, KEYS, 2, spec.head_size // 16))
         tensors["v_block_scales"] = TensorDesc(FP8, (BATCH, KEYS, 2, 4))
     return spec, {name: tensors[name] for name in spec.inputs}
 
@@ -257,6 +265,29 @@ def test_the_workspace_on_the_fly_is_about_a_byte_a_value():
     assert unbounded.workspace_bytes_for(shapes(5, 2**17)) == layer.workspace_bytes
 
 
+needs_kernels = pytest.mark.skipif(
+    not {("gen", "int8", FP8, 90), ("decode", "float16", FP8, 80)}
+    <= {(v.family, v.dtype, v.kv_dtype, v.sm) for v in support.variants()},
+    reason="the build leaves out kernels",
+)
+
+
+@needs_kernels
+@pytest.mark.parametrize("form", list(FORMS)[:5])
+def test_whatever_is_built_has_a_kernel(form):
+    """Only block scales need Hopper."""
+    (q, k, v), *_ = FORMS[form]
+    options = [(), ("bias",), ("mask_bits", "mask_tiles"), ("tree_mask",), SCALES]
+    for names, out_type, size in itertools.product(options, OUT_TYPES, (64, 192, 256)):
+        spec, inputs = node(form, *names, out_type=out_type, head_size=size, output_lse=True)
+        if spec.q_block and "tree_mask" in names:
+            continue
+        shapes = dict(zip(inputs, shapes_of(inputs), strict=True))
+        for sm in (86, 90, 120):
+            plans = support.plans(spec, q, shapes, sm, k_dtype=k, v_dtype=v)
+            assert bool(plans) == (sm == 90 or not spec.q_block), (spec, sm)
+
+
 def calls_on_the_fly(workspace):
     spec, inputs = node("on_the_fly", q_block=1, k_block=128, v_block=1, v_head_size=128)
     context = dynamic_layer(spec, inputs).create_context(own_workspace=False)
@@ -271,9 +302,8 @@ def calls_on_the_fly(workspace):
     return take_calls(), driver().fakeTakeTensorMaps()
 
 
+@needs_kernels
 def test_on_the_fly_is_two_launches_that_overlap(on_fake_gpu):
-    if not any(v.dtype == "int8" and v.kv_dtype == FP8 for v in support.variants()):
-        pytest.skip("the build leaves out kernels")
     (first, second), tensor_maps = on_fake_gpu(calls_on_the_fly, 1 << 40)
     assert first["kernel"].startswith("fmha_quantise_f16_d128")
     assert second["kernel"].startswith("fmha_gen_int8_e4m3")
