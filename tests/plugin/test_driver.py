@@ -208,4 +208,4 @@ def test_only_torch_tensors_may_be_captured(on_fake_gpu):
 def test_doctor_names_the_gpu_and_the_driver(on_fake_gpu):
     details = {entry.subject: entry.detail for entry in on_fake_gpu(doctor.examine)}
     assert details["Driver"] == "supports CUDA 13.0"
-    assert details["GPU"].count("Fake (SM 90, kernels: bert, gen)") == 2
+    assert details["GPU"].count("Fake (SM 90, kernels: bert, decode, gen)") == 2
