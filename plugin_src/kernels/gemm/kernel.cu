@@ -63,30 +63,24 @@ extern "C" __global__ void __launch_bounds__(threadsOf(kTile), residentBlocks(kT
   const int lane = threadIdx.x % 32;
   const bool loads = warp == kMathsWarps;
 
-  if (loads && lane < kStages) {
+  if (warp == 0 && lane < kStages) {
     const Ring ring{lane};
     ptx::initBarrier(ring.full(), 1);
     ptx::initBarrier(ring.empty(), isPaired(params) ? 2 * kMathsWarps : kMathsWarps);
     ptx::fenceNewBarriers();
     ptx::fenceAsyncProxy();
   }
-  if (warp == 0 && ptx::electOne()) {
+  if (loads && ptx::electOne()) {
     ptx::prefetchTensorMap(&params.left);
     ptx::prefetchTensorMap(&params.right);
     if (kWide && params.schedule.alignedOut) ptx::prefetchTensorMap(&params.out);
   }
-  if (warp > 0 && warp < kMathsWarps) ptx::warmArgument(&params.schedule, &params + 1, warp - 1);
-  __syncwarp();
+  if (warp > 0) ptx::warmArgument(&params.schedule, &params + 1, warp - 1);
   ptx::awaitEarlierKernels();
-  // The loader has made the barriers, so it waits only for those of a pair's other block.
+  __syncthreads();
   if (isPaired(params)) {
-    __syncthreads();
     ptx::releaseInCluster();
     ptx::waitInCluster();
-  } else if (loads) {
-    ptx::arriveNamed<threadsOf(kTile)>(kStartBarrier);
-  } else {
-    ptx::syncNamed<threadsOf(kTile)>(kStartBarrier);
   }
 
   if (warp < kMathsWarps) {

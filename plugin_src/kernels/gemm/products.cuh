@@ -25,9 +25,9 @@ class Products {
       return;
     }
     int step = work.firstStep;
-    if (kWide && lastPartOf(work) == kParts - 1) step = addInTwos(sums, work);
+    if (kTakesTwoSteps && lastPartOf(work) == kParts - 1) step = addInTwos(sums, work);
     for (; step < work.endStep; ++step) {
-      addStep(sums, work, [](BlockScales::Factors& factors, int) {
+      addSteps<1>(sums, work, [](BlockScales::Factors& factors, int, int) {
 #pragma unroll
         for (float& factor : factors) factor = 1;
       });
@@ -36,6 +36,8 @@ class Products {
 
  private:
   static constexpr int kCount = sizeof(Sums) / sizeof(float);
+  // The smallest tiles wait for memory, and would only hold their few stages longer.
+  static constexpr bool kTakesTwoSteps = kTokens >= 64;
 
   static __device__ __forceinline__ int lastPartOf(const Work& work) {
     return kParts > 1 && work.tokens > kPartRows ? 1 : 0;
@@ -61,27 +63,40 @@ class Products {
     ptx::arriveRemotelyIf(releases_ && done, ring.empty() + toLoader_);
   }
 
-  template <typename GetFactors>
-  __device__ __forceinline__ void addStep(Sums (&sums)[kParts], const Work& work,
-                                          GetFactors getFactors) {
-    ptx::wait(ring_.full(), ring_.parity);
+  // `getFactors(factors, step, part)` runs while the tensor cores do. With two steps, the first is
+  // added under the products of the second.
+  template <int kSteps, typename GetFactors>
+  __device__ __forceinline__ void addSteps(Sums (&sums)[kParts], const Work& work,
+                                           GetFactors getFactors) {
+    Ring rings[kSteps];
+#pragma unroll
+    for (Ring& ring : rings) {
+      ring = ring_;
+      ring_.advance();
+    }
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       if (part > lastPartOf(work)) break;
-      Sums products;
-      BlockScales::Factors factors;
-      start(products, ring_, part);
-      getFactors(factors, part);
-      ptx::wgmmaWait<0>();
-      ptx::pin(products);
-      releaseIf(part == lastPartOf(work), ring_);
+      Sums products[kSteps];
+      BlockScales::Factors factors[kSteps];
 #pragma unroll
-      for (int n = 0; n < kCount; ++n) {
-        sums[part][n] += products[n] * factors[kWide ? n / 2 % 2 : n / 4 * 2 + n % 2];
+      for (int step = 0; step < kSteps; ++step) {
+        if (part == 0) ptx::wait(rings[step].full(), rings[step].parity);
+        start(products[step], rings[step], part);
+        getFactors(factors[step], step, part);
       }
-      ptx::pin(sums[part]);
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        step + 1 < kSteps ? ptx::wgmmaWait<1>() : ptx::wgmmaWait<0>();
+        ptx::pin(products[step]);
+        releaseIf(part == lastPartOf(work), rings[step]);
+#pragma unroll
+        for (int n = 0; n < kCount; ++n) {
+          sums[part][n] += products[step][n] * factors[step][kWide ? n / 2 % 2 : n / 4 * 2 + n % 2];
+        }
+        ptx::pin(sums[part]);
+      }
     }
-    ring_.advance();
   }
 
   __device__ __forceinline__ void addScaled(Sums (&sums)[kParts], const Work& work) {
@@ -90,13 +105,17 @@ class Products {
     for (int first = work.firstStep; first < work.endStep; first += BlockScales::kRun) {
       scales.advance();
       const int steps = min(BlockScales::kRun, work.endStep - first);
+      int done = 0;
+      const auto getFactors = [&](BlockScales::Factors& factors, int step, int part) {
+        if (step == 0 && part == 0 && done == 0) scales.fetch();
+        scales.get(factors, done + step, part);
+      };
+      if constexpr (kTakesTwoSteps && kParts == 1) {
 #pragma unroll 1
-      for (int inRun = 0; inRun < steps; ++inRun) {
-        addStep(sums, work, [&](BlockScales::Factors& factors, int part) {
-          if (inRun == 0 && part == 0) scales.fetch();
-          scales.get(factors, inRun, part);
-        });
+        for (; done + 1 < steps; done += 2) addSteps<2>(sums, work, getFactors);
       }
+#pragma unroll 1
+      for (; done < steps; ++done) addSteps<1>(sums, work, getFactors);
     }
   }
 

@@ -37,9 +37,7 @@ __device__ __forceinline__ float* stagedFloats() {
   return reinterpret_cast<float*>(sharedMemory + kStagingOffset);
 }
 
-enum NamedBarrier { kStartBarrier = 1, kMathsBarrier };
-
-__device__ __forceinline__ void syncMaths() { ptx::syncNamed<kMathsThreads>(kMathsBarrier); }
+__device__ __forceinline__ void syncMaths() { ptx::syncNamed<kMathsThreads>(1); }
 
 // A stage is `full` once its bytes are there, and `empty` once every maths warp has read them: in a
 // pair, those of both blocks, as each loader writes half of the activations to both.
