@@ -19,7 +19,7 @@ def random_problem(seed, form, decoding):
         return draw.choice([edge, draw.randint(1, 40), draw.randint(1, 600)])
 
     def size():
-        return draw.choice([32, 64, 128, draw.randrange(size_step, 257, size_step)])
+        return draw.choice([max(32, size_step), 64, 128, draw.randrange(size_step, 257, size_step)])
 
     def axes(letters):
         return "".join(letter for letter in letters if chance(0.6))
