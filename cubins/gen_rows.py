@@ -13,7 +13,8 @@ BIAS_TILES = 16
 
 # Head size, V's size, queries, keys, stages, options.
 _PLAIN = [
-    (32, 32, 256, 64, 4, LAGGING),
+    (32, 32, 256, 80, 4, LAGGING),
+    (48, 48, 192, 128, 4, LAGGING),
     (48, 40, 256, 80, 4, LAGGING),
     (64, 64, 64, 128, 2, LAGGING | TWO_BLOCKS),
     (64, 64, 192, 128, 4, LAGGING),
@@ -32,7 +33,7 @@ _PLAIN = [
     (192, 128, 128, 96, 2, LAGGING | SCORES_FIRST),
     (192, 192, 128, 80, 2, LAGGING | SCORES_FIRST),
     (256, 256, 128, 64, 2, LAGGING | SCORES_FIRST),
-    (256, 256, 128, 80, 2, 0),
+    (256, 256, 128, 64, 2, 0),
     (64, 64, 128, 128, 2, PAGED),
     (128, 128, 128, 128, 2, PAGED),
     (128, 128, 128, 128, 2, LAGGING | SCORES_FIRST | PAGED),

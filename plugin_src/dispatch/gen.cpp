@@ -121,6 +121,7 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   params.schedule = scheduleOf(plan, problem, device, counter);
   params.biasAligned = isBiasAligned(problem);
   if (problem.bias) params.biasEnd = static_cast<const char*>(buffers.bias) + biasBytes(shape);
+  params.sourceOfQ = problem.sourceOfQ;
   params.takesTurns = takesTurns(tile, problem, device);
   params.scaleLog2 = static_cast<float>(shape.scale / std::log(2.0));
 
@@ -133,7 +134,8 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   const SharedLayout layout = sharedLayout(tile);
   const auto encodeQueryRows = [&](TensorMap& map, const void* data, const Strides& strides,
                                    int size, Panels panels) {
-    encode(map, sizeOf(tile.type), {data, strides, batch, shape.heads, shape.qLen, size, panels});
+    encode(map, sizeOf(problem.isBlockScaled() ? problem.sourceOfQ : tile.type),
+           {data, strides, batch, shape.heads, shape.qLen, size, panels});
   };
   const auto encodeKeyRows = [&](TensorMap& map, const void* data, const Strides& strides, int size,
                                  Panels panels) {

@@ -16,10 +16,11 @@ constexpr double kLaggingShare = 0.558;  // of the products and the softmax, whi
 constexpr double kLaggingStep = 80.4;
 constexpr double kOverlappedShare = 0.463;
 constexpr double kOverlappedStep = 364;
+constexpr double kLeastOfProducts = 1.04;  // for the other two schedules
 constexpr double kScoresFirstShare = 0.6;
-constexpr double kScoresFirstStep = 200;
+constexpr double kScoresFirstStep = 17.1;
 constexpr double kPromotedStep = 600;
-constexpr double kBiasTilesFactor = 1.6;
+constexpr double kBiasTilesFactor = 2.38;
 constexpr double kScoredFactor = 3.68;
 constexpr double kInt8Factor = 1.19;
 constexpr double kMaskedFactor = 0.399;
@@ -48,13 +49,14 @@ StepClocks stepClocks(const Tile& tile, const Problem& problem) {
   const double softmax = tile.keys * 4 * factor + (copiesBias ? kBiasClocks : 0);
   const double all = scores + values + softmax;
   if (isPromoted(tile)) return {softmax, all + kPromotedStep, (all + kPromotedStep) / 2};
+  const double products = scores + values;
   if (tile.options & kScoresFirst) {
     return {softmax, scores + std::max(values, softmax) + kScoresFirstStep,
-            std::max(scores + values, kScoresFirstShare * all)};
+            std::max(products, kScoresFirstShare * all)};
   }
-  return {softmax, all,
-          tile.options & kLagging ? kLaggingShare * all + kLaggingStep
-                                  : kOverlappedShare * all + kOverlappedStep};
+  const double shared = tile.options & kLagging ? kLaggingShare * all + kLaggingStep
+                                                : kOverlappedShare * all + kOverlappedStep;
+  return {softmax, all, std::max(shared, kLeastOfProducts * products)};
 }
 
 // For TMA to serve one tile of queries.

@@ -9,8 +9,9 @@
 namespace fmha {
 
 struct Problem {
-  DType type = DType::kF16;    // of Q
-  DType kvType = DType::kF16;  // of V, and of K unless Q is INT8
+  DType type = DType::kF16;        // of Q
+  DType kvType = DType::kF16;      // of V, and of K unless Q is INT8
+  DType sourceOfQ = DType::kInt8;  // with block scales: if 16-bit, the kernel quantises Q itself
   AttentionShape shape;
   // Which optional inputs are present.
   bool kvLengths = false;
@@ -23,10 +24,10 @@ struct Problem {
   bool lse = false;
   bool paged = false;
   bool treeMask = false;
-  bool latent = false;        // V is the first columns of K
+  bool latent = false;          // V is the first columns of K
   bool biasMisaligned = false;  // its address is no multiple of 16
-  bool deviceScales = false;  // q_scale or k_scale is an input
-  bool quantize = false;      // 16-bit inputs first become the block-scaled form
+  bool deviceScales = false;    // q_scale or k_scale is an input
+  bool quantize = false;        // 16-bit inputs first become the block-scaled form
 
   // INT8 Q and K with E4M3 V, each with a scale for each block.
   bool isBlockScaled() const { return type == DType::kInt8 && kvType == DType::kE4M3; }

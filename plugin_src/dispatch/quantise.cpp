@@ -22,9 +22,21 @@ struct Places {
   double surveys, end;
 };
 
+int storedQueryHeads(const AttentionShape& shape) {
+  return shape.blocks.qShift == 0 ? 0 : shape.heads;
+}
+
 // Without addresses and tiles.
 std::array<Operand, 3> operandsOf(const AttentionShape& s) {
-  return {{{nullptr, s.q, nullptr, nullptr, s.heads, s.qLen, s.headSize, s.blocks.qShift, {}},
+  return {{{nullptr,
+            s.q,
+            nullptr,
+            nullptr,
+            storedQueryHeads(s),
+            s.qLen,
+            s.headSize,
+            s.blocks.qShift,
+            {}},
            {nullptr, s.k, nullptr, nullptr, s.kvHeads, s.kvLen, s.headSize, s.blocks.kShift, {}},
            {nullptr, s.v, nullptr, nullptr, s.kvHeads, s.kvLen, s.vHeadSize, s.blocks.vShift, {}}}};
 }
@@ -56,7 +68,7 @@ int64_t lateBlocks(const AttentionShape& shape, const Tile& tile) {
 }
 
 int64_t earlyBlocks(const AttentionShape& shape, const Tile& tile) {
-  const int64_t group = shape.heads / shape.kvHeads;
+  const int64_t group = storedQueryHeads(shape) / shape.kvHeads;
   return lateBlocks(shape, tile) + group * tilesOf(shape.qLen, tile.rows);
 }
 
@@ -72,7 +84,11 @@ Problem blockScaled(const Problem& problem) {
     return Strides{operand.heads * head, head, operand.size};
   };
   const auto [q, k, v] = operandsOf(problem.shape);
-  left.shape.q = stridesOf(q);
+  if (q.heads > 0) {
+    left.shape.q = stridesOf(q);
+  } else {
+    left.sourceOfQ = problem.type;
+  }
   left.shape.k = stridesOf(k);
   left.shape.v = stridesOf(v);
   return left;
@@ -143,7 +159,7 @@ AttentionBuffers bind(const Plan& plan, const Problem& problem, const Device& de
 
   AttentionBuffers left = buffers;
   const auto& [q, k, v] = params.operands;
-  left.q = q.stored;
+  if (q.heads > 0) left.q = q.stored;
   left.k = k.stored;
   left.v = v.stored;
   left.scales.qBlocks = q.scales;

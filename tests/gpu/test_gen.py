@@ -1,11 +1,14 @@
 """Branches of the gen kernels that only particular sizes or values reach."""
 
+import math
+
 import pytest
 
+from trt_fmha_plugin import attention
 from trt_fmha_plugin.runtime import support
 
 from .device import torch
-from .harness import device_sm, route_name
+from .harness import device_sm, needs_hopper, route_name
 from .problems import Problem
 
 _PAGED, _BIAS_TILES = 4, 16  # the options of cubins/gen_rows.py
@@ -74,3 +77,13 @@ def test_fp8_weights_at_any_scale(open_route, form, scale):
         q.copy_(k[:, : q.shape[1]])
 
     _check(open_route(f"via_gen-{form}"), problem, edit)
+
+
+@needs_hopper
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_query_that_is_not_finite_spoils_its_own_row_on_the_fly(value):
+    q, k, v = torch.randn(3, 1, 384, 2, 128, dtype=torch.bfloat16, device="cuda")
+    q[0, 77, 1, 100] = value
+    finite = attention(q, k, v, q_block=1, k_block=128, v_block=1).isfinite()
+    assert not finite[0, 77, 1].any()
+    assert finite.sum() == finite.numel() - 128

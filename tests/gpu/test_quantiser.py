@@ -46,9 +46,9 @@ def _expected(tensors, spec, lengths):
     q, q_scales = _scaled(q, 2, spec.q_block, 127)
     k, k_scales = _scaled(k, 2, spec.k_block, 127)
     v, v_scales = _scaled(v, 3, spec.v_block, 448)
+    queries = {"q": q.round().to(torch.int8), "q_block_scales": q_scales}
     return {
-        "q": q.round().to(torch.int8),
-        "q_block_scales": q_scales,
+        **(queries if spec.q_block > 1 else {}),  # otherwise the attention kernel quantises them
         "k": k.round().to(torch.int8),
         "k_block_scales": k_scales,
         "v": v.to(torch.float8_e4m3fn),
@@ -154,7 +154,7 @@ def test_what_is_not_finite_reaches_its_scales(dtype, value):
     tensors = _tensors(1, 2, 2, 200, 300, 128, 128, dtype)
     for tensor in tensors.values():
         tensor[0, 1, 150, 77] = value
-    node = Quantiser(tensors)
+    node = Quantiser(tensors, (2, 128, 1))
     node.launch()
     for name, got, wanted in node.results():
         if name.endswith("scales"):

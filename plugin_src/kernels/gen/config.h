@@ -95,7 +95,7 @@ FMHA_HOST_DEVICE constexpr int biasPitch(int keys, int elementBytes) {
 struct SharedLayout {
   Panels q;
   Panels loadedK, k, loadedV, v;  // as TMA writes them and as wgmma reads them; often one buffer
-  Panels out;                     // of one warp; with no panel, the output goes straight out
+  Panels out;                     // of one warp; 8-bit forms store straight from their registers
   Panels bias;                    // of one stage, with kBiasTiles
   int qStages;
   int biasPerWarp;  // otherwise
@@ -151,7 +151,7 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile) {
       if (layout.total <= sharedLimit(tile)) return layout;
     }
   }
-  return sharedLayout(tile, 1, 0);
+  return sharedLayout(tile, 1, whole);  // too large
 }
 
 FMHA_HOST_DEVICE constexpr int threadsOf(Tile tile) { return tile.warps * 32 + kGroupThreads; }
@@ -176,6 +176,7 @@ struct Params {
   int32_t ragged;       // a sequence's keys may end before the tensor does
   int32_t biasAligned;  // 16-bit, and every row starts on 16 bytes
   int32_t takesTurns;   // warpgroups start their products in a fixed order
+  DType sourceOfQ;      // see Problem
   float scaleLog2;
   const char* biasEnd;
   int32_t boxKeys;  // of one copy from a page: a power of two that divides page and tile

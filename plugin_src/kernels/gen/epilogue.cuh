@@ -32,17 +32,10 @@ __device__ __forceinline__ void closeRows(const Softmax<kTile.scored>& softmax,
   normalisers[1] = rows[1].normaliser;
 }
 
-// Of one of the warp's rows.
-__device__ __forceinline__ int64_t offsetOf(const Strides& strides, const MathsWarp& warp,
-                                            const QueryTile& queries, int row) {
-  return queries.batch * strides.batch + queries.head * strides.head +
-         (queries.qStart + warp.firstRow(queries) + row) * strides.token;
-}
-
 __device__ __forceinline__ char* outputRow(const MathsWarp& warp, const QueryTile& queries,
                                            int row) {
   return static_cast<char*>(warp.params.buffers.out) +
-         offsetOf(warp.params.shape.out, warp, queries, row) * sizeOf(kType);
+         warp.offsetOf(warp.params.shape.out, queries, row) * sizeOf(kType);
 }
 
 // A warp may neither refill its panels nor exit while TMA reads them.
@@ -92,18 +85,6 @@ __device__ __forceinline__ void storeStaged(const OutputPairs& pairs, const Math
   }
 }
 
-__device__ __forceinline__ void storeDirect(const OutputPairs& pairs, const MathsWarp& warp,
-                                            const QueryTile& queries, int rows) {
-  const AttentionShape& shape = warp.params.shape;
-  auto* out = reinterpret_cast<uint32_t*>(outputRow(warp, queries, warp.lane / 4)) + warp.lane % 4;
-#pragma unroll
-  for (int i = 0; i < kTile.vHeadSize / 4; ++i) {
-    if (warp.lane / 4 + i % 2 * 8 < rows && i / 2 * 8 < shape.vHeadSize) {
-      out[i % 2 * 4 * shape.out.token + i / 2 * 4] = pairs[i];
-    }
-  }
-}
-
 // See widenRows() for the order of the columns.
 __device__ __forceinline__ void storeInt8(const Output& output, const float (&factors)[2],
                                           const MathsWarp& warp, const QueryTile& queries,
@@ -138,11 +119,7 @@ __device__ __forceinline__ void storeRows(const Output& output, const float (&fa
       pairs[i] =
           ptx::pack<kType>(output[2 * i] * factors[i % 2], output[2 * i + 1] * factors[i % 2]);
     }
-    if constexpr (kLayout.out.count > 0) {
-      storeStaged(pairs, warp, queries, rows);
-    } else {
-      storeDirect(pairs, warp, queries, rows);
-    }
+    storeStaged(pairs, warp, queries, rows);
   }
 }
 

@@ -41,6 +41,14 @@ __device__ __forceinline__ void loadQueries(const Params& params, StepState stat
                   queries.qStart + queries.firstRow, queries.head, queries.batch);
 }
 
+// For the maths, which reads 16-bit queries itself if it has to quantise them.
+__device__ __forceinline__ void prefetchQueries(const Params& params, const QueryTile& queries) {
+#pragma unroll
+  for (int column = 0; column < kTile.headSize; column += qPanels().rowBytes / 2) {
+    ptx::prefetchBox(&params.q, column, queries.firstRow, queries.head, queries.batch);
+  }
+}
+
 __device__ __forceinline__ void loadBias(const Params& params, StepState state, int firstKey) {
   constexpr Panels kPanels = biasPanels();
   const QueryTile& queries = state.queries();

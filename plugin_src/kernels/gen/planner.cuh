@@ -113,7 +113,7 @@ __device__ __forceinline__ int drawTile(const Schedule& schedule, int tile) {
 
 __device__ __forceinline__ void publish(const Params& params, StepState state,
                                         const KeyTile& tile) {
-  const bool first = state.is(StepState::kFirst);
+  const bool loadsQ = state.is(StepState::kFirst) && !quantisesQueries(params);
   const uint32_t full = kFull(state.stage());
   PageBox box;
   if (!kWidens) box.find(params, state, tile.firstKey);
@@ -131,11 +131,11 @@ __device__ __forceinline__ void publish(const Params& params, StepState state,
   }
   ptx::wait(kEmpty(state.stage()), state.parity() ^ 1);
   if (ptx::electOne()) {
-    ptx::arriveExpecting(full, (kWidens ? 0 : kKBytes) + kBiasBytes + (first ? kQBytes : 0));
+    ptx::arriveExpecting(full, (kWidens ? 0 : kKBytes) + kBiasBytes + (loadsQ ? kQBytes : 0));
     loadKeyRows(state.loadedK(), loadedKPanels(), params.k, state, tile.firstKey, full);
   }
   if (!kWidens) box.load(state.loadedK(), loadedKPanels(), params.k, state, full);
-  if (first) {
+  if (loadsQ) {
     ptx::wait(qEmpty(state.qStage()), state.qParity() ^ 1);
     if (ptx::electOne()) loadQueries(params, state);
   }
@@ -188,7 +188,10 @@ __device__ __forceinline__ void runPlanner(const Params& params) {
     QueryTile queries = locateTile(params, whole);
     queries.firstRow += skipped;
     if (queries.firstRow < 0 || queries.firstRow >= queries.qLen) continue;
-    if (ptx::electOne()) place.queries() = queries;
+    if (ptx::electOne()) {
+      place.queries() = queries;
+      if (quantisesQueries(params)) prefetchQueries(params, queries);
+    }
     __syncwarp();
     place = planSteps(params, place, rows);
   }

@@ -40,9 +40,9 @@ class PromotedMaths {
   }
 
   __device__ __forceinline__ StepState computeTile(StepState step) {
+    StepSoftmax softmax(warp_, step);
     Scores scores;
     startScores(scores, step);
-    StepSoftmax softmax(warp_, step.queries());
 #pragma unroll
     for (float& value : output_) value = 0;
     for (;;) {

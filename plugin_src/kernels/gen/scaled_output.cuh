@@ -22,7 +22,7 @@ __device__ __forceinline__ void storeAs(const Output& output, const MathsWarp& w
     const int row = warp.lane / 4 + 8 * half;
     const bool present = warp.firstRow(queries) + row < queries.qLen;
     char* out = static_cast<char*>(warp.params.buffers.out) + rowBytesOf(kOut, warp.lane % 4 * 4) +
-                offsetOf(shape.out, warp, queries, row) * sizeOf(kOut);
+                warp.offsetOf(shape.out, queries, row) * sizeOf(kOut);
 #pragma unroll
     for (int block = 0; block < kTile.vHeadSize / 16; ++block) {
       const auto x = [&](int column) { return output[indexOf(block, half, column)]; };
@@ -45,7 +45,7 @@ __device__ __forceinline__ void storeAs(const Output& output, const MathsWarp& w
         };
         store(to, static_cast<uint16_t>(pair(0) | pair(2) << 8));
         store(warp.params.buffers.scales.outBlocks + block +
-                  offsetOf(shape.blocks.out, warp, queries, row),
+                  warp.offsetOf(shape.blocks.out, queries, row),
               static_cast<uint8_t>(scale.code));
       }
     }

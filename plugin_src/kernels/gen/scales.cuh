@@ -9,6 +9,10 @@ __device__ __forceinline__ float scaleAt(const float* scale) {
   return scale != nullptr ? __ldg(scale) : 1.f;
 }
 
+__device__ __forceinline__ bool quantisesQueries(const Params& params) {
+  return kBlockScaled && params.sourceOfQ != DType::kInt8;
+}
+
 // One head's scales, for blocks of 2^shift out of `size`.
 __device__ __forceinline__ const float* blockScalesOf(const void* scales, int size, int shift,
                                                       int batch, int heads, int head) {

@@ -8,7 +8,7 @@
 
 #include "kernels/common/softmax.cuh"
 #include "kernels/gen/epilogue.cuh"
-#include "kernels/gen/scales.cuh"
+#include "kernels/gen/queries.cuh"
 #include "kernels/gen/scoring.cuh"
 #include "kernels/ptx/narrow_floats.cuh"
 
@@ -18,16 +18,9 @@ using Fp8Weights = uint32_t[kKeys / 8];
 
 class StepSoftmax {
  public:
-  __device__ __forceinline__ StepSoftmax(const MathsWarp& warp, const QueryTile& queries)
-      : warp_(warp) {
-    if constexpr (kBlockScaled) {
-      const AttentionShape& shape = warp.params.shape;
-      const int row = min(warp.firstRow(queries) + warp.lane / 4 + 8 * own(), queries.qLen - 1);
-      const float* scales =
-          blockScalesOf(warp.params.buffers.scales.qBlocks, shape.qLen, shape.blocks.qShift,
-                        queries.batch, shape.heads, queries.head);
-      rowScale_ = __ldg(scales + (row >> shape.blocks.qShift));
-    }
+  // Comes before the tile's first Q x K.
+  __device__ __forceinline__ StepSoftmax(const MathsWarp& warp, StepState first) : warp_(warp) {
+    if constexpr (kBlockScaled) rowScale_ = prepareQueries(warp, first, warp.lane / 4 + 8 * own());
   }
 
   // Turns dot products into weights. Returns the factor for the own row's output so far.

@@ -25,6 +25,12 @@ struct MathsWarp {
   __device__ __forceinline__ int firstRow(const QueryTile& queries) const {
     return queries.firstRow + slot * kWarpRows;
   }
+  // Of one of the warp's rows, in Q or the output.
+  __device__ __forceinline__ int64_t offsetOf(const Strides& strides, const QueryTile& queries,
+                                              int row) const {
+    return queries.batch * strides.batch + queries.head * strides.head +
+           (queries.qStart + firstRow(queries) + row) * strides.token;
+  }
 
   __device__ __forceinline__ StepState awaitStep(StepState place) const {
     ptx::wait(kFull(place.stage()), place.parity());

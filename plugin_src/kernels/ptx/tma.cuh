@@ -24,6 +24,12 @@ __device__ __forceinline__ void loadBox(uint32_t destination, const void* map, u
       : "memory");
 }
 
+// Brings one box into the L2 cache.
+__device__ __forceinline__ void prefetchBox(const void* map, int c0, int c1, int c2, int c3) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
+               "r"(c0), "r"(c1), "r"(c2), "r"(c3));
+}
+
 // Copies one box from shared memory, leaving out what lies outside the tensor.
 __device__ __forceinline__ void storeBox(const void* map, uint32_t source, int c0, int c1, int c2,
                                          int c3) {

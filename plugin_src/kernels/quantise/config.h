@@ -3,6 +3,7 @@
 // A block takes one tile of tokens of one head. K's means and V's largest magnitudes need a whole
 // head, so their tiles are read twice: first for a survey of the columns, and soon after, from the
 // L2 cache, to be stored. The blocks come in steps, one for each pair of sequence and key head.
+// Queries that have a scale each are left to the attention kernel.
 // A step surveys its own pair and stores its queries, and stores K and V of the pair `lag` before.
 #pragma once
 

@@ -5,18 +5,6 @@
 
 namespace fmha::quantise {
 
-constexpr float kLargestInt8 = 127;
-
-struct Scale {
-  float value, inverse;
-
-  // x / value. The correction makes it the rounded quotient, which decides ties.
-  __device__ __forceinline__ float divide(float x) const {
-    const float guess = x * inverse;
-    return fmaf(fmaf(guess, value, -x), -inverse, guess);
-  }
-};
-
 // The padding spreads the threads that read a row each over the banks.
 constexpr int kRowPitch = kAcross + 1;
 
@@ -49,10 +37,9 @@ __device__ __forceinline__ void shareScales(float magnitude, int shift, float ra
     }
   }
   if (index < kCount) {
-    const float scale = magnitude / range;
-    shared.scales[index] = {scale, scale >= 0x1p-126f ? 1 / scale : 0};
+    const Scale scale = shared.scales[index] = Scale::of(magnitude, range);
     if (stored != nullptr && index < present && (index & (size - 1)) == 0) {
-      stored[index >> shift] = scale;
+      stored[index >> shift] = scale.value;
     }
   }
   __syncthreads();
@@ -87,12 +74,8 @@ __device__ __forceinline__ void storeInt8(const Operand& operand, const Work& wo
                      operand.tokens - first, shared);
   patch.store(operand, work, [&](int i) {
     const Scale scale = shared.scales[patch.row + i];
-    const auto byte = [&](int j) {
-      return __float_as_uint(__fadd_rn(scale.divide(valueAt(i, j)), ptx::kRounder));
-    };
-    const auto word = [&](int j) {
-      return __byte_perm(__byte_perm(byte(j), byte(j + 1), 0x40),
-                         __byte_perm(byte(j + 2), byte(j + 3), 0x40), 0x5410);
+    const auto word = [&](int first) {
+      return scale.fourBytes([&](int j) { return valueAt(i, first + j); });
     };
     return i < patch.counted ? uint2{word(0), word(4)} : uint2{};
   });

@@ -1,8 +1,8 @@
 // A block's tile, and the patch of it that each thread keeps in registers.
 #pragma once
 
+#include "kernels/common/int8_scale.cuh"
 #include "kernels/common/sequence.cuh"
-#include "kernels/ptx/math.cuh"
 #include "kernels/quantise/config.h"
 
 namespace fmha::quantise {
@@ -67,24 +67,6 @@ __device__ __forceinline__ int lengthOf(const Params& params, const Work& work) 
   return clampedLoad(params.kvLengths + work.batch, tokens);
 }
 
-// The larger magnitude. NaN if either is, so that it reaches the scale and the result.
-__device__ __forceinline__ float larger(float a, float b) {
-  float result;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(fabsf(a)), "f"(fabsf(b)));
-  return result;
-}
-
-// The same for each half of two pairs of 16-bit values, but with any sign.
-__device__ __forceinline__ uint32_t largerOfPairs(uint32_t a, uint32_t b) {
-  uint32_t result;
-  if constexpr (kTile.type == DType::kBF16) {
-    asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
-  } else {
-    asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
-  }
-  return result;
-}
-
 // Zero where the tensor has nothing that counts.
 struct Patch {
   int row = threadIdx.x / kAcross * kPatch, column = threadIdx.x % kAcross * kPatch;  // in the tile
@@ -120,7 +102,8 @@ struct Patch {
   // The largest magnitude of a row.
   __device__ __forceinline__ float largestOfRow(int i) const {
     const uint32_t pair =
-        largerOfPairs(largerOfPairs(words[i].x, words[i].y), largerOfPairs(words[i].z, words[i].w));
+        largerOfPairs<kTile.type>(largerOfPairs<kTile.type>(words[i].x, words[i].y),
+                                  largerOfPairs<kTile.type>(words[i].z, words[i].w));
     return larger(ptx::unpack<kTile.type>(pair, 0), ptx::unpack<kTile.type>(pair, 1));
   }
 
@@ -128,7 +111,7 @@ struct Patch {
   __device__ __forceinline__ float largestOfColumn(int j) const {
     uint32_t pair = pairAt(0, j);
 #pragma unroll
-    for (int i = 1; i < kPatch; ++i) pair = largerOfPairs(pair, pairAt(i, j));
+    for (int i = 1; i < kPatch; ++i) pair = largerOfPairs<kTile.type>(pair, pairAt(i, j));
     return ptx::unpack<kTile.type>(pair, j % 2);
   }
 
