@@ -37,7 +37,7 @@ Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& devi
   schedule.tiles = Divisor::of(work.tiles);
   schedule.parts = Divisor::of(work.parts);
   schedule.group = Divisor::of(shape.heads / shape.kvHeads);
-  schedule.teams = plan.split.teams;
+  schedule.teams = Divisor::of(plan.split.teams);
   schedule.balanced = work.isBalanced(plan.split);
   schedule.margin = work.runs > 1 ? overhead / 2 : 0;
   schedule.leastShare = work.runs > 1 ? overhead : overhead / 4;
@@ -86,7 +86,9 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   static_assert(sizeof(WideParams) <= sizeof argument.bytes);
   const Tile& tile = plan.variant->tile;
   const AttentionShape& shape = problem.shape;
-  Params params{scheduleOf(plan, problem, device, counter), buffers, shape, problem.type};
+  Params params{scheduleOf(plan, problem, device, counter), buffers, shape, problem.type,
+                shape.softcap > 0 || problem.bias || problem.alibi};
+  if (!problem.paged) params.shape.paging.tokens = Divisor::of(2 * kMaxLength);
   if (params.schedule.balanced) {
     const auto address = reinterpret_cast<uintptr_t>(buffers.workspace);
     if (address == 0) fail("the workspace is null: give the bytes that getWorkspaceSize asks for");

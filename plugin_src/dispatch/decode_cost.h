@@ -7,8 +7,6 @@
 
 namespace fmha::decode {
 
-constexpr int kMaxRanks = 8;
-
 // A cache of up to this many keys is never shared among teams, and so needs no workspace.
 constexpr int kUnsplitKeys = 512;
 

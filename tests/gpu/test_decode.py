@@ -26,7 +26,7 @@ def _kernels(without=None):
     """Those of this GPU, and on Hopper the PTX that other GPUs run."""
     for variant in support.variants():
         native = not variant.ptx and variant.sm // 10 == device_sm() // 10
-        if variant.family == "decode" and variant.dtype != without and (native or variant.ptx):
+        if variant.family == "decode" and variant.kv_dtype != without and (native or variant.ptx):
             name = route_name("via_sm80" if variant.ptx else "via_decode", variant)
             if not (variant.ptx and device_sm() // 10 == 8):
                 yield pytest.param(name, variant, id=f"{name}-{variant.name}")
@@ -58,7 +58,8 @@ def test_variant(open_route, name, variant):
 @pytest.mark.parametrize(("name", "variant"), list(_kernels(without="float16")))
 def test_split(open_route, name, variant, split):
     route, base = open_route(name, variant.name, split), _fitted(variant)
-    if (variant.sm != 90 and not split.endswith(",1")) or ("pair" in split and variant.rows < 64):
+    pairs = variant.rows == 64 and variant.dtype == variant.kv_dtype
+    if (variant.sm != 90 and not split.endswith(",1")) or ("pair" in split and not pairs):
         pytest.skip("the kernel has no such split")
     base = base.but(output_lse=True, sinks=True)
     route.check(base.but(queries=2, causal=True)).repeat(times=2)
@@ -67,6 +68,19 @@ def test_split(open_route, name, variant, split):
         sizes = {name: getattr(base, name) for name in ("kv_heads", "size", "v_size", "latent")}
         heads = 5 * base.kv_heads
         route.check(mixed((1, 3, 0, 20, 1, 1), UNEVEN, 16, heads=heads, causal=True, **sizes))
+
+
+@pytest.mark.parametrize("gain", [1e-30, 1.0, 1e30])
+def test_ranks_exchange_values_of_any_size(open_route, gain):
+    """They travel as 16-bit steps, of which a large column must not take all."""
+    route = open_route("via_decode-bf16", "fmha_decode_bf16_d256_64x64_w12s3o1_scored", "1,8")
+    if device_sm() != 90:
+        pytest.skip("ranks need a Hopper GPU")
+    problem = STEP.but(size=256, heads=64)
+    tensors = route.tensors(problem)
+    tensors["v"] *= gain
+    tensors["v"][..., 5] *= 30
+    route.check(problem, tensors)
 
 
 @pytest.mark.parametrize("group", [1, 2, 3, 5, 7, 8, 12, 71])

@@ -9,20 +9,16 @@ namespace fmha::decode {
 
 constexpr bool kIsFp4 = kTile.kvType == DType::kE2M1;
 
-// Block scales are multiplied by this, the most that FP16 allows, so every product is exact.
-constexpr float kBlockScaleGain = 128;
-// An operand is the cache's value over this.
-constexpr float kShortfall = kIsFp4         ? ptx::kE2M1Shortfall / kBlockScaleGain
-                             : kIsQuantised ? ptx::kE4M3Shortfall
-                                            : 1;
+// An operand is the cache's value over this. For FP4 it may be subnormal, and is still exact.
+constexpr float kShortfall = kIsFp4 ? ptx::kE2M1Shortfall : kIsQuantised ? ptx::kE4M3Shortfall : 1;
 
 // Four block scales, to two pairs.
 __device__ __forceinline__ void widenBlockScales(uint32_t four, uint32_t (&pairs)[2]) {
-  constexpr float kGain = kBlockScaleGain * ptx::kE4M3Shortfall;
+  constexpr float kGain = ptx::kE4M3Shortfall;
   ptx::widenE4M3(four, pairs);
 #pragma unroll
   for (uint32_t& pair : pairs) {
-    pair = ptx::multiplyHalves(pair, ptx::pack<DType::kF16>(kGain, kGain));
+    if (kGain != 1) pair = ptx::multiplyHalves(pair, ptx::pack<DType::kF16>(kGain, kGain));
   }
 }
 
@@ -33,29 +29,51 @@ __device__ __forceinline__ void widenFp4(uint32_t eight, uint32_t scales, uint32
   for (int n = 0; n < 4; ++n) pairs[n] = ptx::multiplyHalves(pairs[n], scales);
 }
 
-// The kPageUnit keys from `first` on, which lie in the page or sequence `outer`.
-class KeyGroup {
- public:
-  __device__ __forceinline__ KeyGroup(const Params& params, const Segment& segment, int head,
-                                      int outer, int first)
-      : outer_(outer),
-        head_(head),
-        token_(tokenIndexOf(params, segment, first)),
-        keysLeft_(segment.sequence.kvLen - first) {}
+// K or V, with its block scales.
+struct Cache {
+  const void *valueTensor, *scaleTensor;
+  const Strides &valueStrides, &scaleStrides;
+  uint32_t size;
 
-  __device__ __forceinline__ bool has(int key) const { return key < keysLeft_; }
-
-  // In K or V, or in their block scales.
-  __device__ __forceinline__ const char* rowOf(const void* tensor, const Strides& strides,
-                                               uint32_t key) const {
-    return static_cast<const char*>(tensor) +
-           (outer_ * strides.batch + head_ * strides.head + (token_ + key) * strides.token) *
-               sizeOf(kTile.kvType);
+  static __device__ __forceinline__ Cache ofK(const Params& params) {
+    const AttentionShape& shape = params.shape;
+    return {params.buffers.k, params.buffers.scales.kBlocks, shape.k, shape.blocks.k,
+            static_cast<uint32_t>(shape.headSize)};
   }
 
- private:
-  uint32_t outer_, head_, token_;
-  int keysLeft_;
+  static __device__ __forceinline__ Cache ofV(const Params& params) {
+    const AttentionShape& shape = params.shape;
+    return {params.buffers.v, params.buffers.scales.vBlocks, shape.v, shape.blocks.v,
+            static_cast<uint32_t>(shape.vHeadSize)};
+  }
+
+  // The rows of a key of the tensor's first group.
+  __device__ __forceinline__ const char* values(uint32_t head, uint32_t key) const {
+    return static_cast<const char*>(valueTensor) +
+           (head * valueStrides.head + key * valueStrides.token) * sizeOf(kTile.kvType);
+  }
+
+  __device__ __forceinline__ const char* scales(uint32_t head, uint32_t key) const {
+    return static_cast<const char*>(scaleTensor) + head * scaleStrides.head +
+           key * scaleStrides.token;
+  }
+};
+
+// The kPageUnit keys from `first` on, which lie in the page or sequence `outer`.
+struct KeyGroup {
+  uint32_t outer, token;
+  int keysLeft;
+
+  __device__ __forceinline__ KeyGroup(const Params& params, const Segment& segment, int outer,
+                                      int first)
+      : outer(outer),
+        token(tokenIndexOf(params, segment, first)),
+        keysLeft(segment.sequence.kvLen - first) {}
+
+  // In bytes, from the tensor's first group.
+  __device__ __forceinline__ int64_t offsetIn(const Strides& strides) const {
+    return (outer * strides.batch + token * strides.token) * sizeOf(kTile.kvType);
+  }
 };
 
 // cp.async for 4 or 8 bytes. If `present` is false, writes zeros and reads nothing.

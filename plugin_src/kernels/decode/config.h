@@ -15,6 +15,7 @@ namespace fmha::decode {
 constexpr int kWide = 1;    // wide.cu, for many rows; otherwise narrow.cu
 constexpr int kLatent = 2;  // V is the start of K, and is not loaded
 
+constexpr int kMaxRanks = 8;
 constexpr int kMaxBlocksThatSplit = 1024;  // each has a counter
 constexpr int kWorkspaceRows = 9216;       // teams x lanes x rows of a tile; each is there twice
 constexpr int kRowStatistics = 4;          // floats after a partial row: maximum, sum, padding
@@ -71,7 +72,7 @@ FMHA_HOST_DEVICE constexpr int sharedBytesOf(Tile tile, int ranks = 1) {
 struct Schedule {
   Divisor ranks, lanes, tiles, parts;  // with offsets `tiles` is 1: the teams walk the tiles too
   Divisor group;                       // query heads of one key head
-  int32_t teams;
+  Divisor teams;
   int32_t balanced;    // teams get equal shares of the steps; otherwise whole sequences in turn
   int32_t margin;      // steps charged before and after each sequence, for starting and ending it
   int32_t leastShare;  // with fewer steps than this for each, some teams stay idle
@@ -85,6 +86,7 @@ struct Params {
   AttentionBuffers buffers;
   AttentionShape shape;
   DType qType;
+  int32_t changesScores;  // by a soft cap, a bias or ALiBi
 };
 
 // The maps have the axes (column of a panel, token, panel, head, batch or page).

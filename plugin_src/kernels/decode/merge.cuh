@@ -2,132 +2,9 @@
 // teams through the workspace, by whichever finishes last. The order of the terms is fixed.
 #pragma once
 
-#include "kernels/decode/output.cuh"
-#include "kernels/ptx/cluster.cuh"
-#include "kernels/ptx/math.cuh"
+#include "kernels/decode/inbox.cuh"
 
 namespace fmha::decode {
-
-// A partial row in shared memory: the weighted sums of V, then the maximum and the sum of weights.
-// The padding spreads each kernel's stores over the banks.
-constexpr int kPartialPitch = kTile.vHeadSize + (isWide(kTile) && !kIsFp8 ? 8 : kRowStatistics);
-
-// Times 2^kExponent.
-template <int kExponent = 0>
-__device__ __forceinline__ float weightOf(float score, float maximum) {
-  return score == -ptx::kInfinity ? 0.f : ptx::exp2(fmaf(score - maximum, ptx::kLog2e, kExponent));
-}
-
-// One row, spread over a warp. `columns` is how many of them a partial in memory has.
-class Partial {
- public:
-  // `kBatch` terms are loaded at once.
-  template <int kBatch = (kTile.vHeadSize <= 128 ? 8 : 4), typename Source>
-  static __device__ __forceinline__ Partial merge(int count, int columns, Source source) {
-    Partial row;
-#pragma unroll 1
-    for (int first = 0; first < count; first += kBatch) {
-      Partial terms[kBatch];
-      float top = row.maximum_;
-#pragma unroll
-      for (int n = 0; n < kBatch; ++n) {
-        terms[n] = load(source(min(first + n, count - 1)), columns);
-      }
-#pragma unroll
-      for (int n = 0; n < kBatch; ++n) {
-        if (first + n >= count) terms[n].maximum_ = -ptx::kInfinity;
-        top = fmaxf(top, terms[n].maximum_);
-      }
-      Partial sum;
-      sum.maximum_ = top;
-      sum.add(row);
-#pragma unroll
-      for (int n = 0; n < kBatch; ++n) sum.add(terms[n]);
-      row = sum;
-    }
-    return row;
-  }
-
-  // Lanes past the columns repeat the last ones, which spares a branch between the loads.
-  static __device__ __forceinline__ Partial load(const float* from, int columns) {
-    const float2 statistics = *reinterpret_cast<const float2*>(from + columns);
-    Partial row;
-    row.maximum_ = statistics.x;
-    row.sum_ = statistics.y;
-    forQuads(kQuads * 128, [&](int quad, int column) {
-      row.values_[quad] = *reinterpret_cast<const float4*>(from + min(column, columns - 4));
-    });
-    return row;
-  }
-
-  // To another block of the cluster: kPartialPitch floats, counted on the barrier.
-  __device__ __forceinline__ void send(uint32_t to, uint32_t barrier) const {
-    if (threadIdx.x % 32 == 0) ptx::send(to + kTile.vHeadSize * 4, {maximum_, sum_}, barrier);
-    forQuads(kTile.vHeadSize,
-             [&](int quad, int column) { ptx::send(to + column * 4, values_[quad], barrier); });
-  }
-
-  __device__ __forceinline__ void store(float* to, int columns) const {
-    if (threadIdx.x % 32 == 0) *reinterpret_cast<float2*>(to + columns) = {maximum_, sum_};
-    forQuads(columns, [&](int quad, int column) {
-      *reinterpret_cast<float4*>(to + column) = values_[quad];
-    });
-  }
-
-  __device__ __forceinline__ void finish(const Params& params, const Role& role,
-                                         const Segment& segment, int row, float outScale) const {
-    const AttentionShape& shape = params.shape;
-    const AttentionBuffers& buffers = params.buffers;
-    const Query query = queryOf(params, role, segment, row);
-    float top = maximum_, share = 1, total = sum_;
-    if (buffers.sinks != nullptr) {
-      const float sink = __ldg(buffers.sinks + query.head);
-      top = fmaxf(top, sink);
-      share = sum_ == 0 ? 0.f : ptx::exp2Subnormal((maximum_ - top) * ptx::kLog2e);
-      total = fmaf(total, share, weightOf(sink, top));
-    }
-    const float factor = total == 0 ? 0.f : share * ptx::reciprocal(total) * outScale;
-    const OutputRow out(params, segment, query);
-    forQuads(min(shape.vHeadSize - role.firstColumn, kTile.vHeadSize), [&](int quad, int column) {
-      const float4& v = values_[quad];
-      out.store(role.firstColumn + column,
-                {v.x * factor, v.y * factor, v.z * factor, v.w * factor});
-    });
-    if (buffers.lse != nullptr && role.firstColumn == 0 && threadIdx.x % 32 == 0) {
-      const int64_t batch = buffers.qOffsets != nullptr ? 0 : segment.batch;
-      buffers.lse[(batch * shape.heads + query.head) * shape.qLen + segment.sequence.qStart +
-                  query.token] = top + __logf(total);
-    }
-  }
-
- private:
-  static constexpr int kQuads = ceilDiv(kTile.vHeadSize, 128);
-
-  template <typename Visit>
-  static __device__ __forceinline__ void forQuads(int columns, Visit visit) {
-#pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) {
-      const int column = quad * 128 + static_cast<int>(threadIdx.x % 32) * 4;
-      if (column < columns) visit(quad, column);
-    }
-  }
-
-  // This row's maximum is at least the term's.
-  __device__ __forceinline__ void add(const Partial& term) {
-    const float weight = weightOf(term.maximum_, maximum_);
-    sum_ = fmaf(term.sum_, weight, sum_);
-#pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) {
-      float4& v = values_[quad];
-      const float4& t = term.values_[quad];
-      v = {fmaf(t.x, weight, v.x), fmaf(t.y, weight, v.y), fmaf(t.z, weight, v.z),
-           fmaf(t.w, weight, v.w)};
-    }
-  }
-
-  float4 values_[kQuads] = {};
-  float maximum_ = -ptx::kInfinity, sum_ = 0;
-};
 
 // Ends a segment. Each rank takes every `ranks`th row; `kWarps` of its warps call the methods.
 template <int kWarps>
@@ -141,11 +18,13 @@ class Merger {
         warp_(warp),
         outScale_(outScaleOf(params)) {}
 
-  // `partialOf(row)` gives the team's result for a row.
+  // `partialOf(row)` gives this block's result for a row. `parity` changes with each segment.
   template <typename PartialOf>
-  __device__ __forceinline__ void deliver(PartialOf partialOf) const {
+  __device__ __forceinline__ void deliver(const Inbox& inbox, uint32_t parity,
+                                          PartialOf partialOf) const {
+    inbox.exchange<kWarps>(segment_.rows, warp_, parity, partialOf);
     forRows([&](int row) {
-      const Partial partial = partialOf(row);
+      const Partial partial = inbox.merge(row, partialOf);
       if (segment_.teams == 1) return partial.finish(params_, role_, segment_, row, outScale_);
       partial.store(slotOf(role_.team, row), columns());
     });
@@ -171,8 +50,8 @@ class Merger {
     sync();
     if (!isLast) return;
     forRows([&](int row) {
-      Partial::merge(segment_.teams, columns(), [&](int n) {
-        return slotOf(segment_.firstTeam + n, row);
+      Partial::merge(segment_.teams, [&](int n) {
+        return Partial::load(slotOf(segment_.firstTeam + n, row), columns());
       }).finish(params_, role_, segment_, row, outScale_);
     });
   }

@@ -5,8 +5,8 @@
 #include "kernels/decode/merge.cuh"
 #include "kernels/decode/queries.cuh"
 #include "kernels/decode/scoring.cuh"
+#include "kernels/decode/warm.cuh"
 #include "kernels/ptx/async_copy.cuh"
-#include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/launch.cuh"
 #include "kernels/ptx/matrix.cuh"
 #include "kernels/ptx/mma.cuh"
@@ -17,8 +17,7 @@ constexpr int kWarps = kTile.warps;
 constexpr int kOctets = kRows / 8;
 constexpr int kStageBytes = stageBytes(kTile);
 constexpr int kRingBytes = kStages * kStageBytes;
-using KSlab = Slab<kTile.headSize>;
-using VSlab = Slab<isLatent(kTile) ? kTile.headSize : kTile.vHeadSize>;
+constexpr int kVOffset = isLatent(kTile) ? 0 : Slab<kTile.headSize>::kBytes;
 // Weights are 2^this too large, which gives FP16 ones the range that BF16 queries may need.
 constexpr int kWeightExponent = kIsQuantised ? 15 : 0;
 static_assert(kKeys == 16 && kRows <= 32 && kRows * kPartialPitch * 4 <= kRingBytes);
@@ -35,14 +34,22 @@ class Worker {
  public:
   __device__ __forceinline__ Worker(const Params& params, const Role& role, const Segment& segment,
                                     int warp)
-      : params_(params), role_(role), segment_(segment), warp_(warp), lane_(threadIdx.x % 32) {
+      : params_(params),
+        role_(role),
+        segment_(segment),
+        warp_(warp),
+        lane_(threadIdx.x % 32),
+        kLoader_(Cache::ofK(params), role.kvHead, lane_),
+        vLoader_(Cache::ofV(params), role.kvHead, lane_),
+        kReader_(0, lane_),
+        vReader_(isLatent(kTile) ? role.firstColumn : 0, lane_) {
     const int workers = params.schedule.ranks.value * kWarps;
     const int worker = role.rank * kWarps + warp;
     firstKey_ = segment.firstKey + worker * kKeys;
     keyStride_ = workers * kKeys;
     steps_ = params.schedule.ranks.divide(segment.steps - worker + workers - 1) / kWarps;
 #pragma unroll
-    for (auto& pair : maximum_) pair[0] = pair[1] = -ptx::kInfinity;
+    for (auto& pair : maximum_) pair[0] = pair[1] = kLowest;
   }
 
   // Leaves the warp's partial result at the start of its ring.
@@ -59,26 +66,27 @@ class Worker {
       const int key = firstKey_ + step * keyStride_;
       const bool masked = isMasked(segment_.clear, key);
       uint32_t visible = ~0u;  // lane n holds the bits of row n
-      if (masked) {
+      if (__builtin_expect(masked, false)) {
         visible = keyMaskBits(params_, segment_, key) &
                   visibleBits(params_, segment_, queryOf(params_, role_, segment_, lane_), key);
       }
       ptx::waitCopies<kStages - 1>();
       __syncwarp();
       float scores[kOctets][4];
-      multiplyKeys(KSlab(stage), scores);
+      multiplyKeys(stage, scores);
+      if (__builtin_expect(masked || params_.changesScores, false)) {
+#pragma unroll
+        for (int octet = 0; octet < kOctets; ++octet) {
+          const int row = octet * 8 + lane_ % 4 * 2;
+          finishScores<SwappedOrder>(params_, role_, segment_, scores[octet], 1, row,
+                                     key + lane_ / 4);
+          hide(scores[octet], visible, row);
+        }
+      }
       uint32_t weights[kOctets][2];
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        const int row = octet * 8 + lane_ % 4 * 2;
-        finishScores<SwappedOrder>(params_, role_, segment_, scores[octet],
-                                   kIsQuantised ? 1 : params_.shape.scale, row, key + lane_ / 4);
-        if (masked) hide(scores[octet], visible, row);
-        weigh(octet, scores[octet], weights[octet]);
-      }
-      multiplyValues(
-          isLatent(kTile) ? VSlab(stage, role_.firstColumn) : VSlab(stage + KSlab::kBytes),
-          weights);
+      for (int octet = 0; octet < kOctets; ++octet) weigh(octet, scores[octet], weights[octet]);
+      multiplyValues(stage + kVOffset, weights);
       __syncwarp();
       loadStep(step + kStages, stage);
       stage = stage + kStageBytes == ring + kRingBytes ? ring : stage + kStageBytes;
@@ -114,31 +122,23 @@ class Worker {
 
   // Each half of the warp loads one group of keys.
   __device__ __forceinline__ void loadStep(int step, uint32_t stage) {
-    const AttentionShape& shape = params_.shape;
-    const AttentionBuffers& buffers = params_.buffers;
     if (step < steps_) {
       outer_.reach(params_, segment_, *this, 2 * step);
       const int key = firstKey_ + step * keyStride_ + lane_ / 16 * kPageUnit;
       const int outer = outer_.of(params_, 2 * step + lane_ / 16);
-      const KeyGroup group(params_, segment_, role_.kvHead, outer, key);
-      const KSlab k(stage);
-      k.load(buffers.k, shape.k, shape.headSize, group);
-      if (kIsFp4) k.loadScales(buffers.scales.kBlocks, shape.blocks.k, shape.headSize, group);
-      if constexpr (!isLatent(kTile)) {
-        const VSlab v(stage + KSlab::kBytes);
-        v.load(buffers.v, shape.v, shape.vHeadSize, group);
-        if (kIsFp4) v.loadScales(buffers.scales.vBlocks, shape.blocks.v, shape.vHeadSize, group);
-      }
+      const KeyGroup group(params_, segment_, outer, key);
+      kLoader_.load(stage, group);
+      if (!isLatent(kTile)) vLoader_.load(stage + kVOffset, group);
     }
     ptx::commitCopies();
   }
 
-  __device__ __forceinline__ void multiplyKeys(KSlab k, float (&scores)[kOctets][4]) const {
+  __device__ __forceinline__ void multiplyKeys(uint32_t k, float (&scores)[kOctets][4]) const {
     float sums[2][kOctets][4] = {};  // two chains, to halve the latency
 #pragma unroll
     for (int column = 0; column < kTile.headSize; column += kSpan) {
       uint32_t pairs[2][2 * kSpread];
-      k.fetch<false>(column, pairs);
+      kReader_.fetch(k, column, pairs);
 #pragma unroll
       for (int n = 0; n < 2 * kSpread; n += 2) {
         const uint32_t keys[4] = {pairs[0][n], pairs[1][n], pairs[0][n + 1], pairs[1][n + 1]};
@@ -151,8 +151,8 @@ class Worker {
     }
 #pragma unroll
     for (int i = 0; i < kOctets * 4; ++i) {
-      scores[i / 4][i % 4] = sums[0][i / 4][i % 4] + sums[1][i / 4][i % 4];
-      if (kIsQuantised) scores[i / 4][i % 4] *= scales_[i / 4][i % 2];
+      const float scale = kIsQuantised ? scales_[i / 4][i % 2] : params_.shape.scale;
+      scores[i / 4][i % 4] = __fmul_rn(sums[0][i / 4][i % 4] + sums[1][i / 4][i % 4], scale);
     }
   }
 
@@ -193,11 +193,12 @@ class Worker {
     weights[1] = ptx::transposeMatrix(ptx::pack<kType>(scores[2], scores[3]));
   }
 
-  __device__ __forceinline__ void multiplyValues(VSlab v, const uint32_t (&weights)[kOctets][2]) {
+  __device__ __forceinline__ void multiplyValues(uint32_t v,
+                                                 const uint32_t (&weights)[kOctets][2]) {
 #pragma unroll
     for (int column = 0; column < kTile.vHeadSize; column += kSpan) {
       uint32_t pairs[2][2 * kSpread];
-      v.fetch<true>(column, pairs);
+      vReader_.fetch(v, column, pairs);
 #pragma unroll
       for (int n = 0; n < 2 * kSpread; n += 2) {
         const uint32_t values[4] = {pairs[0][n], pairs[0][n + 1], pairs[1][n], pairs[1][n + 1]};
@@ -240,6 +241,10 @@ class Worker {
   const Role& role_;
   const Segment& segment_;
   const int warp_, lane_;
+  const SlabLoader<kTile.headSize> kLoader_;
+  const SlabLoader<kTile.vHeadSize> vLoader_;
+  const SlabReader<kTile.headSize, false> kReader_;
+  const SlabReader<isLatent(kTile) ? kTile.headSize : kTile.vHeadSize, true> vReader_;
   int firstKey_, keyStride_, steps_;
   OuterIndices outer_;
   QueryOctet q_[kOctets];
@@ -249,87 +254,34 @@ class Worker {
   float sum_[kOctets][2] = {};
 };
 
+// After the rings. The inbox's letters follow it.
+struct Control {
+  uint64_t inbox;
+  uint32_t isLast;
+};
+static_assert(sizeof(Control) == 16);
+
+__device__ __forceinline__ Control& control() {
+  return *reinterpret_cast<Control*>(sharedMemory + kWarps * kRingBytes);
+}
+
 __device__ __forceinline__ Partial mergeWarps(int row) {
-  return Partial::merge<(kWarps < 4 ? kWarps : 4)>(kWarps, kTile.vHeadSize, [&](int warp) {
-    return reinterpret_cast<const float*>(sharedMemory + warp * kRingBytes) + row * kPartialPitch;
+  return Partial::merge<(kWarps < 4 ? kWarps : 4)>(kWarps, [&](int warp) {
+    const auto* rows = reinterpret_cast<const float*>(sharedMemory + warp * kRingBytes);
+    return Partial::load(rows + row * kPartialPitch, kTile.vHeadSize);
   });
 }
 
-// Where a block receives its own rows from every rank of its team. Sending them costs one trip
-// through the cluster, where reading them would cost two, and two barriers.
-class Inbox {
- public:
-  __device__ __forceinline__ Inbox(const Schedule& schedule, int rank)
-      : ranks_(schedule.ranks), rank_(rank) {
-#if __CUDA_ARCH__ >= 900
-    if (!isUsed() || threadIdx.x != 0) return;
-    ptx::initBarrier(barrier(), 1);
-    ptx::fenceNewBarriers();
-#endif
-  }
-
-  __device__ __forceinline__ bool isUsed() const {
-    return __CUDA_ARCH__ >= 900 && ranks_.value > 1;
-  }
-
-  // Tells the team that this block is ready for a segment's rows.
-  __device__ __forceinline__ void open([[maybe_unused]] int rows) const {
-#if __CUDA_ARCH__ >= 900
-    if (!isUsed()) return;
-    const int own = ranks_.divide(rows - rank_ + ranks_.value - 1);
-    if (threadIdx.x == 0) ptx::arriveExpecting(barrier(), own * ranks_.value * kPartialPitch * 4);
-    __syncwarp();
-    ptx::releaseInCluster();
-#endif
-  }
-
-  __device__ __forceinline__ void exchange([[maybe_unused]] int rows, [[maybe_unused]] int warp) {
-#if __CUDA_ARCH__ >= 900
-    ptx::waitInCluster();
-#pragma unroll 1
-    for (int row = warp; row < rows; row += kWarps) {
-      const int first = ranks_.divide(row) * ranks_.value;
-      const uint32_t to = ptx::sharedAddress(partialAt(first + rank_));
-      mergeWarps(row).send(ptx::inBlock(to, row - first), ptx::inBlock(barrier(), row - first));
-    }
-    ptx::wait(barrier(), parity_);
-    parity_ ^= 1;
-#endif
-  }
-
-  __device__ __forceinline__ Partial merge(int row) const {
-    return Partial::merge(ranks_.value, kTile.vHeadSize,
-                          [&](int rank) { return partialAt(row - rank_ + rank); });
-  }
-
-  static __device__ __forceinline__ uint32_t& spareWord() {
-    return *reinterpret_cast<uint32_t*>(sharedMemory + kStart + 8);
-  }
-
- private:
-  static constexpr int kStart = kWarps * kRingBytes;
-
-  static __device__ __forceinline__ uint32_t barrier() {
-    return ptx::sharedAddress(sharedMemory + kStart);
-  }
-  static __device__ __forceinline__ const float* partialAt(int index) {
-    return reinterpret_cast<const float*>(sharedMemory + kStart + 16) + index * kPartialPitch;
-  }
-
-  const Divisor ranks_;
-  const int rank_;
-  uint32_t parity_ = 0;
-};
-
 // Afterwards the rings and the inbox are free again.
 __device__ __forceinline__ void endSegment(const Params& params, const Role& role,
-                                           const Segment& segment, Inbox& inbox, int warp) {
+                                           const Segment& segment, const Inbox& inbox,
+                                           uint32_t parity, int warp) {
   const Merger<kWarps> merger(params, role, segment, warp);
   __syncthreads();
-  if (inbox.isUsed()) inbox.exchange(segment.rows, warp);
-  merger.deliver([&](int row) { return inbox.isUsed() ? inbox.merge(row) : mergeWarps(row); });
+  inbox.awaitTeam();
+  merger.deliver(inbox, parity, [](int row) { return mergeWarps(row); });
   __syncthreads();
-  merger.mergeTeams(Inbox::spareWord(), [] { __syncthreads(); });
+  merger.mergeTeams(control().isLast, [] { __syncthreads(); });
 }
 
 }  // namespace fmha::decode
@@ -342,13 +294,16 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kWarps * 32, 1)
   ptx::warmArgument<ceilDiv<int>(sizeof params, 64 * kWarps)>(&params, &params + 1, warp);
   const Role role = roleOf(params.schedule);
   ptx::awaitEarlierKernels();
-  Inbox inbox(params.schedule, role.rank);
+  warmPageTable(params, role, threadIdx.x);
+  const Inbox inbox(params.schedule, role.rank, control().inbox, &control() + 1);
+  if (inbox.isUsed() && threadIdx.x == 0) inbox.prepare();
   Walk walk;
   walk.start(params, role.team);
-  for (Segment segment; walk.next(params, role, segment);) {
+  uint32_t parity = 0;
+  for (Segment segment; walk.next(params, role, segment); parity ^= 1) {
     inbox.open(segment.rows);
     Worker(params, role, segment, warp).run();
-    endSegment(params, role, segment, inbox, warp);
+    endSegment(params, role, segment, inbox, parity, warp);
   }
   if (params.buffers.qOffsets != nullptr) {
     clearUncoveredRows(params.shape, params.buffers, outTypeOf(params), threadIdx.x, kWarps * 32);

@@ -36,7 +36,7 @@ enum NamedBarrier { kWholeBlock = 1, kScorers, kValueGroups };
 
 struct Control {
   float2 rescale[kStages][kRows / 2];  // of the rows n and n + 8 of each 16
-  uint64_t full[kStages], ready[kStages], empty[kStages];
+  uint64_t full[kStages], ready[kStages], empty[kStages], inbox;
   Walk walk;
   Role role;
   Segment segments[2];  // the next is found while this one is merged; no steps: none is left
@@ -57,6 +57,9 @@ struct Turn {
     const bool wraps = stage == kStages - 1;
     stage = wraps ? 0 : stage + 1;
     parity ^= wraps;
+  }
+  __device__ __forceinline__ Turn previous() const {
+    return stage == 0 ? Turn{kStages - 1, parity ^ 1} : Turn{stage - 1, parity};
   }
   __device__ __forceinline__ uint32_t data() const {
     return ptx::sharedAddress(sharedMemory) + stage * kStageBytes;
@@ -96,11 +99,5 @@ __device__ __forceinline__ uint64_t describe(uint32_t address, int offset) {
 }
 
 __device__ __forceinline__ void syncBlock() { ptx::syncNamed<kTile.warps * 32>(kWholeBlock); }
-
-__device__ __forceinline__ void syncRanks(const Schedule& schedule) {
-  if (schedule.ranks.value == 1) return syncBlock();
-  ptx::arriveInCluster();
-  ptx::waitInCluster();
-}
 
 }  // namespace fmha::decode

@@ -80,14 +80,15 @@ class Scorer {
       sum += __shfl_xor_sync(~0u, sum, 2);
       float* row = reinterpret_cast<float*>(sharedMemory) +
                    (warp_ * 16 + half * 8 + lane / 4) * kPartialPitch;
-      if (lane % 4 == 0) *reinterpret_cast<float2*>(row + kTile.vHeadSize) = {base, sum};
+      if (lane % 4 == 0)
+        *reinterpret_cast<float2*>(row + kTile.vHeadSize) = {fmaxf(base, kLowest), sum};
     }
   }
 
  private:
   static constexpr int kHeld = heldColumns(kTile);
   // The column of Q x K. For MLA this saves a fifth of a step; smaller heads gain nothing.
-  static constexpr int kAnnounceAt = isLatent(kTile) ? kTile.headSize * 3 / 4 / kDepth * kDepth : 0;
+  static constexpr int kAnnounceAt = isLatent(kTile) && !kIsFp8 ? kTile.headSize * 3 / 4 : 0;
   static constexpr int kTailGroupBytes = 8 * (kTile.headSize - kHeld) * 2;
 
   // The byte of a 16-byte chunk of one of this warp's rows, in the first panel.

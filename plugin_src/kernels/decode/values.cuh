@@ -49,7 +49,9 @@ class ValueWarp {
   }
 
  private:
-  static_assert(usesTma(kTile) || isLatent(kTile));
+  // With stages to spare, one is filled a step later, when no warp has to wait for the others.
+  static constexpr int kLag = kStages > 3;
+  static_assert(usesTma(kTile) || (isLatent(kTile) && kLag == 0));
 
   __device__ __forceinline__ void load(int step, Turn turn) {
     outer_.reach(params_, segment_, *this, step);
@@ -57,7 +59,7 @@ class ValueWarp {
     const int page = outer_.of(params_, step);
     if (usesTma(kTile)) return loadBoxes(key, page, turn);
     Widener(turn.data() + warp_ * kKGroupBytes)
-        .load(params_, KeyGroup(params_, segment_, control().role.kvHead, page, key));
+        .load(Cache::ofK(params_), control().role.kvHead, KeyGroup(params_, segment_, page, key));
   }
 
   // A group past the sequence's end is taken from outside the tensor, which gives zeros.
@@ -80,15 +82,16 @@ class ValueWarp {
     __syncwarp();
   }
 
-  // Gives up the stage, and fills it with this step, if there is one.
+  // Gives up the stage, which this step will fill, if there is one.
   __device__ __forceinline__ void refill(int step, Turn& turn) {
     if (ptx::electOne()) {
       ptx::arrive(turn.empty());
       if (params_.schedule.paired) ptx::arriveRemotely(ptx::inBlock(turn.empty(), ~blockIdx.x % 2));
     }
-    if (step < steps_) {
-      ptx::wait(turn.empty(), turn.parity);
-      load(step, turn);
+    if (step - kLag < steps_ && step - kLag >= kStages - 1) {
+      const Turn free = kLag == 0 ? turn : turn.previous();
+      ptx::wait(free.empty(), free.parity);
+      load(step - kLag, free);
     }
     if (!usesTma(kTile)) ptx::commitCopies();
     turn.advance();

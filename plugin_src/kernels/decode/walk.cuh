@@ -116,10 +116,9 @@ class OuterIndices {
   int now_, next_;
 };
 
-// A key's index along the tokens of K and V.
+// A key's index along the tokens of K and V. Without pages, the host gives a page endless tokens.
 __device__ __forceinline__ int tokenIndexOf(const Params& params, const Segment& segment, int key) {
-  return params.buffers.pageTable == nullptr ? segment.sequence.kvStart + key
-                                             : tokenInPage(params.shape.paging, key);
+  return segment.sequence.kvStart + tokenInPage(params.shape.paging, key);
 }
 
 // All lanes of a warp call each method.
@@ -140,13 +139,13 @@ class Walk {
       total_ += firstSpan;
     }
     total_ = __reduce_add_sync(~0u, total_);
-    teams_ = schedule.teams;
+    teams_ = schedule.teams.value;
     if (total_ < teams_ * schedule.leastShare) {
       teams_ = max(total_ / schedule.leastShare, 1);
       if (teams_ > params.shape.batch) teams_ -= teams_ % params.shape.batch;
     }
-    begin_ = cut(team);
-    end_ = team < teams_ ? cut(team + 1) : 0;
+    begin_ = cut(schedule, team);
+    end_ = team < teams_ ? cut(schedule, team + 1) : 0;
     batch_ = 0;
     if (team >= teams_) return;
     for (int through = firstSpan; params.shape.batch > 1 && begin_ > 0;) {
@@ -172,7 +171,7 @@ class Walk {
       const Extent extent = extentOf(params, batch);
       if (++tile_ >= extent.tiles) {
         tile_ = 0;
-        batch_ += schedule.balanced ? 1 : schedule.teams;
+        batch_ += schedule.balanced ? 1 : schedule.teams.value;
       }
       if (extent.tiles == 0) continue;
       const int first = position_ + schedule.margin, last = first + extent.steps;
@@ -225,9 +224,12 @@ class Walk {
 
   // team x total / teams, rounded down. No share is empty, so the teams of a sequence are all those
   // between its first and its last.
-  __device__ __forceinline__ int cut(uint32_t team) const {
-    const uint32_t total = total_, teams = teams_;
-    return team * (total / teams) + team * (total % teams) / teams;
+  __device__ __forceinline__ int cut(const Schedule& schedule, int team) const {
+    const auto divide = [&](uint32_t number) -> int {
+      return teams_ == schedule.teams.value ? schedule.teams.divide(number) : number / teams_;
+    };
+    const int share = divide(total_);
+    return team * share + divide(team * (total_ - share * teams_));
   }
 
   // The last team whose cut is not past the position. The estimate is off by one at most.

@@ -3,12 +3,29 @@
 #include "kernels/common/uncovered.cuh"
 #include "kernels/decode/scorer.cuh"
 #include "kernels/decode/values.cuh"
+#include "kernels/decode/warm.cuh"
 #include "kernels/ptx/launch.cuh"
 #include "kernels/ptx/tma.cuh"
 
 namespace fmha::decode {
 
-static_assert(kRows * kPartialPitch * 4 <= kStages * kStageBytes);
+constexpr int kPartialBytes = kRows * kPartialPitch * 4;
+static_assert(kPartialBytes + (kRows + kMaxRanks) * kLetterBytes <= kStages * kStageBytes);
+
+__device__ __forceinline__ Inbox inboxOf(const Schedule& schedule, int rank) {
+  return {schedule, rank, control().inbox, sharedMemory + kPartialBytes};
+}
+
+// Once the whole block has finished with the stages, each warp stores its part of the result.
+template <typename Store>
+__device__ __forceinline__ void gatherPartial(const Schedule& schedule, int slot, Store store) {
+  syncBlock();
+  const Inbox inbox = inboxOf(schedule, control().role.rank);
+  inbox.open(control().segments[slot].rows);
+  store();
+  syncBlock();
+  inbox.awaitTeam();
+}
 
 // Each thread starts with 168 registers. A latent head needs them shared out otherwise.
 constexpr int kScorerRegisters = kIsFp8 ? 136 : 184;
@@ -33,11 +50,11 @@ __device__ __forceinline__ void findSegment(const Params& params, Walk walk, con
   __syncwarp();
 }
 
-// Between segments, the cluster has finished with every stage and the next segment is known.
+// Between segments, the pair has finished with every stage and the next segment is known.
 __device__ __forceinline__ void leaveSegment(const Schedule& schedule) {
   ptx::fenceAsyncProxy();
   syncBlock();
-  if (schedule.ranks.value == 1 && !schedule.paired) return;
+  if (!schedule.paired) return;
   ptx::releaseInCluster();
   ptx::waitInCluster();
 }
@@ -47,9 +64,7 @@ __device__ __forceinline__ void runScorers(const Params& params, int warp) {
   for (int slot = 0; __any_sync(~0u, control().segments[slot].steps > 0); slot ^= 1) {
     Scorer scorer(params, control().segments[slot], warp);
     scorer.run(turn);
-    syncBlock();
-    scorer.storeStatistics();
-    syncRanks(params.schedule);
+    gatherPartial(params.schedule, slot, [&] { scorer.storeStatistics(); });
     if (warp == 0) findSegment(params, control().walk, control().role, slot ^ 1);
     leaveSegment(params.schedule);
   }
@@ -65,21 +80,13 @@ __device__ __forceinline__ void runValueWarps(const WideParams& wide, int warp) 
   for (int slot = 0; __any_sync(~0u, control().segments[slot].steps > 0); slot ^= 1) {
     ValueWarp values(wide, control().segments[slot], warp);
     values.run(turn);
-    syncBlock();
-    values.storePartial();
-    syncRanks(params.schedule);
+    gatherPartial(params.schedule, slot, [&] { values.storePartial(); });
     const Role role = control().role;
     const Segment segment = control().segments[slot];
     const Merger<kValueWarps> merger(params, role, segment, warp);
-    merger.deliver([&](int row) {
-      const float* own = reinterpret_cast<const float*>(sharedMemory) + row * kPartialPitch;
-      const int ranks = params.schedule.ranks.value;
-      if (ranks == 1) return Partial::load(own, kTile.vHeadSize);
-      // Each row starts with another rank, so that no block is read by all at once.
-      return Partial::merge(ranks, kTile.vHeadSize, [&](int n) {
-        const int rank = n + row + warp;
-        return ptx::inBlock(own, rank - params.schedule.ranks.divide(rank) * ranks);
-      });
+    merger.deliver(inboxOf(params.schedule, role.rank), slot, [](int row) {
+      const auto* rows = reinterpret_cast<const float*>(sharedMemory);
+      return Partial::load(rows + row * kPartialPitch, kTile.vHeadSize);
     });
     merger.mergeTeams(control().isLast, [] { ptx::syncNamed<kValueWarps * 32>(kValueGroups); });
     leaveSegment(params.schedule);
@@ -100,14 +107,17 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kTile.warps * 32, 1)
     ptx::initBarrier(turn.full(), kValueWarps);
     ptx::initBarrier(turn.ready(), kScorerWarps);
     ptx::initBarrier(turn.empty(), params.schedule.paired ? 2 * kValueWarps : kValueWarps);
+    if (stage == 0) inboxOf(params.schedule, 0).prepare();
     ptx::fenceNewBarriers();
   } else if (usesTma(kTile) && threadIdx.x == 64) {
     ptx::prefetchTensorMap(&wide.k);
     if (!isLatent(kTile)) ptx::prefetchTensorMap(&wide.v);
   }
   ptx::awaitEarlierKernels();
+  const Role role = roleOf(params.schedule);
+  if (warp >= kScorerWarps) warmPageTable(params, role, threadIdx.x - kScorerWarps * 32);
+  if (warp == 1 || warp == 2) warmQueries(params, role, threadIdx.x - 32);
   if (warp == 0) {
-    const Role role = roleOf(params.schedule);
     Walk walk;
     walk.start(params, role.team);
     findSegment(params, walk, role, 0);

@@ -16,12 +16,11 @@ class Widener {
       : lane_(ptx::laneNow()), first_(group + placeInPanel(lane_ / 4, lane_ % 4 * 2)) {}
 
   // Keys past the end become zeros: they may hold NaN.
-  __device__ __forceinline__ void load(const Params& params, const KeyGroup& group) const {
-    const int columns = group.has(lane_ / 4) ? params.shape.headSize : 0;
-    const char* values = group.rowOf(params.buffers.k, params.shape.k, lane_ / 4) +
+  __device__ __forceinline__ void load(const Cache& cache, int head, const KeyGroup& group) const {
+    const int key = lane_ / 4, columns = key < group.keysLeft ? cache.size : 0;
+    const char* values = cache.values(head, key) + group.offsetIn(cache.valueStrides) +
                          lane_ % 4 * rowBytesOf(kTile.kvType, 16);
-    const char* scales =
-        group.rowOf(params.buffers.scales.kBlocks, params.shape.blocks.k, lane_ / 4);
+    const char* scales = cache.scales(head, key) + group.offsetIn(cache.scaleStrides);
 #pragma unroll
     for (int column = 0; column < kTile.headSize; column += kPanel) {
       const int offset = column / kPanel * kPanelBytes;
@@ -29,7 +28,7 @@ class Widener {
         copyWords<8>(first_ + offset, values + column / 2, column < columns);
         copyWords<4>(first_ + offset + 8, scales + column / kFp4Block, column < columns);
       } else {
-        ptx::copyAsync(first_ + offset, values + column, column < columns);
+        ptx::copyAsyncOnce(first_ + offset, values + column, column < columns);
       }
     }
   }
