@@ -29,20 +29,31 @@ struct SwappedOrder {
   static __device__ constexpr int key(int i) { return i / 2 * 8; }
 };
 
+// What a lane needs to move keys, in any segment.
+struct Movers {
+  const SlabLoader<kTile.headSize> loadK;
+  const SlabLoader<kTile.vHeadSize> loadV;
+  const SlabReader<kTile.headSize, false> readK;
+  const SlabReader<isLatent(kTile) ? kTile.headSize : kTile.vHeadSize, true> readV;
+
+  __device__ __forceinline__ Movers(const Params& params, const Role& role, int lane)
+      : loadK(Cache::ofK(params), role.kvHead, lane),
+        loadV(Cache::ofV(params), role.kvHead, lane),
+        readK(0, lane),
+        readV(isLatent(kTile) ? role.firstColumn : 0, lane) {}
+};
+
 // One warp's part of a segment.
 class Worker {
  public:
   __device__ __forceinline__ Worker(const Params& params, const Role& role, const Segment& segment,
-                                    int warp)
+                                    const Movers& movers, int warp)
       : params_(params),
         role_(role),
         segment_(segment),
+        movers_(movers),
         warp_(warp),
-        lane_(threadIdx.x % 32),
-        kLoader_(Cache::ofK(params), role.kvHead, lane_),
-        vLoader_(Cache::ofV(params), role.kvHead, lane_),
-        kReader_(0, lane_),
-        vReader_(isLatent(kTile) ? role.firstColumn : 0, lane_) {
+        lane_(threadIdx.x % 32) {
     const int workers = params.schedule.ranks.value * kWarps;
     const int worker = role.rank * kWarps + warp;
     firstKey_ = segment.firstKey + worker * kKeys;
@@ -125,10 +136,10 @@ class Worker {
     if (step < steps_) {
       outer_.reach(params_, segment_, *this, 2 * step);
       const int key = firstKey_ + step * keyStride_ + lane_ / 16 * kPageUnit;
-      const int outer = outer_.of(params_, 2 * step + lane_ / 16);
+      const int outer = outer_.of(2 * step + lane_ / 16);
       const KeyGroup group(params_, segment_, outer, key);
-      kLoader_.load(stage, group);
-      if (!isLatent(kTile)) vLoader_.load(stage + kVOffset, group);
+      movers_.loadK.load(stage, group);
+      if (!isLatent(kTile)) movers_.loadV.load(stage + kVOffset, group);
     }
     ptx::commitCopies();
   }
@@ -138,7 +149,7 @@ class Worker {
 #pragma unroll
     for (int column = 0; column < kTile.headSize; column += kSpan) {
       uint32_t pairs[2][2 * kSpread];
-      kReader_.fetch(k, column, pairs);
+      movers_.readK.fetch(k, column, pairs);
 #pragma unroll
       for (int n = 0; n < 2 * kSpread; n += 2) {
         const uint32_t keys[4] = {pairs[0][n], pairs[1][n], pairs[0][n + 1], pairs[1][n + 1]};
@@ -198,7 +209,7 @@ class Worker {
 #pragma unroll
     for (int column = 0; column < kTile.vHeadSize; column += kSpan) {
       uint32_t pairs[2][2 * kSpread];
-      vReader_.fetch(v, column, pairs);
+      movers_.readV.fetch(v, column, pairs);
 #pragma unroll
       for (int n = 0; n < 2 * kSpread; n += 2) {
         const uint32_t values[4] = {pairs[0][n], pairs[0][n + 1], pairs[1][n], pairs[1][n + 1]};
@@ -240,11 +251,8 @@ class Worker {
   const Params& params_;
   const Role& role_;
   const Segment& segment_;
+  const Movers& movers_;
   const int warp_, lane_;
-  const SlabLoader<kTile.headSize> kLoader_;
-  const SlabLoader<kTile.vHeadSize> vLoader_;
-  const SlabReader<kTile.headSize, false> kReader_;
-  const SlabReader<isLatent(kTile) ? kTile.headSize : kTile.vHeadSize, true> vReader_;
   int firstKey_, keyStride_, steps_;
   OuterIndices outer_;
   QueryOctet q_[kOctets];
@@ -294,15 +302,17 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kWarps * 32, 1)
   ptx::warmArgument<ceilDiv<int>(sizeof params, 64 * kWarps)>(&params, &params + 1, warp);
   const Role role = roleOf(params.schedule);
   ptx::awaitEarlierKernels();
-  warmPageTable(params, role, threadIdx.x);
+  const Warming warming(params, role);
+  const Movers movers(params, role, threadIdx.x % 32);
   const Inbox inbox(params.schedule, role.rank, control().inbox, &control() + 1);
   if (inbox.isUsed() && threadIdx.x == 0) inbox.prepare();
+  warming.await();
   Walk walk;
   walk.start(params, role.team);
   uint32_t parity = 0;
   for (Segment segment; walk.next(params, role, segment); parity ^= 1) {
     inbox.open(segment.rows);
-    Worker(params, role, segment, warp).run();
+    Worker(params, role, segment, movers, warp).run();
     endSegment(params, role, segment, inbox, parity, warp);
   }
   if (params.buffers.qOffsets != nullptr) {

@@ -32,6 +32,10 @@ class PlainProduct {
           describe<kVGroupBytes>(v, key / kPageUnit * kVGroupBytes), true);
     }
     ptx::wgmmaCommit();
+  }
+
+  // Until the stage is no longer read.
+  __device__ __forceinline__ void await() {
     ptx::wgmmaWait<0>();
     ptx::pin(sums_);
   }
@@ -98,6 +102,8 @@ class TransposedProduct {
       ptx::pin(sums_[panel]);
     }
   }
+
+  __device__ __forceinline__ void await() {}
 
   __device__ __forceinline__ void store(float* to, int warp, int rows) const {
     const int lane = ptx::laneNow();

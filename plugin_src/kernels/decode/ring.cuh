@@ -58,6 +58,11 @@ struct Turn {
     stage = wraps ? 0 : stage + 1;
     parity ^= wraps;
   }
+  __device__ __forceinline__ Turn next() const {
+    Turn turn = *this;
+    turn.advance();
+    return turn;
+  }
   __device__ __forceinline__ Turn previous() const {
     return stage == 0 ? Turn{kStages - 1, parity ^ 1} : Turn{stage - 1, parity};
   }

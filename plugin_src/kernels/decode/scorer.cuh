@@ -24,6 +24,7 @@ class Scorer {
   __device__ __forceinline__ void run(Turn& turn) {
     float scale = scoreScaleOf(params_);
     if (kIsQuantised && !kTile.scored) scale = fmaxf(scale, 1e-30f);  // -inf x 0 would be NaN
+    ptx::wait(turn.full(), turn.parity);
     takeQueries(turn.data());
     ptx::fenceAsyncProxy();
     __syncwarp();
@@ -88,7 +89,7 @@ class Scorer {
  private:
   static constexpr int kHeld = heldColumns(kTile);
   // The column of Q x K. For MLA this saves a fifth of a step; smaller heads gain nothing.
-  static constexpr int kAnnounceAt = isLatent(kTile) && !kIsFp8 ? kTile.headSize * 3 / 4 : 0;
+  static constexpr int kAnnounceAt = isLatent(kTile) && !kIsQuantised ? kTile.headSize * 3 / 4 : 0;
   static constexpr int kTailGroupBytes = 8 * (kTile.headSize - kHeld) * 2;
 
   // The byte of a 16-byte chunk of one of this warp's rows, in the first panel.

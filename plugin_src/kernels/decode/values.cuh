@@ -14,18 +14,20 @@ class ValueWarp {
 
   __device__ __forceinline__ void run(Turn& turn) {
     steps_ = stepsOf(params_, segment_);
-    if (ptx::electOne()) ptx::arrive(turn.full());  // the scorers load Q themselves
     outer_.start(params_, segment_, *this);
+    // The scorers load Q, behind which the page numbers would have had to wait.
+    if (outer_.of(0) >= 0 && ptx::electOne()) ptx::arrive(turn.full());
     Turn ahead = turn;
 #pragma unroll 1
     for (int step = 0; step < kStages - 1; ++step) {
       ahead.advance();
+      if (step == kStages - 2) ptx::wait(turn.ready(), turn.parity);  // nor should Q wait for this
       if (step < steps_) load(step, ahead);
       if (!usesTma(kTile)) ptx::commitCopies();
     }
-    widen(0, turn);
-    ptx::wait(turn.ready(), turn.parity);
+    widen<1>(0, turn.next());
     refill(kStages - 1, turn);
+    widen<1>(1, turn.next());
     product_ = {};
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
@@ -34,6 +36,8 @@ class ValueWarp {
       ptx::fenceAsyncProxy();  // for the scorers' writes: here it does not hold them up
       const int column = ptx::uniform(control().role.firstColumn) + warp_ / 4 * kOwnColumns;
       product_.add(turn, turn.data() + kVOffset + column * (kPanelBytes / kPanel), warp_ % 4);
+      widen<0>(step + 2, turn.previous());
+      product_.await();
       refill(step + kStages, turn);
     }
   }
@@ -51,12 +55,12 @@ class ValueWarp {
  private:
   // With stages to spare, one is filled a step later, when no warp has to wait for the others.
   static constexpr int kLag = kStages > 3;
-  static_assert(usesTma(kTile) || (isLatent(kTile) && kLag == 0));
+  static_assert(usesTma(kTile) || (isLatent(kTile) && kStages == 3));
 
   __device__ __forceinline__ void load(int step, Turn turn) {
     outer_.reach(params_, segment_, *this, step);
     const int key = keyOfGroup(step);
-    const int page = outer_.of(params_, step);
+    const int page = outer_.of(step);
     if (usesTma(kTile)) return loadBoxes(key, page, turn);
     Widener(turn.data() + warp_ * kKGroupBytes)
         .load(Cache::ofK(params_), control().role.kvHead, KeyGroup(params_, segment_, page, key));
@@ -95,14 +99,13 @@ class ValueWarp {
     }
     if (!usesTma(kTile)) ptx::commitCopies();
     turn.advance();
-    widen(step - kStages + 2, turn);
   }
 
-  // The step is in the stage after `turn`, and kStages - 2 later ones have been asked for.
+  // This many later steps have been asked for.
+  template <int kPending>
   __device__ __forceinline__ void widen(int step, Turn turn) const {
     if (usesTma(kTile) || step >= steps_) return;
-    turn.advance();
-    ptx::waitCopies<kStages - 2>();
+    ptx::waitCopies<kPending>();
     Widener(turn.data() + warp_ * kKGroupBytes).widen();
     ptx::fenceAsyncProxy();
     __syncwarp();

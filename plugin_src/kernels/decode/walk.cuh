@@ -83,7 +83,7 @@ class OuterIndices {
   template <typename Loader>
   __device__ __forceinline__ void start(const Params& params, const Segment& segment,
                                         const Loader& loader) {
-    now_ = find(params, segment, loader.keyOfGroup(threadIdx.x % 32));
+    now_ = inPool(params, find(params, segment, loader.keyOfGroup(threadIdx.x % 32)));
     next_ = find(params, segment, loader.keyOfGroup(threadIdx.x % 32 + 32));
   }
 
@@ -92,17 +92,18 @@ class OuterIndices {
   __device__ __forceinline__ void reach(const Params& params, const Segment& segment,
                                         const Loader& loader, int n) {
     if (n % 32 != 0 || n == 0) return;
-    now_ = next_;
+    now_ = inPool(params, next_);
     next_ = find(params, segment, loader.keyOfGroup(n + 32 + threadIdx.x % 32));
   }
 
-  // Garbage stays inside the pool.
-  __device__ __forceinline__ int of(const Params& params, int n) const {
-    const int index = __shfl_sync(~0u, now_, n);
+  __device__ __forceinline__ int of(int n) const { return __shfl_sync(~0u, now_, n); }
+
+ private:
+  // Garbage stays inside.
+  static __device__ __forceinline__ int inPool(const Params& params, int index) {
     return min(max(index, 0), params.schedule.lastOuterIndex);
   }
 
- private:
   static __device__ __forceinline__ int find(const Params& params, const Segment& segment,
                                              int key) {
     const int32_t* table = params.buffers.pageTable;

@@ -115,8 +115,7 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kTile.warps * 32, 1)
   }
   ptx::awaitEarlierKernels();
   const Role role = roleOf(params.schedule);
-  if (warp >= kScorerWarps) warmPageTable(params, role, threadIdx.x - kScorerWarps * 32);
-  if (warp == 1 || warp == 2) warmQueries(params, role, threadIdx.x - 32);
+  Warming(params, role).await();
   if (warp == 0) {
     Walk walk;
     walk.start(params, role.team);

@@ -37,12 +37,9 @@ class Widener {
     const auto at = [](uint32_t address, int panel) {
       return static_cast<uint4*>(__cvta_shared_to_generic(address)) + panel * (kPanelBytes / 16);
     };
-    constexpr int kPanels = kTile.headSize / kPanel;
-    uint4 next = *at(first_, 0);
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      const uint4 stored = next;
-      if (panel + 1 < kPanels) next = *at(first_, panel + 1);
+#pragma unroll 3
+    for (int panel = 0; panel < kTile.headSize / kPanel; ++panel) {
+      const uint4 stored = *at(first_, panel);
       *at(first_, panel) = eightOf(stored, 0);
       *at(first_ ^ 16, panel) = eightOf(stored, 1);
     }
