@@ -47,6 +47,36 @@ Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& devi
   return schedule;
 }
 
+// The bytes of a page of K or V, if they are all that lies between two pages. Otherwise 0.
+int densePageBytes(const Problem& problem, const Strides& strides, int size) {
+  const AttentionShape& shape = problem.shape;
+  const int64_t bytes =
+      int64_t{shape.paging.tokens.value} * shape.kvHeads * rowBytesOf(problem.kvType, size);
+  const bool dense = strides.batch * sizeOf(problem.kvType) == bytes && bytes <= kMaxLength;
+  return dense ? static_cast<int>(bytes) : 0;
+}
+
+HeadStart headStartOf(const Plan& plan, const Problem& problem, const Device& device,
+                      const AttentionBuffers& buffers) {
+  const AttentionShape& shape = problem.shape;
+  HeadStart start{};
+  if (!problem.paged || shape.windowLeft >= 0 || shape.chunkSize > 0) return start;
+  start.pools[0] = {static_cast<const char*>(buffers.k),
+                    densePageBytes(problem, shape.k, shape.headSize)};
+  start.pools[1] = {static_cast<const char*>(buffers.v),
+                    problem.latent ? 0 : densePageBytes(problem, shape.v, shape.vHeadSize)};
+  start.piecesOfK = ceilDiv(start.pools[0].pageBytes, kPieceBytes);
+  const int pieces = start.piecesOfK + ceilDiv(start.pools[1].pageBytes, kPieceBytes);
+  if (pieces == 0 || shape.batch == 0) return start;
+  start.pieces = Divisor::of(pieces);
+  start.batch = Divisor::of(shape.batch);
+  const double pages = std::min(Work(*plan.variant, problem, device).idleBytes(plan.split) /
+                                    (start.pools[0].pageBytes + start.pools[1].pageBytes),
+                                1.0 * shape.batch * shape.paging.perSequence);
+  start.units = static_cast<int32_t>(pages * pieces);
+  return start;
+}
+
 // See WideParams for the axes.
 void encode(TensorMap& map, const Problem& problem, const void* data, const Strides& strides,
             int size, int tileSize) {
@@ -86,7 +116,11 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   static_assert(sizeof(WideParams) <= sizeof argument.bytes);
   const Tile& tile = plan.variant->tile;
   const AttentionShape& shape = problem.shape;
-  Params params{scheduleOf(plan, problem, device, counter), buffers, shape, problem.type,
+  Params params{scheduleOf(plan, problem, device, counter),
+                headStartOf(plan, problem, device, buffers),
+                buffers,
+                shape,
+                problem.type,
                 shape.softcap > 0 || problem.bias || problem.alibi};
   if (!problem.paged) params.shape.paging.tokens = Divisor::of(2 * kMaxLength);
   if (params.schedule.balanced) {

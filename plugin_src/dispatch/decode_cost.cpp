@@ -110,6 +110,11 @@ double Work::microseconds(const Split& split) const {
          waves * segments * segmentMicroseconds(split, blocks / waves) + merging;
 }
 
+double Work::idleBytes(const Split& split) const {
+  const double idle = (isWide(tile_) ? 2.5 : 1.2) + isBalanced(split);
+  return idle * kBytesPerMicrosecond * device_.multiprocessors;
+}
+
 // A cluster stays within one group of 16 or 18 multiprocessors, so large ones leave some idle, and
 // two of them that land on the same ones halve each other's bandwidth.
 int64_t Work::concurrentBlocks(int ranks) const {
@@ -126,8 +131,9 @@ double Work::streamingMicroseconds(const Split& split, double steps, double bloc
   const double sharing = std::max(blocksAtOnce / device_.multiprocessors, 1.0);
   const int width = loadedColumns(tile_);
   const double bytes = tile_.keys * cacheRowBytes(tile_.kvType, width);
-  const double warpStep = 0.17 + 0.3 * width / 256 + 0.024 * tile_.rows;
-  const double maths = isWide(tile_) ? 0.62 + 0.00145 * tile_.headSize
+  const double warpStep =
+      (0.17 + 0.3 * width / 256 + 0.024 * tile_.rows) * (tile_.kvType == DType::kE2M1 ? 1.4 : 1);
+  const double maths = isWide(tile_) ? 0.62 + (usesTma(tile_) ? 0.00145 : 0.0046) * tile_.headSize
                                      : warpStep * std::max(sharing / 8, 1.0 / tile_.warps);
   // Few blocks are spread evenly over the GPU only as clusters.
   const bool bunched = split.ranks == 1 && 2 * blocksAtOnce < device_.multiprocessors;
@@ -143,8 +149,11 @@ double Work::streamingMicroseconds(const Split& split, double steps, double bloc
 // To fill the ring, and to merge within the team.
 double Work::segmentMicroseconds(const Split& split, double blocksAtOnce) const {
   const bool clusters = split.ranks > 1;
-  if (!isWide(tile_))
-    return 0.08 * tile_.warps + 0.12 * tile_.rows + clusters * (0.4 + 0.08 * split.ranks);
+  if (!isWide(tile_)) {
+    const double converting = is16Bit(tile_.kvType) ? 0 : 0.005 * std::max(tile_.headSize - 128, 0);
+    return 0.08 * tile_.warps + 0.12 * tile_.rows + converting +
+           clusters * (0.4 + 0.08 * split.ranks);
+  }
   const double partialBytes = 4.0 * rows_ * tile_.vHeadSize;
   return 1 + 3 * blocksAtOnce * stageBytes(tile_) / cacheBytesPerMicrosecond() +
          partialBytes / 35e3 + clusters * (1 + partialBytes / 90e3) + 1.5 * split.paired;

@@ -29,6 +29,9 @@ class Work {
 
   double microseconds(const Split& split) const;
 
+  // What memory could deliver before the blocks ask for their first keys.
+  double idleBytes(const Split& split) const;
+
   int parts, tiles;  // of one key head, side by side
   int64_t lanes;
   int64_t runs;  // of one lane: its sequences, or with offsets their tiles

@@ -81,8 +81,23 @@ struct Schedule {
   uint32_t* counters;      // one for each block
 };
 
+constexpr int kPieceBytes = 16384;
+
+// What head_start.cuh fetches. Unit = (index in the page table x batch + sequence) x pieces +
+// piece.
+struct HeadStart {
+  struct Pool {
+    const char* data;
+    int32_t pageBytes;
+  };
+  Pool pools[2];  // K and V
+  Divisor pieces, batch;
+  int32_t piecesOfK, units;
+};
+
 struct Params {
   Schedule schedule;
+  HeadStart headStart;
   AttentionBuffers buffers;
   AttentionShape shape;
   DType qType;

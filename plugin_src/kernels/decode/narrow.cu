@@ -2,10 +2,10 @@
 // product and the rows only its 8 columns. Each warp loads and scores steps of its own through a
 // ring of its own, so no warp waits for another until the segment ends.
 #include "kernels/common/uncovered.cuh"
+#include "kernels/decode/head_start.cuh"
 #include "kernels/decode/merge.cuh"
 #include "kernels/decode/queries.cuh"
 #include "kernels/decode/scoring.cuh"
-#include "kernels/decode/warm.cuh"
 #include "kernels/ptx/async_copy.cuh"
 #include "kernels/ptx/launch.cuh"
 #include "kernels/ptx/matrix.cuh"
@@ -302,11 +302,10 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kWarps * 32, 1)
   ptx::warmArgument<ceilDiv<int>(sizeof params, 64 * kWarps)>(&params, &params + 1, warp);
   const Role role = roleOf(params.schedule);
   ptx::awaitEarlierKernels();
-  const Warming warming(params, role);
+  if (warp == kWarps - 1) fetchFirstPages(params);
   const Movers movers(params, role, threadIdx.x % 32);
   const Inbox inbox(params.schedule, role.rank, control().inbox, &control() + 1);
   if (inbox.isUsed() && threadIdx.x == 0) inbox.prepare();
-  warming.await();
   Walk walk;
   walk.start(params, role.team);
   uint32_t parity = 0;

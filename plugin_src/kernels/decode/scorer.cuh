@@ -24,7 +24,6 @@ class Scorer {
   __device__ __forceinline__ void run(Turn& turn) {
     float scale = scoreScaleOf(params_);
     if (kIsQuantised && !kTile.scored) scale = fmaxf(scale, 1e-30f);  // -inf x 0 would be NaN
-    ptx::wait(turn.full(), turn.parity);
     takeQueries(turn.data());
     ptx::fenceAsyncProxy();
     __syncwarp();

@@ -14,18 +14,17 @@ class ValueWarp {
 
   __device__ __forceinline__ void run(Turn& turn) {
     steps_ = stepsOf(params_, segment_);
+    if (ptx::electOne()) ptx::arrive(turn.full());  // the scorers load Q themselves
     outer_.start(params_, segment_, *this);
-    // The scorers load Q, behind which the page numbers would have had to wait.
-    if (outer_.of(0) >= 0 && ptx::electOne()) ptx::arrive(turn.full());
     Turn ahead = turn;
 #pragma unroll 1
     for (int step = 0; step < kStages - 1; ++step) {
       ahead.advance();
-      if (step == kStages - 2) ptx::wait(turn.ready(), turn.parity);  // nor should Q wait for this
       if (step < steps_) load(step, ahead);
       if (!usesTma(kTile)) ptx::commitCopies();
     }
     widen<1>(0, turn.next());
+    ptx::wait(turn.ready(), turn.parity);
     refill(kStages - 1, turn);
     widen<1>(1, turn.next());
     product_ = {};

@@ -1,9 +1,9 @@
 // Decoding for many rows, and MLA, on TMA and wgmma. One warpgroup scores a step while two others
 // weigh the values of the step before. At a segment's end the stages hold the partial result.
 #include "kernels/common/uncovered.cuh"
+#include "kernels/decode/head_start.cuh"
 #include "kernels/decode/scorer.cuh"
 #include "kernels/decode/values.cuh"
-#include "kernels/decode/warm.cuh"
 #include "kernels/ptx/launch.cuh"
 #include "kernels/ptx/tma.cuh"
 
@@ -101,7 +101,8 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kTile.warps * 32, 1)
   using namespace fmha::decode;
   const Params& params = wide.common;
   const int warp = ptx::uniform(threadIdx.x / 32);
-  if (warp > 2) ptx::warmArgument(&params, &params + 1, warp - 3);
+  if (warp > 3)
+    ptx::warmArgument<ceilDiv<int>(sizeof params, 64 * 8)>(&params, &params + 1, warp - 4);
   if (const int stage = threadIdx.x - 32; stage >= 0 && stage < kStages) {
     const Turn turn{stage};
     ptx::initBarrier(turn.full(), kValueWarps);
@@ -114,9 +115,9 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kTile.warps * 32, 1)
     if (!isLatent(kTile)) ptx::prefetchTensorMap(&wide.v);
   }
   ptx::awaitEarlierKernels();
-  const Role role = roleOf(params.schedule);
-  Warming(params, role).await();
+  if (warp == 3) fetchFirstPages(params);
   if (warp == 0) {
+    const Role role = roleOf(params.schedule);
     Walk walk;
     walk.start(params, role.team);
     findSegment(params, walk, role, 0);

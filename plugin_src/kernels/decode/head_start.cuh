@@ -1,0 +1,33 @@
+// A block reads the lengths, finds its share, reads the page table, and only then can ask for keys.
+// Memory would idle for those microseconds. So the grid first fetches the first pages of every
+// sequence into L2, whichever block will need them.
+#pragma once
+
+#include "kernels/decode/walk.cuh"
+
+namespace fmha::decode {
+
+// A whole warp calls this, and each lane takes one piece.
+__device__ __forceinline__ void fetchFirstPages([[maybe_unused]] const Params& params) {
+#if __CUDA_ARCH__ >= 900
+  const HeadStart& start = params.headStart;
+  const AttentionBuffers& buffers = params.buffers;
+  const int unit = threadIdx.x % 32 * gridDim.x + blockIdx.x;
+  if (unit >= start.units) return;
+  const int pages = start.pieces.divide(unit), piece = unit - pages * start.pieces.value;
+  const int index = start.batch.divide(pages), batch = pages - index * start.batch.value;
+  const Paging& paging = params.shape.paging;
+  const int length = buffers.kvLengths != nullptr ? __ldg(buffers.kvLengths + batch) : kMaxLength;
+  const int page = clampedLoad(buffers.pageTable + int64_t{batch} * paging.perSequence + index,
+                               paging.pages - 1);
+  const HeadStart::Pool& pool = start.pools[piece >= start.piecesOfK];
+  const int first = (piece - (piece >= start.piecesOfK ? start.piecesOfK : 0)) * kPieceBytes;
+  const int bytes = min(pool.pageBytes - first, kPieceBytes);
+  if (index * paging.tokens.value >= length) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                   pool.data + int64_t{page} * pool.pageBytes + first),
+               "r"(bytes));
+#endif
+}
+
+}  // namespace fmha::decode
