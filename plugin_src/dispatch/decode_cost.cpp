@@ -111,6 +111,7 @@ double Work::microseconds(const Split& split) const {
 }
 
 double Work::idleBytes(const Split& split) const {
+  if (isWide(tile_) && 2 * reading_ < microseconds(split)) return 0;  // it would only delay Q
   const double idle = (isWide(tile_) ? 2.5 : 1.2) + isBalanced(split);
   return idle * kBytesPerMicrosecond * device_.multiprocessors;
 }

@@ -9,6 +9,9 @@ from .device import torch
 from .harness import device_sm, route_name
 from .problems import Problem, arrange, cases, expect, mixed
 
+# isort: split
+from trt_fmha_plugin.bench.reference import LIMITS
+
 LATENT = 2  # the option of kernels/decode/config.h
 UNEVEN = (1040, 0, 1, 517, 64, 1023)
 STEP = Problem(
@@ -72,15 +75,17 @@ def test_split(open_route, name, variant, split):
 
 @pytest.mark.parametrize("gain", [1e-30, 1.0, 1e30])
 def test_ranks_exchange_values_of_any_size(open_route, gain):
-    """They travel as 16-bit steps, of which a large column must not take all."""
-    route = open_route("via_decode-bf16", "fmha_decode_bf16_d256_64x64_w12s3o1_scored", "1,8")
+    """They travel as 16-bit steps, of which a large column must leave the others enough."""
     if device_sm() != 90:
         pytest.skip("ranks need a Hopper GPU")
+    route = open_route("via_decode-bf16", "fmha_decode_bf16_d256_64x64_w12s3o1_scored", "1,8")
     problem = STEP.but(size=256, heads=64)
     tensors = route.tensors(problem)
     tensors["v"] *= gain
-    tensors["v"][..., 5] *= 30
-    route.check(problem, tensors)
+    plain = route.check(problem, tensors).out.double()[..., 1:]
+    tensors["v"][..., 0] = 30 * gain
+    beside = route.check(problem, tensors).out.double()[..., 1:]
+    assert ((beside - plain).norm(dim=-1) <= LIMITS[torch.bfloat16] * plain.norm(dim=-1)).all()
 
 
 @pytest.mark.parametrize("group", [1, 2, 3, 5, 7, 8, 12, 71])

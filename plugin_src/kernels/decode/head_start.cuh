@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/decode/walk.cuh"
+#include "kernels/ptx/cluster.cuh"
 
 namespace fmha::decode {
 
@@ -24,9 +25,9 @@ __device__ __forceinline__ void fetchFirstPages([[maybe_unused]] const Params& p
   const int first = (piece - (piece >= start.piecesOfK ? start.piecesOfK : 0)) * kPieceBytes;
   const int bytes = min(pool.pageBytes - first, kPieceBytes);
   if (index * paging.tokens.value >= length) return;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(
                    pool.data + int64_t{page} * pool.pageBytes + first),
-               "r"(bytes));
+               "r"(bytes), "l"(ptx::cachePolicy(true)));
 #endif
 }
 

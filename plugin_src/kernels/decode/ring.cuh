@@ -4,8 +4,8 @@
 // 64 columns: one TMA box, which never crosses a page. Once Q x K is done, the weights take the
 // place of K's last panel, which is no part of a latent V. A segment's first stage carries Q.
 //   full    loaders -> all      K and V have arrived
-//   ready   scorers -> loaders  the weights and their rescale factors are written, or Q is taken
-//   empty   loaders -> loaders  P x V is done, in both blocks of a pair
+//   ready   scorers -> values   the weights and their rescale factors are written, or Q is taken
+//   empty   values  -> loaders  P x V is done, in both blocks of a pair
 #pragma once
 
 #include "kernels/decode/walk.cuh"
@@ -18,6 +18,9 @@ namespace fmha::decode {
 
 constexpr int kScorerWarps = 4;
 constexpr int kValueWarps = 8;
+// For a latent head in FP8 the value warps have the most to do.
+constexpr bool kScorersLoad = kIsFp8 && isLatent(kTile);
+constexpr int kLoaderWarps = kScorersLoad ? kScorerWarps : kValueWarps;
 constexpr int kValueBytes = sizeOf(kType);
 constexpr int kDepth = 32 / kValueBytes;  // of one wgmma
 constexpr int kPanelChunks = kPanel * kValueBytes / 16;

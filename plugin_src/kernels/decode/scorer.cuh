@@ -2,8 +2,8 @@
 // leaves the shared memory, and its bandwidth, to the keys.
 #pragma once
 
+#include "kernels/decode/loader.cuh"
 #include "kernels/decode/merge.cuh"
-#include "kernels/decode/ring.cuh"
 #include "kernels/decode/scoring.cuh"
 #include "kernels/decode/weights.cuh"
 #include "kernels/ptx/async_copy.cuh"
@@ -18,19 +18,22 @@ struct AccumulatorOrder {
 
 class Scorer {
  public:
-  __device__ __forceinline__ Scorer(const Params& params, const Segment& segment, int warp)
-      : params_(params), segment_(segment), warp_(warp) {}
+  __device__ __forceinline__ Scorer(const WideParams& params, const Segment& segment, int warp)
+      : params_(params.common), segment_(segment), warp_(warp), loader_(params, segment, warp) {}
 
   __device__ __forceinline__ void run(Turn& turn) {
     float scale = scoreScaleOf(params_);
     if (kIsQuantised && !kTile.scored) scale = fmaxf(scale, 1e-30f);  // -inf x 0 would be NaN
+    const int steps = stepsOf(params_, segment_);
+    if constexpr (kScorersLoad) loader_.start(steps, turn);
+    requestQueries(turn.data());
+    if constexpr (kScorersLoad) loader_.fillOtherStages(turn);
     takeQueries(turn.data());
     ptx::fenceAsyncProxy();
     __syncwarp();
     ptx::arriveIf(ptx::laneNow() == 0, turn.ready());
     uint32_t unannounced = 0;  // the barrier of the last step's weights
     turn.advance();
-    const int steps = stepsOf(params_, segment_);
     // A reduction leaves its result in a uniform register, and the others are all taken.
     int key = __reduce_max_sync(~0u, keyOf(params_, segment_, 0));
     const KeyRange clear{__reduce_max_sync(~0u, segment_.clear.begin),
@@ -49,6 +52,9 @@ class Scorer {
       }
       float scores[kKeys / 2];
       multiply(turn.data(), scores, [&] { ptx::arriveIf(announces, unannounced); });
+      if constexpr (kScorersLoad) loader_.refill<2>(step, turn);
+      ptx::wgmmaWait<0>();
+      ptx::pin(scores);
       const int lane = ptx::laneNow();
       if constexpr (kTile.scored) {
         finishScores<AccumulatorOrder>(params_, control().role, segment_, scores, scale,
@@ -96,7 +102,7 @@ class Scorer {
     return (warp_ * 2 + row / 8) * kKGroupBytes + placeInPanel(row % 8, chunk);
   }
 
-  __device__ __forceinline__ void takeQueries(uint32_t stage) {
+  __device__ __forceinline__ void requestQueries(uint32_t stage) const {
     const int lane = ptx::laneNow();
 #pragma unroll 1
     for (int down = 0; down < 16; down += 32 / kPanelChunks) {
@@ -117,6 +123,10 @@ class Scorer {
     }
     __syncwarp();
     ptx::commitCopies();
+  }
+
+  __device__ __forceinline__ void takeQueries(uint32_t stage) {
+    const int lane = ptx::laneNow();
     ptx::waitCopies<0>();
     ptx::fenceAsyncProxy();
     ptx::syncNamed<kScorerWarps * 32>(kScorers);
@@ -150,8 +160,6 @@ class Scorer {
       if (column + kDepth == kAnnounceAt) announce();
     }
     ptx::wgmmaCommit();
-    ptx::wgmmaWait<0>();
-    ptx::pin(scores);
   }
 
   // The four lanes of a pair of rows each find one word of one row.
@@ -202,6 +210,7 @@ class Scorer {
   const Params& params_;
   const Segment& segment_;
   const int warp_;
+  Loader loader_;
   Weights weights_;
   uint32_t q_[kHeld / kDepth][4];
 };

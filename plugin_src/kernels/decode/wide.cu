@@ -59,10 +59,11 @@ __device__ __forceinline__ void leaveSegment(const Schedule& schedule) {
   ptx::waitInCluster();
 }
 
-__device__ __forceinline__ void runScorers(const Params& params, int warp) {
+__device__ __forceinline__ void runScorers(const WideParams& wide, int warp) {
+  const Params& params = wide.common;
   Turn turn;
   for (int slot = 0; __any_sync(~0u, control().segments[slot].steps > 0); slot ^= 1) {
-    Scorer scorer(params, control().segments[slot], warp);
+    Scorer scorer(wide, control().segments[slot], warp);
     scorer.run(turn);
     gatherPartial(params.schedule, slot, [&] { scorer.storeStatistics(); });
     if (warp == 0) findSegment(params, control().walk, control().role, slot ^ 1);
@@ -105,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kTile.warps * 32, 1)
     ptx::warmArgument<ceilDiv<int>(sizeof params, 64 * 8)>(&params, &params + 1, warp - 4);
   if (const int stage = threadIdx.x - 32; stage >= 0 && stage < kStages) {
     const Turn turn{stage};
-    ptx::initBarrier(turn.full(), kValueWarps);
+    ptx::initBarrier(turn.full(), kLoaderWarps);
     ptx::initBarrier(turn.ready(), kScorerWarps);
     ptx::initBarrier(turn.empty(), params.schedule.paired ? 2 * kValueWarps : kValueWarps);
     if (stage == 0) inboxOf(params.schedule, 0).prepare();
@@ -131,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kTile.warps * 32, 1)
 
   if (warp < kScorerWarps) {
     keepRegisters<kScorerRegisters>();
-    runScorers(params, warp);
+    runScorers(wide, warp);
   } else {
     keepRegisters<kValueRegisters>();
     runValueWarps(wide, warp - kScorerWarps);

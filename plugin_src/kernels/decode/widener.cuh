@@ -1,6 +1,5 @@
 // Brings a quantised latent cache into the wide kernel's 16-bit stages. A lane has 16 columns of
-// one key in each panel. They are copied into the two chunks that they will fill, and widened in
-// place.
+// one key in each panel. They are copied into the row that they will fill, and widened in place.
 #pragma once
 
 #include "kernels/decode/cache.cuh"
@@ -13,7 +12,7 @@ class Widener {
  public:
   // For the group of keys at this address.
   __device__ __forceinline__ explicit Widener(uint32_t group)
-      : lane_(ptx::laneNow()), first_(group + placeInPanel(lane_ / 4, lane_ % 4 * 2)) {}
+      : lane_(ptx::laneNow()), group_(group) {}
 
   // Keys past the end become zeros: they may hold NaN.
   __device__ __forceinline__ void load(const Cache& cache, int head, const KeyGroup& group) const {
@@ -25,27 +24,44 @@ class Widener {
     for (int column = 0; column < kTile.headSize; column += kPanel) {
       const int offset = column / kPanel * kPanelBytes;
       if constexpr (kIsFp4) {
-        copyWords<8>(first_ + offset, values + column / 2, column < columns);
-        copyWords<4>(first_ + offset + 8, scales + column / kFp4Block, column < columns);
+        copyWords<8>(storedAt(0) + offset, values + column / 2, column < columns);
+        copyWords<4>(storedAt(1) + offset, scales + column / kFp4Block, column < columns);
       } else {
-        ptx::copyAsyncOnce(first_ + offset, values + column, column < columns);
+        ptx::copyAsync(storedAt(0) + offset, values + column, column < columns);
       }
     }
   }
 
   __device__ __forceinline__ void widen() const {
-    const auto at = [](uint32_t address, int panel) {
-      return static_cast<uint4*>(__cvta_shared_to_generic(address)) + panel * (kPanelBytes / 16);
-    };
+    const uint32_t first = group_ + placeInPanel(lane_ / 4, lane_ % 4 * 2);
 #pragma unroll 3
-    for (int panel = 0; panel < kTile.headSize / kPanel; ++panel) {
-      const uint4 stored = *at(first_, panel);
-      *at(first_, panel) = eightOf(stored, 0);
-      *at(first_ ^ 16, panel) = eightOf(stored, 1);
+    for (int offset = 0; offset < kKGroupBytes; offset += kPanelBytes) {
+      uint4 stored;
+      if constexpr (kIsFp4) {
+        const uint2 values = at<uint2>(storedAt(0) + offset);
+        stored = {values.x, values.y, at<uint32_t>(storedAt(1) + offset)};
+      } else {
+        stored = at<uint4>(storedAt(0) + offset);
+      }
+      __syncwarp();
+      at<uint4>(first + offset) = eightOf(stored, 0);
+      at<uint4>((first ^ 16) + offset) = eightOf(stored, 1);
     }
   }
 
  private:
+  template <typename Value>
+  static __device__ __forceinline__ Value& at(uint32_t address) {
+    return *static_cast<Value*>(__cvta_shared_to_generic(address));
+  }
+
+  // Of this lane's values (0) or scales (1). A key's lie side by side, and in other banks than the
+  // next key's.
+  __device__ __forceinline__ uint32_t storedAt(int part) const {
+    constexpr int kBytes = rowBytesOf(kTile.kvType, 16);
+    return group_ + lane_ / 4 * 128 + (lane_ + 4 * part) * kBytes % 128;
+  }
+
   __device__ __forceinline__ uint4 eightOf(uint4 stored, int half) const {
     uint32_t pairs[4];
     if constexpr (kIsFp4) {
@@ -70,7 +86,7 @@ class Widener {
     return {pairs[0], pairs[1], pairs[2], pairs[3]};
   }
 
-  const uint32_t lane_, first_;
+  const uint32_t lane_, group_;
 };
 
 }  // namespace fmha::decode

@@ -59,31 +59,33 @@ __device__ __forceinline__ void send(uint32_t to, float value, uint32_t barrier)
       : "memory");
 }
 
-// For data that is read once: it is the first to leave the L2 cache.
-__device__ __forceinline__ uint64_t evictFirst() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
+// Data that is read once is the first to leave the L2 cache.
+__device__ __forceinline__ uint64_t cachePolicy(bool readOnce) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return readOnce ? first : normal;
 }
 
-// TMA for a box of five axes, which starts at 0 in the first and the third, and is read once.
+// TMA for a box of five axes, which starts at 0 in the first and the third.
 __device__ __forceinline__ void loadPanels(uint32_t destination, const void* map, uint32_t barrier,
-                                           int c1, int c3, int c4) {
+                                           int c1, int c3, int c4, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1, {0, %3, 0, %4, %5}], [%2], %6;" ::"r"(destination),
-      "l"(map), "r"(barrier), "r"(c1), "r"(c3), "r"(c4), "l"(evictFirst())
+      "l"(map), "r"(barrier), "r"(c1), "r"(c3), "r"(c4), "l"(policy)
       : "memory");
 }
 
 // The same, into both blocks of a cluster of two and onto the barrier of each.
 __device__ __forceinline__ void loadPanelsForPair(uint32_t destination, const void* map,
-                                                  uint32_t barrier, int c1, int c3, int c4) {
+                                                  uint32_t barrier, int c1, int c3, int c4,
+                                                  uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {0, %3, 0, %4, %5}], [%2], %6, %7;" ::"r"(
           destination),
-      "l"(map), "r"(barrier), "r"(c1), "r"(c3), "r"(c4), "h"(uint16_t{3}), "l"(evictFirst())
+      "l"(map), "r"(barrier), "r"(c1), "r"(c3), "r"(c4), "h"(uint16_t{3}), "l"(policy)
       : "memory");
 }
 
