@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.forms import FORMS
 from trt_fmha_plugin.operators import KV_APPEND, KvAppendSpec
 from trt_fmha_plugin.runtime import support
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
@@ -113,6 +114,27 @@ def test_one_long_sequence_is_split_and_many_rows_go_wide():
     assert best(*paged(batch=64)).variant.rows == 8
     assert best(*paged(batch=32, keys=32768)).blocks > 132  # so that uneven lengths even out
     assert best(*paged(MLA, batch=64)).variant.rows == 64
+
+
+@needs_decode
+@pytest.mark.parametrize("queries", [33, 64, 100])
+def test_keys_are_split_whenever_queries_would_not_fill_the_gpu(queries):
+    plan = best(*paged(batch=1, queries=queries, keys=16384))
+    assert plan.variant.family == "decode"
+    assert plan.teams * plan.ranks > 1
+    assert best(*paged(batch=64, queries=queries, keys=16384)).variant.family != "decode"
+
+
+@needs_decode
+@pytest.mark.parametrize("sm", [80, 86, 90, 120])
+@pytest.mark.parametrize("name", ["e4m3", "e4m3-cache", "fp16-e4m3-cache", "e2m1-cache"])
+def test_a_smaller_cache_is_planned_to_take_less_time(sm, name):
+    form = FORMS[name]
+    spec, shapes = paged(batch=64)
+    quantised, stored = form.convert(spec, shapes)
+    plan = support.plans(quantised, shapes=stored, sm=sm, **form.types)[0]
+    assert plan.variant.family == "decode"
+    assert plan.microseconds < best(spec, shapes, sm).microseconds / 1.5
 
 
 @needs_decode
