@@ -42,7 +42,7 @@ Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& devi
   schedule.margin = work.runs > 1 ? overhead / 2 : 0;
   schedule.leastShare = work.runs > 1 ? overhead : overhead / 4;
   schedule.paired = plan.split.paired;
-  schedule.readsOnce = work.tiles * work.parts == 1 + plan.split.paired;
+  schedule.streams = work.tiles * work.parts <= 2;
   schedule.lastOuterIndex = outerSizeOf(problem) - 1;
   schedule.counters = counters;
   return schedule;

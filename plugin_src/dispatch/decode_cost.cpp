@@ -112,7 +112,7 @@ double Work::microseconds(const Split& split) const {
 
 double Work::idleBytes(const Split& split) const {
   if (isWide(tile_) && 2 * reading_ < microseconds(split)) return 0;  // it would only delay Q
-  const double idle = (isWide(tile_) ? 2.5 : 1.2) + isBalanced(split);
+  const double idle = (isWide(tile_) ? 1.75 : 0.9) + 0.75 * isBalanced(split);
   return idle * kBytesPerMicrosecond * device_.multiprocessors;
 }
 
@@ -132,9 +132,10 @@ double Work::streamingMicroseconds(const Split& split, double steps, double bloc
   const double sharing = std::max(blocksAtOnce / device_.multiprocessors, 1.0);
   const int width = loadedColumns(tile_);
   const double bytes = tile_.keys * cacheRowBytes(tile_.kvType, width);
-  const double warpStep =
-      (0.17 + 0.3 * width / 256 + 0.024 * tile_.rows) * (tile_.kvType == DType::kE2M1 ? 1.4 : 1);
-  const double maths = isWide(tile_) ? 0.62 + (usesTma(tile_) ? 0.00145 : 0.0046) * tile_.headSize
+  const bool fp4 = tile_.kvType == DType::kE2M1;
+  const double wideColumn = usesTma(tile_) ? 0.00145 : fp4 ? 0.0042 : 0.0028;
+  const double warpStep = (0.17 + 0.3 * width / 256 + 0.024 * tile_.rows) * (fp4 ? 1.4 : 1);
+  const double maths = isWide(tile_) ? 0.62 + wideColumn * tile_.headSize
                                      : warpStep * std::max(sharing / 8, 1.0 / tile_.warps);
   // Few blocks are spread evenly over the GPU only as clusters.
   const bool bunched = split.ranks == 1 && 2 * blocksAtOnce < device_.multiprocessors;

@@ -77,7 +77,7 @@ struct Schedule {
   int32_t margin;      // steps charged before and after each sequence, for starting and ending it
   int32_t leastShare;  // with fewer steps than this for each, some teams stay idle
   int32_t paired;      // a cluster is two tiles, and each key is loaded for both at once
-  int32_t readsOnce;   // no key is loaded twice
+  int32_t streams;     // so few lanes share a key that L2 need not keep it
   int32_t lastOuterIndex;  // of K and V: the last page, or sequence
   uint32_t* counters;      // one for each block
 };

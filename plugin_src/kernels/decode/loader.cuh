@@ -80,7 +80,7 @@ class Loader {
       tokens[n] = ptx::uniform(key < segment_.sequence.kvLen ? tokenIndexOf(params_, segment_, key)
                                                              : -kPageUnit);
     }
-    const uint64_t policy = ptx::cachePolicy(schedule.readsOnce);
+    const uint64_t policy = ptx::cachePolicy(schedule.streams);
     const auto loadGroup = [&](const TensorMap& map, uint32_t to, int n) {
       if (!schedule.paired) {
         ptx::loadPanels(to, &map, turn.full(), tokens[n], head, pages[n], policy);

@@ -59,12 +59,12 @@ __device__ __forceinline__ void send(uint32_t to, float value, uint32_t barrier)
       : "memory");
 }
 
-// Data that is read once is the first to leave the L2 cache.
-__device__ __forceinline__ uint64_t cachePolicy(bool readOnce) {
+// Streamed data is the first to leave the L2 cache.
+__device__ __forceinline__ uint64_t cachePolicy(bool streamed) {
   uint64_t first, normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-  return readOnce ? first : normal;
+  return streamed ? first : normal;
 }
 
 // TMA for a box of five axes, which starts at 0 in the first and the third.
