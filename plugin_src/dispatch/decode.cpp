@@ -68,7 +68,7 @@ HeadStart headStartOf(const Plan& plan, const Problem& problem, const Device& de
                     problem.latent ? 0 : densePageBytes(problem, shape.v, shape.vHeadSize)};
   start.piecesOfK = ceilDiv(start.pools[0].pageBytes, kPieceBytes);
   const int pieces = start.piecesOfK + ceilDiv(start.pools[1].pageBytes, kPieceBytes);
-  if (pieces == 0 || shape.batch == 0) return start;
+  if (pieces == 0 || shape.batch == 0 || shape.paging.pages == 0) return start;
   start.pieces = Divisor::of(pieces);
   start.batch = Divisor::of(shape.batch);
   const double pages = std::min(Work(*plan.variant, problem, device).idleBytes(plan.split) /

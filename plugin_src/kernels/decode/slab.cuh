@@ -24,6 +24,14 @@ __device__ __forceinline__ const char* kept(const char* address) {
   return address;
 }
 
+// A pair of one of the pair's values.
+__device__ __forceinline__ uint32_t repeatHalf(uint32_t pair, int index) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[index]));
+  return pair;
+}
+
 // A slab has panels of 16 swizzled rows, and then for FP4 each span's 16 words of scales.
 template <int kColumns>
 struct Slab {
@@ -155,7 +163,7 @@ class SlabReader : Slab<kColumns> {
       uint32_t both[2];
       widenBlockScales(__byte_perm(words[0], words[8], selector_), both);
 #pragma unroll
-      for (int n = 0; n < 4; ++n) scales[n % 2][n / 2] = ptx::repeatHalf(both[n / 2], n % 2);
+      for (int n = 0; n < 4; ++n) scales[n % 2][n / 2] = repeatHalf(both[n / 2], n % 2);
     }
   }
 

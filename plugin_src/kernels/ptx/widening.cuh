@@ -45,14 +45,6 @@ __device__ __forceinline__ void widenE2M1(uint32_t eight, uint32_t* pairs) {
   pairs[3] = odd & kUsed;
 }
 
-// A pair of one of the pair's values.
-__device__ __forceinline__ uint32_t repeatHalf(uint32_t pair, int index) {
-  uint16_t halves[2];
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
-  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[index]));
-  return pair;
-}
-
 // These two are of pairs of FP16 values.
 __device__ __forceinline__ uint32_t addHalves(uint32_t a, uint32_t b) {
   uint32_t sum;
