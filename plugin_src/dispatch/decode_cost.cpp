@@ -132,9 +132,10 @@ double Work::streamingMicroseconds(const Split& split, double steps, double bloc
   const double sharing = std::max(blocksAtOnce / device_.multiprocessors, 1.0);
   const int width = loadedColumns(tile_);
   const double bytes = tile_.keys * cacheRowBytes(tile_.kvType, width);
+  const int worked = is16Bit(tile_.kvType) ? width : tile_.headSize + tile_.vHeadSize;
   const bool fp4 = tile_.kvType == DType::kE2M1;
   const double wideColumn = usesTma(tile_) ? 0.00145 : fp4 ? 0.0042 : 0.0028;
-  const double warpStep = (0.17 + 0.3 * width / 256 + 0.024 * tile_.rows) * (fp4 ? 1.4 : 1);
+  const double warpStep = (0.17 + 0.3 * worked / 256 + 0.024 * tile_.rows) * (fp4 ? 1.4 : 1);
   const double maths = isWide(tile_) ? 0.62 + wideColumn * tile_.headSize
                                      : warpStep * std::max(sharing / 8, 1.0 / tile_.warps);
   // Few blocks are spread evenly over the GPU only as clusters.
