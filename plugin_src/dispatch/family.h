@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "dispatch/error.h"
 #include "dispatch/plan.h"
 
 namespace fmha {
@@ -13,6 +14,16 @@ constexpr int kCounters = 1024;
 struct KernelArgument {
   alignas(64) unsigned char bytes[1536];
 };
+
+// A workspace is this much larger than its contents, which start on a multiple of it.
+constexpr int kWorkspaceAlignment = 256;
+
+inline char* alignedWorkspace(void* workspace) {
+  const auto address = reinterpret_cast<uintptr_t>(workspace);
+  if (address == 0) fail("the workspace is null: give the bytes that getWorkspaceSize asks for");
+  return reinterpret_cast<char*>(ceilDiv<uintptr_t>(address, kWorkspaceAlignment) *
+                                 kWorkspaceAlignment);
+}
 
 // plan(): the variant has the problem's type, fits its head sizes, is `scored` if that is needed
 // and suits the device's SM. Returns nothing if it still cannot serve. The dispatcher checks that
@@ -26,6 +37,7 @@ namespace gen {
 std::optional<Plan> plan(const Variant& variant, const Problem& problem, const Device& device);
 void bind(const Plan& plan, const Problem& problem, const Device& device,
           const AttentionBuffers& buffers, uint32_t* counter, KernelArgument& argument);
+size_t workspaceBytes(const Problem& problem);
 }  // namespace gen
 
 namespace bert {

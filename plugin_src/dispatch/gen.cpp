@@ -26,7 +26,7 @@ int pairsPerSection(const Problem& problem, const Device& device) {
 }
 
 Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& device,
-                    uint32_t* counter) {
+                    uint32_t* counter, void* workspace) {
   const AttentionShape& shape = problem.shape;
   const int pairs = static_cast<int>(problem.pairs());
   const int perSection = pairsPerSection(problem, device);
@@ -35,8 +35,12 @@ Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& devi
   schedule.tiles = shape.batch == 0 ? 0 : pairs * schedule.rowTiles;
   if (schedule.tiles == 0) return schedule;
   const Tail tail = tailOf(plan.variant->tile, problem, device);
-  schedule.wholeTiles = tail.parts > 1 ? schedule.tiles - tail.tiles : schedule.tiles;
-  schedule.tiles += tail.tiles * (tail.parts - 1);
+  schedule.wholeTiles = schedule.tiles - tail.tiles;
+  schedule.tiles = schedule.wholeTiles + tail.items;
+  if (tail.share > 0) {
+    schedule.keys = {tail.tiles * tail.steps, Divisor::of(tail.steps), Divisor::of(tail.share),
+                     alignedWorkspace(workspace), counter};
+  }
   schedule.partRows = ceilDiv(plan.variant->tile.rows / kGroupRows, tail.parts) * kGroupRows;
   schedule.parts = Divisor::of(tail.parts);
   schedule.lastSection = (pairs - 1) / perSection;
@@ -101,7 +105,7 @@ std::optional<Plan> plan(const Variant& variant, const Problem& problem, const D
   double tiles = static_cast<double>(problem.pairs()) * problem.rowTiles(tile.rows);
   if (tiles > std::numeric_limits<int32_t>::max() / 2) return std::nullopt;
   const Tail tail = tailOf(tile, problem, device);
-  tiles += tail.tiles * (tail.parts - 1);
+  tiles += tail.items - tail.tiles;
   return Plan{&variant,
               static_cast<unsigned>(
                   std::clamp<double>(tiles, 1, device.multiprocessors * residentBlocks(tile))),
@@ -118,7 +122,7 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   Params& params = *new (argument.bytes) Params{};
   params.shape = shape;
   params.buffers = buffers;
-  params.schedule = scheduleOf(plan, problem, device, counter);
+  params.schedule = scheduleOf(plan, problem, device, counter, buffers.workspace);
   params.biasAligned = isBiasAligned(problem);
   if (problem.bias) params.biasEnd = static_cast<const char*>(buffers.bias) + biasBytes(shape);
   params.sourceOfQ = problem.sourceOfQ;
@@ -163,6 +167,13 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   if (layout.out.count > 0) {
     encodeQueryRows(params.out, buffers.out, shape.out, shape.vHeadSize, layout.out);
   }
+}
+
+size_t workspaceBytes(const Problem& problem) {
+  const bool promotes = problem.type == DType::kE4M3 || problem.isBlockScaled();
+  return promotes && !hasUnevenTiles(problem) && problem.shape.kvLen > kUnsplitKeys
+             ? kSplitBytes + kWorkspaceAlignment
+             : 0;
 }
 
 }  // namespace fmha::gen

@@ -31,7 +31,10 @@ constexpr double kAbsentRowClocks = 2.28;  // likewise, to fill it with zeros
 constexpr double kPlanStepClocks = 646;
 constexpr double kPlanReadClocks = 507;  // for each read of global memory
 constexpr double kBiasClocks = 130;
-constexpr double kUnevenTail = 0.398;  // of a tile
+constexpr double kSplitSteps = 5;  // what a KeySplit adds to a share
+constexpr double kMergeStepsPerPiece = 0.7;
+constexpr double kFewerGroupsShare = 0.75;  // of a whole tile's time, for the promoted maths
+constexpr double kUnevenTail = 0.398;       // of a tile
 
 // One warpgroup's work on one step.
 struct StepClocks {
@@ -80,6 +83,11 @@ double planClocks(const Problem& problem, double steps) {
   return steps * kPlanStepClocks + reads * kPlanReadClocks;
 }
 
+// Of a whole tile's time, for the last wave with a KeySplit.
+double shareOfWave(const Tail& tail) {
+  return (tail.share + kSplitSteps + kMergeStepsPerPiece * tail.steps / tail.share) / tail.steps;
+}
+
 }  // namespace
 
 bool hasUnevenTiles(const Problem& problem) {
@@ -98,11 +106,21 @@ bool takesTurns(const Tile& tile, const Problem& problem, const Device& device) 
 
 Tail tailOf(const Tile& tile, const Problem& problem, const Device& device) {
   if (!skipsGroups(tile) || hasUnevenTiles(problem)) return {};
-  const int64_t tiles = problem.pairs() * problem.rowTiles(tile.rows) % device.multiprocessors;
+  const int blocks = device.multiprocessors;
+  const int tiles = static_cast<int>(problem.pairs() * problem.rowTiles(tile.rows) % blocks);
   if (tiles == 0) return {};
   const int groups = tile.rows / kGroupRows;
-  const int partGroups = ceilDiv<int>(groups, device.multiprocessors / tiles);
-  return {static_cast<int>(tiles), ceilDiv(groups, partGroups)};
+  const int parts = ceilDiv(groups, ceilDiv(groups, blocks / tiles));
+  const Tail byRows{tiles, tiles * parts, parts};
+  if (!isPromoted(tile) || problem.shape.kvLen <= kUnsplitKeys ||
+      size_t{2} * blocks * partialBytes(tile) > kSplitBytes) {
+    return byRows;
+  }
+  const int steps = ceilDiv(problem.shape.kvLen, tile.keys);
+  const int share = std::max(ceilDiv(tiles * steps, blocks),
+                             static_cast<int>(std::sqrt(steps * kMergeStepsPerPiece)));
+  const Tail byKeys{tiles, ceilDiv(tiles * steps, share), 1, steps, share};
+  return shareOfWave(byKeys) < (parts > 1 ? kFewerGroupsShare : 1) ? byKeys : byRows;
 }
 
 double estimateMicroseconds(const Tile& tile, const Problem& problem, const Device& device) {
@@ -136,7 +154,8 @@ double estimateMicroseconds(const Tile& tile, const Problem& problem, const Devi
   const double longest =
       perTile + work.mostSteps(tile.rows, tile.keys) *
                     jointTime({step.alone, (tiles > 1 ? busyGroups : partGroups) * step.shared});
-  const double clocks = std::max(all, longest);
+  const double saved = tail.share > 0 ? (1 - shareOfWave(tail)) / tiles : 0;
+  const double clocks = std::max(all, longest) * (1 - saved);
   return (kStartClocks + kStartPerWarp * tile.warps + clocks) / kClocksPerMicrosecond;
 }
 

@@ -13,9 +13,15 @@ bool hasUnevenTiles(const Problem& problem);
 // beside another's products. It also keeps an idle group from going ahead to the next tile.
 bool takesTurns(const Tile& tile, const Problem& problem, const Device& device);
 
-// See Schedule.
+// A KeySplit takes at most this much workspace, and none up to this many keys.
+constexpr size_t kSplitBytes = 35 << 20;
+constexpr int kUnsplitKeys = 1024;
+
+// How the tiles of the last wave are cut; see Schedule.
 struct Tail {
-  int tiles = 0, parts = 1;
+  int tiles = 0, items = 0;  // before and after
+  int parts = 1;
+  int steps = 0, share = 0;  // of a KeySplit, if any
 };
 
 Tail tailOf(const Tile& tile, const Problem& problem, const Device& device);

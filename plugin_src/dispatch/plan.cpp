@@ -251,7 +251,8 @@ Plan choosePlan(const Problem& problem, const Device& device, const Preference& 
 }
 
 size_t workspaceBytes(const Problem& problem) {
-  return problem.quantize ? quantise::workspaceBytes(problem) : decode::workspaceBytes(problem);
+  if (problem.quantize) return quantise::workspaceBytes(problem);
+  return std::max(gen::workspaceBytes(problem), decode::workspaceBytes(problem));
 }
 
 std::string describe(const Plan& plan) {

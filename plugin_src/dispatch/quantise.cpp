@@ -13,8 +13,6 @@ namespace {
 
 static_assert(kRing < kCounters);
 
-constexpr int kAlignment = 256;
-
 // Byte offsets in the workspace. They are real numbers, as the bounds of dynamic shapes may give
 // more than 64 bits hold.
 struct Places {
@@ -47,7 +45,8 @@ Places placesOf(const AttentionShape& shape) {
   Places places{};
   const auto take = [&](int heads, double bytesOfHead) {
     const double start = places.end;
-    places.end += std::ceil(bytesOfHead * heads * shape.batch / kAlignment) * kAlignment;
+    places.end +=
+        std::ceil(bytesOfHead * heads * shape.batch / kWorkspaceAlignment) * kWorkspaceAlignment;
     return start;
   };
   const std::array<Operand, 3> operands = operandsOf(shape);
@@ -95,7 +94,8 @@ Problem blockScaled(const Problem& problem) {
 }
 
 size_t workspaceBytes(const Problem& problem) {
-  return static_cast<size_t>(std::min(placesOf(problem.shape).end, 0x1p60)) + kAlignment;
+  return static_cast<size_t>(std::min(placesOf(problem.shape).end, 0x1p60)) + kWorkspaceAlignment +
+         gen::workspaceBytes(blockScaled(problem));
 }
 
 Plan plan(const Problem& problem, const Device& device) {
@@ -127,11 +127,8 @@ AttentionBuffers bind(const Plan& plan, const Problem& problem, const Device& de
   static_assert(sizeof(Params) <= sizeof argument.bytes);
   const AttentionShape& shape = problem.shape;
   const Tile& tile = plan.variant->tile;
-  const auto workspace = reinterpret_cast<uintptr_t>(buffers.workspace);
-  if (workspace == 0) fail("the workspace is null: give the bytes that getWorkspaceSize asks for");
-  const auto at = [&](double offset) {
-    return ceilDiv<uintptr_t>(workspace, kAlignment) * kAlignment + static_cast<uintptr_t>(offset);
-  };
+  char* const workspace = alignedWorkspace(buffers.workspace);
+  const auto at = [&](double offset) { return workspace + static_cast<size_t>(offset); };
   const Places places = placesOf(shape);
   Params& params = *new (argument.bytes) Params{};
   const void* const inputs[] = {buffers.q, buffers.k, buffers.v};
@@ -165,7 +162,7 @@ AttentionBuffers bind(const Plan& plan, const Problem& problem, const Device& de
   left.scales.qBlocks = q.scales;
   left.scales.kBlocks = k.scales;
   left.scales.vBlocks = v.scales;
-  left.workspace = nullptr;
+  left.workspace = at(places.end);
   return left;
 }
 

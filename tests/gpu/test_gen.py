@@ -9,7 +9,7 @@ from trt_fmha_plugin.runtime import support
 
 from .device import torch
 from .harness import device_sm, needs_hopper, route_name
-from .problems import Problem
+from .problems import Problem, cases
 
 _PAGED, _BIAS_TILES = 4, 16  # the options of cubins/gen_rows.py
 
@@ -41,6 +41,19 @@ def test_last_wave_is_cut_into_parts(open_route, variant):
         heads = (blocks + tail) // 2
         keys = 2 * variant.keys + 8
         route.check(base.but(batch=1, heads=heads, queries=2 * variant.rows - 70, keys=keys))
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("form", ["e4m3", "int8_e4m3", "bf16_fly"])
+@cases(
+    one_tile=Problem(batch=1, heads=1, queries=100, keys=9000, size=128, output_lse=True),
+    across_tiles=Problem(batch=1, heads=47, kv_heads=1, queries=20, keys=4000, sinks=True),
+    wide=Problem(batch=1, heads=7, queries=130, keys=3333, size=256, out_type="e4m3"),
+    scored=Problem(batch=2, heads=3, queries=40, keys=3000, size=128, bias="hst", alibi=True),
+    after_a_wave=Problem(batch=1, heads=139, kv_heads=1, queries=5, keys=2500),
+)
+def test_keys_of_the_last_wave_are_shared(open_route, form, problem):
+    open_route(f"via_gen-{form}").check(problem).repeat(times=2)
 
 
 @_variants(lambda v: v.options & _BIAS_TILES)

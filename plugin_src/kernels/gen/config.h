@@ -85,7 +85,8 @@ struct alignas(16) Step {
   uint32_t keyBits[kMaxStepWords];  // from firstKey on: the keys that length and key mask leave
   uint32_t state;                   // a StepState
   int32_t firstKey;
-  float scale;  // of the quantised forms: see stepScale()
+  float scale;         // of the quantised forms: see stepScale()
+  int32_t sharedTile;  // with a KeySplit, which tile of the last wave this is; otherwise -1
 };
 
 FMHA_HOST_DEVICE constexpr int biasPitch(int keys, int elementBytes) {
@@ -156,10 +157,24 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile) {
 
 FMHA_HOST_DEVICE constexpr int threadsOf(Tile tile) { return tile.warps * 32 + kGroupThreads; }
 
+// For the promoted maths, the steps of the last wave's tiles may lie end to end and be dealt to the
+// blocks in equal shares, which are shorter than a tile. pieces.cuh merges what that cuts apart.
+struct KeySplit {
+  int32_t total;         // of the steps; 0 for no split
+  Divisor steps, share;  // of a tile, and of a block
+  void* partials;
+  uint32_t* counters;
+};
+
+// The output of one piece, and the state of its softmax.
+FMHA_HOST_DEVICE constexpr int partialBytes(Tile tile) {
+  return tile.rows * (tile.vHeadSize + 8) * 4;
+}
+
 // Query tiles are numbered section by section. A section is a run of (sequence, head) pairs whose
 // keys fit in L2 together; within it the last, longest tiles of every pair come first.
-// The tiles of a last wave that would leave many blocks idle are cut into parts of whole
-// warpgroups.
+// The tiles of a last wave that would leave many blocks idle are cut into parts: of whole
+// warpgroups, or by a KeySplit.
 struct Schedule {
   int32_t tiles;  // each part counts as one
   int32_t wholeTiles, partRows;
@@ -167,6 +182,7 @@ struct Schedule {
   int32_t lastSection;
   Divisor parts, sectionTiles, sectionPairs, lastSectionPairs, heads, group;
   uint32_t* counter;  // hands out tiles; null if each block strides through them
+  KeySplit keys;
 };
 
 // The maps have the axes (column or key, token, head, batch).

@@ -111,8 +111,8 @@ __device__ __forceinline__ int drawTile(const Schedule& schedule, int tile) {
   return gridDim.x + ptx::uniform(drawn);
 }
 
-__device__ __forceinline__ void publish(const Params& params, StepState state,
-                                        const KeyTile& tile) {
+__device__ __forceinline__ void publish(const Params& params, StepState state, const KeyTile& tile,
+                                        int sharedTile) {
   const bool loadsQ = state.is(StepState::kFirst) && !quantisesQueries(params);
   const uint32_t full = kFull(state.stage());
   PageBox box;
@@ -126,6 +126,7 @@ __device__ __forceinline__ void publish(const Params& params, StepState state,
   if (ptx::electOne()) {
     state.step().state = state.bits;
     state.step().firstKey = tile.firstKey;
+    if (kPromotes) state.step().sharedTile = sharedTile;
     if (kScaled) state.step().scale = kTile.scored || kBlockScaled ? scale : keptPositive(scale);
     ptx::arrive(planned(state.record()));
   }
@@ -143,13 +144,22 @@ __device__ __forceinline__ void publish(const Params& params, StepState state,
   __syncwarp();
 }
 
+// What a block takes of a tile.
+struct Part {
+  int skippedRows = 0, rows = kRows;
+  KeyRange keys = {0, kMaxLength};
+  int sharedTile = -1;
+};
+
 // Publishes the steps of the query tile at `place`. Returns the place after them.
-__device__ __forceinline__ StepState planSteps(const Params& params, StepState place, int rows) {
+__device__ __forceinline__ StepState planSteps(const Params& params, StepState place,
+                                               const Part& part) {
   const QueryTile& queries = place.queries();
   const int diagonal = diagonalOf(params.shape, {0, queries.qLen, 0, queries.kvLen});
-  const int lastRow = min(queries.firstRow + rows, queries.qLen) - 1;
+  const int lastRow = min(queries.firstRow + part.rows, queries.qLen) - 1;
   const KeyRange top = visibleKeys(params.shape, queries.firstRow + diagonal, queries.kvLen);
-  const KeyRange bottom = visibleKeys(params.shape, lastRow + diagonal, queries.kvLen);
+  KeyRange bottom = visibleKeys(params.shape, lastRow + diagonal, queries.kvLen);
+  if (kPromotes) bottom.end = min(bottom.end, part.keys.end);
   // A tile is published once the next one is known, and with it whether this one is the last.
   // Rows that see nothing still need their zeros: they get one step, of keys past the end.
   KeyTile tile{(queries.kvLen + 8) & ~7, 0, 0};
@@ -157,7 +167,7 @@ __device__ __forceinline__ StepState planSteps(const Params& params, StepState p
   place.bits |= StepState::kFirst | busyGroups << StepState::kGroupsShift;
   // Key tiles start so that an aligned bias stays aligned, boxes in pages, and steps in blocks.
   const int grain = kReadsPages ? params.boxKeys : kBlockScaled ? kKeys : 8;
-  for (int from = top.begin & -grain;; from = tile.firstKey + kKeys) {
+  for (int from = (top.begin & -grain) + part.keys.begin;; from = tile.firstKey + kKeys) {
     const KeyTile next = findKeyTile(params, queries, from, bottom.end);
     const bool last = next.firstKey >= bottom.end;
     if (last || tile.firstKey < bottom.end) {
@@ -166,7 +176,7 @@ __device__ __forceinline__ StepState planSteps(const Params& params, StepState p
       if (tile.firstKey < bottom.begin || min(tile.firstKey + kKeys, queries.kvLen) > top.end) {
         place.bits |= StepState::kMasked | StepState::kByRow;
       }
-      publish(params, place, tile);
+      publish(params, place, tile, part.sharedTile);
       place = place.next();
     }
     if (last) return place;
@@ -174,26 +184,43 @@ __device__ __forceinline__ StepState planSteps(const Params& params, StepState p
   }
 }
 
+// Item n of the last wave. Returns its tile; a share of a KeySplit may have a `second` one.
+__device__ __forceinline__ int findPart(const Schedule& schedule, int n, bool second, Part& part) {
+  const KeySplit& split = schedule.keys;
+  if (!kPromotes || split.total == 0) {
+    const int tile = schedule.parts.divide(n);
+    part.skippedRows = (n - tile * schedule.parts.value) * schedule.partRows;
+    part.rows = min(schedule.partRows, kRows - part.skippedRows);
+    return tile;
+  }
+  const int begin = n * split.share.value, end = min(begin + split.share.value, split.total);
+  part.sharedTile = split.steps.divide(begin) + second;
+  const int first = part.sharedTile * split.steps.value;
+  part.keys = {max(begin - first, 0) * kKeys, (end - first) * kKeys};
+  return part.sharedTile;
+}
+
 __device__ __forceinline__ void runPlanner(const Params& params) {
   const Schedule& schedule = params.schedule;
   StepState place = StepState::beforeFirst().next();
-  for (int tile = blockIdx.x; tile < schedule.tiles; tile = drawTile(schedule, tile)) {
-    int whole = tile, skipped = 0, rows = kRows;
-    if (kSkipsGroups && tile >= schedule.wholeTiles) {
-      whole = schedule.parts.divide(tile - schedule.wholeTiles);
-      skipped = (tile - schedule.wholeTiles - whole * schedule.parts.value) * schedule.partRows;
-      rows = min(schedule.partRows, kRows - skipped);
-      whole += schedule.wholeTiles;
+  bool second = false;
+  for (int item = blockIdx.x; item < schedule.tiles;
+       item = second ? item : drawTile(schedule, item)) {
+    Part part;
+    int tile = item;
+    if (kSkipsGroups && item >= schedule.wholeTiles) {
+      tile = schedule.wholeTiles + findPart(schedule, item - schedule.wholeTiles, second, part);
+      second = part.sharedTile >= 0 && part.keys.end > schedule.keys.steps.value * kKeys;
     }
-    QueryTile queries = locateTile(params, whole);
-    queries.firstRow += skipped;
+    QueryTile queries = locateTile(params, tile);
+    queries.firstRow += part.skippedRows;
     if (queries.firstRow < 0 || queries.firstRow >= queries.qLen) continue;
     if (ptx::electOne()) {
       place.queries() = queries;
       if (quantisesQueries(params)) prefetchQueries(params, queries);
     }
     __syncwarp();
-    place = planSteps(params, place, rows);
+    place = planSteps(params, place, part);
   }
   ptx::wait(kEmpty(place.stage()), place.parity() ^ 1);
   if (ptx::electOne()) {

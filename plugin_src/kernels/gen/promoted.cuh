@@ -5,8 +5,8 @@
 // The sums of the rounded weights come with it, through the ones that follow V's columns.
 #pragma once
 
+#include "kernels/gen/pieces.cuh"
 #include "kernels/gen/scaled_output.cuh"
-#include "kernels/gen/step_softmax.cuh"
 
 namespace fmha::gen {
 
@@ -58,7 +58,10 @@ class PromotedMaths {
       ptx::pin(output_);
       startScores(scores, step);
     }
-    finishTile(softmax, step.queries());
+    const int sharedTile = ptx::uniform(step.step().sharedTile);
+    if (sharedTile < 0 || Pieces(warp_, sharedTile).merge(output_, softmax)) {
+      finishTile(softmax, step.queries());
+    }
     return step;
   }
 

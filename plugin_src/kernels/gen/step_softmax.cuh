@@ -63,6 +63,20 @@ class StepSoftmax {
     sum_ = fmaf(sum_, rescale, own() ? second : first);
   }
 
+  __device__ __forceinline__ float2 state() const { return {reference_, sum_}; }
+
+  __device__ __forceinline__ void restart(float reference) {
+    reference_ = reference;
+    sum_ = 0;
+  }
+
+  // Adds a state() whose reference is not higher. Returns the factor for its output.
+  __device__ __forceinline__ float absorb(float2 other) {
+    const float factor = ptx::exp2((other.x - reference_) * kToLog2);
+    sum_ = fmaf(other.y, factor, sum_);
+    return factor;
+  }
+
   __device__ __forceinline__ void finish(const QueryTile& queries, float (&normalisers)[2]) const {
     constexpr float kUnit = kTile.scored ? 1 / ptx::kLargestE4M3 : 1.f;
     Softmax<kTile.scored> softmax;
