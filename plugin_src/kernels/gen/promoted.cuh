@@ -42,32 +42,32 @@ class PromotedMaths {
   __device__ __forceinline__ StepState computeTile(StepState step) {
     StepSoftmax softmax(warp_, step);
     Scores scores;
-    startScores(scores, step);
+    warp_.startScores(scores, step);
 #pragma unroll
     for (float& value : output_) value = 0;
     for (;;) {
-      ptx::wgmmaWait<0>();
-      ptx::pin(scores);
-      warp_.releaseKeys(step);
-      const float rescale = softmax.weigh(scores, step, weights_);
+      prepareScores(warp_, step);
+      const float rescale = softmax.weigh(scores, step, weights_, [&] {
+        ptx::wgmmaWait<0>();
+        ptx::pin(scores);
+        warp_.releaseKeys(step);
+      });
       ptx::pin(weights_);
       warp_.awaitValues(step);
       addValues(softmax, rescale, step);
       if (step.is(StepState::kLast)) break;
-      step = warp_.awaitStep(step.next());
+      // Q x K needs only the step's place, so its flags are read while that runs.
+      step = step.next();
+      warp_.awaitKeys(step);
       ptx::pin(output_);
-      startScores(scores, step);
+      warp_.startScores(scores, step);
+      step = warp_.flagsOf(step);
     }
     const int sharedTile = ptx::uniform(step.step().sharedTile);
     if (sharedTile < 0 || Pieces(warp_, sharedTile).merge(output_, softmax)) {
       finishTile(softmax, step.queries());
     }
     return step;
-  }
-
-  __device__ __forceinline__ void startScores(Scores& scores, StepState step) const {
-    prepareScores(warp_, step);
-    warp_.startScores(scores, step);
   }
 
   // Each chunk of columns is added while the next one is multiplied.

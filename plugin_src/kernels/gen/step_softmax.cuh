@@ -23,35 +23,43 @@ class StepSoftmax {
     if constexpr (kBlockScaled) rowScale_ = prepareQueries(warp, first, warp.lane / 4 + 8 * own());
   }
 
-  // Turns dot products into weights. Returns the factor for the own row's output so far.
-  __device__ __forceinline__ float weigh(Scores& scores, StepState step, Fp8Weights& weights) {
+  // Turns dot products into weights. Does what it can before it calls `awaitScores`. Returns the
+  // factor for the own row's output so far.
+  template <typename AwaitScores>
+  __device__ __forceinline__ float weigh(Scores& scores, StepState step, Fp8Weights& weights,
+                                         AwaitScores awaitScores) {
     const float before = reference_;
     if constexpr (kTile.scored) {
+      awaitScores();
       if constexpr (kBlockScaled) dequantise(scores, step);
       changeScores(scores, warp_, step);
     } else {
-      const float scale = scaleOf(step);
+      const float scale = scaleOf(step), floor = lowestReference();
+      // Up to this dot product, the FMA of encode() loses less than a tenth of a code.
+      const float limit =
+          step.is(StepState::kMasked) ? 0 : 16 * kLargestFused * ptx::reciprocal(scale);
+      const bool isSmall = kBlockScaled && __all_sync(~0u, kTile.headSize * 128 * 128 < limit);
+      awaitScores();
       // Hopper compares three integers in one instruction, but only two floats. As integers, floats
       // keep their order, except that it is reversed among the negative ones.
       const int bits = reduceBits(scores, [](int a, int b) { return max(a, b); });
-      float top = kBlockScaled ? __int2float_rn(bits - kScoreOffset) : __int_as_float(bits);
-      if constexpr (kBlockScaled && !kOffsetsScores) convert(scores);
-      // The FMA of encode() must not lose a tenth of a step.
-      const auto isUsual = [&] {
-        return !step.is(StepState::kMasked) &&
-               (kOffsetsScores ? scale < 16 * kLargestFused / (kScoreOffset + 1)
-                               : fabsf(top * scale) < kLargestFused);
-      };
-      bool usual = __all_sync(~0u, isUsual() && (kBlockScaled || bits >= 0));
-      if (!kBlockScaled && __builtin_expect(!usual, false) && !step.is(StepState::kMasked)) {
-        const int nearestZero = reduceBits(scores, [](int a, int b) { return min(a, b); });
-        if (bits < 0) top = __int_as_float(nearestZero);
-        usual = __all_sync(~0u, isUsual());
-      }
-      if (__builtin_expect(usual, true)) {
-        moveReference(top, scale);
+      const auto encodeFrom = [&](float top) {
+        moveReference(top, scale, floor);
         encode(scores, scale, weights);
         return ptx::exp2(before - reference_);
+      };
+      if constexpr (kBlockScaled) {
+        if constexpr (!kOffsetsScores) convert(scores);
+        if (__builtin_expect(isSmall, true)) return encodeFrom(__int2float_rn(bits - kScoreOffset));
+      } else {
+        const float top = __int_as_float(bits);
+        if (__builtin_expect(__all_sync(~0u, bits >= 0 && top < limit), true))
+          return encodeFrom(top);
+        if (!step.is(StepState::kMasked)) {
+          const int nearestZero = reduceBits(scores, [](int a, int b) { return min(a, b); });
+          const float best = bits < 0 ? __int_as_float(nearestZero) : top;
+          if (__all_sync(~0u, fabsf(best) < limit)) return encodeFrom(best);
+        }
       }
     }
     exponentiate(scores, step, weights);
@@ -147,11 +155,14 @@ class StepSoftmax {
     return better(pair, __shfl_xor_sync(~0u, pair, 2));
   }
 
-  __device__ __forceinline__ void moveReference(float top, float scale) {
+  __device__ __forceinline__ float lowestReference() const {
+    return fmaxf(fmaf(log2(sum_) - kLargestSum, 1 / kToLog2, reference_), kLowest);
+  }
+
+  __device__ __forceinline__ void moveReference(float top, float scale, float floor) {
     // Rounded down, so that however large the scores, the largest weight never vanishes.
     if constexpr (!kTile.scored) top = __fmaf_rd(top, scale, -kTopExponent);
-    const float floor = fmaf(log2(sum_) - kLargestSum, 1 / kToLog2, reference_);
-    reference_ = fmaxf(top, fmaxf(floor, kLowest));
+    reference_ = fmaxf(top, floor);
   }
 
   // The bits of an FP8 number are eight times its logarithm, plus kCodeOfOne, to within half a
@@ -183,7 +194,7 @@ class StepSoftmax {
     float tops[2];
     findMaxima(scores, live, tops);
     const float scale = scaleOf(step);
-    moveReference(own() ? tops[1] : tops[0], scale);
+    moveReference(own() ? tops[1] : tops[0], scale, lowestReference());
     const float references[2] = {ofRow(reference_, 0), ofRow(reference_, 1)};
     const float scales[2] = {scaleOfRow(scale, 0), scaleOfRow(scale, 1)};
     forLiveScores<kKeys / 2>(live, [&](int i) {

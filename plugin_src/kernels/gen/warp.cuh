@@ -32,9 +32,15 @@ struct MathsWarp {
            (queries.qStart + firstRow(queries) + row) * strides.token;
   }
 
-  __device__ __forceinline__ StepState awaitStep(StepState place) const {
+  __device__ __forceinline__ void awaitKeys(StepState place) const {
     ptx::wait(kFull(place.stage()), place.parity());
+  }
+  __device__ __forceinline__ StepState flagsOf(StepState place) const {
     return {ptx::uniform(place.step().state)};
+  }
+  __device__ __forceinline__ StepState awaitStep(StepState place) const {
+    awaitKeys(place);
+    return flagsOf(place);
   }
   // The step after `step`, if it and the V of `step` are both ready; otherwise a pending one.
   // Called while the products run, it takes two waits out of the softmax's way. With
