@@ -124,11 +124,7 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
                 problem.type,
                 shape.softcap > 0 || problem.bias || problem.alibi};
   if (!problem.paged) params.shape.paging.tokens = Divisor::of(2 * kMaxLength);
-  if (params.schedule.balanced) {
-    const auto address = reinterpret_cast<uintptr_t>(buffers.workspace);
-    if (address == 0) fail("the workspace is null: give the bytes that getWorkspaceSize asks for");
-    params.buffers.workspace = reinterpret_cast<void*>((address + 15) / 16 * 16);
-  }
+  if (params.schedule.balanced) params.buffers.workspace = alignedWorkspace(buffers.workspace);
   if (!isWide(tile)) {
     new (argument.bytes) Params{params};
     return;
@@ -142,7 +138,7 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
 size_t workspaceBytes(const Problem& problem) {
   if (problem.type == DType::kInt8 || problem.shape.kvLen <= kUnsplitKeys) return 0;
   return size_t{2} * kWorkspaceRows * (problem.shape.vHeadSize + kRowStatistics) * sizeof(float) +
-         16;
+         kWorkspaceAlignment;
 }
 
 }  // namespace fmha::decode

@@ -111,7 +111,7 @@ Tail tailOf(const Tile& tile, const Problem& problem, const Device& device) {
   if (tiles == 0) return {};
   const int groups = tile.rows / kGroupRows;
   const int parts = ceilDiv(groups, ceilDiv(groups, blocks / tiles));
-  const Tail byRows{tiles, tiles * parts, parts};
+  const Tail byRows = parts > 1 ? Tail{tiles, tiles * parts, parts} : Tail{};
   if (!isPromoted(tile) || problem.shape.kvLen <= kUnsplitKeys ||
       size_t{2} * blocks * partialBytes(tile) > kSplitBytes) {
     return byRows;

@@ -50,6 +50,7 @@ std::optional<fmha::Plan> fmha::decode::plan(const Variant&, const Problem&, con
                                              const Split&) {
   return std::nullopt;
 }
+size_t fmha::gen::workspaceBytes(const Problem&) { return 0; }
 size_t fmha::decode::workspaceBytes(const Problem&) { return 0; }
 
 extern "C" void clearImages() { table.clear(); }

@@ -19,6 +19,9 @@ BUILT_IN = Path(__file__).with_name("workloads.json")
 GEMM = "gemm"
 
 _COLD_BYTES = 200e6  # several times any L2 cache
+# The decode kernels stream most of a cache past L2, which then keeps the little that they prefetch
+# through a rotation of that size.
+COLD_CACHE_BYTES, _MOST_CACHES = 4e9, 200
 _FEWEST_CALLS, _MOST_CALLS = 4, 48
 _FLOPS_PER_GRAPH = 1e12  # about 2 ms on an H100
 _JSON_TYPES = {"str": (str,), "int": (int,), "bool": (bool,), "float": (int, float)}
@@ -74,7 +77,7 @@ class Workload:
         steps = max(self.batch - 1, 1)
         return [shortest + (self.kv_len - shortest) * n // steps for n in range(self.batch)]
 
-    def copies(self, element_bytes: float) -> int:
+    def copies(self, element_bytes: float, total_bytes: float = COLD_CACHE_BYTES) -> int:
         """How many copies of K and V the calls rotate over."""
         if not self.cold:
             return 1
@@ -85,7 +88,7 @@ class Workload:
             * width
             * element_bytes
         )
-        return _copies(size)
+        return min(math.ceil(total_bytes / size), _MOST_CACHES)
 
     def calls(self, copies: int) -> int:
         """The calls in one CUDA graph: many if they are short, and as many for each copy."""
@@ -110,7 +113,8 @@ class GemmWorkload:
 
     def copies(self) -> int:
         """How many copies of the weights the calls rotate over."""
-        return _copies(self.batch * self.n * self.k) if self.cold else 1
+        size = self.batch * self.n * self.k
+        return min(math.ceil(_COLD_BYTES / size), _MOST_CALLS) if self.cold else 1
 
     def calls(self, copies: int) -> int:
         """As for a Workload. Reading a weight takes as long as multiplying it with 256 rows."""
@@ -118,10 +122,6 @@ class GemmWorkload:
 
 
 Row = Workload | GemmWorkload
-
-
-def _copies(size: float) -> int:
-    return min(math.ceil(_COLD_BYTES / size), _MOST_CALLS)
 
 
 def _calls(flops: float, copies: int) -> int:

@@ -8,6 +8,12 @@
 
 namespace fmha::decode {
 
+// The hint stays out of the PTX, which a driver compiles unseen: ptxas 13 may give a hinted copy
+// with a partly uniform address an illegal encoding. The tests run all of Hopper's machine code.
+__device__ __forceinline__ void copyKeys(uint32_t to, const void* from, bool present) {
+  __CUDA_ARCH__ >= 900 ? ptx::copyAsyncOnce(to, from, present) : ptx::copyAsync(to, from, present);
+}
+
 // The values in 16 bits of the cache, and so the registers that one of them widens to.
 constexpr int kSpread = kIsFp4 ? 4 : 2 / sizeOf(kTile.kvType);
 // The columns in 32 bytes, which one ldmatrix takes. In FP4 they have one word of scales.
@@ -80,7 +86,7 @@ class SlabLoader : Slab<kColumns> {
       const bool present = down < group.keysLeft - first_;
 #pragma unroll
       for (int byte = 0; byte < Base::kRowBytes; byte += kPanelBytes) {
-        ptx::copyAsyncOnce(to + byte * kKeys, from + byte, present && byte < bytesLeft_);
+        copyKeys(to + byte * kKeys, from + byte, present && byte < bytesLeft_);
       }
       from += 16 / kChunks * sizeOf(kTile.kvType) * cache_.valueStrides.token;
     }

@@ -16,10 +16,7 @@ class LaggingMaths {
     StepState step = warp_.awaitStep(StepState::beforeFirst().next());
     bool hadTurn = false;  // for the tile's first Q x K
     while (!step.is(StepState::kNothing)) {
-      if (!hadTurn) {
-        warp_.awaitTurn();
-        startTileOrPass(step);
-      }
+      if (!hadTurn) startTileOrPass(step, /*hasTurn=*/false);
       step = isBusy(step) ? computeTile(step) : skipTile(step);
       hadTurn = kJoinsTiles;
       __syncwarp();  // or ptxas takes the whole loop for divergent
@@ -27,25 +24,30 @@ class LaggingMaths {
   }
 
  private:
-  // With one buffer, the next Q comes too late: the output had better be stored meanwhile.
-  static constexpr bool kJoinsTiles = kLayout.qStages > 1;
+  // With one buffer, the next Q comes too late: the output had better be stored meanwhile. INT8
+  // would wait for its preset behind P x V.
+  static constexpr bool kJoinsTiles = kLayout.qStages > 1 && !kInt8;
 
   __device__ __forceinline__ bool isBusy(StepState first) const {
     return warp_.slot < 4 * first.busyGroups();
   }
 
   // Ends the turn.
-  __device__ __forceinline__ void startTile(StepState first) {
+  __device__ __forceinline__ void startTile(StepState first, bool hasTurn) {
     prepareScores(warp_, first);
     warp_.presetScores(scores_);
+    if (!hasTurn) warp_.awaitTurn();
     awaitPreset<0>();
     warp_.startScores(scores_, first);
     warp_.passTurn();
   }
 
-  __device__ __forceinline__ void startTileOrPass(StepState first) {
-    if (!isBusy(first)) return warp_.passTurn();
-    startTile(first);
+  __device__ __forceinline__ void startTileOrPass(StepState first, bool hasTurn) {
+    if (!isBusy(first)) {
+      if (!hasTurn) warp_.awaitTurn();
+      return warp_.passTurn();
+    }
+    startTile(first, hasTurn);
     ptx::wgmmaWait<0>();
     ptx::pin(scores_);
   }
@@ -69,7 +71,7 @@ class LaggingMaths {
     }
     if (!kJoinsTiles) warp_.passTurn();
     step = enterTile({step.next().bits | StepState::kPending}, busyWarps);
-    if (kJoinsTiles) startTileOrPass(step);
+    if (kJoinsTiles) startTileOrPass(step, /*hasTurn=*/true);
     return step;
   }
 
@@ -104,7 +106,7 @@ class LaggingMaths {
     if constexpr (kJoinsTiles) {
       next = enterTile(next, busyWarps);
       if (isBusy(next)) {
-        startTile(next);
+        startTile(next, /*hasTurn=*/true);
         ptx::wgmmaWait<1>();
         finish();
         ptx::wgmmaWait<0>();
