@@ -19,17 +19,17 @@ def test_uneven_lengths_fall_with_the_square():
     assert workloads.Workload(**ROW | {"kv_len": 900}, uneven=True).lengths() == [900, 225, 100, 68]
 
 
-def test_graphs_have_4_to_48_calls_and_decoding_reads_cold():
+def test_graphs_have_4_to_200_calls_and_decoding_reads_cold():
     for w in workloads.load():
         if w.group == workloads.GEMM:
             continue
         copies = w.copies(element_bytes=2)
-        assert 4 <= w.calls(copies) <= 48
+        assert 4 <= w.calls(copies) <= (200 if w.cold else 48)
         assert w.calls(copies) % copies == 0
         width = w.head_dim if w.latent else 2 * w.head_dim
         if w.cold:
             assert (
-                copies * sum(w.lengths() or [w.batch * w.kv_len]) * w.kv_heads * width * 2 >= 200e6
+                copies * sum(w.lengths() or [w.batch * w.kv_len]) * w.kv_heads * width * 2 >= 800e6
             )
         else:
             assert copies == 1

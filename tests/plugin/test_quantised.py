@@ -251,15 +251,17 @@ def test_a_long_fp8_paged_cache_needs_little_workspace():
     assert layer.workspace_bytes < 2**26
 
 
-def test_the_workspace_on_the_fly_is_about_a_byte_a_value():
-    spec, inputs = node("on_the_fly", q_layout="(bh)sd")
+@pytest.mark.parametrize("q_block", [1, 2])
+def test_the_workspace_on_the_fly_is_about_a_byte_a_value(q_block):
+    spec, inputs = node("on_the_fly", q_layout="(bh)sd", q_block=q_block)
 
     def shapes(batch, length):
         return [(batch * HEADS, length, 128), (batch, length, 2, 128), (batch, length, 2, 64)]
 
     tensors = [TensorDesc("float16", shape) for shape in shapes(1, 1)]
     layer = Layer(ATTENTION, spec.to_attributes(), tensors, max_shapes=shapes(5, 2**17))
-    assert 1 < layer.workspace_bytes / sum(map(math.prod, shapes(5, 2**17))) < 1.05
+    stored = sum(map(math.prod, shapes(5, 2**17)[q_block == 1 :]))
+    assert 1 < (layer.workspace_bytes - 35 * 2**20) / stored < 1.1
     unbounded = dynamic_layer(spec, dict(zip(inputs, tensors, strict=True)))
     assert unbounded.workspace_bytes > 2**59
     assert unbounded.workspace_bytes_for(shapes(5, 2**17)) == layer.workspace_bytes

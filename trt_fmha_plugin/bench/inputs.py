@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trt_fmha_plugin.bench import quantised
 from trt_fmha_plugin.bench.reference import attend
-from trt_fmha_plugin.bench.workloads import Row, Workload
+from trt_fmha_plugin.bench.workloads import COLD_CACHE_BYTES, Row, Workload
 from trt_fmha_plugin.forms import FORMS, FP4, HALVES
 from trt_fmha_plugin.operators import AttentionSpec, Spec
 
@@ -175,7 +175,7 @@ class Inputs:
         paginate = self._paginator() if w.page_size else None
         self.caches: list[tuple[Tensor, Tensor]] = []
         self._own: dict[int, dict[str, Tensor]] = {}  # by the address of the peers' K
-        for index in range(w.copies(self._value_bytes(stored["k"]))):
+        for index in range(self._copies(stored["k"])):
             copy = {name: x.clone() if index else x for name, x in stored.items()}
             k = copy["k"]
             self.caches.append((k, copy.get("v", k[..., : w.value_size])))
@@ -200,8 +200,11 @@ class Inputs:
 
         return lambda cache: {name: pool(x) for name, x in cache.items()} | {"page_table": table}
 
-    def _value_bytes(self, k: Tensor) -> float:
-        return 0.5 if self.form.kv == FP4 else k.element_size()
+    def _copies(self, k: Tensor) -> int:
+        """Of the cache. On a small GPU they take a small share of its memory."""
+        memory = torch.cuda.get_device_properties(k.device).total_memory if k.is_cuda else 0
+        total = min(COLD_CACHE_BYTES, memory / 16) or COLD_CACHE_BYTES
+        return self.workload.copies(0.5 if self.form.kv == FP4 else k.element_size(), total)
 
     def _sample(self, queries: int) -> Tensor:
         rows = torch.linspace(0, queries - 1, min(queries, _SAMPLED_ROWS), dtype=torch.float64)

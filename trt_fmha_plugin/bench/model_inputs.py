@@ -59,7 +59,7 @@ class ModelInputs(Inputs):
         self.caches = []
         self._own = {}
         most = _MOST_CACHE_BYTES // sum(tensor.nbytes for tensor in held.values())
-        for _ in range(max(min(w.copies(self._value_bytes(parts["k"])), most), 1)):
+        for _ in range(max(min(self._copies(parts["k"]), most), 1)):
             copy = {n: x.clone(memory_format=torch.contiguous_format) for n, x in parts.items()}
             k = copy["k"]
             self.caches.append((k, copy.get("v", k[..., : w.value_size])))
