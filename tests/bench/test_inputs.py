@@ -61,3 +61,11 @@ def test_outliers_hurt_per_tensor_scales_most():
 def test_a_size_that_the_form_lacks_is_named():
     with pytest.raises(UnsupportedError, match="multiples of 64"):
         inputs_of(Workload(**SIZES | {"head_dim": 80}, q_len=1), "e2m1-cache")
+
+
+def test_copies_of_a_mostly_empty_cache_fit_the_memory(monkeypatch):
+    sizes = {"batch": 8, "q_len": 1, "kv_len": 4096, "q_heads": 1, "kv_heads": 1, "head_dim": 64}
+    workload = Workload(name="uneven", group="decode", dtype="bf16", uneven=True, **sizes)
+    monkeypatch.setattr("trt_fmha_plugin.bench.inputs._CACHE_SHARE", 2**9)
+    caches = Inputs(workload, 0.0, False, "cpu").caches
+    assert sum(k.nbytes + v.nbytes for k, v in caches) == 2**34 // 2**9

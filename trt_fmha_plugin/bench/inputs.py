@@ -13,11 +13,12 @@ from torch import Tensor
 
 from trt_fmha_plugin.bench import quantised
 from trt_fmha_plugin.bench.reference import attend
-from trt_fmha_plugin.bench.workloads import COLD_CACHE_BYTES, Row, Workload
+from trt_fmha_plugin.bench.workloads import Row, Workload
 from trt_fmha_plugin.forms import FORMS, FP4, HALVES
 from trt_fmha_plugin.operators import AttentionSpec, Spec
 
 _SAMPLED_ROWS = 32
+_CACHE_SHARE = 6  # a row's caches take one part in this many of the memory, and their pages another
 _OUTLIER_CHANNELS = slice(5, None, 32)
 _OUTLIER_OFFSET, _OUTLIER_SPREAD = 8, 2
 
@@ -175,7 +176,7 @@ class Inputs:
         paginate = self._paginator() if w.page_size else None
         self.caches: list[tuple[Tensor, Tensor]] = []
         self._own: dict[int, dict[str, Tensor]] = {}  # by the address of the peers' K
-        for index in range(self._copies(stored["k"])):
+        for index in range(self._copies(stored["k"], stored)):
             copy = {name: x.clone() if index else x for name, x in stored.items()}
             k = copy["k"]
             self.caches.append((k, copy.get("v", k[..., : w.value_size])))
@@ -200,11 +201,12 @@ class Inputs:
 
         return lambda cache: {name: pool(x) for name, x in cache.items()} | {"page_table": table}
 
-    def _copies(self, k: Tensor) -> int:
-        """Of the cache. On a small GPU they take a small share of its memory."""
-        memory = torch.cuda.get_device_properties(k.device).total_memory if k.is_cuda else 0
-        total = min(COLD_CACHE_BYTES, memory / 16) or COLD_CACHE_BYTES
-        return self.workload.copies(0.5 if self.form.kv == FP4 else k.element_size(), total)
+    def _copies(self, k: Tensor, cache: Mapping[str, Tensor]) -> int:
+        """A cache may be far larger than what a call reads, and a GPU too small for many."""
+        memory = torch.cuda.get_device_properties(k.device).total_memory if k.is_cuda else 2**34
+        most = memory // _CACHE_SHARE // max(sum(tensor.nbytes for tensor in cache.values()), 1)
+        wanted = self.workload.copies(0.5 if self.form.kv == FP4 else k.element_size())
+        return max(min(wanted, most), 1)
 
     def _sample(self, queries: int) -> Tensor:
         rows = torch.linspace(0, queries - 1, min(queries, _SAMPLED_ROWS), dtype=torch.float64)

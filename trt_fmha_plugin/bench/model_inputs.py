@@ -18,7 +18,6 @@ from trt_fmha_plugin.forms import FORMS, FP4, HALVES
 from trt_fmha_plugin.operators import BLOCK_SCALES, HOLDERS, MASK_WORD_BITS, SCALES, AttentionSpec
 
 _CHECKED_SEQUENCES = 4  # of a batch with offsets
-_MOST_CACHE_BYTES = 2**32  # a pool may be far larger than what one call reads
 _INT8_STEPS = 32  # per standard deviation
 _INT8_OUT_SCALE = 2.0
 
@@ -58,8 +57,7 @@ class ModelInputs(Inputs):
 
         self.caches = []
         self._own = {}
-        most = _MOST_CACHE_BYTES // sum(tensor.nbytes for tensor in held.values())
-        for _ in range(max(min(self._copies(parts["k"]), most), 1)):
+        for _ in range(self._copies(parts["k"], held)):
             copy = {n: x.clone(memory_format=torch.contiguous_format) for n, x in parts.items()}
             k = copy["k"]
             self.caches.append((k, copy.get("v", k[..., : w.value_size])))

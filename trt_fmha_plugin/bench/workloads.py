@@ -21,7 +21,7 @@ GEMM = "gemm"
 _COLD_BYTES = 200e6  # several times any L2 cache
 # The decode kernels stream most of a cache past L2, which then keeps the little that they prefetch
 # through a rotation of that size.
-COLD_CACHE_BYTES, _MOST_CACHES = 4e9, 200
+_COLD_CACHE_BYTES, _MOST_CACHES = 4e9, 200
 _FEWEST_CALLS, _MOST_CALLS = 4, 48
 _FLOPS_PER_GRAPH = 1e12  # about 2 ms on an H100
 _JSON_TYPES = {"str": (str,), "int": (int,), "bool": (bool,), "float": (int, float)}
@@ -77,7 +77,7 @@ class Workload:
         steps = max(self.batch - 1, 1)
         return [shortest + (self.kv_len - shortest) * n // steps for n in range(self.batch)]
 
-    def copies(self, element_bytes: float, total_bytes: float = COLD_CACHE_BYTES) -> int:
+    def copies(self, element_bytes: float) -> int:
         """How many copies of K and V the calls rotate over."""
         if not self.cold:
             return 1
@@ -88,7 +88,7 @@ class Workload:
             * width
             * element_bytes
         )
-        return min(math.ceil(total_bytes / size), _MOST_CACHES)
+        return min(math.ceil(_COLD_CACHE_BYTES / size), _MOST_CACHES)
 
     def calls(self, copies: int) -> int:
         """The calls in one CUDA graph: many if they are short, and as many for each copy."""
