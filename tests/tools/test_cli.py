@@ -47,7 +47,7 @@ def test_8_bit_flow(cli, model, tmp_path, precision, shown):
     outcome = cli("rewrite", model, "-o", fused, "--precision", precision, *calibration, "--strict")
     assert (outcome.status, outcome.err) == (0, "")
     assert shown in outcome.out
-    assert "only on Hopper" in outcome.out
+    assert "for Hopper" in outcome.out
     assert cli("verify", model, fused, "--backend", "cpu", "--inputs", feed).status == 0
 
 

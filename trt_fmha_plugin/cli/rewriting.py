@@ -26,7 +26,7 @@ PrecisionOption = Annotated[
     Precision | None,
     typer.Option(
         help="The type of Q, K and V. By default the model's own, and FP16 for FP32. "
-        "block8 is 8 bits without calibration; it and fp8 need a Hopper GPU."
+        "block8 is 8 bits without calibration; it and fp8 are for Hopper GPUs."
     ),
 ]
 Calibration = Annotated[

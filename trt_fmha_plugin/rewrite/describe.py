@@ -8,9 +8,9 @@ from trt_fmha_plugin.rewrite.fusion import HOPPER, Fusion, best_family
 from trt_fmha_plugin.rewrite.report import Block
 
 _SMS = (HOPPER, 80)
-_HOPPER_ONLY = (
-    "it needs FP8 kernels, which run only on Hopper (SM 90): for other GPUs, rewrite the original "
-    "with --precision fp16 or bf16"
+_FOR_HOPPER = (
+    "its FP8 kernels are for Hopper (SM 90), and elsewhere slow or missing: for other GPUs, "
+    "rewrite the original with --precision fp16 or bf16"
 )
 _INPUT_WORDS = {
     "kv_lengths": "lengths",
@@ -38,7 +38,7 @@ def fused_block(index: int, name: str, fusion: Fusion) -> Block:
         form=form,
         mask=_mask_words(spec),
         family=_family(fusion),
-        notes=(*fusion.notes, *[_HOPPER_ONLY] * bool(form)),
+        notes=(*fusion.notes, *[_FOR_HOPPER] * bool(form)),
     )
 
 
