@@ -89,8 +89,8 @@ extern "C" int32_t trtFmhaVariants(const char** answer) {
 
 // Whether an FmhaAttention node with these attributes can be built. `types` are those of Q, K, V
 // and a bias.
-extern "C" int32_t trtFmhaCheck(const char** answer, const nv::PluginFieldCollection* fields,
-                                const nv::DataType* types) {
+extern "C" int32_t trtFmhaCheckTypes(const char** answer, const nv::PluginFieldCollection* fields,
+                                     const nv::DataType* types) {
   return ask(answer, [&] {
     const AttentionNode node = nodeOf(fields);
     checkedTypes(node, types);
@@ -100,8 +100,9 @@ extern "C" int32_t trtFmhaCheck(const char** answer, const nv::PluginFieldCollec
 
 // The plans for such a node with one shape per input, on a typical GPU of `sm`, or with 0 on the
 // GPU of the current context.
-extern "C" int32_t trtFmhaPlans(const char** answer, const nv::PluginFieldCollection* fields,
-                                const nv::DataType* types, const nv::Dims* dims, int32_t sm) {
+extern "C" int32_t trtFmhaPlansOfTypes(const char** answer, const nv::PluginFieldCollection* fields,
+                                       const nv::DataType* types, const nv::Dims* dims,
+                                       int32_t sm) {
   return ask(answer, [&] {
     const AttentionNode node = nodeOf(fields);
     const Types inputs = checkedTypes(node, types);
@@ -112,7 +113,21 @@ extern "C" int32_t trtFmhaPlans(const char** answer, const nv::PluginFieldCollec
   });
 }
 
-// The same for an FmhaBatchedGemm node.
+// These two are for Q, K and V of one type.
+extern "C" int32_t trtFmhaCheck(const char** answer, const nv::PluginFieldCollection* fields,
+                                nv::DataType type, nv::DataType biasType) {
+  const nv::DataType types[] = {type, type, type, biasType};
+  return trtFmhaCheckTypes(answer, fields, types);
+}
+
+extern "C" int32_t trtFmhaPlans(const char** answer, const nv::PluginFieldCollection* fields,
+                                nv::DataType type, const nv::Dims* dims, int32_t sm,
+                                nv::DataType biasType) {
+  const nv::DataType types[] = {type, type, type, biasType};
+  return trtFmhaPlansOfTypes(answer, fields, types, dims, sm);
+}
+
+// The plans for an FmhaBatchedGemm node.
 extern "C" int32_t trtFmhaGemmPlans(const char** answer, const nv::PluginFieldCollection* fields,
                                     const nv::Dims* dims, int32_t sm) {
   return ask(answer, [&] {

@@ -1,5 +1,6 @@
 """The built files, how they are found, and the questions that they answer."""
 
+import ctypes
 import shutil
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sys
 import pytest
 
 from trt_fmha_plugin.errors import InputError, UnavailableError
-from trt_fmha_plugin.runtime import cuda, library, support
+from trt_fmha_plugin.runtime import _abi, cuda, library, support
 
 from .nodes import inputs_of, spec_of
 
@@ -29,10 +30,24 @@ def exports_of(name):
 @needs_binutils
 def test_only_entry_points_are_exported():
     queries = {"trtFmhaVariants", "trtFmhaCheck", "trtFmhaPlans", "trtFmhaGemmPlans"}
+    queries |= {"trtFmhaCheckTypes", "trtFmhaPlansOfTypes"}
     assert exports_of(library.PLUGIN_LIBRARY) == {"getCreators", "setLoggerFinder", *queries}
     assert exports_of(library.COMPANION_LIBRARY) == set()
     host = exports_of(library.HOST_LIBRARY)
     assert {name for name in host if not name.startswith("trtHost")} == {"getInferLibVersion"}
+
+
+def test_the_queries_for_one_type_keep_their_arguments():
+    spec = spec_of()
+    half, single = (ctypes.c_int32(_abi.data_type(name)) for name in ("float16", "float32"))
+    assert support._ask("trtFmhaCheck", support._fields(spec), half, single) is None
+    with pytest.raises(InputError, match="'q' is FP32"):
+        support._ask("trtFmhaCheck", support._fields(spec), single, single)
+    shapes = dict(zip(spec.inputs, (desc.shape for desc in inputs_of(spec)), strict=True))
+    dims = _abi.dims_array(list(shapes.values()))
+    rows = support._ask("trtFmhaPlans", support._fields(spec), half, dims, 90, single)
+    plans = support.plans(spec, "float16", shapes, 90)
+    assert [row["variant"]["name"] for row in rows] == [plan.variant.name for plan in plans]
 
 
 @needs_binutils

@@ -69,7 +69,7 @@ def refusal(
     The types are those of the tensors. By default K has Q's, which is ``dtype``, and V has K's.
     """
     try:
-        _ask("trtFmhaCheck", _fields(spec), _types(dtype, k_dtype, v_dtype, bias_dtype))
+        _ask("trtFmhaCheckTypes", _fields(spec), _types(dtype, k_dtype, v_dtype, bias_dtype))
     except InputError as error:
         return str(error)
     return None
@@ -91,7 +91,7 @@ def plans(
     (such as 90), or by default the current one. The types are as for ``refusal``.
     """
     types = _types(dtype, k_dtype, v_dtype, bias_dtype)
-    return _plans("trtFmhaPlans", spec, shapes, sm, types)
+    return _plans("trtFmhaPlansOfTypes", spec, shapes, sm, types)
 
 
 def gemm_plans(
