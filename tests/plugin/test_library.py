@@ -43,7 +43,7 @@ def test_the_queries_for_one_type_keep_their_arguments():
     assert support._ask("trtFmhaCheck", support._fields(spec), half, single) is None
     with pytest.raises(InputError, match="'q' is FP32"):
         support._ask("trtFmhaCheck", support._fields(spec), single, single)
-    shapes = dict(zip(spec.inputs, (desc.shape for desc in inputs_of(spec)), strict=True))
+    shapes = {name: desc.shape for name, desc in inputs_of(spec).items()}
     dims = _abi.dims_array(list(shapes.values()))
     rows = support._ask("trtFmhaPlans", support._fields(spec), half, dims, 90, single)
     plans = support.plans(spec, "float16", shapes, 90)

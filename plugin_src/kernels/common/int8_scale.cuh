@@ -1,30 +1,12 @@
-// The arithmetic of block scales on the fly. SM 86 and later.
+// The arithmetic of block scales on the fly.
 #pragma once
 
+#include "kernels/common/magnitude.cuh"
 #include "kernels/ptx/math.cuh"
 
 namespace fmha {
 
 constexpr float kLargestInt8 = 127;
-
-// The larger magnitude. NaN if either is, so that it reaches the scale and the result.
-__device__ __forceinline__ float larger(float a, float b) {
-  float result;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(fabsf(a)), "f"(fabsf(b)));
-  return result;
-}
-
-// The same for each half of two pairs of 16-bit values, but with any sign.
-template <DType kType>
-__device__ __forceinline__ uint32_t largerOfPairs(uint32_t a, uint32_t b) {
-  uint32_t result;
-  if constexpr (kType == DType::kBF16) {
-    asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
-  } else {
-    asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
-  }
-  return result;
-}
 
 struct Scale {
   float value, inverse;

@@ -3,6 +3,7 @@
 
 #include <cfloat>
 
+#include "kernels/common/magnitude.cuh"
 #include "kernels/decode/output.cuh"
 #include "kernels/ptx/cluster.cuh"
 #include "kernels/ptx/math.cuh"
@@ -77,9 +78,9 @@ class Partial {
       float largest = 0;
 #pragma unroll
       for (const float4& v : values_) {
-        largest = largerOrNan(largest, largerOrNan(largerOrNan(v.x, v.y), largerOrNan(v.z, v.w)));
+        largest = larger(largest, larger(larger(v.x, v.y), larger(v.z, v.w)));
       }
-      const float step = largerOrNan(largest * (1.f / 32760), FLT_MIN);
+      const float step = larger(largest * (1.f / 32760), FLT_MIN);
       const float inverse = ptx::reciprocal(step);
       const auto pack = [&](float low, float high) {
         return __uint_as_float(__byte_perm(__float_as_uint(fmaf(low, inverse, kPackedZero)),
@@ -166,13 +167,6 @@ class Partial {
 
   // Added to a number of steps, it leaves that in its low 16 bits, plus 2^15.
   static constexpr float kPackedZero = ptx::kRounder + 32768;
-
-  // Of the magnitudes.
-  static __device__ __forceinline__ float largerOrNan(float a, float b) {
-    float larger;
-    asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(fabsf(a)), "f"(fabsf(b)));
-    return larger;
-  }
 
   template <typename Visit>
   static __device__ __forceinline__ void forQuads(int columns, Visit visit) {
