@@ -8,6 +8,8 @@
 namespace fmha {
 
 constexpr double kClocksPerMicrosecond = 1755;
+// Out of an H100's memory, for each multiprocessor. Other GPUs' rates roughly follow their count.
+constexpr double kBytesPerMicrosecond = 3.15e6 / 132;
 
 // A problem as the host can know it. Lengths and masks are on the device, so they are guessed.
 struct Workload {

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
+#include "dispatch/cost.h"
 #include "kernels/decode/config.h"
 
 namespace fmha::decode {
 namespace {
 
-// Fitted on an H100. Other GPUs have less memory bandwidth, roughly by their multiprocessors.
-constexpr double kBytesPerMicrosecond = 3.15e6 / 132;      // for each multiprocessor of the GPU
-constexpr double kCacheBytesPerMicrosecond = 5.5e6 / 132;  // likewise, out of L2
+// Fitted on an H100.
+constexpr double kCacheBytesPerMicrosecond = 5.5e6 / 132;  // as kBytesPerMicrosecond, out of L2
 constexpr double kBlockBytesPerMicrosecond = 68e3;  // the most that one multiprocessor takes in
 
 int64_t sequencesOf(const Problem& problem) { return std::max(problem.shape.batch, 1); }

@@ -17,7 +17,7 @@ std::optional<Plan> planOf(const Variant& variant, const Problem& problem, const
                            Split split) {
   const Tile& tile = variant.tile;
   const Items items = Items::of(problem, tile, split.paired);
-  const int cluster = split.paired ? 2 : split.ranks;
+  const int cluster = split.clusterSize();
   if (sharedBytesOf(tile) > device.sharedPerBlock ||
       (isWide(tile) ? split.ranks > 1 : split.paired) || items.most * split.ranks > kMaxLength) {
     return std::nullopt;
@@ -72,15 +72,15 @@ std::vector<Plan> candidatePlans(const Problem& problem, const Device& device,
   std::vector<Plan> plans;
   if (problem.shape.batch < 1 || problem.shape.tokens < 1 || problem.shape.channels < 1)
     return plans;
+  const auto splits = splitsOf(problem, preference);
   for (const Variant& variant : variants()) {
     if (variant.family != Family::kGemm || variant.sm != device.sm) continue;
     if (isForced(preference) && preference.kernel != variant.name) continue;
-    for (const Split& split : splitsOf(problem, preference)) {
+    for (const Split& split : splits) {
       if (const auto plan = planOf(variant, problem, device, split)) plans.push_back(*plan);
     }
   }
-  std::stable_sort(plans.begin(), plans.end(),
-                   [](const Plan& a, const Plan& b) { return a.microseconds < b.microseconds; });
+  sortByCost(plans);
   return plans;
 }
 

@@ -9,9 +9,8 @@ namespace fmha::gemm {
 namespace {
 
 // Times are in microseconds, and were fitted to random shapes on an H200, whose multiprocessors are
-// an H100's. The memory's rate is an H100's.
-constexpr double kBytesPerMicrosecond = 3.15e6 / 132;  // for each multiprocessor of the GPU
-constexpr double kBlockBytesPerMicrosecond = 125e3;    // the most that one multiprocessor takes in
+// an H100's.
+constexpr double kBlockBytesPerMicrosecond = 125e3;  // the most that one multiprocessor takes in
 
 // A cluster stays within one group of about 16 multiprocessors, so large ones leave some idle.
 double concurrentBlocks(const Device& device, int ranks, int resident) {
@@ -39,8 +38,7 @@ double microseconds(const Problem& problem, const Device& device, const Tile& ti
   const Items items = Items::of(problem, tile, split.paired);
   // With fewer tokens than batches, some batches are empty.
   const double batches = problem.ragged ? std::min(shape.batch, shape.tokens) : shape.batch;
-  const double blocks =
-      batches * items.ofTokens * items.ofChannels * (split.paired ? 2 : split.ranks);
+  const double blocks = batches * items.ofTokens * items.ofChannels * split.clusterSize();
   const double steps = ceilDiv(ceilDiv(shape.depth, kBlock), split.ranks);
   const auto turnsWith = [&](int resident) {
     return std::ceil(blocks / concurrentBlocks(device, split.ranks, resident));

@@ -9,7 +9,7 @@
 namespace fmha::gen {
 namespace {
 
-// In clocks, unless named otherwise. Fitted: see docs/performance.md.
+// In clocks, unless named otherwise. Most are fitted: see docs/performance.md.
 constexpr double kStartClocks = 6100;
 constexpr double kStartPerWarp = 75.8;
 constexpr double kLaggingShare = 0.558;  // of the products and the softmax, which overlap
@@ -50,9 +50,9 @@ StepClocks stepClocks(const Tile& tile, const Problem& problem) {
   if (tile.kvType == DType::kInt8) factor *= kInt8Factor;
   const bool copiesBias = problem.bias && !(tile.options & kBiasTiles);
   const double softmax = tile.keys * 4 * factor + (copiesBias ? kBiasClocks : 0);
-  const double all = scores + values + softmax;
-  if (isPromoted(tile)) return {softmax, all + kPromotedStep, (all + kPromotedStep) / 2};
   const double products = scores + values;
+  const double all = products + softmax;
+  if (isPromoted(tile)) return {softmax, all + kPromotedStep, (all + kPromotedStep) / 2};
   if (tile.options & kScoresFirst) {
     return {softmax, scores + std::max(values, softmax) + kScoresFirstStep,
             std::max(products, kScoresFirstShare * all)};

@@ -14,7 +14,7 @@ void launch(CUfunction kernel, const Plan& plan, bool early, void* argument, voi
   CUlaunchConfig config{
       plan.blocks, 1, 1, plan.threads, 1, 1, plan.sharedBytes, static_cast<CUstream>(stream),
       attributes,  0};
-  if (const unsigned cluster = plan.split.paired ? 2 : plan.split.ranks; cluster > 1) {
+  if (const unsigned cluster = plan.split.clusterSize(); cluster > 1) {
     attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     attributes[config.numAttrs++].value.clusterDim = {cluster, 1, 1};
   }

@@ -202,6 +202,11 @@ std::vector<const Variant*> imagesFor(const Device& device, const Preference& pr
   return images;
 }
 
+void sortByCost(std::vector<Plan>& plans) {
+  std::stable_sort(plans.begin(), plans.end(),
+                   [](const Plan& a, const Plan& b) { return a.microseconds < b.microseconds; });
+}
+
 std::vector<Plan> candidatePlans(const Problem& asked, const Device& device,
                                  const Preference& preference) {
   checkSupported(asked);
@@ -231,8 +236,7 @@ std::vector<Plan> candidatePlans(const Problem& asked, const Device& device,
     const double reading = plans.size() > others ? decode::readingMicroseconds(problem, device) : 0;
     for (size_t n = 0; n < others; ++n) plans[n].microseconds += reading;
   }
-  std::stable_sort(plans.begin(), plans.end(),
-                   [](const Plan& a, const Plan& b) { return a.microseconds < b.microseconds; });
+  sortByCost(plans);
   return plans;
 }
 

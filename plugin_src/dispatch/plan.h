@@ -14,6 +14,8 @@ struct Split {
   int teams = 0;
   int ranks = 1;
   bool paired = false;
+
+  int clusterSize() const { return paired ? 2 : ranks; }
 };
 
 struct Plan {
@@ -46,6 +48,9 @@ Problem attentionOf(const Problem& problem);
 // The embedded kernels that the device should use: of each family, the machine code of the closest
 // SM that it can run, or else the newest PTX.
 std::vector<const Variant*> imagesFor(const Device& device, const Preference& preference = {});
+
+// Cheapest first. Plans of equal cost keep their order.
+void sortByCost(std::vector<Plan>& plans);
 
 // Every plan that can run the problem, cheapest first.
 std::vector<Plan> candidatePlans(const Problem& problem, const Device& device,

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "tensorrt/quantised.h"
+
 namespace fmha::trt {
 namespace {
 
@@ -104,8 +106,7 @@ void GemmNode::checkTypes(const Types& types) const {
 
 Types GemmNode::outputTypes() const {
   if (attributes_.outputBlockScales) return {DataType::kFP8, DataType::kFLOAT};
-  if (outType_ == DType::kE4M3) return {DataType::kFP8};
-  return {outType_ == DType::kF16 ? DataType::kHALF : DataType::kBF16};
+  return {tensorType(outType_)};
 }
 
 Shape GemmNode::shapeIn(const std::string& layout, Sizes sizes, const std::string& inBlocks) {

@@ -7,9 +7,9 @@ from typing import Any
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.operators import BLOCK_SCALES, FP8, GEMM_SCALES, SCALES
-from trt_fmha_plugin.runtime._dlpack import CUDA, CUDA_MANAGED, View, dense_strides
+from trt_fmha_plugin.runtime._dlpack import CUDA, CUDA_MANAGED, View
 from trt_fmha_plugin.runtime._frameworks import Framework
-from trt_fmha_plugin.runtime._views import ALIGNMENT, same_elements
+from trt_fmha_plugin.runtime._views import ALIGNMENT, is_dense
 
 _REAL_INPUTS = ("bias", "alibi_slopes", "sinks", *SCALES, *BLOCK_SCALES, *GEMM_SCALES)
 _BROADCAST_RANKS = {"key_mask": 2, "mask": 4, "bias": 4}
@@ -51,8 +51,8 @@ def fp4_scales(framework: Framework, name: str, array: Any, layout: str) -> tupl
         )
     order = ["bshd"[-len(layout) :].index(letter) for letter in layout]
     shape, strides = (tuple(sizes[axis] for axis in order) for sizes in (view.shape, view.strides))
-    in_place = same_elements(shape, strides, dense_strides(shape)) and not view.pointer % ALIGNMENT
-    return dataclasses.replace(view, shape=shape, strides=strides), in_place
+    view = dataclasses.replace(view, shape=shape, strides=strides)
+    return view, is_dense(view) and not view.pointer % ALIGNMENT
 
 
 def optional_input(framework: Framework, name: str, array: Any, q_type: str, keys: int) -> View:
@@ -71,7 +71,7 @@ def optional_input(framework: Framework, name: str, array: Any, q_type: str, key
         dtype = q_type
     if name in _BROADCAST_RANKS:
         view = _broadcast(view, _BROADCAST_RANKS[name], None if name == "bias" else keys)
-    if view.dtype == dtype and same_elements(view.shape, view.strides, dense_strides(view.shape)):
+    if view.dtype == dtype and is_dense(view):
         return view
     return framework.copy(name, view, dtype, as_mask=name in ("mask", "key_mask"))
 

@@ -29,6 +29,11 @@ def same_elements(shape: Sequence[int], strides: Sequence[int], wanted: Sequence
     )
 
 
+def is_dense(view: View) -> bool:
+    """Whether the elements lie side by side, in the order of the axes."""
+    return same_elements(view.shape, view.strides, dense_strides(view.shape))
+
+
 def find_source(parts: Sequence[View]) -> Source | None:
     """The tensor whose packed parts are these [b, s, h, d] or [s, h, d] views, if there is one."""
     first = parts[0]

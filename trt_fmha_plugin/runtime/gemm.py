@@ -9,11 +9,11 @@ from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.node_specs import gemm_spec
 from trt_fmha_plugin.operators import FP8, GEMM_INPUTS, GEMM_SCALES
 from trt_fmha_plugin.runtime import cuda
-from trt_fmha_plugin.runtime._dlpack import View, dense_strides
+from trt_fmha_plugin.runtime._dlpack import View
 from trt_fmha_plugin.runtime._frameworks import Framework, framework_of
 from trt_fmha_plugin.runtime._inputs import optional_input, sort_scales
 from trt_fmha_plugin.runtime._launch import launch
-from trt_fmha_plugin.runtime._views import ALIGNMENT, same_elements
+from trt_fmha_plugin.runtime._views import ALIGNMENT, is_dense
 
 
 def batched_gemm(a: Any, b: Any, *, stream: int | None = None, **options: Any) -> Any:
@@ -53,22 +53,18 @@ def _operand(
         if (view.dtype != FP8) if GEMM_INPUTS[name] == FP8 else ("float" not in view.dtype):
             raise InputError(f"{name} is {view.dtype}: give {GEMM_INPUTS[name]}")
     values = next(iter(views.values()))
-    if len(values.shape) == len(layout) == 3 and not _is_dense(values):
+    if len(values.shape) == len(layout) == 3 and not is_dense(values):
         swapped = {name: _swapped(view) for name, view in views.items()}
-        if _is_dense(_swapped(values)):
+        if is_dense(_swapped(values)):
             views, layout = swapped, layout[1::-1] + layout[2:]
 
     def placed(name: str, view: View) -> View:
         dtype = GEMM_INPUTS[name]
         aligned = dtype != FP8 or view.pointer % ALIGNMENT == 0
-        in_place = view.dtype == dtype and aligned and _is_dense(view)
+        in_place = view.dtype == dtype and aligned and is_dense(view)
         return view if in_place else framework.copy(name, view, dtype)
 
     return {name: placed(name, view) for name, view in views.items()}, layout
-
-
-def _is_dense(view: View) -> bool:
-    return same_elements(view.shape, view.strides, dense_strides(view.shape))
 
 
 def _swapped(view: View) -> View:
