@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from trt_fmha_plugin import FmhaError, rewrite
-from trt_fmha_plugin.backends import BACKENDS, open_runner
-from trt_fmha_plugin.onnx_io import load_model
-from trt_fmha_plugin.rewrite.precision import EIGHT_BITS
+from trt_fmha_plugin.graph.onnx_io import load_model
+from trt_fmha_plugin.rewrite.emit.precision import EIGHT_BITS
+from trt_fmha_plugin.runtime.backends import BACKENDS, open_runner
 
 SENTENCES = (
     "A cat is asleep on the sofa.",

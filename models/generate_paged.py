@@ -25,8 +25,8 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import trt_fmha_plugin.torch as fmha
 from trt_fmha_plugin import FmhaError
-from trt_fmha_plugin.backends import open_runner
-from trt_fmha_plugin.onnx_io import load_model
+from trt_fmha_plugin.graph.onnx_io import load_model
+from trt_fmha_plugin.runtime.backends import open_runner
 
 PROMPTS = (
     "Hi!",

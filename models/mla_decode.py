@@ -139,8 +139,8 @@ def run_exported(layer: Mla, inputs: Inputs, path: Path, backend: str = "auto") 
     """Writes the step as ONNX, and runs that file on the best back end there is."""
     from exporting import export
 
-    from trt_fmha_plugin.backends import open_runner
-    from trt_fmha_plugin.onnx_io import load_model
+    from trt_fmha_plugin.graph.onnx_io import load_model
+    from trt_fmha_plugin.runtime.backends import open_runner
 
     axes = {"cache": {0: "pages"}, "page_table": {0: "requests", 1: "width"}}
     axes["q_offsets"] = {0: "requests + 1"}

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from trt_fmha_plugin.forms import FORMS, Form
-from trt_fmha_plugin.operators import AttentionSpec
+from trt_fmha_plugin.ops.forms import FORMS, Form
+from trt_fmha_plugin.ops.operators import AttentionSpec
 from trt_fmha_plugin.runtime import support
 
 GPUS = {

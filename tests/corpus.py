@@ -11,16 +11,16 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-ARCHIVE = Path(__file__).parent / "data" / "open.tar.xz"
+DATA = Path(__file__).parent / "data"
 FEEDS = (0, 1)
 
 
 @functools.cache
-def folder():
-    """The archive's files, unpacked once for each process."""
+def folder(name="open"):
+    """An archive's files, unpacked once for each process."""
     target = Path(tempfile.mkdtemp(prefix="trt-fmha-corpus-"))
     atexit.register(shutil.rmtree, target, ignore_errors=True)
-    with tarfile.open(ARCHIVE) as archive:
+    with tarfile.open(DATA / f"{name}.tar.xz") as archive:
         for member in archive:
             if member.isfile():
                 (target / Path(member.name).name).write_bytes(archive.extractfile(member).read())

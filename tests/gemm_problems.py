@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from trt_fmha_plugin.operators import GEMM_SCALES, BatchedGemmSpec
+from trt_fmha_plugin.ops.operators import GEMM_SCALES, BatchedGemmSpec
 
 FP8 = torch.float8_e4m3fn
 

@@ -10,17 +10,18 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from trt_fmha_plugin import _aliases
 from trt_fmha_plugin.errors import CheckError, FmhaError, InputError, UnavailableError
 
 if TYPE_CHECKING:
     from trt_fmha_plugin.rewrite import rewrite
-    from trt_fmha_plugin.rewrite.expand import expand
     from trt_fmha_plugin.runtime.attention import attention
     from trt_fmha_plugin.runtime.engine import build_engine
     from trt_fmha_plugin.runtime.gemm import batched_gemm
     from trt_fmha_plugin.runtime.kv_cache import kv_append
     from trt_fmha_plugin.runtime.library import library_path, register
     from trt_fmha_plugin.runtime.network import add_attention
+    from trt_fmha_plugin.transforms.expand import expand
     from trt_fmha_plugin.verification import verify
 
 __all__ = [
@@ -45,7 +46,7 @@ _HOMES = {
     "attention": "runtime.attention",
     "batched_gemm": "runtime.gemm",
     "build_engine": "runtime.engine",
-    "expand": "rewrite.expand",
+    "expand": "transforms.expand",
     "kv_append": "runtime.kv_cache",
     "library_path": "runtime.library",
     "register": "runtime.library",
@@ -60,11 +61,14 @@ class _CallableRewrite(ModuleType):
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return self.rewrite(*arguments, **options)
 
+    def __getattr__(self, name: str) -> Any:
+        return _aliases.moved_attribute(self.__name__, name)
+
 
 class _Package(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            return _aliases.moved_attribute(__name__, name)
         home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
         return home if isinstance(home, _CallableRewrite) else getattr(home, name)
 
@@ -79,3 +83,4 @@ class _Package(ModuleType):
 
 
 sys.modules[__name__].__class__ = _Package
+sys.meta_path.insert(0, _aliases.Finder())

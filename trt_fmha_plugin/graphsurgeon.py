@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.node_specs import attention_spec, gemm_spec, input_types, kv_append_spec
+from trt_fmha_plugin.ops import operators
+from trt_fmha_plugin.ops.node_specs import attention_spec, gemm_spec, input_types, kv_append_spec
 from trt_fmha_plugin.runtime import support
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 

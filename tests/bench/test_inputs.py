@@ -3,7 +3,7 @@
 import pytest
 
 from trt_fmha_plugin.bench.workloads import Workload, in_types
-from trt_fmha_plugin.forms import FORMS
+from trt_fmha_plugin.ops.forms import FORMS
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 
 torch = pytest.importorskip("torch")

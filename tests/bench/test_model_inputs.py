@@ -8,13 +8,13 @@ import dataclasses
 import numpy as np
 import pytest
 
-from tests.tools import problems
+from tests import problems
 from trt_fmha_plugin.bench import tracing
-from trt_fmha_plugin.forms import FORMS
-from trt_fmha_plugin.onnx_io import save_model
-from trt_fmha_plugin.operators import FP8, AttentionSpec
-from trt_fmha_plugin.rewrite.expand import expand_model
+from trt_fmha_plugin.graph.onnx_io import save_model
+from trt_fmha_plugin.ops.forms import FORMS
+from trt_fmha_plugin.ops.operators import FP8, AttentionSpec
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
+from trt_fmha_plugin.transforms.expand import expand_model
 
 torch = pytest.importorskip("torch")
 

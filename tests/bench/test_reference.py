@@ -3,8 +3,8 @@
 import ml_dtypes
 import pytest
 
-from trt_fmha_plugin.forms import FORMS
-from trt_fmha_plugin.operators import AttentionSpec
+from trt_fmha_plugin.ops.forms import FORMS
+from trt_fmha_plugin.ops.operators import AttentionSpec
 
 torch = pytest.importorskip("torch")
 reference = pytest.importorskip("trt_fmha_plugin.bench.reference")

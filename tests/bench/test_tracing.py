@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 import trt_fmha_plugin
-from tests import corpus
-from tests.tools import problems
+from tests import corpus, problems
 from trt_fmha_plugin.bench import report, tracing
-from trt_fmha_plugin.demo import LAYERS, demo_model
+from trt_fmha_plugin.cli.demo import LAYERS, demo_model
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.onnx_io import save_model
+from trt_fmha_plugin.graph.onnx_io import save_model
 
 
 @pytest.fixture

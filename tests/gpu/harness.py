@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 
-from trt_fmha_plugin.forms import FORMS, FP4, Form
-from trt_fmha_plugin.operators import ATTENTION, FP4_BLOCK, FP8
+from trt_fmha_plugin.ops.forms import FORMS, FP4, Form
+from trt_fmha_plugin.ops.operators import ATTENTION, FP4_BLOCK, FP8
 from trt_fmha_plugin.runtime import support
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 

@@ -7,9 +7,15 @@ from dataclasses import dataclass
 
 import pytest
 
-from trt_fmha_plugin.forms import FP4, HALVES, Form
-from trt_fmha_plugin.layout import Layout
-from trt_fmha_plugin.operators import FP4_BLOCK, MASK_TILE, MASK_WORD_BITS, SCALES, AttentionSpec
+from trt_fmha_plugin.ops.forms import FP4, HALVES, Form
+from trt_fmha_plugin.ops.layout import Layout
+from trt_fmha_plugin.ops.operators import (
+    FP4_BLOCK,
+    MASK_TILE,
+    MASK_WORD_BITS,
+    SCALES,
+    AttentionSpec,
+)
 
 from .device import SANITIZED, poisoned, torch
 

@@ -3,8 +3,8 @@
 import pytest
 
 from trt_fmha_plugin import InputError, attention
-from trt_fmha_plugin.forms import FORMS
-from trt_fmha_plugin.operators import FP8, SCALES
+from trt_fmha_plugin.ops.forms import FORMS
+from trt_fmha_plugin.ops.operators import FP8, SCALES
 from trt_fmha_plugin.runtime.cuda import DeviceArray
 
 from .device import torch, wait

@@ -8,7 +8,7 @@ from .harness import needs_hopper
 
 # isort: split
 import trt_fmha_plugin
-from trt_fmha_plugin.demo import LAYERS, demo_model
+from trt_fmha_plugin.cli.demo import LAYERS, demo_model
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from trt_fmha_plugin.operators import GEMM_BLOCK, GEMM_SCALES
+from trt_fmha_plugin.ops.operators import GEMM_BLOCK, GEMM_SCALES
 from trt_fmha_plugin.runtime import support
 
 from .device import torch

@@ -13,7 +13,7 @@ from .harness import capture, device_sm
 import trt_fmha_plugin.torch as fmha
 from tests.gemm_problems import Gemm, as_model, as_tensors, random_gemm
 from trt_fmha_plugin.bench.gemm_reference import multiply
-from trt_fmha_plugin.operators import GEMM_SCALES
+from trt_fmha_plugin.ops.operators import GEMM_SCALES
 
 pytestmark = pytest.mark.skipif(device_sm() != 90, reason="FmhaBatchedGemm needs a Hopper GPU")
 
@@ -48,7 +48,7 @@ def test_a_model_verifies_on_the_host(out_type):
     for name in ("onnxruntime", "onnx_graphsurgeon"):
         pytest.importorskip(name)
     from trt_fmha_plugin import expand, verify
-    from trt_fmha_plugin.backends import open_runner
+    from trt_fmha_plugin.runtime.backends import open_runner
 
     problem = Gemm(block_scales="ab", out_type=out_type, output_block_scales=out_type == "e4m3")
     problem = problem.ragged("m", (30, 140), after=2)

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from trt_fmha_plugin.operators import ATTENTION, AttentionSpec
+from trt_fmha_plugin.ops.operators import ATTENTION, AttentionSpec
 from trt_fmha_plugin.runtime import cuda, host
 
 from .device import torch

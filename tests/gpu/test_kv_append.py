@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from trt_fmha_plugin import attention, kv_append
-from trt_fmha_plugin.operators import KV_APPEND, KvAppendSpec
+from trt_fmha_plugin.ops.operators import KV_APPEND, KvAppendSpec
 
 from .device import torch
 from .harness import Call

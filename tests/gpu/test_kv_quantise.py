@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from trt_fmha_plugin.operators import KV_APPEND, KvAppendSpec
+from trt_fmha_plugin.ops.operators import KV_APPEND, KvAppendSpec
 
 from .device import torch
 from .harness import Call

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from trt_fmha_plugin.operators import PACK_MASK, common_attributes
+from trt_fmha_plugin.ops.operators import PACK_MASK, common_attributes
 
 from .device import torch
 from .harness import Call

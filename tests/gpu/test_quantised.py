@@ -6,8 +6,8 @@ import math
 import pytest
 
 from trt_fmha_plugin import attention
-from trt_fmha_plugin.forms import FORMS, FP4
-from trt_fmha_plugin.operators import AttentionSpec
+from trt_fmha_plugin.ops.forms import FORMS, FP4
+from trt_fmha_plugin.ops.operators import AttentionSpec
 from trt_fmha_plugin.runtime import support
 
 from .device import torch, wait

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from trt_fmha_plugin.operators import ATTENTION, AttentionSpec
+from trt_fmha_plugin.ops.operators import ATTENTION, AttentionSpec
 
 from .device import POISON, Buffer, torch
 from .harness import Call, device_sm

@@ -10,7 +10,7 @@ from .harness import capture, needs_hopper
 # isort: split
 from trt_fmha_plugin.bench import quantised
 from trt_fmha_plugin.bench.reference import attend
-from trt_fmha_plugin.operators import AttentionSpec
+from trt_fmha_plugin.ops.operators import AttentionSpec
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import json
 import math
 from pathlib import Path
 
-from trt_fmha_plugin.layout import Layout
-from trt_fmha_plugin.operators import ATTENTION, AttentionSpec
+from trt_fmha_plugin.ops.layout import Layout
+from trt_fmha_plugin.ops.operators import ATTENTION, AttentionSpec
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 
 BATCH, QUERIES, KEYS, HEADS = 3, 70, 130, 4

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import (
+from trt_fmha_plugin.ops.operators import (
     ATTENTION,
     ATTENTION_INPUTS,
     BLOCK_SCALES,

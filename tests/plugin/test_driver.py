@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from tests.fake_gpu import driver, take_calls, take_launches
-from trt_fmha_plugin import InputError, attention, doctor
-from trt_fmha_plugin.operators import ATTENTION
+from trt_fmha_plugin import InputError, attention
+from trt_fmha_plugin.cli import doctor
+from trt_fmha_plugin.ops.operators import ATTENTION
 from trt_fmha_plugin.runtime import _frameworks, cuda, support
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.fake_gpu import driver, take_calls
 from trt_fmha_plugin import InputError, batched_gemm
-from trt_fmha_plugin.operators import BATCHED_GEMM, FP8, GEMM_INPUTS, BatchedGemmSpec
+from trt_fmha_plugin.ops.operators import BATCHED_GEMM, FP8, GEMM_INPUTS, BatchedGemmSpec
 from trt_fmha_plugin.runtime import _dlpack, support
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 

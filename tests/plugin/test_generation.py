@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.forms import FORMS
-from trt_fmha_plugin.operators import KV_APPEND, KvAppendSpec
+from trt_fmha_plugin.ops.forms import FORMS
+from trt_fmha_plugin.ops.operators import KV_APPEND, KvAppendSpec
 from trt_fmha_plugin.runtime import support
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 

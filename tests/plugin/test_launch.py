@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.layout import Layout
-from trt_fmha_plugin.operators import PACK_MASK, common_attributes
+from trt_fmha_plugin.ops.layout import Layout
+from trt_fmha_plugin.ops.operators import PACK_MASK, common_attributes
 from trt_fmha_plugin.runtime import support
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 

@@ -9,7 +9,7 @@ import onnx
 import pytest
 from onnx import helper
 
-from trt_fmha_plugin import operators
+from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.runtime.library import library_path
 
 from .conftest import HERE

@@ -8,7 +8,7 @@ import pytest
 
 from tests.fake_gpu import driver, take_calls
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import (
+from trt_fmha_plugin.ops.operators import (
     ATTENTION,
     BLOCK_SCALES,
     FP8,

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import (
+from trt_fmha_plugin.ops.operators import (
     ATTENTION,
     BATCHED_GEMM,
     FP8,

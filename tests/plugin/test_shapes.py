@@ -3,7 +3,7 @@
 import pytest
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import ATTENTION
+from trt_fmha_plugin.ops.operators import ATTENTION
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 
 from .nodes import dynamic_layer, inputs_of, shapes_of, spec_of, static_layer

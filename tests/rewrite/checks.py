@@ -8,12 +8,13 @@ import onnx
 from onnx import TensorProto
 
 from tests.reference import skip_unless_reliable
-from trt_fmha_plugin import expand, graphs, rewrite
-from trt_fmha_plugin.element_types import ElementTypes
-from trt_fmha_plugin.operators import ATTENTION, AttentionSpec
-from trt_fmha_plugin.rewrite.expand import expand_model
+from trt_fmha_plugin import expand, rewrite
+from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.element_types import ElementTypes
+from trt_fmha_plugin.ops.operators import ATTENTION, AttentionSpec
 from trt_fmha_plugin.runtime.model import build_layer
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
+from trt_fmha_plugin.transforms.expand import expand_model
 from trt_fmha_plugin.verification.rows import row_errors
 
 # A row's relative error when both models compute in FP32, and when the original is FP16.
@@ -21,15 +22,15 @@ EXACT, HALF = 1e-4, 1e-2
 
 
 def plugin_nodes(model):
-    return [node for node in graphs.all_nodes(model) if node.op_type == ATTENTION]
+    return [node for node in protos.all_nodes(model) if node.op_type == ATTENTION]
 
 
 def specs(model):
-    return [AttentionSpec.from_attributes(graphs.attributes(node)) for node in plugin_nodes(model)]
+    return [AttentionSpec.from_attributes(protos.attributes(node)) for node in plugin_nodes(model)]
 
 
 def operators(model):
-    return Counter(node.op_type for node in graphs.all_nodes(model))
+    return Counter(node.op_type for node in protos.all_nodes(model))
 
 
 def run(model, feed):
@@ -41,7 +42,7 @@ def unrounded(fused):
     """The rewritten FP32 model without its rounding to 16 bits, in which a small fault can hide."""
     copy = onnx.ModelProto()
     copy.CopyFrom(fused)
-    for node in graphs.all_nodes(copy):
+    for node in protos.all_nodes(copy):
         if node.op_type == "Cast" and node.name.startswith("fmha/"):
             (to,) = node.attribute
             if to.i in (TensorProto.FLOAT16, TensorProto.BFLOAT16):

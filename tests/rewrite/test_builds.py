@@ -5,8 +5,9 @@ import onnx
 import pytest
 from onnx import helper
 
-from tests.tools.test_engine import rtx  # noqa: F401 (a fixture)
-from trt_fmha_plugin import build_engine, expand, graphs, rewrite
+from tests.runtime.test_engine import rtx  # noqa: F401 (a fixture)
+from trt_fmha_plugin import build_engine, expand, rewrite
+from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.runtime.engine_run import is_engine
 from trt_fmha_plugin.runtime.model import PartitionedModel, build_layer
 
@@ -106,7 +107,7 @@ def without_the_node(fused, feed):
     model.graph.node.remove(node)
     for value in [value for value in model.graph.output if value.name in extra]:
         model.graph.output.remove(value)
-    assert not any(map(graphs.is_plugin, model.graph.node))
+    assert not any(map(protos.is_plugin, model.graph.node))
     return model, feed | extra
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from tests import corpus
 from trt_fmha_plugin import rewrite
-from trt_fmha_plugin.rewrite.scope import Document
-from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
+from trt_fmha_plugin.graph.scope import Document
+from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.verification.rows import row_errors
 
 from .checks import HALF, assert_same, operators, plugin_nodes, run

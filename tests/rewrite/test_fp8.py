@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from tests import corpus
-from tests.tools import problems
-from trt_fmha_plugin import InputError, expand, graphs, rewrite, verify
-from trt_fmha_plugin.rewrite import fusion
-from trt_fmha_plugin.rewrite.expand import attention
+from tests import corpus, problems
+from trt_fmha_plugin import InputError, expand, rewrite, verify
+from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.rewrite.emit import fusion
+from trt_fmha_plugin.transforms.expand import attention
 from trt_fmha_plugin.verification.rows import row_errors
 
 from .building import BOOL, FLOAT, HALF, HEADS, INF, SIZE, Graph
@@ -299,7 +299,7 @@ def test_exports(name, precision):
     calibration = feeds if precision == "fp8" else None
     report = rewrite(corpus.path(name), precision=precision, calibration=calibration, strict=True)
     assert {block.form for block in report.blocks} == {"FP8" if calibration else "block scales"}
-    domains = {node.domain for node in graphs.all_nodes(report.model)}
+    domains = {node.domain for node in protos.all_nodes(report.model)}
     assert domains <= {opset.domain for opset in report.model.opset_import}
     assert_accepted(report.model, feeds)
     verify(corpus.path(name), report.model, inputs=feeds, backend="cpu").check()

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 from tests import corpus
 from trt_fmha_plugin import rewrite
-from trt_fmha_plugin.onnx_io import load_model, read_tensor
+from trt_fmha_plugin.graph.onnx_io import load_model, read_tensor
 
 from .building import BOOL, HALF, INF, Graph
 from .checks import assert_same, plugin_nodes

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from trt_fmha_plugin import InputError, rewrite
-from trt_fmha_plugin.demo import demo_model
+from trt_fmha_plugin.cli.demo import demo_model
 from trt_fmha_plugin.verification.rows import row_errors
 
 from .building import HEADS, SIZE, Graph

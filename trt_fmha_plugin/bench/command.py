@@ -10,7 +10,7 @@ import typer
 from trt_fmha_plugin.bench import report, workloads
 from trt_fmha_plugin.errors import CheckError, InputError, UnavailableError
 from trt_fmha_plugin.files import check_input, check_output
-from trt_fmha_plugin.forms import FORMS, form_named
+from trt_fmha_plugin.ops.forms import FORMS, form_named
 
 if TYPE_CHECKING:
     from trt_fmha_plugin.bench.inputs import Inputs
@@ -150,7 +150,7 @@ def bench(
 def _trace(model: Path, shapes: str | None, inputs: Path | None) -> dict[str, "Call"]:
     """The model's calls, by the names of their workloads."""
     from trt_fmha_plugin.bench.tracing import trace
-    from trt_fmha_plugin.signature import format_shapes
+    from trt_fmha_plugin.graph.signature import format_shapes
 
     check_input(model)
     _device_name()  # fails before the model runs, which may take long

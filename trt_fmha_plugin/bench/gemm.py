@@ -12,7 +12,7 @@ from trt_fmha_plugin.bench.inputs import Contender, UnsupportedError
 from trt_fmha_plugin.bench.measure import Measurement
 from trt_fmha_plugin.bench.report import GEMM_PEER, Result
 from trt_fmha_plugin.bench.workloads import GemmWorkload
-from trt_fmha_plugin.operators import BatchedGemmSpec
+from trt_fmha_plugin.ops.operators import BatchedGemmSpec
 from trt_fmha_plugin.runtime import support
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trt_fmha_plugin.operators import GEMM_BLOCK, GEMM_SCALES, BatchedGemmSpec
+from trt_fmha_plugin.ops.operators import GEMM_BLOCK, GEMM_SCALES, BatchedGemmSpec
 
 SUM_LIMIT = 2**-8
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from trt_fmha_plugin.bench import quantised
 from trt_fmha_plugin.bench.reference import attend
 from trt_fmha_plugin.bench.workloads import Row, Workload
-from trt_fmha_plugin.forms import FORMS, FP4, HALVES
-from trt_fmha_plugin.operators import AttentionSpec, Spec
+from trt_fmha_plugin.ops.forms import FORMS, FP4, HALVES
+from trt_fmha_plugin.ops.operators import AttentionSpec, Spec
 
 _SAMPLED_ROWS = 32
 _CACHE_SHARE = 6  # a row's caches take one part in this many of the memory, and their pages another

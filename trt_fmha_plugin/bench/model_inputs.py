@@ -14,8 +14,14 @@ from trt_fmha_plugin.bench import quantised
 from trt_fmha_plugin.bench.inputs import Inputs
 from trt_fmha_plugin.bench.reference import Expected, additive_mask, attend
 from trt_fmha_plugin.bench.tracing import Call, extents
-from trt_fmha_plugin.forms import FORMS, FP4, HALVES
-from trt_fmha_plugin.operators import BLOCK_SCALES, HOLDERS, MASK_WORD_BITS, SCALES, AttentionSpec
+from trt_fmha_plugin.ops.forms import FORMS, FP4, HALVES
+from trt_fmha_plugin.ops.operators import (
+    BLOCK_SCALES,
+    HOLDERS,
+    MASK_WORD_BITS,
+    SCALES,
+    AttentionSpec,
+)
 
 _CHECKED_SEQUENCES = 4  # of a batch with offsets
 _INT8_STEPS = 32  # per standard deviation

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from trt_fmha_plugin.forms import FP4, Form
-from trt_fmha_plugin.operators import BLOCK_SCALES, FP4_BLOCK, FP8, AttentionSpec
+from trt_fmha_plugin.ops.forms import FP4, Form
+from trt_fmha_plugin.ops.operators import BLOCK_SCALES, FP4_BLOCK, FP8, AttentionSpec
 
 E4M3 = torch.float8_e4m3fn
 LARGEST_INT8, LARGEST_FP8, LARGEST_FP4 = 127, 448, 6

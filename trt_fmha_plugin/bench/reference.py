@@ -27,8 +27,8 @@ from torch import Tensor
 
 from trt_fmha_plugin.bench import quantised
 from trt_fmha_plugin.bench.quantised import E4M3
-from trt_fmha_plugin.forms import FP4, HALVES
-from trt_fmha_plugin.operators import FP4_BLOCK, FP8, AttentionSpec
+from trt_fmha_plugin.ops.forms import FP4, HALVES
+from trt_fmha_plugin.ops.operators import FP4_BLOCK, FP8, AttentionSpec
 
 LIMITS = {torch.float16: 5.6e-4, torch.bfloat16: 4.6e-3, E4M3: 2**-4}
 FP8_OVERALL = 3e-2

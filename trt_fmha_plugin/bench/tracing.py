@@ -13,18 +13,25 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
-from trt_fmha_plugin import graphs, operators
 from trt_fmha_plugin.bench.workloads import Workload
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays
-from trt_fmha_plugin.forms import FORMS, Form
-from trt_fmha_plugin.onnx_io import load_model
-from trt_fmha_plugin.operators import BLOCK_SCALES, HOLDERS, SCALES, AttentionSpec, KvAppendSpec
-from trt_fmha_plugin.rewrite.expand import expand_model
+from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.onnx_io import load_model
+from trt_fmha_plugin.graph.signature import (
+    Shapes,
+    choose_shapes,
+    model_inputs,
+    parse_shapes,
+    read_feed,
+)
+from trt_fmha_plugin.ops import operators
+from trt_fmha_plugin.ops.forms import FORMS, Form
+from trt_fmha_plugin.ops.operators import BLOCK_SCALES, HOLDERS, SCALES, AttentionSpec, KvAppendSpec
 from trt_fmha_plugin.runtime.engine_profile import SUGGESTED_SIZES
 from trt_fmha_plugin.runtime.model import PartitionedModel, build_layer
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
-from trt_fmha_plugin.signature import Shapes, choose_shapes, model_inputs, parse_shapes, read_feed
+from trt_fmha_plugin.transforms.expand import expand_model
 from trt_fmha_plugin.verification.feeds import FeedMaker
 
 _DRAWN = (*HOLDERS, *BLOCK_SCALES)
@@ -50,7 +57,7 @@ def trace(path: Path, shapes: str | None, inputs: Path | None) -> tuple[list[Cal
     """
     model = load_model(path)
     signature = model_inputs(model)
-    if not any(map(graphs.is_attention, graphs.all_nodes(model))):
+    if not any(map(protos.is_attention, protos.all_nodes(model))):
         raise InputError(f"{path} has no {operators.ATTENTION} node: give the result of rewrite")
     if inputs:
         feed = read_feed(signature, inputs)
@@ -85,10 +92,10 @@ class _Tracer:
         if node.op_type == operators.PACK_MASK:
             return _pack_mask(node, inputs[0])
         if node.op_type == operators.KV_APPEND:
-            append = KvAppendSpec.from_attributes(graphs.attributes(node))
+            append = KvAppendSpec.from_attributes(protos.attributes(node))
             return [inputs[append.inputs.index(name)] for name in append.caches]
         if math.prod(outputs[0].shape):
-            spec = AttentionSpec.from_attributes(graphs.attributes(node))
+            spec = AttentionSpec.from_attributes(protos.attributes(node))
             self._note(spec, dict(zip(spec.inputs, inputs, strict=True)))
         return [np.zeros(output.shape, output.dtype) for output in outputs]
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.forms import FORMS
+from trt_fmha_plugin.ops.forms import FORMS
 
 BUILT_IN = Path(__file__).with_name("workloads.json")
 GEMM = "gemm"

@@ -10,9 +10,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from trt_fmha_plugin.bench.command import bench
-from trt_fmha_plugin.cli import installation, rewriting, running
+from trt_fmha_plugin.cli import building, installation, rewriting, running, verifying
+from trt_fmha_plugin.cli.doctor import own_version
 from trt_fmha_plugin.cli.output import printable, say
-from trt_fmha_plugin.doctor import own_version
 from trt_fmha_plugin.errors import CheckError, FmhaError
 
 FAILED_CHECK, BAD_INPUT = 1, 2
@@ -28,8 +28,8 @@ for _command in (
     rewriting.rewrite,
     rewriting.inspect,
     rewriting.expand,
-    running.verify,
-    running.build,
+    verifying.verify,
+    building.build,
     running.run,
     running.compare,
     bench,

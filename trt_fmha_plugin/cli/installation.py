@@ -6,13 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
+from trt_fmha_plugin.cli.doctor import examine
+from trt_fmha_plugin.cli.options import Backend, BackendOption
 from trt_fmha_plugin.cli.output import count, say, table
-from trt_fmha_plugin.cli.reports import show_blocks, show_verification
-from trt_fmha_plugin.cli.running import Backend, BackendOption
-from trt_fmha_plugin.doctor import examine
+from trt_fmha_plugin.cli.reports import show_blocks
+from trt_fmha_plugin.cli.verifying import show_verification
 from trt_fmha_plugin.errors import CheckError, InputError
-from trt_fmha_plugin.forms import FORMS, form_named
-from trt_fmha_plugin.operators import AttentionSpec
+from trt_fmha_plugin.ops.forms import FORMS, form_named
+from trt_fmha_plugin.ops.operators import AttentionSpec
 from trt_fmha_plugin.runtime import cuda, support
 from trt_fmha_plugin.runtime.library import companion_path, library_path
 
@@ -135,8 +136,8 @@ def demo(
 ) -> None:
     """Rewrite and verify a built-in model, with the GPU and TensorRT if they are present."""
     import trt_fmha_plugin
-    from trt_fmha_plugin.demo import LAYERS, demo_model
-    from trt_fmha_plugin.onnx_io import save_model
+    from trt_fmha_plugin.cli.demo import LAYERS, demo_model
+    from trt_fmha_plugin.graph.onnx_io import save_model
 
     with tempfile.TemporaryDirectory(prefix="trt-fmha-") as scratch:
         folder = keep or Path(scratch)

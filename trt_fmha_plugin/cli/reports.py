@@ -1,19 +1,13 @@
-"""The tables of a rewrite, a verification and a comparison of engines."""
+"""The table of a rewrite."""
 
 from __future__ import annotations
 
-import itertools
 from typing import TYPE_CHECKING
 
 from trt_fmha_plugin.cli.output import count, say, table
-from trt_fmha_plugin.doctor import examine
 
 if TYPE_CHECKING:
     from trt_fmha_plugin.rewrite.report import Block, Report
-    from trt_fmha_plugin.verification import Verification
-    from trt_fmha_plugin.verification.engines import Trial
-
-_SHOWN_POSITIONS = 8
 
 
 def show_blocks(report: Report) -> None:
@@ -51,57 +45,3 @@ def _block_row(block: Block) -> tuple[object, ...]:
         block.mask,
         block.family,
     )
-
-
-def show_backend(backend: str, notes: tuple[str, ...]) -> None:
-    from trt_fmha_plugin.backends import BACKENDS
-
-    say(f"Back end: {backend} ({BACKENDS[backend]})")
-    for note in notes:
-        say(f"Note: {note}")
-
-
-def show_verification(result: Verification) -> None:
-    """For each set of inputs, the output that comes nearest to its tolerance."""
-    show_backend(result.backend, result.notes)
-    rows, hidden = [], []
-    for case, group in itertools.groupby(result.comparisons, lambda entry: entry.case):
-        entries = list(group)
-        worst = max(entries, key=lambda entry: entry.error / max(entry.tolerance, 1e-300))
-        figures = (f"{worst.error:.1e}", f"{worst.tolerance:.1e}")
-        verdict = "ok" if worst.passed else "DIFFERS"
-        rows.append((case, sum(entry.rows for entry in entries), worst.output, *figures, verdict))
-        if affected := [entry for entry in entries if entry.hidden]:
-            first, others = affected[0], len(affected) - 1
-            places = " ".join(first.hidden[:_SHOWN_POSITIONS])
-            places += " ..." if len(first.hidden) > _SHOWN_POSITIONS else ""
-            places += f", and rows of {count(others, 'more output')}" if others else ""
-            hidden.append(f"  {case}: {first.output} {places}")
-    table(("Inputs", "Rows", "Worst output", "Error", "Tolerance", "Result"), rows)
-    if hidden:
-        say("Not compared, as the mask hides every key there or the original gives NaN:")
-        for line in hidden:
-            say(line)
-    if result.passed:
-        say("The fused model matches the original.")
-
-
-def show_trial(trial: Trial, precision: str | None) -> None:
-    """All that is needed to judge the figures elsewhere."""
-    from trt_fmha_plugin.signature import format_shapes
-
-    for finding in examine():
-        if finding.subject in ("Packages", "Driver", "GPU", "TensorRT"):
-            say(f"{finding.subject}: {finding.detail}")
-    say(f"Shapes: {format_shapes(trial.shapes)}")
-    say(f"Precision: {precision or 'as in the models'}")
-    table(
-        ("Engine", "Milliseconds", "Worst row against ONNX Runtime"),
-        (
-            (name, f"{engine.milliseconds:.4f}", f"{max(engine.errors.values()):.1e}")
-            for name, engine in (("original", trial.original), ("fused", trial.fused))
-        ),
-    )
-    ratio = trial.original.milliseconds / trial.fused.milliseconds
-    say(f"The fused engine runs at {ratio:.2f}x the original's speed.")
-    say("Please send this report to the project's maintainers. It holds no path or weight.")

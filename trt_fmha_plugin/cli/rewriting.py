@@ -109,7 +109,7 @@ def _rewrite(
     pack_qkv: bool,
     right_padded: bool,
 ) -> None:
-    from trt_fmha_plugin.onnx_io import LoadedModel, load_model, model_files, save_model
+    from trt_fmha_plugin.graph.onnx_io import LoadedModel, load_model, model_files, save_model
     from trt_fmha_plugin.rewrite import check_strict
     from trt_fmha_plugin.rewrite import rewrite as rewrite_model
 

@@ -9,18 +9,19 @@ from collections.abc import Iterable
 
 from onnx import ModelProto, NodeProto
 
-from trt_fmha_plugin import graphs, operators
 from trt_fmha_plugin.errors import CheckError, InputError
 from trt_fmha_plugin.files import StrPath
-from trt_fmha_plugin.onnx_io import ModelSource, open_model, save_model
+from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.onnx_io import ModelSource, open_model, save_model
+from trt_fmha_plugin.graph.scope import Document
+from trt_fmha_plugin.graph.small_floats import TRT_DOMAIN
+from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.rewrite import migrate
 from trt_fmha_plugin.rewrite.blocks import Rewriter, may_be_candidate
 from trt_fmha_plugin.rewrite.calibration import Calibration, measure_ranges
-from trt_fmha_plugin.rewrite.emit import Options
-from trt_fmha_plugin.rewrite.precision import EIGHT_BITS, HALF_PRECISIONS
+from trt_fmha_plugin.rewrite.emit.block import Options
+from trt_fmha_plugin.rewrite.emit.precision import EIGHT_BITS, HALF_PRECISIONS
 from trt_fmha_plugin.rewrite.report import Block, Report
-from trt_fmha_plugin.rewrite.scope import Document
-from trt_fmha_plugin.small_floats import TRT_DOMAIN
 
 __all__ = ["Block", "Report", "rewrite"]
 
@@ -70,7 +71,7 @@ def rewrite(
     model = _inlined(original)
     if model is source:
         model = _copy(original)
-    graphs.sort_graph(model.graph)
+    protos.sort_graph(model.graph)
 
     def wanted(index: int, name: str) -> bool:
         chosen = not picked or any(_matches(selector, index, name) for selector in picked)
@@ -80,7 +81,7 @@ def rewrite(
     ranges = {}
     if calibration is not None:
         ranges = measure_ranges(_copy(model), folder, options, calibration)
-    elif precision in _STATIC and not any(map(_holds_scales, graphs.all_nodes(model))):
+    elif precision in _STATIC and not any(map(_holds_scales, protos.all_nodes(model))):
         raise InputError(
             f"the model has no Q/DQ nodes to take {EIGHT_BITS[precision]} scales from: give "
             "calibration inputs, or choose the precision block8, which needs none"
@@ -97,7 +98,7 @@ def rewrite(
         document.root.write()
         # Before version 4, every initializer had to be an input as well.
         model.ir_version = max(model.ir_version, 4)
-        missing = {node.domain for node in graphs.all_nodes(model)}
+        missing = {node.domain for node in protos.all_nodes(model)}
         missing -= {opset.domain for opset in model.opset_import}
         for domain, version in ((operators.DOMAIN, operators.DOMAIN_VERSION), (TRT_DOMAIN, 1)):
             if domain in missing:
@@ -150,17 +151,17 @@ def _copy(model: ModelProto) -> ModelProto:
 
 def _inlined(model: ModelProto) -> ModelProto:
     """A block may span functions, and its sizes are known only where they are called."""
-    if not model.functions or not any(may_be_candidate(n.op_type) for n in graphs.all_nodes(model)):
+    if not model.functions or not any(may_be_candidate(n.op_type) for n in protos.all_nodes(model)):
         return model
-    return graphs.inline_functions(model, lambda _: True)
+    return protos.inline_functions(model, lambda _: True)
 
 
 def _foreign_operators(model: ModelProto) -> list[str]:
     local = {(function.domain, function.name) for function in model.functions}
     names = {
         f"{node.domain}.{node.op_type}"
-        for node in graphs.all_nodes(model)
-        if node.domain not in (*graphs.STANDARD_DOMAINS, operators.DOMAIN, TRT_DOMAIN)
+        for node in protos.all_nodes(model)
+        if node.domain not in (*protos.STANDARD_DOMAINS, operators.DOMAIN, TRT_DOMAIN)
         and (node.domain, node.op_type) not in local
         and not _TENSORRTS_OWN.search(node.op_type)
     }

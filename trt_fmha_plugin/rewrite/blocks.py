@@ -9,35 +9,37 @@ from typing import TypeVar
 
 from onnx import TensorProto
 
-from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import FmhaError
-from trt_fmha_plugin.rewrite import lower, lower_contrib, lower_softmax, migrate
-from trt_fmha_plugin.rewrite.builder import Builder
-from trt_fmha_plugin.rewrite.core import Core, NotAttention, Unshaped
+from trt_fmha_plugin.graph.builder import Builder
+from trt_fmha_plugin.graph.scope import Blocked, Node, Scope, arg, kind, result, title
+from trt_fmha_plugin.graph.symbolic.analysis import Analysis
+from trt_fmha_plugin.graph.symbolic.elements import Memory
+from trt_fmha_plugin.graph.symbolic.facts import Unknown
+from trt_fmha_plugin.graph.symbolic.indexing import Refine
+from trt_fmha_plugin.graph.symbolic.poly import Poly
+from trt_fmha_plugin.ops import operators
+from trt_fmha_plugin.rewrite import migrate
 from trt_fmha_plugin.rewrite.describe import fused_block
-from trt_fmha_plugin.rewrite.emit import Emitter, Options
-from trt_fmha_plugin.rewrite.fusion import Fusion, form_of
-from trt_fmha_plugin.rewrite.lower import Lowering
-from trt_fmha_plugin.rewrite.match import trace, weights_values
-from trt_fmha_plugin.rewrite.precision import Ranges
+from trt_fmha_plugin.rewrite.emit.block import Emitter, Options
+from trt_fmha_plugin.rewrite.emit.fusion import Fusion, form_of
+from trt_fmha_plugin.rewrite.emit.precision import Ranges
+from trt_fmha_plugin.rewrite.match.core import Core, NotAttention, Unshaped
+from trt_fmha_plugin.rewrite.match.scores import INTEGER_REASON
+from trt_fmha_plugin.rewrite.match.trace import trace, weights_values
+from trt_fmha_plugin.rewrite.normalise import contrib, lower
+from trt_fmha_plugin.rewrite.normalise import softmax as softmax_forms
+from trt_fmha_plugin.rewrite.normalise.lower import Lowering
 from trt_fmha_plugin.rewrite.report import Block
-from trt_fmha_plugin.rewrite.scope import Blocked, Node, Scope, arg, kind, result, title
-from trt_fmha_plugin.rewrite.scores import INTEGER_REASON
-from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
-from trt_fmha_plugin.rewrite.symbolic.elements import Memory
-from trt_fmha_plugin.rewrite.symbolic.facts import Unknown
-from trt_fmha_plugin.rewrite.symbolic.indexing import Refine
-from trt_fmha_plugin.rewrite.symbolic.poly import Poly
 
 # Candidates that are first spelt out as the matcher reads them. Add a function to convert another.
 LOWERINGS: dict[str, Callable[[Lowering], None]] = {
     "Attention": lower.lower_standard,
-    "com.microsoft.Attention": lower_contrib.lower_attention,
-    "com.microsoft.MultiHeadAttention": lower_contrib.lower_multi_head,
-    "com.microsoft.GroupQueryAttention": lower_contrib.lower_group_query,
-    "Softmax": lower_softmax.lower_reshaped_bias,
-    "Div": lower_softmax.lower_spelt,
-    "Exp": lower_softmax.lower_spelt,
+    "com.microsoft.Attention": contrib.lower_attention,
+    "com.microsoft.MultiHeadAttention": contrib.lower_multi_head,
+    "com.microsoft.GroupQueryAttention": contrib.lower_group_query,
+    "Softmax": softmax_forms.lower_reshaped_bias,
+    "Div": softmax_forms.lower_spelt,
+    "Exp": softmax_forms.lower_spelt,
 }
 _INTEGER_SOFTMAX = "QLinearSoftmax"
 _SOFTMAXES = ("Softmax", "Div", "Exp", f"com.microsoft.{_INTEGER_SOFTMAX}")
@@ -58,7 +60,7 @@ def _candidates(scope: Scope) -> list[Node]:
     return [
         node
         for node in scope.nodes
-        if (may_be_candidate(node.op) and node.op != "Exp") or lower_softmax.spelt(scope, node)
+        if (may_be_candidate(node.op) and node.op != "Exp") or softmax_forms.spelt(scope, node)
     ]
 
 
@@ -145,7 +147,7 @@ class _ScopeWork:
             node
             for node in nodes
             if kind(node) in LOWERINGS
-            and (node.op != "Softmax" or lower_softmax.reshaped_bias(self.analysis, node))
+            and (node.op != "Softmax" or softmax_forms.reshaped_bias(self.analysis, node))
         ]
         if not nodes or self._scope.document.opset < _MIN_OPSET:
             return

@@ -12,14 +12,14 @@ from onnx import ModelProto, TensorProto, helper
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays, load_arrays
+from trt_fmha_plugin.graph.builder import Builder
+from trt_fmha_plugin.graph.scope import Document
+from trt_fmha_plugin.graph.signature import Feed, Input, check_feed, list_feeds, model_inputs
 from trt_fmha_plugin.rewrite.blocks import traced_blocks
-from trt_fmha_plugin.rewrite.builder import Builder
-from trt_fmha_plugin.rewrite.emit import Options
-from trt_fmha_plugin.rewrite.expand import expand_model
-from trt_fmha_plugin.rewrite.precision import Ranges
-from trt_fmha_plugin.rewrite.scope import Document
+from trt_fmha_plugin.rewrite.emit.block import Options
+from trt_fmha_plugin.rewrite.emit.precision import Ranges
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
-from trt_fmha_plugin.signature import Feed, Input, check_feed, list_feeds, model_inputs
+from trt_fmha_plugin.transforms.expand import expand_model
 
 Calibration = Feed | Sequence[Feed]
 _BATCH = 8

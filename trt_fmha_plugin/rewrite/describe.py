@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from trt_fmha_plugin.forms import FP4, Form
-from trt_fmha_plugin.operators import FP8, AttentionSpec
-from trt_fmha_plugin.rewrite.fusion import HOPPER, Fusion, best_family
+from trt_fmha_plugin.ops.forms import FP4, Form
+from trt_fmha_plugin.ops.operators import FP8, AttentionSpec
+from trt_fmha_plugin.rewrite.emit.fusion import HOPPER, Fusion, best_family
 from trt_fmha_plugin.rewrite.report import Block
 
 _SMS = (HOPPER, 80)

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from trt_fmha_plugin.operators import AttentionSpec
-from trt_fmha_plugin.rewrite import reading
-from trt_fmha_plugin.rewrite.builder import Builder
-from trt_fmha_plugin.rewrite.fusion import Fusion, add_attention, form_of
-from trt_fmha_plugin.rewrite.precision import (
+from trt_fmha_plugin.graph.builder import Builder
+from trt_fmha_plugin.graph.scope import Blocked, Node, arg, kind, result
+from trt_fmha_plugin.graph.symbolic.analysis import Analysis
+from trt_fmha_plugin.ops.operators import AttentionSpec
+from trt_fmha_plugin.rewrite.emit.fusion import Fusion, add_attention, form_of
+from trt_fmha_plugin.rewrite.emit.precision import (
     EIGHT_BITS,
     HALF_PRECISIONS,
     INT8,
     INT8_MAX,
     check_opset,
 )
-from trt_fmha_plugin.rewrite.scope import Blocked, Node, arg, kind, result
-from trt_fmha_plugin.rewrite.symbolic.analysis import Analysis
+from trt_fmha_plugin.rewrite.match import reading
 
 OPERATOR = "CustomQKVToContextPluginDynamic"
 _EMBEDDING = "CustomEmbLayerNormPluginDynamic"

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Mapping, Sequence
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import Attribute
+from trt_fmha_plugin.ops.operators import Attribute
 
 MAX_RANK = 8
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trt_fmha_plugin.operators import FP8
+from trt_fmha_plugin.ops.operators import FP8
 
 CUDA = 2
 CUDA_MANAGED = 13

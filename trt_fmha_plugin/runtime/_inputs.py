@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import BLOCK_SCALES, FP8, GEMM_SCALES, SCALES
+from trt_fmha_plugin.ops.operators import BLOCK_SCALES, FP8, GEMM_SCALES, SCALES
 from trt_fmha_plugin.runtime._dlpack import CUDA, CUDA_MANAGED, View
 from trt_fmha_plugin.runtime._frameworks import Framework
 from trt_fmha_plugin.runtime._views import ALIGNMENT, is_dense

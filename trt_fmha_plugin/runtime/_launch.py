@@ -8,8 +8,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from trt_fmha_plugin import operators
-from trt_fmha_plugin.operators import Spec
+from trt_fmha_plugin.ops import operators
+from trt_fmha_plugin.ops.operators import Spec
 from trt_fmha_plugin.runtime._dlpack import View
 from trt_fmha_plugin.runtime._frameworks import Framework
 from trt_fmha_plugin.runtime.host import Context, Layer, TensorDesc

@@ -7,7 +7,7 @@ import operator
 from typing import Any
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import BLOCK_SCALES, FP8, USUAL_BLOCKS, AttentionSpec
+from trt_fmha_plugin.ops.operators import BLOCK_SCALES, FP8, USUAL_BLOCKS, AttentionSpec
 from trt_fmha_plugin.runtime import cuda
 from trt_fmha_plugin.runtime._dlpack import View
 from trt_fmha_plugin.runtime._frameworks import Framework, framework_of

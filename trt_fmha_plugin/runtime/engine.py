@@ -13,16 +13,16 @@ from polygraphy.backend import trt as polygraphy_trt
 from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 from polygraphy.exception import PolygraphyException
 
-from trt_fmha_plugin import graphs
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays, StrPath, atomic_write, check_output
-from trt_fmha_plugin.onnx_io import load_model, model_files, save_model
+from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.onnx_io import load_model, model_files, save_model
+from trt_fmha_plugin.graph.signature import Shapes, ShapesLike, format_shapes, model_inputs
 from trt_fmha_plugin.runtime import cuda, gpu
 from trt_fmha_plugin.runtime.engine_api import explained, require_plugin_layers, tensorrt, uses_rtx
 from trt_fmha_plugin.runtime.engine_profile import Profile, make_profile
 from trt_fmha_plugin.runtime.engine_run import ENGINE_SUFFIXES
 from trt_fmha_plugin.runtime.library import library_path, register
-from trt_fmha_plugin.signature import Shapes, ShapesLike, format_shapes, model_inputs
 
 # Called with the name of a phase of the build, its finished steps and all its steps.
 Progress = Callable[[str, int, int], None]
@@ -132,7 +132,7 @@ def plan_build(
     if cache and cache.resolve() == output.resolve():
         raise InputError(f"{output} is both the engine and the timing cache: choose two names")
     profile = make_profile(model_inputs(model), min_shapes, opt_shapes, max_shapes)
-    has_plugin = any(map(graphs.is_plugin, graphs.all_nodes(model)))
+    has_plugin = any(map(protos.is_plugin, protos.all_nodes(model)))
     if precision:
         half = check_output(output.with_name(f"{output.name}.onnx"), *sources)
         # For an engine named "model", this is likely the user's own export.
@@ -191,7 +191,7 @@ def build_for(
 
 def _convert(model: ModelProto, folder: Path, output: Path) -> None:
     # Importing ONNX Runtime's converter adds its folder to sys.path.
-    from trt_fmha_plugin.half import to_float16
+    from trt_fmha_plugin.transforms.half import to_float16
 
     half = to_float16(model, folder)
     if all(entry.key != _CONVERTED for entry in half.metadata_props):

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.signature import Input, Shapes, ShapesLike, Sizes, choose_shapes, parse_shapes
+from trt_fmha_plugin.graph.signature import (
+    Input,
+    Shapes,
+    ShapesLike,
+    Sizes,
+    choose_shapes,
+    parse_shapes,
+)
 
 SUGGESTED_SIZES = (
     Sizes(batch=1, length=1, past=0, side=224),

@@ -19,10 +19,10 @@ from polygraphy.exception import PolygraphyException
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays, StrPath, check_input
+from trt_fmha_plugin.graph.signature import Input, Shapes, check_feed
 from trt_fmha_plugin.runtime import cuda, gpu
 from trt_fmha_plugin.runtime.engine_api import explained, tensorrt, uses_rtx
 from trt_fmha_plugin.runtime.library import register
-from trt_fmha_plugin.signature import Input, Shapes, check_feed
 
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 # An engine starts with a letter for its kind, and then this.

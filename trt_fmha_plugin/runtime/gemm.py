@@ -6,8 +6,8 @@ import dataclasses
 from typing import Any
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.node_specs import gemm_spec
-from trt_fmha_plugin.operators import FP8, GEMM_INPUTS, GEMM_SCALES
+from trt_fmha_plugin.ops.node_specs import gemm_spec
+from trt_fmha_plugin.ops.operators import FP8, GEMM_INPUTS, GEMM_SCALES
 from trt_fmha_plugin.runtime import cuda
 from trt_fmha_plugin.runtime._dlpack import View
 from trt_fmha_plugin.runtime._frameworks import Framework, framework_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from trt_fmha_plugin.errors import FmhaError, UnavailableError
-from trt_fmha_plugin.operators import AttentionSpec
+from trt_fmha_plugin.ops.operators import AttentionSpec
 from trt_fmha_plugin.runtime import cuda, support
 
 # The kernels are compiled by CUDA 13, which needs driver 580 or later.

@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import Attribute
+from trt_fmha_plugin.ops import operators
+from trt_fmha_plugin.ops.operators import Attribute
 from trt_fmha_plugin.runtime import _abi, cuda
 from trt_fmha_plugin.runtime.library import HOST_LIBRARY, library_path, load_library
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import KvAppendSpec
+from trt_fmha_plugin.ops.operators import KvAppendSpec
 from trt_fmha_plugin.runtime import cuda
 from trt_fmha_plugin.runtime._dlpack import View
 from trt_fmha_plugin.runtime._frameworks import Framework, framework_of

@@ -10,8 +10,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import UnavailableError
+from trt_fmha_plugin.ops import operators
 
 PLUGIN_LIBRARY = "libtrt_fmha_plugin.so"
 COMPANION_LIBRARY = "libtrt_fmha_register.so"

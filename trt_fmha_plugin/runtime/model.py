@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from trt_fmha_plugin import graphs
-from trt_fmha_plugin.element_types import UNKNOWN, ElementTypes, Types
 from trt_fmha_plugin.errors import InputError, UnavailableError
-from trt_fmha_plugin.onnx_io import read_tensor
+from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.element_types import UNKNOWN, ElementTypes, Types
+from trt_fmha_plugin.graph.onnx_io import read_tensor
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 from trt_fmha_plugin.runtime.model_cpu import CpuSession, in_own_type
 
@@ -28,7 +28,7 @@ Executor = Callable[[NodeProto, Sequence[NDArray[Any]]], Sequence[NDArray[Any]]]
 def build_layer(node: NodeProto, inputs: Sequence[NDArray[Any]]) -> Layer:
     """The node as a layer of the host, for inputs like these. Needs no GPU."""
     descs = [TensorDesc(array.dtype.name, array.shape) for array in inputs]
-    return Layer(node.op_type, graphs.attributes(node), descs)
+    return Layer(node.op_type, protos.attributes(node), descs)
 
 
 def run_on_gpu(node: NodeProto, inputs: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
@@ -42,10 +42,10 @@ class PartitionedModel:
     def __init__(
         self, model: ModelProto, folder: Path | None = None, executor: Executor = run_on_gpu
     ) -> None:
-        self.model = graphs.inline_functions(model, graphs.is_plugin)
+        self.model = protos.inline_functions(model, protos.is_plugin)
         self.folder, self.executor = folder, executor
         self.element_types = ElementTypes(self.model)
-        graphs.sort_graph(self.model.graph)
+        protos.sort_graph(self.model.graph)
         self._program = _Program(self, self.model.graph, {}, {})
 
     def run(self, feed: Mapping[str, Any]) -> Values:
@@ -55,7 +55,7 @@ class PartitionedModel:
 
 
 def _holds_plugin(node: NodeProto) -> bool:
-    return any(map(graphs.is_plugin, graphs.walk([node])))
+    return any(map(protos.is_plugin, protos.walk([node])))
 
 
 class _Program:
@@ -70,7 +70,7 @@ class _Program:
     ) -> None:
         self.owner, self.graph = owner, graph
         self.types = owner.element_types.of(graph, outer_types)
-        local = graphs.given_names(graph)
+        local = protos.given_names(graph)
         self.weights = {name: t for name, t in outer_weights.items() if name not in local}
         self.weights.update({tensor.name: tensor for tensor in graph.initializer})
 
@@ -84,7 +84,7 @@ class _Program:
                 for node in nodes:
                     if needed.intersection(node.output):
                         live.insert(0, node)
-                        needed = needed.difference(node.output) | graphs.reads(node)
+                        needed = needed.difference(node.output) | protos.reads(node)
                 if live:
                     step = self._special(live[0]) if is_special else _Segment(self, live, after)
                     self._steps.insert(0, (step, after))
@@ -100,9 +100,9 @@ class _Program:
         return read_tensor(self.weights[name], self.owner.folder)
 
     def _special(self, node: NodeProto) -> Callable[[Values], Values]:
-        if not graphs.is_plugin(node) and node.op_type not in ("If", "Loop"):
+        if not protos.is_plugin(node) and node.op_type not in ("If", "Loop"):
             raise UnavailableError(
-                f"the host cannot reach the plugin nodes inside {graphs.label(node)}: "
+                f"the host cannot reach the plugin nodes inside {protos.label(node)}: "
                 "use the tensorrt or cpu back end"
             )
         bodies = {
@@ -122,7 +122,7 @@ class _Program:
                 try:
                     results = self.owner.executor(node, [np.asarray(x, order="C") for x in inputs])
                 except InputError as error:
-                    raise InputError(f"{graphs.label(node)}: {error}") from error
+                    raise InputError(f"{protos.label(node)}: {error}") from error
             return dict(zip(node.output, results, strict=True))
 
         return step
@@ -152,7 +152,7 @@ class _Segment:
     def __init__(self, program: _Program, nodes: list[NodeProto], needed_after: set[str]) -> None:
         self._program, self._nodes = program, nodes
         written = {name for node in nodes for name in node.output}
-        self._reads = sorted(set().union(*map(graphs.reads, nodes)) - written)
+        self._reads = sorted(set().union(*map(protos.reads, nodes)) - written)
         self._outputs = sorted(written & needed_after)
         self._session: CpuSession | None = None
 

@@ -11,12 +11,12 @@ import numpy as np
 import onnxruntime
 from onnx import ModelProto, TensorProto, helper
 
-from trt_fmha_plugin import graphs
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.external_data import Extent, is_external
-from trt_fmha_plugin.onnx_io import serialize
-from trt_fmha_plugin.small_floats import FP8
-from trt_fmha_plugin.widening import widen_bfloat16, widen_fp8
+from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.external_data import Extent, is_external
+from trt_fmha_plugin.graph.onnx_io import serialize
+from trt_fmha_plugin.graph.small_floats import FP8
+from trt_fmha_plugin.transforms.widening import widen_bfloat16, widen_fp8
 
 # ONNX Runtime holds tensors of these types as FP32.
 _WIDENED = {code: helper.tensor_dtype_to_np_dtype(code) for code in (TensorProto.BFLOAT16, FP8)}
@@ -30,8 +30,8 @@ def misreads_attention(model: ModelProto) -> bool:
     1.23, 1.24 and 1.26 are wrong in some causal and soft-capped cases that 1.30 gets right.
     """
     return VERSION < (1, 30) and any(
-        node.op_type == "Attention" and node.domain in graphs.STANDARD_DOMAINS
-        for node in graphs.all_nodes(model)
+        node.op_type == "Attention" and node.domain in protos.STANDARD_DOMAINS
+        for node in protos.all_nodes(model)
     )
 
 
@@ -89,7 +89,7 @@ def _text(error: Exception) -> str:
 
 def _resolve_external_data(model: ModelProto, folder: Path | None) -> str | None:
     """Points external tensors past links, which ONNX Runtime refuses, and returns their root."""
-    tensors = list(filter(is_external, graphs.all_tensors(model)))
+    tensors = list(filter(is_external, protos.all_tensors(model)))
     paths = [Extent.of(tensor, folder).path.resolve() for tensor in tensors]
     if not paths:
         return None

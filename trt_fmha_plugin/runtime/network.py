@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.node_specs import attention_spec, input_types
-from trt_fmha_plugin.operators import Attribute
+from trt_fmha_plugin.ops import operators
+from trt_fmha_plugin.ops.node_specs import attention_spec, input_types
+from trt_fmha_plugin.ops.operators import Attribute
 from trt_fmha_plugin.runtime import _abi, support
 from trt_fmha_plugin.runtime.engine_api import require_plugin_layers, tensorrt
 from trt_fmha_plugin.runtime.library import register

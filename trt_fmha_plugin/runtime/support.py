@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.operators import AttentionSpec, BatchedGemmSpec, Spec
+from trt_fmha_plugin.ops.operators import AttentionSpec, BatchedGemmSpec, Spec
 from trt_fmha_plugin.runtime import _abi, cuda
 from trt_fmha_plugin.runtime.library import PLUGIN_LIBRARY, load_library
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.forms import HALVES
-from trt_fmha_plugin.node_specs import (
+from trt_fmha_plugin.ops import operators
+from trt_fmha_plugin.ops.forms import HALVES
+from trt_fmha_plugin.ops.node_specs import (
     Tensors,
     attention_spec,
     gemm_spec,

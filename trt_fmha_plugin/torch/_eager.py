@@ -10,9 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trt_fmha_plugin import operators
-from trt_fmha_plugin.forms import HALVES
-from trt_fmha_plugin.operators import AttentionSpec, Attribute, BatchedGemmSpec, KvAppendSpec, Spec
+from trt_fmha_plugin.ops import operators
+from trt_fmha_plugin.ops.forms import HALVES
+from trt_fmha_plugin.ops.operators import (
+    AttentionSpec,
+    Attribute,
+    BatchedGemmSpec,
+    KvAppendSpec,
+    Spec,
+)
 from trt_fmha_plugin.runtime import cuda
 from trt_fmha_plugin.runtime._frameworks import Torch
 from trt_fmha_plugin.runtime._launch import launch
@@ -59,8 +65,8 @@ def _on_cpu(
     """The node as a layer, and its expansion on FP32 arrays."""
     from onnx import helper
 
-    from trt_fmha_plugin.rewrite.expand import expand_model
     from trt_fmha_plugin.runtime.model_cpu import CpuSession
+    from trt_fmha_plugin.transforms.expand import expand_model
 
     layer = Layer(op_type, dict(attributes), descs)
     names = [f"input{index}" for index in range(len(descs))]

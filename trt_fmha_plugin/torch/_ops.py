@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trt_fmha_plugin import operators
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.layout import Layout
-from trt_fmha_plugin.operators import AttentionSpec, Attribute, BatchedGemmSpec, KvAppendSpec
+from trt_fmha_plugin.ops import operators
+from trt_fmha_plugin.ops.layout import Layout
+from trt_fmha_plugin.ops.operators import AttentionSpec, Attribute, BatchedGemmSpec, KvAppendSpec
 from trt_fmha_plugin.torch._eager import run, type_of
 
 Attributes = Mapping[str, Attribute]

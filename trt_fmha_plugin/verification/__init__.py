@@ -12,15 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto
 
-from trt_fmha_plugin import graphs
-from trt_fmha_plugin.backends import open_runner
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays
-from trt_fmha_plugin.onnx_io import ModelSource, open_model
-from trt_fmha_plugin.operators import AttentionSpec
-from trt_fmha_plugin.rewrite.expand import expand_model
-from trt_fmha_plugin.runtime.model_cpu import CpuSession, misreads_attention
-from trt_fmha_plugin.signature import (
+from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.onnx_io import ModelSource, open_model
+from trt_fmha_plugin.graph.signature import (
     Feed,
     ShapesLike,
     list_feeds,
@@ -28,6 +24,10 @@ from trt_fmha_plugin.signature import (
     parse_shapes,
     read_feed,
 )
+from trt_fmha_plugin.ops.operators import AttentionSpec
+from trt_fmha_plugin.runtime.backends import open_runner
+from trt_fmha_plugin.runtime.model_cpu import CpuSession, misreads_attention
+from trt_fmha_plugin.transforms.expand import expand_model
 from trt_fmha_plugin.verification import probes, rows
 from trt_fmha_plugin.verification.cases import Case, make_cases
 from trt_fmha_plugin.verification.result import Comparison, Verification
@@ -81,10 +81,10 @@ def verify(
     del session
 
     hidden = [probes.hidden_rows(source, source_folder, cases)]
-    if any(map(_hides_softmax, graphs.all_nodes(source))):
+    if any(map(_hides_softmax, protos.all_nodes(source))):
         hidden.append(probes.empty_rows(model, folder, cases))
     noise = probes.rounding_noise(model, folder, cases) if tolerance is None else None
-    floor, is_fused = _floor(source), any(map(graphs.is_attention, graphs.all_nodes(model)))
+    floor, is_fused = _floor(source), any(map(protos.is_attention, protos.all_nodes(model)))
 
     comparisons = []
     for index, case in enumerate(cases):
@@ -140,14 +140,14 @@ def _read_feeds(model: ModelProto, given: Feed | Sequence[Feed] | None) -> dict[
 
 def _hides_softmax(node: NodeProto) -> bool:
     """Whether the node is fused attention, whose Softmax cannot be probed."""
-    return "Attention" in node.op_type and not graphs.is_plugin(node)
+    return "Attention" in node.op_type and not protos.is_plugin(node)
 
 
 def _floor(original: ModelProto) -> float:
     """What the rounding of the other nodes may add, by the narrowest type of the original."""
     values = (*original.graph.input, *original.graph.output)
     types = {value.type.tensor_type.elem_type for value in values}
-    types.update(tensor.data_type for tensor in graphs.all_tensors(original))
+    types.update(tensor.data_type for tensor in protos.all_tensors(original))
     return max([FP32_FLOOR, *(FLOOR_STEPS * probes.EPSILON.get(found, 0) for found in types)])
 
 
@@ -189,10 +189,10 @@ def _notes(original: ModelProto, fused: ModelProto, cases: Sequence[Case]) -> It
             "this ONNX Runtime may compute the original's Attention operator wrongly: if the "
             "models differ, check again with onnxruntime 1.30 or later (it needs Python 3.11)"
         )
-    nodes = graphs.all_nodes(graphs.inline_functions(fused, graphs.is_attention))
+    nodes = protos.all_nodes(protos.inline_functions(fused, protos.is_attention))
     specs = [
-        AttentionSpec.from_attributes(graphs.attributes(n))
-        for n in filter(graphs.is_attention, nodes)
+        AttentionSpec.from_attributes(protos.attributes(n))
+        for n in filter(protos.is_attention, nodes)
     ]
     if not specs:
         yield "the fused model has no FmhaAttention node"

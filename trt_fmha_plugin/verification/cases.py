@@ -12,8 +12,8 @@ from onnx import ModelProto
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays
+from trt_fmha_plugin.graph.signature import Shapes, Sizes, choose_shapes, model_inputs
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
-from trt_fmha_plugin.signature import Shapes, Sizes, choose_shapes, model_inputs
 from trt_fmha_plugin.verification.feeds import FeedMaker
 
 # Lengths that fill no tile, within one tile and across several, and one step of generation.

@@ -11,13 +11,13 @@ from typing import Any
 
 from trt_fmha_plugin.errors import CheckError
 from trt_fmha_plugin.files import Arrays, StrPath
-from trt_fmha_plugin.onnx_io import load_model
+from trt_fmha_plugin.graph.onnx_io import load_model
+from trt_fmha_plugin.graph.signature import Shapes, ShapesLike, Sizes, choose_shapes, model_inputs
 from trt_fmha_plugin.runtime import engine_api, gpu
 from trt_fmha_plugin.runtime.engine import Progress, build_for
 from trt_fmha_plugin.runtime.engine_profile import make_profile
 from trt_fmha_plugin.runtime.engine_run import Engine
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
-from trt_fmha_plugin.signature import Shapes, ShapesLike, Sizes, choose_shapes, model_inputs
 from trt_fmha_plugin.verification import MAX_TOLERANCE, NOISE_FACTOR, rows, verify
 from trt_fmha_plugin.verification.feeds import FeedMaker
 

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto
 
-from trt_fmha_plugin import graphs
 from trt_fmha_plugin.files import Arrays
-from trt_fmha_plugin.signature import Input, Shapes
+from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.signature import Input, Shapes
 
 _KEEPS_VALUES = {
     "Cast",
@@ -40,9 +40,9 @@ class FeedMaker:
         self._rows: dict[str, int] = {}
         if model is None:
             return
-        for graph in graphs.all_graphs(model):
+        for graph in protos.all_graphs(model):
             self._rows.update({t.name: t.dims[0] for t in graph.initializer if t.dims})
-        for node in graphs.all_nodes(model):
+        for node in protos.all_nodes(model):
             for index, name in enumerate(node.input):
                 self._consumers[name].append((node, index))
             if node.op_type == "Constant" and node.attribute and node.attribute[0].t.dims:
@@ -120,7 +120,7 @@ class FeedMaker:
     def _table_sizes(self, name: str) -> Iterator[int]:
         for node, index in self._uses(name):
             table = None
-            if node.op_type == "Gather" and index == 1 and not graphs.attributes(node).get("axis"):
+            if node.op_type == "Gather" and index == 1 and not protos.attributes(node).get("axis"):
                 table = node.input[0]
             elif node.op_type == "EmbedLayerNormalization" and index in _EMBEDDING_TABLES:
                 table = node.input[_EMBEDDING_TABLES[index]]

@@ -16,16 +16,22 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from trt_fmha_plugin import graphs
-from trt_fmha_plugin.element_types import UNKNOWN, Types
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.graphs import is_attention
-from trt_fmha_plugin.node_builder import Builder, Value
-from trt_fmha_plugin.node_replacement import Rule, replace_nodes
-from trt_fmha_plugin.operators import ATTENTION, BATCHED_GEMM, BLOCK_SCALES, HOLDERS, AttentionSpec
-from trt_fmha_plugin.rewrite.expand import expand_model
+from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.element_types import UNKNOWN, Types
+from trt_fmha_plugin.graph.node_builder import Builder, Value
+from trt_fmha_plugin.graph.node_replacement import Rule, replace_nodes
+from trt_fmha_plugin.graph.protos import is_attention
+from trt_fmha_plugin.graph.small_floats import FP8, narrowed, widened
+from trt_fmha_plugin.ops.operators import (
+    ATTENTION,
+    BATCHED_GEMM,
+    BLOCK_SCALES,
+    HOLDERS,
+    AttentionSpec,
+)
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
-from trt_fmha_plugin.small_floats import FP8, narrowed, widened
+from trt_fmha_plugin.transforms.expand import expand_model
 from trt_fmha_plugin.verification.cases import Case
 from trt_fmha_plugin.verification.rows import row_errors
 
@@ -71,7 +77,7 @@ def rounding_noise(fused: ModelProto, folder: Path | None, cases: Sequence[Case]
         if node.op_type == BATCHED_GEMM:
             pairs = zip(builder.copy(node, inputs), node.output, strict=True)
             return [shake(value, types.get(name, UNKNOWN), _SUM_NOISE) for value, name in pairs]
-        spec = AttentionSpec.from_attributes(graphs.attributes(node))
+        spec = AttentionSpec.from_attributes(protos.attributes(node))
         least = _BLOCKS_NOISE if spec.q_block else 0.0
         # The bytes of FP4 are no numbers, so their scales are shaken instead.
         shaken = ("q", *BLOCK_SCALES) if spec.kv_type else HOLDERS
@@ -89,18 +95,18 @@ def rounding_noise(fused: ModelProto, folder: Path | None, cases: Sequence[Case]
 
 
 def _rounds(node: NodeProto) -> bool:
-    return graphs.is_plugin(node) and node.op_type in (ATTENTION, BATCHED_GEMM)
+    return protos.is_plugin(node) and node.op_type in (ATTENTION, BATCHED_GEMM)
 
 
 def hidden_rows(original: ModelProto, folder: Path | None, cases: Sequence[Case]) -> list[Movement]:
     """Negates each row of a Softmax whose keys are all hidden."""
-    original = graphs.inline_functions(original, _is_softmax)
+    original = protos.inline_functions(original, _is_softmax)
     sources = _sources(original)
 
     def rule(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
         (weights,) = builder.copy(node, [Value(builder, node.input[0])])
         scores = Value(builder, _before_centring(node.input[0], sources))
-        is_hidden = scores.cast().max(graphs.attributes(node).get("axis", -1)) < _HIDDEN_BELOW
+        is_hidden = scores.cast().max(protos.attributes(node).get("axis", -1)) < _HIDDEN_BELOW
         return [(is_hidden & (Value(builder, _SETTING) > 0)).where(weights.apply("Neg"), weights)]
 
     return list(_measure(original, folder, cases, _is_softmax, rule))
@@ -112,8 +118,8 @@ def _is_softmax(node: NodeProto) -> bool:
 
 def _sources(model: ModelProto) -> dict[str, NodeProto]:
     """The node that makes each value, unless two bodies use its name."""
-    nodes = [node for node in graphs.all_nodes(model) if node.input and node.output]
-    counts = Counter(name for node in graphs.all_nodes(model) for name in node.output)
+    nodes = [node for node in protos.all_nodes(model) if node.input and node.output]
+    counts = Counter(name for node in protos.all_nodes(model) for name in node.output)
     return {node.output[0]: node for node in nodes if counts[node.output[0]] == 1}
 
 
@@ -135,7 +141,7 @@ def empty_rows(fused: ModelProto, folder: Path | None, cases: Sequence[Case]) ->
     """Puts ones in place of the zeros that a plugin node gives a query that sees no key."""
 
     def rule(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
-        [(_, size)] = AttentionSpec.from_attributes(graphs.attributes(node)).stored_parts_of("out")
+        [(_, size)] = AttentionSpec.from_attributes(protos.attributes(node)).stored_parts_of("out")
         output, *others = builder.copy(node, [Value(builder, name) for name in node.input])
         element_type = types.get(node.output[0], UNKNOWN)
         rows = widened(output, element_type).reshape([-1, size])
@@ -155,7 +161,7 @@ def _measure(
     runs: int = 1,
 ) -> Iterator[Movement]:
     """For each case, the most that the settings 1 to `runs` move each row from setting 0."""
-    if not any(map(wanted, graphs.all_nodes(model))):
+    if not any(map(wanted, protos.all_nodes(model))):
         yield from ({} for _ in cases)
         return
     model = replace_nodes(model, wanted, rule)

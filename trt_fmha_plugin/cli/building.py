@@ -1,0 +1,74 @@
+"""The `build` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trt_fmha_plugin.cli.options import (
+    EnginePrecisionOption,
+)
+from trt_fmha_plugin.cli.output import progress_bar, say, table
+
+
+def build(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The engine to write.")],
+    min_shapes: Annotated[
+        str | None, typer.Option("--min-shapes", "--minShapes", help="The smallest inputs.")
+    ] = None,
+    opt_shapes: Annotated[
+        str | None,
+        typer.Option(
+            "--opt-shapes",
+            "--optShapes",
+            "--shapes",
+            help="The usual inputs: name:8x128,other:8x128.",
+        ),
+    ] = None,
+    max_shapes: Annotated[
+        str | None, typer.Option("--max-shapes", "--maxShapes", help="The largest inputs.")
+    ] = None,
+    precision: EnginePrecisionOption = None,
+    timing_cache: Annotated[
+        Path | None, typer.Option(help="A file that speeds up later builds.")
+    ] = None,
+    embed_plugin: Annotated[
+        bool, typer.Option("--embed-plugin", help="Store the plugin library in the engine.")
+    ] = False,
+    tf32: Annotated[bool, typer.Option(help="Let FP32 products use TF32, as trtexec does.")] = True,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the profile and the command; build nothing.")
+    ] = False,
+) -> None:
+    """Build a TensorRT engine, and print the equal trtexec command."""
+    from trt_fmha_plugin.runtime.engine import plan_build
+
+    plan = plan_build(
+        model,
+        output,
+        min_shapes=min_shapes,
+        opt_shapes=opt_shapes,
+        max_shapes=max_shapes,
+        timing_cache=timing_cache,
+        embed_plugin=embed_plugin,
+        tf32=tf32,
+        precision=precision.value if precision else None,
+    )
+    if precision:
+        say(f"Wrote {plan.source}, the model in FP16")
+    profile = plan.profile
+    if profile.opt:
+        points = (profile.min, profile.opt, profile.max)
+        rows = ((name, *(list(point[name]) for point in points)) for name in profile.opt)
+        table(("Input", "Min", "Opt", "Max"), rows)
+    if profile.suggested:
+        say("These shapes are suggestions: see --min-shapes, --opt-shapes and --max-shapes.")
+    say(f"The same with trtexec: {plan.trtexec}")
+    if dry_run:
+        return
+    with progress_bar("Parsing") as progress:
+        warnings = plan.run(progress)
+    for warning in warnings:
+        say(f"Warning: {warning}")
+    say(f"Wrote {output}")

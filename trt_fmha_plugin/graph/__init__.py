@@ -1,0 +1,1 @@
+"""Reading, writing, editing and analysing ONNX graphs."""

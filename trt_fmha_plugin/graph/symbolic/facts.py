@@ -1,0 +1,231 @@
+"""What is known about a tensor, and the equalities between lengths that a graph enforces."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto
+
+from trt_fmha_plugin.graph.scope import Node, arg, result
+from trt_fmha_plugin.graph.symbolic.poly import ONE, Index, Poly, Shape, Symbol, product
+
+HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+FLOATS = (*HALVES, TensorProto.FLOAT, TensorProto.DOUBLE)
+FP8S = tuple(code for name, code in TensorProto.DataType.items() if name.startswith("FLOAT8E"))
+WIDE_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
+
+
+class Unknown(Exception):
+    """Nothing can be proved about this shape, value or element."""
+
+
+@dataclass(frozen=True)
+class Info:
+    """A tensor's element type (0 if unknown), shape, and for a small one its values."""
+
+    dtype: int = 0
+    shape: Shape | None = None
+    # An array of Poly.
+    value: NDArray[Any] | None = None
+    # For a Slice or Split result with unit steps, where it starts in its input.
+    offsets: Index | None = None
+    # Whether it is computed from stored tensors alone.
+    weight: bool = False
+
+    @property
+    def dims(self) -> Shape:
+        """The shape; raises Unknown without one."""
+        if self.shape is None:
+            raise Unknown
+        return self.shape
+
+    @property
+    def number(self) -> float | None:
+        """The one number that every element of a small tensor holds."""
+        values = set() if self.value is None else set(self.value.flat)
+        return values.pop().number if len(values) == 1 else None
+
+
+class Data(Symbol):
+    """An element of a small tensor that the caller supplies, or that follows from one."""
+
+
+class Lengths:
+    """Makes symbols, and records which of them a graph forces to be equal.
+
+    Every dynamic input axis starts with its own symbol: exporters copy whatever names they are
+    given, and often the same name to axes that differ.
+    """
+
+    def __init__(self, outer: Lengths | None = None) -> None:
+        self._symbols: dict[Hashable, Symbol] = outer._symbols if outer else {}
+        self._names: dict[Symbol, str] = outer._names if outer else {}
+        # What a body enforces holds only while it runs.
+        self.equal: dict[Symbol, Poly] = dict(outer.equal) if outer else {}
+        # Lengths without which a Softmax has nothing to do.
+        self.nonempty: set[Symbol] = set(outer.nonempty) if outer else set()
+
+    def never_negative(self, poly: Poly) -> bool:
+        """Whether a length is proved to be 0 or more while there is attention to compute."""
+        shifted = {symbol: Poly(symbol) + 1 for symbol in poly.symbols if symbol in self.nonempty}
+        return poly.substitute(shifted).never_negative()
+
+    def symbol(self, *origin: Hashable, signed: bool = False, data: bool = False) -> Poly:
+        """The same symbol whenever `origin` is the same."""
+        if origin not in self._symbols:
+            key = f"n{len(self._symbols):07}"
+            self._symbols[origin] = (Data if data else Symbol)(key, signed=signed or data)
+        return self.resolve(Poly(self._symbols[origin]))
+
+    def input_axis(self, origin: Hashable, name: str) -> Poly:
+        """The length of a dynamic input axis, whose declared name may be empty."""
+        length = self.symbol(origin)
+        self._names[self._symbols[origin,]] = name
+        return length
+
+    def resolve(self, poly: Poly) -> Poly:
+        """In terms of the symbols that have not been eliminated."""
+        while (simpler := poly.substitute(self.equal)) is not poly:
+            poly = simpler
+        return poly
+
+    def require(self, left: Poly, right: Poly, *, constants: bool = True) -> bool:
+        """Records that the graph fails unless both are equal; says whether that could be used."""
+        difference = self.resolve(left - right)
+        if difference == 0:
+            return True
+        for symbol in difference.symbols:
+            while (smaller := difference.divide(Poly(symbol))) is not None:
+                difference = smaller
+        common = math.gcd(*(int(factor) for factor in difference.terms.values()))
+        difference = difference.divide(Poly(common)) or difference
+        for symbol in sorted(difference.symbols, key=lambda s: (s not in self._names, s))[::-1]:
+            slope, rest = difference.split(symbol)
+            value = -rest * slope
+            plausible = symbol not in self._names or value.never_negative()
+            if slope in (1, -1) and plausible and (constants or value.number is None):
+                self.equal[symbol] = value
+                return True
+        # Two sums, such as past and new tokens of K and of V, whose parts share their names.
+        left, right = self.resolve(left), self.resolve(right)
+        merged = self.namesakes(right, left.symbols)
+        if right.substitute(merged) != left:
+            return False
+        self.equal.update(merged)
+        return True
+
+    def broadcast(self, left: Poly, right: Poly) -> Poly:
+        """The length after broadcasting. Two dynamic lengths are taken to be equal."""
+        left, right = self.resolve(left), self.resolve(right)
+        if left == 1 or right == 1 or left == right:
+            return right if left == 1 else left
+        if left.number is not None or right.number is not None:
+            return right if left.number is None else left
+        if self.require(left, right, constants=False):
+            return self.resolve(left)
+        return self.symbol("broadcast", left, right)
+
+    def broadcast_shapes(self, shapes: Sequence[Shape]) -> Shape:
+        """The shape after broadcasting."""
+        dims = [ONE] * max(map(len, shapes))
+        for shape in shapes:
+            for axis in range(-len(shape), 0):
+                pair = self.resolve(dims[axis]), self.resolve(shape[axis])
+                if pair[0] == 1 or pair[0] == pair[1]:
+                    dims[axis] = pair[1]
+                elif any(self._mixes_batch(other, *pair) for other in shapes):
+                    dims[axis] = self.symbol("broadcast", *pair)
+                else:
+                    dims[axis] = self.broadcast(*pair)
+        return tuple(dims)
+
+    def _mixes_batch(self, shape: Shape, left: Poly, right: Poly) -> bool:
+        """Whether these are a tensor's first axis and a later one: then one of them is just 1."""
+        if len(shape) < 3 or left.size is not None or right.size is not None:
+            return False
+        first, *later = map(self.resolve, shape)
+        return (left == first and right in later) or (right == first and left in later)
+
+    def quotient(self, total: Poly, part: Poly) -> Poly | None:
+        """`total / part` for a Reshape, which may take a length from any axis of its name."""
+        if (exact := total.divide(part)) is not None:
+            return exact
+        merged = self.namesakes(part, total.symbols)
+        exact = total.divide(part.substitute(merged))
+        if exact is not None:
+            self.equal.update(merged)
+        return exact
+
+    def namesakes(self, poly: Poly, others: Sequence[Symbol]) -> dict[Symbol, Poly]:
+        """For each input axis in `poly` that `others` lacks, one there with its declared name."""
+        named = {self._names.get(s): Poly(s) for s in others if s not in poly.symbols}
+        return {
+            symbol: named[name]
+            for symbol in poly.symbols
+            if symbol not in others and (name := self._names.get(symbol)) and name in named
+        }
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node, with what is known about its inputs."""
+
+    node: Node
+    inputs: Sequence[Info]
+    lengths: Lengths
+
+    def has(self, position: int) -> bool:
+        """Whether an optional input is present."""
+        return bool(arg(self.node, position))
+
+    def dims(self, position: int = 0) -> Shape:
+        """The shape of an input."""
+        return self.inputs[position].dims
+
+    def values(self, position: int) -> list[Poly]:
+        """The elements of a small input."""
+        value = self.inputs[position].value
+        if value is None:
+            raise Unknown
+        return list(value.flat)
+
+    def integers(self, position: int, attribute: str = "") -> list[int] | None:
+        """A constant list that older opsets hold in an attribute; None if it is absent."""
+        if attribute in self.node.attrs:
+            return list(self.node.attrs[attribute])
+        return list(sizes(self.values(position))) if self.has(position) else None
+
+    def axis(self, default: int = 0) -> int:
+        """The `axis` attribute, counted from the front of the first input."""
+        axis = int(self.node.attrs.get("axis", default))
+        return axis + len(self.dims()) if axis < 0 else axis
+
+    def fresh(self, axis: int, output: int = 0) -> Poly:
+        """A length of an output about which nothing is known."""
+        return self.lengths.symbol(id(self.node), result(self.node, output), axis)
+
+
+def sizes(shape: Sequence[Poly]) -> tuple[int, ...]:
+    """Constant entries as numbers; raises Unknown for any other."""
+    numbers = [entry.size for entry in shape]
+    if None in numbers:
+        raise Unknown
+    return tuple(number or 0 for number in numbers)
+
+
+def count(shape: Shape) -> int | None:
+    """The number of elements, if it is constant."""
+    lengths = [dim.size for dim in shape]
+    return product(shape).size if None in lengths else math.prod(n or 0 for n in lengths)
+
+
+def poly_array(entries: Sequence[Poly], shape: Sequence[int]) -> NDArray[Any]:
+    """An array of Poly."""
+    array = np.empty(len(entries), object)
+    array[:] = entries
+    return array.reshape(shape)

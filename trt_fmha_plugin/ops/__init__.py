@@ -1,0 +1,1 @@
+"""The operators: their inputs, attributes, layouts and type combinations."""

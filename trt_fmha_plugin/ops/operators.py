@@ -1,0 +1,344 @@
+"""The one Python definition of the plugin's ONNX operators (see docs/operators.md)."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.ops.layout import Layout
+
+DOMAIN = "trt.plugins"
+DOMAIN_VERSION = 1
+PLUGIN_VERSION = "1"
+PLUGIN_NAMESPACE = ""
+SCHEMA = 1
+# A node has this one only if it needs an attribute that came with it.
+SCALED_SCHEMA = 2
+
+ATTENTION = "FmhaAttention"
+PACK_MASK = "FmhaPackMask"
+KV_APPEND = "FmhaKvAppend"
+BATCHED_GEMM = "FmhaBatchedGemm"
+
+MASK_WORD_BITS = 32
+MASK_TILE = 64
+FP4_BLOCK = 16
+GEMM_BLOCK = 128
+
+# Types are named as in numpy. FP4 has no name there: two values travel in one int8.
+FP8 = "float8_e4m3fn"
+OUT_TYPES = {"float16": "float16", "bfloat16": "bfloat16", "e4m3": FP8, "e2m1": "int8"}
+USUAL_BLOCKS = {"q_block": 1, "k_block": 128, "v_block": 1}
+
+# The inputs that hold Q, K and V. Each is named after its parts.
+HOLDERS = ("q", "k", "v", "kv", "qkv")
+# Each is an attribute and an input. Where both are given, their product counts.
+SCALES = ("q_scale", "k_scale", "v_scale", "out_scale")
+BLOCK_SCALES = ("q_block_scales", "k_block_scales", "v_block_scales")
+ATTENTION_INPUTS = (
+    *HOLDERS,
+    "kv_lengths",
+    "key_mask",
+    "mask_bits",
+    "mask_tiles",
+    "bias",
+    "alibi_slopes",
+    "sinks",
+    "q_offsets",
+    "kv_offsets",
+    "page_table",
+    "tree_mask",
+    *SCALES,
+    *BLOCK_SCALES,
+)
+KV_APPEND_INPUTS = (
+    "k_cache",
+    "v_cache",
+    "kv_cache",
+    "k",
+    "v",
+    "kv_lengths",
+    "page_table",
+    "q_offsets",
+    "k_scale",
+    "v_scale",
+    "k_block_scales",
+    "v_block_scales",
+)
+KV_APPEND_OUTPUTS = ("k_cache", "v_cache", "kv_cache", "k_block_scales", "v_block_scales")
+GEMM_SCALES = ("a_scale", "b_scale", "out_scale")
+# With the type of each.
+GEMM_INPUTS = {
+    **dict.fromkeys(("a", "b"), FP8),
+    **dict.fromkeys((*GEMM_SCALES, "a_block_scales", "b_block_scales"), "float32"),
+    **dict.fromkeys(("m_offsets", "n_offsets"), "int32"),
+}
+
+Attribute = int | float | str
+
+
+def common_attributes() -> dict[str, Attribute]:
+    """The attributes that every node of the domain carries."""
+    return {
+        "plugin_version": PLUGIN_VERSION,
+        "plugin_namespace": PLUGIN_NAMESPACE,
+        "schema": SCHEMA,
+    }
+
+
+def check_schema(op_type: str, attributes: Mapping[str, Any]) -> None:
+    """Raises InputError unless this release can read a node with these attributes."""
+    schema = attributes.get("schema")
+    if schema not in (SCHEMA, SCALED_SCHEMA):
+        raise InputError(
+            f"{op_type} has schema {schema!r}, but this release reads schemas {SCHEMA} and "
+            f"{SCALED_SCHEMA}: "
+            "upgrade trt-fmha-plugin, or rewrite the original model again"
+        )
+
+
+_Spec = TypeVar("_Spec", bound="Spec")
+_Value = TypeVar("_Value")
+
+
+def _scaled(default: _Value) -> _Value:
+    """Declares an attribute of SCALED_SCHEMA."""
+    return dataclasses.field(default=default, metadata={"schema": SCALED_SCHEMA})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """The attributes of one node. The plugin judges whether they are valid."""
+
+    op_type: ClassVar[str]
+
+    def to_attributes(self) -> dict[str, Attribute]:
+        """Every attribute of the node, each in the Python type that ONNX should store.
+
+        Defaults are there too, as TensorRT's parser warns of each attribute that a node lacks.
+        """
+        attributes = common_attributes()
+        fields = dataclasses.fields(self)
+        if any(field.metadata and getattr(self, field.name) != field.default for field in fields):
+            attributes["schema"] = SCALED_SCHEMA
+        for field in fields:
+            attributes[field.name] = _WRITERS[str(field.type)](getattr(self, field.name))
+        return attributes
+
+    @classmethod
+    def from_attributes(cls: type[_Spec], attributes: Mapping[str, Any]) -> _Spec:
+        """Reads a node's attributes; strings may be bytes, as ONNX stores them."""
+        check_schema(cls.op_type, attributes)
+        values = {}
+        for field in dataclasses.fields(cls):
+            if field.name not in attributes:
+                if field.default is dataclasses.MISSING:
+                    raise InputError(
+                        f"{cls.op_type} lacks the attribute {field.name!r}: "
+                        "rewrite the original model again"
+                    )
+                continue
+            value = attributes[field.name]
+            try:
+                text = value.decode() if isinstance(value, bytes) else value
+                values[field.name] = _READERS[str(field.type)](text)
+            except (AttributeError, TypeError, ValueError) as error:
+                raise InputError(
+                    f"{cls.op_type} attribute {field.name!r} is {value!r}: give a {field.type}"
+                ) from error
+        return cls(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec(Spec):
+    """The attributes of one FmhaAttention node."""
+
+    op_type = ATTENTION
+    inputs: tuple[str, ...] = ("q", "k", "v")
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    v_head_size: int
+    q_layout: str = "bshd"
+    k_layout: str = "bshd"
+    v_layout: str = "bshd"
+    out_layout: str = "bshd"
+    scale: float
+    causal: bool = False
+    alignment: str = "bottom_right"
+    window_left: int = -1
+    window_right: int = -1
+    chunk_size: int = 0
+    softcap: float = 0.0
+    output_lse: bool = False
+    prob_scale: float = 0.0
+    out_scale: float = 1.0
+    q_scale: float = _scaled(1.0)
+    k_scale: float = _scaled(1.0)
+    v_scale: float = _scaled(1.0)
+    kv_type: str = _scaled("")
+    out_type: str = _scaled("")
+    q_block: int = _scaled(0)
+    k_block: int = _scaled(0)
+    v_block: int = _scaled(0)
+
+    def layout_of(self, name: str) -> Layout:
+        """The layout of one of HOLDERS, of "out", or of their FP4 block scales."""
+        return Layout.parse(getattr(self, f"{'out' if name[0] == 'o' else name[0]}_layout"))
+
+    def parts_of(self, name: str) -> list[tuple[int, int]]:
+        """The head count and head size of each part of one of HOLDERS, or of "out"."""
+        if name == "out":
+            return [(self.num_heads, self.v_head_size)]
+        sizes = {
+            "q": (self.num_heads, self.head_size),
+            "k": (self.num_kv_heads, self.head_size),
+            "v": (self.num_kv_heads, self.v_head_size),
+        }
+        return [sizes[part] for part in name]
+
+    def stored_parts_of(self, name: str) -> list[tuple[int, int]]:
+        """As `parts_of`, but in the tensor's elements, and for the block scales of FP4 too."""
+        holder = name.removesuffix("_block_scales")
+        fp4 = holder != "q" and (self.out_type if holder == "out" else self.kv_type) == "e2m1"
+        values = FP4_BLOCK if holder != name else 2 if fp4 else 1
+        return [(heads, size // values) for heads, size in self.parts_of(holder)]
+
+    def output_types(self, q_type: str) -> dict[str, str]:
+        """The type of each output, by name and in order."""
+        types = {"out": OUT_TYPES.get(self.out_type, q_type)}
+        if self.output_lse:
+            types["lse"] = "float32"
+        if self.out_type == "e2m1":
+            types["out_block_scales"] = FP8
+        return types
+
+    def output_shapes(self, batch: Any, queries: Any) -> dict[str, tuple[Any, ...]]:
+        """Likewise their shapes. With offsets, `batch` is 1. Both sizes may be symbolic."""
+
+        def shape(name: str) -> tuple[Any, ...]:
+            if name == "lse":
+                return batch, self.num_heads, queries
+            [(heads, size)] = self.stored_parts_of(name)
+            return self.layout_of(name).shape({"b": batch, "s": queries, "h": heads, "d": size})
+
+        return {name: shape(name) for name in self.output_types("")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class KvAppendSpec(Spec):
+    """The attributes of one FmhaKvAppend node."""
+
+    op_type = KV_APPEND
+    inputs: tuple[str, ...] = ("k_cache", "v_cache", "k", "v", "kv_lengths")
+    num_kv_heads: int
+    head_size: int
+    v_head_size: int
+    new_layout: str = "bshd"
+    cache_layout: str = "bshd"
+    k_scale: float = _scaled(1.0)
+    v_scale: float = _scaled(1.0)
+    kv_type: str = _scaled("")
+
+    @property
+    def caches(self) -> tuple[str, ...]:
+        """The inputs that come out again, in the order of the outputs."""
+        return tuple(name for name in KV_APPEND_OUTPUTS if name in self.inputs)
+
+
+def check_kv_append_inputs(names: Sequence[str]) -> None:
+    """Raises InputError unless the inputs are one of the operator's forms."""
+    forms = ({"k_cache", "v_cache", "k", "v"}, {"kv_cache", "k", "v"}, {"k_cache", "k"})
+    tensors = set(names) - {"kv_lengths", "page_table", "q_offsets", *SCALES, *BLOCK_SCALES}
+    if "kv_lengths" not in names or tensors not in forms:
+        raise InputError(
+            f"{KV_APPEND} is given {', '.join(names)}: give kv_lengths, k with its cache and, "
+            "except for MLA, v with its cache"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchedGemmSpec(Spec):
+    """The attributes of one FmhaBatchedGemm node (see docs/gemm.md)."""
+
+    op_type = BATCHED_GEMM
+    inputs: tuple[str, ...] = ("a", "b")
+    a_layout: str = "bmk"
+    b_layout: str = "bnk"
+    out_layout: str = "bmn"
+    out_type: str
+    a_scale: float = 1.0
+    b_scale: float = 1.0
+    out_scale: float = 1.0
+    output_block_scales: bool = False
+
+    @property
+    def offsets(self) -> str | None:
+        """The input that makes the batch ragged."""
+        return next((name for name in ("m_offsets", "n_offsets") if name in self.inputs), None)
+
+    @property
+    def channel_axis(self) -> str:
+        """The rows of the weights, which are the operand that cannot be ragged."""
+        return "m" if "n_offsets" in self.inputs else "n"
+
+    def layout_of(self, name: str) -> str:
+        """The layout of "a", "b" or "out", or of its block scales."""
+        return str(getattr(self, f"{name.removesuffix('_block_scales')}_layout"))
+
+    def shape_of(self, name: str, sizes: Mapping[str, Any]) -> tuple[Any, ...]:
+        """The shape of such a tensor, from the size of each axis. Those may be symbolic."""
+        blocked = f"k{self.channel_axis}" if name.endswith("_block_scales") else ""
+        return tuple(
+            (sizes[axis] + GEMM_BLOCK - 1) // GEMM_BLOCK if axis in blocked else sizes[axis]
+            for axis in self.layout_of(name)
+        )
+
+    def output_types(self) -> dict[str, str]:
+        """The type of each output, by name and in order."""
+        self.check()
+        scales = {"out_block_scales": "float32"} if self.output_block_scales else {}
+        return {"out": OUT_TYPES[self.out_type], **scales}
+
+    def sizes_of(self, a: Sequence[Any], b: Sequence[Any]) -> dict[str, Any]:
+        """The size of each axis, from the shapes of the operands."""
+        for name, shape in (("a", a), ("b", b)):
+            if len(shape) != len(layout := self.layout_of(name)):
+                raise InputError(
+                    f"{name} has {len(shape)} axes, but its layout is {layout!r}: "
+                    f"give {name}_layout"
+                )
+        return dict(zip(self.a_layout + self.b_layout, (*a, *b), strict=True))
+
+    def check(self) -> None:
+        """Raises InputError unless the layouts and the type give the outputs a meaning."""
+        ragged = self.offsets[0] if self.offsets else ""
+        batched = not ragged and "b" in self.a_layout + self.b_layout
+        choices = {
+            "a_layout": ("mk",) if ragged == "m" else ("bmk", "mbk", "mk"),
+            "b_layout": ("nk",) if ragged == "n" else ("bnk", "nbk", "nk"),
+            "out_layout": ("bmn", "mbn", "bnm", "nbm") if batched else ("mn", "nm"),
+            "out_type": ("e4m3",) if self.output_block_scales else ("float16", "bfloat16", "e4m3"),
+        }
+        for name, allowed in choices.items():
+            if (value := getattr(self, name)) not in allowed:
+                raise InputError(
+                    f"attribute {name!r} is {value!r}: give {' or '.join(map(repr, allowed))}"
+                )
+
+
+_WRITERS: dict[str, Any] = {
+    "int": int,
+    "bool": int,
+    "float": float,
+    "str": str,
+    "tuple[str, ...]": ",".join,
+}
+_READERS: dict[str, Any] = {
+    **_WRITERS,
+    "bool": bool,
+    "tuple[str, ...]": lambda text: tuple(text.split(",")),
+}

@@ -1,0 +1,1 @@
+"""Spells attention operators and unusual Softmaxes in the plain nodes that the matcher reads."""

@@ -1,0 +1,90 @@
+"""The three ways to run a fused ONNX model, and the choice among them."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from trt_fmha_plugin.errors import InputError, UnavailableError
+from trt_fmha_plugin.files import Arrays
+from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.onnx_io import save_model
+from trt_fmha_plugin.runtime import cuda, engine_api, gpu
+from trt_fmha_plugin.runtime.engine import build_for
+from trt_fmha_plugin.runtime.engine_run import Engine
+from trt_fmha_plugin.runtime.model import PartitionedModel
+from trt_fmha_plugin.runtime.model_cpu import CpuSession
+from trt_fmha_plugin.transforms.expand import expand_model
+
+BACKENDS = {
+    "tensorrt": "a TensorRT engine with the plugin, on the GPU",
+    "host": "the plugin's kernels on the GPU, and the other nodes in ONNX Runtime",
+    "cpu": "plugin nodes expanded to standard ONNX, in ONNX Runtime; no kernel ran",
+}
+
+Run = Callable[[Arrays], Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A model made ready by one back end. `notes` say why those before it were passed over."""
+
+    backend: str
+    run: Run
+    notes: tuple[str, ...]
+
+
+def open_runner(
+    model: ModelProto, folder: Path | None, backend: str = "auto", *, engines: bool = True
+) -> Runner:
+    """With "auto", takes the first of BACKENDS that can run here; `engines` admits TensorRT."""
+    if backend != "auto" and backend not in BACKENDS:
+        raise InputError(f"unknown back end {backend!r}: choose auto, {', '.join(BACKENDS)}")
+    notes: list[str] = []
+    for name, opener in (("tensorrt", _open_tensorrt), ("host", _open_host)):
+        if backend == name or (backend == "auto" and (engines or name != "tensorrt")):
+            try:
+                return Runner(name, opener(model, folder), tuple(notes))
+            except UnavailableError as error:
+                if backend == name:
+                    raise
+                notes.append(f"{name} was not used: {error}")
+    return Runner("cpu", CpuSession(expand_model(model), folder).run, tuple(notes))
+
+
+def _require_gpu() -> None:
+    if not cuda.gpu_available():
+        raise UnavailableError("no GPU was found ('trt-fmha doctor' says more)")
+    gpu.require_kernels()
+
+
+def _open_host(model: ModelProto, folder: Path | None) -> Run:
+    _require_gpu()
+    if not any(map(protos.is_plugin, protos.all_nodes(model))):
+        raise UnavailableError("the model has no plugin node to run on the GPU")
+    return PartitionedModel(model, folder).run
+
+
+def _open_tensorrt(model: ModelProto, folder: Path | None) -> Run:
+    engine_api.require_plugin_layers()
+    engine_api.tensorrt()
+    _require_gpu()
+    if foreign := next((n for n in protos.all_nodes(model) if n.domain == "com.microsoft"), None):
+        raise UnavailableError(f"TensorRT lacks the operator com.microsoft.{foreign.op_type}")
+    scratch = tempfile.mkdtemp(prefix="trt-fmha-")
+    source = Path(scratch, "model.onnx")
+
+    def run(feed: Arrays) -> Arrays:
+        # An engine for each feed: a profile around several may break ties between their axes.
+        return Engine(build_for(feed, source, source.with_suffix(".engine"), tf32=False)).run(feed)
+
+    weakref.finalize(run, shutil.rmtree, scratch, ignore_errors=True)
+    save_model(model, source, source_dir=folder)
+    return run

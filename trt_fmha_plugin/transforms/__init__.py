@@ -1,0 +1,1 @@
+"""Changes of a model that keep its structure: expansion, half precision and widening."""
