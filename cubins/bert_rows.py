@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from config import constant
 from variant import Variant
 
-TALL_WARPS = 1
-HELD_QUERIES = 2
-HALF_STEPS = 4
-FIXED_STEP = 8
-PADDING_ONLY = 16
-_RESIDENT_UNIT = 32
+TALL_WARPS = constant("bert", "kTallWarps")
+HELD_QUERIES = constant("bert", "kHeldQueries")
+HALF_STEPS = constant("bert", "kHalfSteps")
+FIXED_STEP = constant("bert", "kFixedStep")
+PADDING_ONLY = constant("bert", "kPaddingOnly")
+_RESIDENT_UNIT = constant("bert", "kResidentUnit")
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import wgmma
+from config import SOURCES
 from variant import Variant
 
-SOURCES = Path(__file__).resolve().parent.parent / "plugin_src"
 _WGMMA_HEADER = "wgmma_widths.inc"
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from config import constant
 from variant import Variant
 
-WIDE = 1
-LATENT = 2
+WIDE = constant("decode", "kWide")
+LATENT = constant("decode", "kLatent")
 _CACHES = ("e4m3", "e2m1")
 
 # Head size, V's size, rows, warps, stages, options.

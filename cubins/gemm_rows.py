@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from config import constant
 from variant import Variant
 
-_BLOCK = 128
+_BLOCK = constant("gemm", "kBlock")
 
 # Tokens, and as many stages as fit. Below 64 tokens, two blocks share an SM.
 _TILES = [(8, 6), (16, 5), (32, 4), (64, 8), (128, 6), (256, 4)]

@@ -1,15 +1,15 @@
-"""The variants of the gen family."""
+"""The variants of the gen family. kernels/gen/config.h explains the options."""
 
 from __future__ import annotations
 
+from config import constant
 from variant import Variant
 
-# The options of kernels/gen/config.h.
-LAGGING = 1
-TWO_BLOCKS = 2
-PAGED = 4
-SCORES_FIRST = 8
-BIAS_TILES = 16
+LAGGING = constant("gen", "kLagging")
+TWO_BLOCKS = constant("gen", "kTwoBlocks")
+PAGED = constant("gen", "kPaged")
+SCORES_FIRST = constant("gen", "kScoresFirst")
+BIAS_TILES = constant("gen", "kBiasTiles")
 
 # Head size, V's size, queries, keys, stages, options.
 _PLAIN = [

@@ -2,6 +2,7 @@
 
 import pytest
 
+from cubins.config import constant
 from trt_fmha_plugin import attention
 from trt_fmha_plugin.runtime import support
 
@@ -12,7 +13,7 @@ from .problems import Problem, arrange, cases, expect, mixed
 # isort: split
 from trt_fmha_plugin.bench.reference import LIMITS
 
-LATENT = 2  # the option of kernels/decode/config.h
+LATENT = constant("decode", "kLatent")
 UNEVEN = (1040, 0, 1, 517, 64, 1023)
 STEP = Problem(
     batch=6, queries=1, keys=1040, heads=8, kv_heads=2, size=128, kv_lengths=UNEVEN, page_size=16

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from cubins.config import constant
 from trt_fmha_plugin import attention
 from trt_fmha_plugin.runtime import support
 
@@ -11,7 +12,7 @@ from .device import torch
 from .harness import device_sm, needs_hopper, route_name
 from .problems import Problem, cases
 
-_PAGED, _BIAS_TILES = 4, 16  # the options of cubins/gen_rows.py
+_PAGED, _BIAS_TILES = constant("gen", "kPaged"), constant("gen", "kBiasTiles")
 
 
 def _variants(keep):
