@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from trt_fmha_plugin.cli.output import say
+from trt_fmha_plugin.cli.progress import show_progress
 from trt_fmha_plugin.cli.reports import show_blocks
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import atomic_write, check_output
@@ -121,15 +122,17 @@ def _rewrite(
         check_output(report_file, *sources)
         if output and report_file.resolve() == output.resolve():
             raise InputError(f"{output} is both the model and the report: choose two names")
-    report = rewrite_model(
-        LoadedModel(loaded, model.parent),
-        precision=precision.value if precision else None,
-        calibration=calibration or None,
-        pack_qkv=pack_qkv,
-        right_padded=right_padded,
-        only=_blocks(only),
-        skip=_blocks(skip),
-    )
+    with show_progress("Preparing the model") as progress:
+        report = rewrite_model(
+            LoadedModel(loaded, model.parent),
+            precision=precision.value if precision else None,
+            calibration=calibration or None,
+            pack_qkv=pack_qkv,
+            right_padded=right_padded,
+            only=_blocks(only),
+            skip=_blocks(skip),
+            progress=progress,
+        )
     show_blocks(report)
     if report_file:
         with atomic_write(report_file) as file:

@@ -16,6 +16,7 @@ from trt_fmha_plugin.graph.onnx_io import ModelSource, open_model, save_model
 from trt_fmha_plugin.graph.scope import Document
 from trt_fmha_plugin.graph.small_floats import TRT_DOMAIN
 from trt_fmha_plugin.ops import operators
+from trt_fmha_plugin.progress import Progress, begin
 from trt_fmha_plugin.rewrite import migrate
 from trt_fmha_plugin.rewrite.blocks import Rewriter, may_be_candidate
 from trt_fmha_plugin.rewrite.calibration import Calibration, measure_ranges
@@ -44,6 +45,7 @@ def rewrite(
     only: Iterable[Selector] = (),
     skip: Iterable[Selector] = (),
     right_padded: bool = False,
+    progress: Progress | None = None,
 ) -> Report:
     """Fuses every attention block that can be proved equal to a plugin node.
 
@@ -60,6 +62,7 @@ def rewrite(
         only: Fuse just these blocks, each given by its index or by a name with wildcards.
         skip: Leave these blocks alone.
         right_padded: Promise that key masks hide only trailing keys, so they become lengths.
+        progress: Called with the name of a phase, its finished steps and all its steps.
     """
     if precision not in (None, *_PRECISIONS):
         choices = ", ".join(map(repr, _PRECISIONS))
@@ -80,15 +83,17 @@ def rewrite(
     options = Options(precision, pack_qkv, right_padded)
     ranges = {}
     if calibration is not None:
+        begin(progress, "Calibrating")
         ranges = measure_ranges(_copy(model), folder, options, calibration)
     elif precision in _STATIC and not any(map(_holds_scales, protos.all_nodes(model))):
         raise InputError(
             f"the model has no Q/DQ nodes to take {EIGHT_BITS[precision]} scales from: give "
             "calibration inputs, or choose the precision block8, which needs none"
         )
+    begin(progress, "Analysing the graph")
     document = Document(model, folder)
     rewriter = Rewriter(options, wanted, ranges)
-    rewriter.run(document.root)
+    rewriter.run(document.root, progress=progress)
     for selector in (*picked, *left_out):
         if not any(_matches(selector, block.index, block.name) for block in rewriter.blocks):
             raise InputError(

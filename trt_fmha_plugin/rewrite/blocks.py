@@ -18,6 +18,7 @@ from trt_fmha_plugin.graph.symbolic.facts import Unknown
 from trt_fmha_plugin.graph.symbolic.indexing import Refine
 from trt_fmha_plugin.graph.symbolic.poly import Poly
 from trt_fmha_plugin.ops import operators
+from trt_fmha_plugin.progress import Progress, steps
 from trt_fmha_plugin.rewrite import migrate
 from trt_fmha_plugin.rewrite.describe import fused_block
 from trt_fmha_plugin.rewrite.emit.block import Emitter, Options
@@ -86,7 +87,9 @@ class Rewriter:
         self._options = options
         self._wanted = wanted
 
-    def run(self, scope: Scope, outer: Analysis | None = None) -> None:
+    def run(
+        self, scope: Scope, outer: Analysis | None = None, progress: Progress | None = None
+    ) -> None:
         """Handles a scope, and then its bodies."""
         if not _holds_candidates(scope):
             return
@@ -95,11 +98,11 @@ class Rewriter:
         first = len(self.blocks)
         chosen = [n for index, n in enumerate(nodes, first) if self._wanted(index, title(n))]
         work.lower(chosen)
-        for index, node in enumerate(nodes, first):
+        for index, node in enumerate(steps(progress, "Fusing blocks", nodes), first):
             self.blocks.append(self._handle(work, index, node))
         for node in scope.nodes:
             for body in scope.bodies.get(id(node), {}).values():
-                self.run(body, work.analysis)
+                self.run(body, work.analysis, progress)
 
     def _handle(self, work: _ScopeWork, index: int, node: Node) -> Block:
         name = title(node)

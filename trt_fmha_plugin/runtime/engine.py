@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,14 +17,12 @@ from trt_fmha_plugin.files import Arrays, StrPath, atomic_write, check_output
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.onnx_io import load_model, model_files, save_model
 from trt_fmha_plugin.graph.signature import Shapes, ShapesLike, format_shapes, model_inputs
+from trt_fmha_plugin.progress import Progress as Progress
 from trt_fmha_plugin.runtime import cuda, gpu
 from trt_fmha_plugin.runtime.engine_api import explained, require_plugin_layers, tensorrt, uses_rtx
 from trt_fmha_plugin.runtime.engine_profile import Profile, make_profile
 from trt_fmha_plugin.runtime.engine_run import ENGINE_SUFFIXES
 from trt_fmha_plugin.runtime.library import library_path, register
-
-# Called with the name of a phase of the build, its finished steps and all its steps.
-Progress = Callable[[str, int, int], None]
 
 # TensorRT-RTX builds without a GPU if it is told which one to build for.
 _RTX_DEFAULT_TARGET = (8, 9)
