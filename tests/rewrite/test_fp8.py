@@ -195,7 +195,7 @@ def test_other_rounding_stays_and_the_remedies_work(parts, steps, precision, rea
     model, _ = layer("standard", parts, steps=STEPS | steps)
     assert "--precision fp16 or fp8" in left_alone(model, reason, precision=precision).reason
     for remedy in ("fp16", "fp8"):
-        notes = only_block(rewrite(model, precision=remedy, strict=True)).notes
+        notes = only_block(rewrite(model, precision=remedy)).notes
         assert any("probabilities" in note or "scores" in note for note in notes)
 
 
@@ -338,7 +338,7 @@ def test_a_scale_that_is_a_tensor_keeps_16_bits():
     g = Graph(19)
     q, k, v = g.qkv()
     model = g.model(g.weigh(g.Mul(g.scores(q, k), g.input("gain", [HEADS, 1, 1])), v))
-    report = rewrite(model, precision="fp8", calibration=g.feeds(), strict=True)
+    report = rewrite(model, precision="fp8", calibration=g.feeds())
     assert "not FP8, as its scales" in only_block(report).notes[0]
     assert_same(model, report.model, g.feeds())
 
@@ -350,7 +350,7 @@ def test_a_scale_that_is_a_tensor_keeps_16_bits():
 def test_a_form_without_a_kernel_falls_back_to_16_bits(monkeypatch, parts, precision, note):
     monkeypatch.setattr(fusion, "best_family", lambda *_: None)
     model, feeds = layer("standard", parts)
-    report = rewrite(model, precision=precision, strict=True)
+    report = rewrite(model, precision=precision)
     assert f"{note}, as the plugin refuses that (no kernel" in only_block(report).notes[0]
     assert_same(model, report.model, feeds)
     assert "--precision fp16" in left_alone(layer("standard", "qkvp")[0], "no kernel").reason

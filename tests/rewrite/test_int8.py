@@ -164,7 +164,7 @@ def test_a_block_that_cannot_be_measured_stays_fp16():
     then, other = (branch.graph(branch.layer(x)) for branch in branches)
     flag = g.input("flag", [], BOOL, lambda _: True)
     model = g.model(g.If(flag, then_branch=then, else_branch=other))
-    report = rewrite(model, precision="int8", calibration=g.feeds(), strict=True)
+    report = rewrite(model, precision="int8", calibration=g.feeds())
     assert {block.dtype for block in report.blocks} == {"float16"}
     assert "not INT8" in report.blocks[0].notes[0]
 

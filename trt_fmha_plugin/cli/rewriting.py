@@ -39,7 +39,9 @@ Calibration = Annotated[
 Strict = Annotated[
     bool,
     typer.Option(
-        "--strict", help="Exit with 1, writing no model, if a block stays unfused or none is found."
+        "--strict",
+        help="Exit with 1, writing no model, if a block stays unfused or does not get the "
+        "--precision, or none is found.",
     ),
 ]
 ReportFile = Annotated[Path | None, typer.Option("--report", help="Also write the table as JSON.")]

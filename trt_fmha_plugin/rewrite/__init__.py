@@ -57,7 +57,8 @@ def rewrite(
             a 16-bit model keeps its own, and an FP32 model gets FP16.
         calibration: Typical inputs on which to measure the scales for "int8" or "fp8": an .npz
             file, arrays by input name, or several of either.
-        strict: Raise CheckError, and save nothing, if a block stays unfused or none is found.
+        strict: Raise CheckError, and save nothing, if a block stays unfused or does not get the
+            `precision`, or none is found.
         pack_qkv: Merge projections of one input into one MatMul.
         only: Fuse just these blocks, each given by its index or by a name with wildcards.
         skip: Leave these blocks alone.
@@ -110,7 +111,7 @@ def rewrite(
                 model.opset_import.add(domain=domain, version=version)
     elif original.functions:
         model = _copy(original)
-    report = Report(model, tuple(rewriter.blocks), tuple(_foreign_operators(model)))
+    report = Report(model, tuple(rewriter.blocks), tuple(_foreign_operators(model)), precision)
     if strict:
         check_strict(report)
     if output is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
@@ -107,7 +108,11 @@ class Rewriter:
     def _handle(self, work: _ScopeWork, index: int, node: Node) -> Block:
         name = title(node)
         if kind(node) == _FUSED:
-            return fused_block(index, name, _existing(work.analysis, node))
+            block = fused_block(index, name, _existing(work.analysis, node))
+            if block.misses(self._options.precision):
+                note = "its precision cannot change: rewrite the original model instead"
+                block = dataclasses.replace(block, notes=(*block.notes, note))
+            return block
         if not self._wanted(index, name):
             return Block(index=index, name=name, status="skipped", reason="left out on request")
         try:

@@ -42,8 +42,9 @@ def convert(builder: Builder, analysis: Analysis, node: Node, wanted: str | None
     dtype = INT8 if old.dtype == INT8 else HALF_PRECISIONS.get(wanted, TensorProto.FLOAT16)
     check_opset(analysis.scope, node, dtype)
     notes = []
-    if wanted in EIGHT_BITS and (wanted, dtype) != ("int8", INT8):
-        notes.append(f"it is not {EIGHT_BITS[wanted]}, as the old node was not")
+    if wanted and dtype != (INT8 if wanted == "int8" else HALF_PRECISIONS.get(wanted)):
+        name = EIGHT_BITS.get(wanted, wanted.upper())
+        notes.append(f"it is not {name}, as the old node was not: leave --precision out")
 
     if old.channels_first:
         qkv = builder.transpose(builder.reshape(arg(node), [3 * hidden, -1]), [1, 0])

@@ -10,6 +10,15 @@ from onnx import ModelProto
 
 from trt_fmha_plugin.errors import CheckError
 
+# The precision of a block, by its form or else by its type.
+_PRECISIONS: dict[str | None, str] = {
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "int8": "int8",
+    "FP8": "fp8",
+    "block scales": "block8",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Block:
@@ -40,6 +49,10 @@ class Block:
         """Whether the block is an FmhaAttention node in the result."""
         return self.status == "fused"
 
+    def misses(self, precision: str | None) -> bool:
+        """Whether the block is fused in another precision than this one, if one is given."""
+        return self.fused and precision not in (None, _PRECISIONS.get(self.form or self.dtype))
+
 
 @dataclass(frozen=True)
 class Report:
@@ -48,15 +61,22 @@ class Report:
     model: ModelProto = dataclasses.field(repr=False)
     blocks: tuple[Block, ...]
     warnings: tuple[str, ...]
+    # The one that was asked for.
+    precision: str | None = None
 
     def check(self) -> None:
-        """Raises CheckError if an attention block that was not skipped stayed unfused."""
+        """Raises CheckError if a block that was not skipped is unfused or misses the precision."""
         left = [block for block in self.blocks if block.status == "unfused"]
         if left:
             raise CheckError(
                 f"{len(left)} attention block(s) stayed unfused; the first is {left[0].index} "
                 f"({left[0].name}), at node {left[0].blocking_node}: {left[0].reason}. "
                 "Skip such blocks, or rewrite without the strict option"
+            )
+        if missed := [block for block in self.blocks if block.misses(self.precision)]:
+            raise CheckError(
+                f"{len(missed)} attention block(s) did not get the precision {self.precision}; the "
+                f"first is {missed[0].index} ({missed[0].name}): {'; '.join(missed[0].notes)}"
             )
 
     def to_json(self) -> str:

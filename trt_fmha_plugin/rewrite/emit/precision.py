@@ -29,6 +29,11 @@ Ranges = Mapping[str, float]
 _FP8_MARGIN, _FP8_SHARED = 2, 32
 # The largest probability that a Q node can hold, if it is to neither clip them nor lose small ones.
 _PROBABILITY_LIMITS = (0.99, 2.0)
+_NO_SCALES = (
+    "its scales are unknown: give --calibration, which measures the blocks outside If and Loop "
+    "bodies, or --precision block8, which needs no scales"
+)
+_UNUSABLE_SCALES = "its scales cannot be applied: give --precision block8, which needs none"
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,7 @@ def choose_precision(core: Core, wanted: str | None, ranges: Ranges | None) -> P
         return fp8
     if wanted in (None, "int8"):
         _refuse_rounding(core)
-    return _in_16_bits(core, plain, wanted, "its scales could not be measured or applied")
+    return _in_16_bits(core, plain, wanted, _NO_SCALES if ranges is None else _UNUSABLE_SCALES)
 
 
 def fall_back(core: Core, wanted: str | None, refusal: str) -> Precision:
@@ -70,7 +75,8 @@ def fall_back(core: Core, wanted: str | None, refusal: str) -> Precision:
     if not wanted and core.rounding:
         remedy = "give --precision fp16 to drop the rounding of the probabilities"
         raise Blocked(core.rounding[0], f"the plugin refuses it in FP8 ({refusal}): {remedy}")
-    return _in_16_bits(core, follow(core), wanted or "fp8", f"the plugin refuses that ({refusal})")
+    cause = f"the plugin refuses that ({refusal}): give --precision fp16 or bf16"
+    return _in_16_bits(core, follow(core), wanted or "fp8", cause)
 
 
 def check_opset(scope: Scope, node: Node, dtype: int) -> None:
@@ -185,7 +191,8 @@ def _fp8(
         narrow = chains
     elif own.keys() >= set("kv") and not notes and (wanted or "q" not in own):
         narrow = {part: own[part] for part in "kv"}
-        notes += ["only K and V are FP8, as Q's scale could not be measured or applied"] * wanted
+        remedy = "give --calibration, or leave --precision out to accept this"
+        notes += [f"only K and V are FP8, as Q has no usable scale: {remedy}"] * wanted
     elif own.keys() >= set("qkv") and not (notes or wanted or core.gains):
         note = "its probabilities have no Q/DQ nodes, so it is FP8 only with --precision fp8"
         return Precision(_alike(half), plain, (note,))
