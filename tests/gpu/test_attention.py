@@ -2,7 +2,7 @@
 
 import pytest
 
-from trt_fmha_plugin import InputError, attention
+from trt_fmha_plugin import InputError, attention, batched_gemm, kv_append
 from trt_fmha_plugin.ops.forms import FORMS
 from trt_fmha_plugin.ops.operators import FP8, SCALES
 from trt_fmha_plugin.runtime.cuda import DeviceArray
@@ -11,11 +11,19 @@ from .device import torch, wait
 from .harness import capture, needs_hopper
 from .problems import Problem, arrange, cases, expect, make_tensors, ragged
 
+# isort: split
+from trt_fmha_plugin import torch as ops
+
 SPEC_OPTIONS = ("causal", "alignment", "window_left", "window_right", "chunk_size", "softcap")
 
 
 def on_gpu(problem, dtype="float16"):
     return {name: tensor.cuda() for name, tensor in make_tensors(problem, dtype).items()}
+
+
+def shifted(tensor):
+    """Contiguous, but one element off alignment."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor)
 
 
 def assert_right(out, problem, dtype="float16"):
@@ -45,9 +53,8 @@ def test_bias_at_an_odd_address():
     """Its strides would suit TMA."""
     problem = Problem(batch=8, heads=8, queries=512, bias="hst")
     tensors = on_gpu(problem)
-    bias = tensors["bias"]
     assert_right(attention(**tensors), problem)
-    tensors["bias"] = bias.new_empty(bias.numel() + 1)[1:].view_as(bias).copy_(bias)
+    tensors["bias"] = shifted(tensors["bias"])
     assert_right(attention(**tensors), problem)
 
 
@@ -123,12 +130,39 @@ VIEWS = {
     "interleaved": lambda parts: torch.stack(parts, 3).unbind(3),
     "strided": lambda parts: [t.repeat_interleave(2, -1)[..., ::2] for t in parts],
     "unaligned": lambda parts: [torch.cat([t[..., :1], t], -1)[..., 1:] for t in parts],
+    "shifted": lambda parts: list(map(shifted, parts)),
 }
 
 
 @pytest.mark.parametrize("view", VIEWS)
 def test_attention_on_views(view):
     assert_right(attention(*VIEWS[view](list(on_gpu(Problem()).values()))), Problem())
+
+
+@pytest.mark.parametrize("function", [attention, ops.attention])
+@pytest.mark.parametrize("name", "qkv")
+def test_attention_with_one_tensor_off_alignment(function, name):
+    tensors = on_gpu(Problem())
+    assert_right(function(**tensors | {name: shifted(tensors[name])}), Problem())
+
+
+@pytest.mark.parametrize("function", [kv_append, ops.kv_append])
+def test_new_tokens_off_alignment(function):
+    k, v = torch.randn(2, 2, 5, 4, 64, device="cuda").half()
+    caches = torch.zeros(2, 2, 8, 4, 64, device="cuda").half()
+    function(*caches, shifted(k), shifted(v), torch.tensor([5, 5], device="cuda"))
+    wait()
+    assert torch.equal(caches[:, :, :5], torch.stack([k, v]))
+
+
+@needs_hopper
+@pytest.mark.parametrize("function", [batched_gemm, ops.batched_gemm])
+def test_gemm_operands_off_alignment(function):
+    a, b = torch.randn(2, 3, 32, 64, device="cuda").to(torch.float8_e4m3fn)
+    products = function(a, b), function(shifted(a), shifted(b))
+    wait()
+    assert products[0].any()
+    assert torch.equal(*products)
 
 
 def test_attention_with_a_boolean_mask():

@@ -66,8 +66,9 @@ def attention(
 
     ``q``, ``k`` and ``v`` are GPU arrays (DLPack) of shape [batch, length, heads, size], or
     [tokens, heads, size] with ``q_offsets``. K and V may have fewer heads, and V another size.
-    Transposed views and the slices of a packed projection are read in place. Any other view, or an
-    optional input of another type, is copied if it is a torch tensor, and refused otherwise.
+    Transposed views and the slices of a packed projection are read in place. Any other view, one
+    that is not aligned to 16 bytes, or an optional input of another type, is copied if it is a
+    torch tensor, and refused otherwise.
 
     All three are FP16, BF16 or INT8, or have the types of a form in docs/quantised.md. Beside a
     16-bit ``q``, a ``k`` and ``v`` of int8 or uint8 are an FP4 cache, with half the size. Each of

@@ -11,7 +11,7 @@ from trt_fmha_plugin.runtime._dlpack import View
 from trt_fmha_plugin.runtime._frameworks import Framework, framework_of
 from trt_fmha_plugin.runtime._inputs import cache_view, fp4_scales, optional_input, sort_scales
 from trt_fmha_plugin.runtime._launch import launch
-from trt_fmha_plugin.runtime._views import Source, find_source
+from trt_fmha_plugin.runtime._views import ALIGNMENT, Source, find_source
 
 
 def kv_append(
@@ -95,6 +95,12 @@ def _contiguous(framework: Framework, views: dict[str, View]) -> dict[str, View]
 def _in_place(caches: dict[str, View]) -> tuple[dict[str, View], str]:
     """The node's cache inputs, and their layout."""
     parts = list(caches.values())
+    for name, view in caches.items():
+        if view.pointer % ALIGNMENT:
+            raise InputError(
+                f"{name} is at {view.pointer:#x}, and is written in place: align it to "
+                f"{ALIGNMENT} bytes"
+            )
 
     def whole(source: Source, part: View) -> View:
         return View(source.pointer, part.dtype, part.itemsize, source.shape, (), parts)

@@ -14,6 +14,7 @@ from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.ops.layout import Layout
 from trt_fmha_plugin.ops.operators import AttentionSpec, Attribute, BatchedGemmSpec, KvAppendSpec
+from trt_fmha_plugin.runtime._views import ALIGNMENT
 from trt_fmha_plugin.torch._eager import run, type_of
 
 Attributes = Mapping[str, Attribute]
@@ -101,6 +102,13 @@ class _Traced(torch.autograd.Function):
         return graph.op(f"{operators.DOMAIN}::{op_type}", *inputs, outputs=len(outputs), **typed)
 
 
+def _readable(tensor: Tensor) -> Tensor:
+    """Contiguous, and aligned if it has 8 or 16 bits: the kernels read those 16 bytes at a time."""
+    tensor = tensor.contiguous()
+    is_off = tensor.element_size() < 4 and tensor.data_ptr() % ALIGNMENT
+    return tensor.clone() if is_off else tensor
+
+
 def _define_functional(name: str, op_type: str) -> None:
     def fake(inputs: list[Tensor], attributes: str) -> list[Tensor]:
         outputs = _describe(op_type, json.loads(attributes), inputs)
@@ -108,7 +116,7 @@ def _define_functional(name: str, op_type: str) -> None:
 
     def real(inputs: list[Tensor], attributes: str) -> list[Tensor]:
         outputs = fake(inputs, attributes)
-        run(op_type, json.loads(attributes), [tensor.contiguous() for tensor in inputs], outputs)
+        run(op_type, json.loads(attributes), list(map(_readable, inputs)), outputs)
         return outputs
 
     schema = "(Tensor[] inputs, str attributes) -> Tensor[]"
@@ -119,7 +127,7 @@ def _define_functional(name: str, op_type: str) -> None:
 def _append(caches: list[Tensor], others: list[Tensor], attributes: str) -> None:
     if not all(cache.is_contiguous() for cache in caches):
         raise InputError("a cache is not contiguous: give the whole tensor, and its cache_layout")
-    inputs = [*caches, *(tensor.contiguous() for tensor in others)]
+    inputs = [*caches, *map(_readable, others)]
     run(operators.KV_APPEND, json.loads(attributes), inputs, caches)
 
 
