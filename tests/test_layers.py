@@ -17,7 +17,7 @@ LAYERS = (
     {"transforms"},
     {"graph"},
     {"ops"},
-    {"_aliases", "errors", "files", "progress"},
+    {"_aliases", "_process", "errors", "files", "progress"},
 )
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 import os
 import secrets
 import zipfile
@@ -17,6 +19,8 @@ from trt_fmha_plugin.errors import InputError
 
 StrPath = str | os.PathLike[str]
 Arrays = dict[str, NDArray[Any]]
+
+_DESCRIPTORS = Path("/proc/self/fd")
 
 
 def _path(given: StrPath) -> Path:
@@ -45,15 +49,44 @@ def check_output(path: StrPath, *sources: StrPath) -> Path:
     return path
 
 
+class Draft:
+    """A file that is being written, and that nobody sees until it is published."""
+
+    def __init__(self, file: BinaryIO, hidden: Path, *, is_named: bool) -> None:
+        self.file = file
+        self._hidden = hidden
+        self._is_named = is_named
+
+    @property
+    def path(self) -> Path:
+        """Where this process can read what has been flushed."""
+        return self._hidden if self._is_named else _DESCRIPTORS / str(self.file.fileno())
+
+    def publish(self, path: Path, *, replace: bool) -> None:
+        """Gives it a name in its folder. A link of that name is replaced, not its target."""
+        self.file.flush()
+        if not self._is_named:
+            # Python follows the link only if it is given a folder's descriptor, here unused.
+            os.link(self.path, self._hidden, src_dir_fd=self.file.fileno())
+        # A network file system may report a full disk only now.
+        self.file.close()
+        if not replace:
+            path.touch(exist_ok=False)
+        self._hidden.replace(path)
+
+
 @contextlib.contextmanager
-def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
-    """Yields a new file, which replaces `path` only if the block ends without an error."""
-    path = check_output(path)
-    temporary = path.with_name(f".{secrets.token_hex(8)}.partial")
+def draft(path: Path, *predecessors: Path) -> Iterator[Draft]:
+    """Yields a new file in the folder of `path`, of which nothing stays unless it is published.
+
+    It takes the place of those `predecessors` that exist, and allows only what they all allow.
+    """
+    hidden = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        with temporary.open("xb") as file:
-            yield file
-        temporary.replace(path)
+        nameless = _open_nameless(path.parent)
+        with nameless or hidden.open("xb") as file:
+            _inherit(file.fileno(), [old.stat() for old in predecessors if old.is_file()])
+            yield Draft(file, hidden, is_named=nameless is None)
     except OSError as error:
         raise InputError(
             f"cannot write {path}: {error.strerror or error}; "
@@ -61,7 +94,36 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
         ) from error
     finally:
         with contextlib.suppress(OSError):
-            temporary.unlink()
+            hidden.unlink()
+
+
+def _open_nameless(folder: Path) -> BinaryIO | None:
+    """A file that vanishes with the process, however that ends. NFS, for one, has none."""
+    if _DESCRIPTORS.is_dir():
+        with contextlib.suppress(OSError):
+            return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return None
+
+
+def _inherit(descriptor: int, predecessors: list[os.stat_result]) -> None:
+    if not predecessors:
+        return
+    # Only root may give a file away, and some file systems have neither owners nor modes.
+    for owner in ((-1, predecessors[0].st_gid), (predecessors[0].st_uid, -1)):
+        with contextlib.suppress(OSError):
+            os.fchown(descriptor, *owner)
+    with contextlib.suppress(OSError):
+        modes = (old.st_mode for old in predecessors)
+        os.fchmod(descriptor, functools.reduce(operator.and_, modes, 0o777))
+
+
+@contextlib.contextmanager
+def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
+    """Yields a new file, which replaces `path` with its mode if the block ends without an error."""
+    path = check_output(path)
+    with draft(path, path) as new:
+        yield new.file
+        new.publish(path, replace=True)
 
 
 def check_input(path: StrPath) -> Path:

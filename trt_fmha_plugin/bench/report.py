@@ -169,9 +169,11 @@ def write_chart(results: Sequence[Result], path: Path, device: str) -> None:
     axes.legend()
     try:
         # An SVG file keeps its text as text, and the same results give the same bytes.
-        with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "trt-fmha"}):
-            figure.savefig(path, metadata=_NO_CREDITS if path.suffix == ".svg" else None)
-    except (OSError, ValueError) as error:
+        style = {"svg.fonttype": "none", "svg.hashsalt": "trt-fmha"}
+        metadata = _NO_CREDITS if path.suffix == ".svg" else None
+        with matplotlib.rc_context(style), atomic_write(path) as file:
+            figure.savefig(file, format=path.suffix[1:] or None, metadata=metadata)
+    except ValueError as error:
         raise InputError(f"cannot write {path}: {error}") from error
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from trt_fmha_plugin._process import as_command
 from trt_fmha_plugin.bench.command import bench
 from trt_fmha_plugin.cli import building, installation, rewriting, running, verifying
 from trt_fmha_plugin.cli.doctor import own_version
@@ -56,6 +57,7 @@ def _options(
     """Fused attention for TensorRT: rewrite an ONNX model, check it, and build its engine."""
 
 
+@as_command()
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 on success, 1 on a failed check, and 2 on bad input or a missing part."""
     try:

@@ -2,7 +2,7 @@
 
 import enum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,6 +11,9 @@ from trt_fmha_plugin.cli.progress import show_progress
 from trt_fmha_plugin.cli.reports import show_blocks
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import atomic_write, check_output
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
 class Precision(str, enum.Enum):
@@ -96,8 +99,8 @@ def expand(model: Model, output: Output) -> None:
     """Turn plugin nodes back into standard ONNX, for ONNX Runtime."""
     import trt_fmha_plugin
 
-    trt_fmha_plugin.expand(model, check_output(output))
-    say(f"Wrote {output}")
+    check_output(output)
+    _save(trt_fmha_plugin.expand(model), output, model.parent)
 
 
 def _rewrite(
@@ -112,7 +115,7 @@ def _rewrite(
     pack_qkv: bool,
     right_padded: bool,
 ) -> None:
-    from trt_fmha_plugin.graph.onnx_io import LoadedModel, load_model, model_files, save_model
+    from trt_fmha_plugin.graph.onnx_io import LoadedModel, load_model, model_files
     from trt_fmha_plugin.rewrite import check_strict
     from trt_fmha_plugin.rewrite import rewrite as rewrite_model
 
@@ -142,8 +145,20 @@ def _rewrite(
     if strict:
         check_strict(report)
     if output:
-        save_model(report.model, output, source_dir=model.parent)
-        say(f"Wrote {output}")
+        _save(report.model, output, model.parent)
+
+
+def _save(model: "ModelProto", output: Path, source_dir: Path) -> None:
+    from trt_fmha_plugin.graph.external_data import data_path
+    from trt_fmha_plugin.graph.onnx_io import save_model
+
+    data, usual = save_model(model, output, source_dir=source_dir), data_path(output)
+    say(f"Wrote {output}")
+    if data not in (None, usual):
+        say(
+            f"Its weights are in {data}. Earlier data files, such as {usual.name}, are kept for "
+            "any model that still uses them: delete them if none does."
+        )
 
 
 def _blocks(given: list[str] | None) -> list[str]:

@@ -36,6 +36,20 @@ def byte_size(tensor: TensorProto) -> int:
     return -(-math.prod(tensor.dims) * bits // 8)
 
 
+def data_path(model: Path, number: int = 0) -> Path:
+    """One of the names for a model's data. ONNX stores it as UTF-8, so other bytes are dropped."""
+    name = os.fsencode(model.name).decode(errors="ignore")
+    suffix = f".{number}.data" if number else ".data"
+    return model.with_name(os.fsdecode(f"{name}{suffix}".encode()))
+
+
+def relocate(tensor: TensorProto, name: str) -> None:
+    """Points an external tensor at the same bytes of another file."""
+    for entry in tensor.external_data:
+        if entry.key == "location":
+            entry.value = os.fsencode(name).decode()
+
+
 @dataclass(frozen=True)
 class Extent:
     """A range of bytes in a file."""
@@ -57,7 +71,7 @@ class Extent:
                 f"{about}, {location!r}, leaves the model's folder: "
                 "save the model again with its data beside it"
             )
-        path, needed = folder / location, byte_size(tensor)
+        path, needed = folder / os.fsdecode(location.encode()), byte_size(tensor)
         if not os.path.isfile(path):
             raise InputError(f"{about} is missing: put {location!r} beside the model")
         try:

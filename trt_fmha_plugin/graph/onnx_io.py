@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import filecmp
 import itertools
 import os
 import shutil
+import stat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.files import StrPath, atomic_write, check_input, check_output
+from trt_fmha_plugin.files import StrPath, atomic_write, check_input, check_output, draft
 from trt_fmha_plugin.graph import external_data, protos
 from trt_fmha_plugin.graph.external_data import Extent, byte_size, is_external
 from trt_fmha_plugin.graph.model_checks import check_model
@@ -96,24 +98,22 @@ def read_tensor(tensor: TensorProto, base_dir: StrPath | None) -> NDArray[Any]:
         ) from error
 
 
-def save_model(model: ModelProto, path: StrPath, *, source_dir: StrPath | None = None) -> None:
-    """Writes the model whole or not at all, and changes neither it nor the files that it reads.
+def save_model(
+    model: ModelProto, path: StrPath, *, source_dir: StrPath | None = None
+) -> Path | None:
+    """Writes the model whole or not at all, and changes neither it nor any data file.
 
-    External tensors are copied from `source_dir` into ``<path>.data``, and so are inline ones if
-    they pass protobuf's limit. A model written over one that uses the same data files keeps
-    using them, as other models may too.
+    External tensors are copied from `source_dir` into a data file, whose path is returned, and so
+    are inline ones if they pass protobuf's limit. That file is ``<path>.data``, or
+    ``<path>.1.data`` and so on if the name is taken: a renamed or copied model may still use it.
+    A model written over one that uses the same data files keeps using them.
     """
     folder = None if source_dir is None else Path(source_dir)
     tensors = list(protos.all_tensors(model))
     extents = [Extent.of(tensor, folder) for tensor in tensors if is_external(tensor)]
-    sources = {extent.path.resolve() for extent in extents}
+    sources = {file.resolve() for file in {extent.path for extent in extents}}
     path = check_output(path, *sources)
-    data_path = path.with_name(f"{path.name}.data")
-
-    in_place = bool(sources) and _shares_data(path, folder, sources, data_path)
-    if in_place or data_path.resolve() in sources:
-        names = (path.with_name(f"{path.name}.{n}.data") for n in itertools.count(1))
-        data_path = next(name for name in names if not name.exists())
+    in_place = bool(sources) and _shares_data(path, folder, sources)
     spill = sum(byte_size(t) for t in tensors if not is_external(t)) > _MAX_INLINE_BYTES
 
     def moves(tensor: TensorProto) -> bool:
@@ -122,21 +122,28 @@ def save_model(model: ModelProto, path: StrPath, *, source_dir: StrPath | None =
         is_large = byte_size(tensor) >= _MIN_EXTERNAL_BYTES
         return spill and is_large and tensor.data_type != TensorProto.STRING
 
-    with atomic_write(path) as model_file:
-        if not any(map(moves, tensors)):
-            model_file.write(serialize(model))
-            return
-        _check_space(data_path, [] if in_place else extents)
-        copy = ModelProto()
-        copy.CopyFrom(model)
-        with atomic_write(data_path) as data_file:
-            for tensor in filter(moves, protos.all_tensors(copy)):
-                external_data.append(tensor, folder, data_file, data_path.name)
-            model_file.write(serialize(copy))
-            model_file.flush()
-            if data_path.exists() and not in_place:
-                # The two renames are not one step, and the old model must never meet new data.
-                path.unlink(missing_ok=True)
+    if not any(map(moves, tensors)):
+        with atomic_write(path) as file:
+            file.write(serialize(model))
+        return None
+
+    usual = external_data.data_path(path)
+    _check_space(usual, [] if in_place else extents)
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    moved = list(filter(moves, protos.all_tensors(copy)))
+    with atomic_write(path) as file, draft(usual, path, usual) as data:
+        for tensor in moved:
+            external_data.append(tensor, folder, data.file, "")
+        data.file.flush()
+        data_path = _place_for(data.path, path)
+        for tensor in moved:
+            external_data.relocate(tensor, data_path.name)
+        file.write(serialize(copy))
+        file.flush()
+        if not data_path.exists():
+            data.publish(data_path, replace=False)
+    return data_path
 
 
 def serialize(model: ModelProto) -> bytes:
@@ -182,17 +189,35 @@ def _sort(model: ModelProto) -> None:
         raise InputError(f"{error}: export the model again") from error
 
 
-def _shares_data(path: Path, folder: Path | None, sources: set[Path], data_path: Path) -> bool:
-    """Whether the place being written already depends on one of the source's data files."""
+def _shares_data(path: Path, folder: Path | None, sources: set[Path]) -> bool:
+    """Whether the place being written depends on one of the source's data files, and may go on."""
     if folder is None or not folder.samefile(path.parent):
         return False
-    if data_path.resolve() in sources:
+    # In a download cache the data is a link, which only a model that is a link too may follow.
+    if not all(file.is_relative_to(folder.resolve()) for file in sources):
+        return False
+    if external_data.data_path(path).resolve() in sources:
         return True
     try:
         present = model_files(_parse(check_input(path)), path)
         return any(file.resolve() in sources for file in present)
     except InputError:
         return False
+
+
+def _place_for(data: Path, model: Path) -> Path:
+    """The first name for the model's data that is free, or that has these very bytes already."""
+
+    def serves(name: Path) -> bool:
+        if not os.path.lexists(name):
+            return True
+        # ONNX's own loader refuses links of either kind.
+        is_plain = stat.S_ISREG(name.lstat().st_mode) and name.lstat().st_nlink == 1
+        return is_plain and os.access(name, os.R_OK) and filecmp.cmp(data, name, shallow=False)
+
+    # Its answers are kept by name, size and time, which two drafts may share.
+    filecmp.clear_cache()
+    return next(filter(serves, (external_data.data_path(model, n) for n in itertools.count())))
 
 
 def _check_space(data_path: Path, extents: list[Extent]) -> None:

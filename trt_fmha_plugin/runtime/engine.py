@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -217,7 +218,7 @@ def _parse(trt: Any, network: Any, source: Path) -> Any:
     logger = polygraphy_trt.get_trt_logger()
     trt.init_libnvinfer_plugins(logger, "")
     parser = trt.OnnxParser(network, logger)
-    if not parser.parse_from_file(str(source)):
+    if not parser.parse_from_file(os.fsencode(source)):
         raise PolygraphyException("the ONNX parser refused it")
     return parser
 

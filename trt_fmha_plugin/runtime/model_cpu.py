@@ -13,7 +13,7 @@ from onnx import ModelProto, TensorProto, helper
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.graph import protos
-from trt_fmha_plugin.graph.external_data import Extent, is_external
+from trt_fmha_plugin.graph.external_data import Extent, is_external, relocate
 from trt_fmha_plugin.graph.onnx_io import serialize
 from trt_fmha_plugin.graph.small_floats import FP8
 from trt_fmha_plugin.transforms.widening import widen_bfloat16, widen_fp8
@@ -52,7 +52,7 @@ class CpuSession:
         widen_bfloat16(copy, folder)
         if root := _resolve_external_data(copy, folder):
             key = "session.model_external_initializers_file_folder_path"
-            options.add_session_config_entry(key, root)
+            options.add_session_config_entry(key, os.fsencode(root))
         data = serialize(copy)
         try:
             self._session = onnxruntime.InferenceSession(
@@ -95,7 +95,5 @@ def _resolve_external_data(model: ModelProto, folder: Path | None) -> str | None
         return None
     root = os.path.commonpath([path.parent for path in paths])
     for tensor, path in zip(tensors, paths, strict=True):
-        for entry in tensor.external_data:
-            if entry.key == "location":
-                entry.value = str(path.relative_to(root))
+        relocate(tensor, str(path.relative_to(root)))
     return root
