@@ -31,16 +31,16 @@ bool hasFeatures(const Tile& tile, const Problem& problem) {
 }
 
 // See Params. Bands pay only where tiles differ in length.
-int32_t lanesOf(const Problem& problem, const Device& device) {
-  constexpr int64_t kMostLanes = 64;
+int32_t headsPerBand(const Problem& problem, const Device& device) {
+  constexpr int64_t kMostHeads = 64;
   const AttentionShape& shape = problem.shape;
   if (shape.windowRight < 0) return 1;
   const int64_t kvBytes =
       int64_t{shape.kvLen} * (shape.headSize + shape.vHeadSize) * sizeOf(problem.type);
   const int64_t cachedKvHeads = device.l2Bytes / 3 / std::max<int64_t>(kvBytes, 1);
-  int64_t lanes = std::clamp<int64_t>(cachedKvHeads * (shape.heads / shape.kvHeads), 1, kMostLanes);
-  while (problem.pairs() % lanes != 0) --lanes;
-  return static_cast<int32_t>(lanes);
+  int64_t heads = std::clamp<int64_t>(cachedKvHeads * (shape.heads / shape.kvHeads), 1, kMostHeads);
+  while (problem.batchHeads() % heads != 0) --heads;
+  return static_cast<int32_t>(heads);
 }
 
 bool biasInPairs(const AttentionShape& shape, const void* bias) {
@@ -54,12 +54,12 @@ bool biasInPairs(const AttentionShape& shape, const void* bias) {
 std::optional<Plan> plan(const Variant& variant, const Problem& problem, const Device& device) {
   const Tile& tile = variant.tile;
   if (!hasFeatures(tile, problem)) return std::nullopt;
-  const int64_t tiles = problem.rowTiles(tile.rows);
-  if (tiles > 0 && problem.pairs() > std::numeric_limits<int32_t>::max() / tiles) {
+  const int64_t tiles = problem.queryTiles(tile.rows);
+  if (tiles > 0 && problem.batchHeads() > std::numeric_limits<int32_t>::max() / tiles) {
     return std::nullopt;
   }
   const Geometry geometry = geometryOf(tile);
-  return Plan{&variant, static_cast<unsigned>(tiles * problem.pairs()),
+  return Plan{&variant, static_cast<unsigned>(tiles * problem.batchHeads()),
               static_cast<unsigned>(geometry.threads),
               static_cast<unsigned>(sharedBytesOf(tile, problem.shape.kvLen)),
               microseconds(variant, problem, device)};
@@ -68,13 +68,14 @@ std::optional<Plan> plan(const Variant& variant, const Problem& problem, const D
 void bind(const Plan& plan, const Problem& problem, const Device& device,
           const AttentionBuffers& buffers, uint32_t*, KernelArgument& argument) {
   const AttentionShape& shape = problem.shape;
-  const Params params{Divisor::of(lanesOf(problem, device)),
-                      Divisor::of(static_cast<int32_t>(problem.rowTiles(plan.variant->tile.rows))),
-                      Divisor::of(shape.heads),
-                      Divisor::of(shape.heads / shape.kvHeads),
-                      buffers,
-                      shape,
-                      biasInPairs(shape, buffers.bias)};
+  const Params params{
+      Divisor::of(headsPerBand(problem, device)),
+      Divisor::of(static_cast<int32_t>(problem.queryTiles(plan.variant->tile.rows))),
+      Divisor::of(shape.heads),
+      Divisor::of(shape.heads / shape.kvHeads),
+      buffers,
+      shape,
+      biasInPairs(shape, buffers.bias)};
   static_assert(sizeof params <= sizeof argument.bytes);
   std::memcpy(argument.bytes, &params, sizeof params);
 }

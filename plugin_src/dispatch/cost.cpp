@@ -7,9 +7,6 @@ namespace fmha {
 namespace {
 
 constexpr double kPaddedShare = 0.625;  // of a padded batch's keys that are real
-// Fitted: see docs/performance.md.
-constexpr double kMemoryBytesPerClock = 13.2;  // for each multiprocessor
-constexpr double kSharpness = 2.23;
 
 // The keys between the ends of the windows and chunks of `rows` queries.
 double widestSpan(const AttentionShape& shape, double keys, int rows) {
@@ -29,7 +26,7 @@ Workload Workload::of(const Problem& problem) {
           (problem.kvLengths || problem.keyMask) && shape.batch > 1};
 }
 
-double Workload::steps(int rows, int grain) const {
+double Workload::kvTiles(int rows, int tileKeys) const {
   const AttentionShape& shape = problem.shape;
   double seen = padded ? keys * kPaddedShare : keys;
   if (shape.windowRight >= 0) {
@@ -37,12 +34,12 @@ double Workload::steps(int rows, int grain) const {
     seen = std::min(seen, last - (std::min(queries, last) - rows) / 2 + shape.windowRight);
   }
   seen = widestSpan(shape, seen, rows);
-  // Where the ends vary, the last step is on average half full.
-  return std::clamp(seen / grain + (seen < keys ? 0.5 : 1), 1.0, mostSteps(rows, grain));
+  // Where the ends vary, the last KV tile is on average half full.
+  return std::clamp(seen / tileKeys + (seen < keys ? 0.5 : 1), 1.0, mostKvTiles(rows, tileKeys));
 }
 
-double Workload::mostSteps(int rows, int grain) const {
-  return std::max(std::ceil(widestSpan(problem.shape, keys, rows) / grain), 1.0);
+double Workload::mostKvTiles(int rows, int tileKeys) const {
+  return std::max(std::ceil(widestSpan(problem.shape, keys, rows) / tileKeys), 1.0);
 }
 
 double Workload::memoryClocks(const Device& device) const {
@@ -54,10 +51,20 @@ double Workload::memoryClocks(const Device& device) const {
   return bytes * missed / kMemoryBytesPerClock / device.multiprocessors;
 }
 
-double jointTime(std::initializer_list<double> times) {
+int occupancy(int warps, int registersPerThread, int sharedBytes, const Device& device) {
+  constexpr int kRegisters = 64 * 1024, kRegistersPerAllocation = 8, kThreadsPerWarp = 32;
+  constexpr int kReservedBytesPerBlock = 1024;
+  const int allocated =
+      ceilDiv(registersPerThread, kRegistersPerAllocation) * kRegistersPerAllocation;
+  const int byRegisters = kRegisters / (allocated * warps * kThreadsPerWarp);
+  const int byShared = device.sharedPerMultiprocessor / (sharedBytes + kReservedBytesPerBlock);
+  return std::max(std::min(byRegisters, byShared), 1);
+}
+
+double jointTime(std::initializer_list<double> times, double exponent) {
   double sum = 0;
-  for (const double time : times) sum += std::pow(time, kSharpness);
-  return std::pow(sum, 1 / kSharpness);
+  for (const double time : times) sum += std::pow(time, exponent);
+  return std::pow(sum, 1 / exponent);
 }
 
 }  // namespace fmha

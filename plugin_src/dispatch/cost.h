@@ -1,34 +1,44 @@
-// What the cost models of the families share.
+// What the cost models of the families share. Their fitted constants are in fitted.h.
 #pragma once
 
 #include <initializer_list>
 
+#include "dispatch/fitted.h"
 #include "dispatch/problem.h"
 
 namespace fmha {
 
 constexpr double kClocksPerMicrosecond = 1755;
-// Out of an H100's memory, for each multiprocessor. Other GPUs' rates roughly follow their count.
-constexpr double kBytesPerMicrosecond = 3.15e6 / 132;
+// The peak of an H100's memory, for each multiprocessor. Other GPUs' rates roughly follow their
+// count.
+constexpr double kMemoryBytesPerMicrosecond = 3.15e6 / 132;
 
 // A problem as the host can know it. Lengths and masks are on the device, so they are guessed.
 struct Workload {
   const Problem& problem;
-  double pairs;          // of sequence and head
+  double batchHeads;     // sequences x heads
   double queries, keys;  // of one sequence
   bool padded;
 
   static Workload of(const Problem& problem);
 
-  // The steps of `grain` keys that a tile of `rows` queries takes: on average, and at most.
-  double steps(int rows, int grain) const;
-  double mostSteps(int rows, int grain) const;
+  // The KV tiles of `tileKeys` that a tile of `rows` queries takes: on average, and at most.
+  double kvTiles(int rows, int tileKeys) const;
+  double mostKvTiles(int rows, int tileKeys) const;
 
   // To move the tensors once, as far as they do not stay in L2.
   double memoryClocks(const Device& device) const;
 };
 
-// The time of work that waits for several resources: a little over the largest of their times.
-double jointTime(std::initializer_list<double> times);
+// The blocks that one multiprocessor has the registers and the shared memory for; at least 1.
+int occupancy(int warps, int registersPerThread, int sharedBytes, const Device& device);
+
+// Of this many multiprocessors, those that clusters of more than two blocks can fill. A cluster
+// stays within one GPC, which has 16 or 18.
+constexpr int inLargeClusters(int multiprocessors) { return multiprocessors * 10 / 11; }
+
+// The time of work that waits for several resources: a little over the largest of their times, and
+// the closer to it the larger the exponent.
+double jointTime(std::initializer_list<double> times, double exponent = kOverlapExponent);
 
 }  // namespace fmha

@@ -30,18 +30,18 @@ Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& devi
                     uint32_t* counters) {
   const AttentionShape& shape = problem.shape;
   const Work work(*plan.variant, problem, device);
-  const int overhead = work.overheadSteps(plan.split);
+  const int overhead = work.overheadKvTiles(plan.split);
   Schedule schedule{};
   schedule.ranks = Divisor::of(plan.split.ranks);
-  schedule.lanes = Divisor::of(static_cast<int32_t>(work.lanes));
+  schedule.lanes = Divisor::of(static_cast<int32_t>(work.headSlices));
   schedule.tiles = Divisor::of(work.tiles);
   schedule.parts = Divisor::of(work.parts);
   schedule.group = Divisor::of(shape.heads / shape.kvHeads);
-  schedule.teams = Divisor::of(plan.split.teams);
-  schedule.balanced = work.isBalanced(plan.split);
+  schedule.teams = Divisor::of(plan.split.count);
+  schedule.balanced = work.isStreamK(plan.split);
   schedule.margin = work.runs > 1 ? overhead / 2 : 0;
   schedule.leastShare = work.runs > 1 ? overhead : overhead / 4;
-  schedule.paired = plan.split.paired;
+  schedule.paired = plan.split.multicast;
   schedule.streams = work.tiles * work.parts <= 2;
   schedule.lastOuterIndex = outerSizeOf(problem) - 1;
   schedule.counters = counters;
@@ -98,12 +98,12 @@ std::optional<Plan> plan(const Variant& variant, const Problem& problem, const D
   if (!suits(tile, problem)) return std::nullopt;
   const Work work(variant, problem, device);
   std::optional<Plan> best;
-  for (const Split& split : forced.teams > 0 ? std::vector{forced} : work.likelySplits()) {
+  for (const Split& split : forced.count > 0 ? std::vector{forced} : work.likelySplits()) {
     if (!work.allows(split)) continue;
     const double estimate = work.microseconds(split);
     if (best && best->microseconds <= estimate) continue;
     best = Plan{&variant,
-                static_cast<unsigned>(work.lanes * split.teams * split.ranks),
+                static_cast<unsigned>(work.headSlices * split.count * split.ranks),
                 static_cast<unsigned>(tile.warps * 32),
                 static_cast<unsigned>(sharedBytesOf(tile, split.ranks)),
                 estimate,

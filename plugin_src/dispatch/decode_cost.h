@@ -1,4 +1,4 @@
-// The cost model of the decode kernels, and with it the choice of how to deal out the keys.
+// The cost model of the decode kernels, and with it the choice of KV splits.
 #pragma once
 
 #include <vector>
@@ -7,7 +7,7 @@
 
 namespace fmha::decode {
 
-// A cache of up to this many keys is never shared among teams, and so needs no workspace.
+// A cache of up to this many keys is never cut into KV splits, and so needs no workspace.
 constexpr int kUnsplitKeys = 512;
 
 // What shapes say of one kernel's work. Lengths are on the device, so every cache is taken as full.
@@ -18,11 +18,11 @@ class Work {
   // Whether the kernel can run with this split.
   bool allows(const Split& split) const;
 
-  // Whether teams get equal shares of the steps, rather than whole sequences.
-  bool isBalanced(const Split& split) const;
+  // Whether the KV splits get equal shares of the KV tiles, rather than whole sequences.
+  bool isStreamK(const Split& split) const;
 
-  // What starting and ending a sequence costs a team, in steps.
-  int overheadSteps(const Split& split) const;
+  // What starting and ending a sequence costs a KV split.
+  int overheadKvTiles(const Split& split) const;
 
   // Those that are worth an estimate.
   std::vector<Split> likelySplits() const;
@@ -32,22 +32,24 @@ class Work {
   // What memory could deliver before the blocks ask for their first keys.
   double idleBytes(const Split& split) const;
 
-  int parts, tiles;  // of one key head, side by side
-  int64_t lanes;
-  int64_t runs;  // of one lane: its sequences, or with offsets their tiles
+  int parts, tiles;    // of one key head, side by side
+  int64_t headSlices;  // key heads x parts x tiles
+  int64_t runs;        // of one head slice: its sequences, or with offsets their tiles
 
  private:
   int64_t concurrentBlocks(int ranks) const;
-  double streamingMicroseconds(const Split& split, double steps, double blocksAtOnce) const;
-  double segmentMicroseconds(const Split& split, double blocksAtOnce) const;
-  double cacheBytesPerMicrosecond() const;
+  double kvTileMicroseconds(double sharing) const;
+  double mainLoopMicroseconds(const Split& split, double kvTiles, double blocksAtOnce) const;
+  double endsMicroseconds(const Split& split, double blocksAtOnce) const;
+  double partialBytes(int rows) const;
+  double l2BytesPerMicrosecond() const;
 
   const Variant& variant_;
   const Tile& tile_;
   const Problem& problem_;
   const Device& device_;
-  int steps_;  // of one run
-  int rows_;   // of a full tile that are in use
+  int kvTiles_;  // of one run
+  int rows_;     // of a full tile that are in use
   double reading_;
 };
 

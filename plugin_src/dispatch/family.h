@@ -25,9 +25,9 @@ inline char* alignedWorkspace(void* workspace) {
                                  kWorkspaceAlignment);
 }
 
-// plan(): the variant has the problem's type, fits its head sizes, is `scored` if that is needed
-// and suits the device's SM. Returns nothing if it still cannot serve. The dispatcher checks that
-// the shared memory fits.
+// plan(): the variant has the problem's type, fits its head sizes, has score modification if that
+// is needed and suits the device's SM. Returns nothing if it still cannot serve. The dispatcher
+// checks that the shared memory fits.
 //
 // bind(): fills the argument. It is called again only when the problem or an address changes.
 // `counter` is the first of kCounters device words that are zero before each launch; a kernel must

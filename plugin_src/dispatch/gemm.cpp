@@ -12,20 +12,20 @@ namespace {
 
 bool isForced(const Preference& preference) { return preference.kernel.find("fmha_gemm_") == 0; }
 
-// With `teams` at 0, as many as run at once.
+// With the count at 0, as many clusters as run at once.
 std::optional<Plan> planOf(const Variant& variant, const Problem& problem, const Device& device,
                            Split split) {
   const Tile& tile = variant.tile;
-  const Items items = Items::of(problem, tile, split.paired);
+  const Items items = Items::of(problem, tile, split.multicast);
   const int cluster = split.clusterSize();
   if (sharedBytesOf(tile) > device.sharedPerBlock ||
-      (isWide(tile) ? split.ranks > 1 : split.paired) || items.most * split.ranks > kMaxLength) {
+      (isWide(tile) ? split.ranks > 1 : split.multicast) || items.most * split.ranks > kMaxLength) {
     return std::nullopt;
   }
-  if (split.teams == 0) split.teams = device.multiprocessors * residentBlocks(tile) / cluster;
-  if (split.ranks > 1 || split.teams > items.most) split.teams = static_cast<int>(items.most);
+  if (split.count == 0) split.count = device.multiprocessors * residentBlocks(tile) / cluster;
+  if (split.ranks > 1 || split.count > items.most) split.count = static_cast<int>(items.most);
   return Plan{&variant,
-              static_cast<unsigned>(split.teams * cluster),
+              static_cast<unsigned>(split.count * cluster),
               static_cast<unsigned>(threadsOf(tile)),
               static_cast<unsigned>(sharedBytesOf(tile)),
               microseconds(problem, device, tile, split),
@@ -33,10 +33,11 @@ std::optional<Plan> planOf(const Variant& variant, const Problem& problem, const
 }
 
 std::vector<Split> splitsOf(const Problem& problem, const Preference& preference) {
-  if (isForced(preference) && preference.split.teams > 0) return {preference.split};
+  if (isForced(preference) && preference.split.count > 0) return {preference.split};
   std::vector<Split> splits{{0, 1, false}, {0, 1, true}};
-  const int steps = ceilDiv(problem.shape.depth, kBlock);
-  for (int ranks = 2; ranks <= std::min(kMaxRanks, steps); ++ranks) splits.push_back({0, ranks});
+  const int depthTiles = ceilDiv(problem.shape.depth, kBlock);
+  for (int ranks = 2; ranks <= std::min(kMaxRanks, depthTiles); ++ranks)
+    splits.push_back({0, ranks});
   return splits;
 }
 
@@ -51,10 +52,10 @@ void encode(TensorMap& map, const void* data, int elementBytes, int columns, int
 
 }  // namespace
 
-Items Items::of(const Problem& problem, const Tile& tile, bool paired) {
+Items Items::of(const Problem& problem, const Tile& tile, bool multicast) {
   const Shape& shape = problem.shape;
   const int64_t tokens = tile.rows;
-  const int64_t channels = kBlock * (paired ? 2 : 1);
+  const int64_t channels = kBlock * (multicast ? 2 : 1);
   const int64_t batch = shape.batch;
   Items items;
   items.ofTokens = ceilDiv<int64_t>(shape.tokens, problem.ragged ? tokens * batch : tokens);
@@ -96,17 +97,17 @@ Plan choosePlan(const Problem& problem, const Device& device, const Preference& 
 Params bind(const Plan& plan, const Problem& problem, const Buffers& buffers) {
   const Tile& tile = plan.variant->tile;
   const Shape& shape = problem.shape;
-  const Items items = Items::of(problem, tile, plan.split.paired);
+  const Items items = Items::of(problem, tile, plan.split.multicast);
   const int outBytes = sizeOf(shape.outType);
   Params params{};
   params.shape = shape;
   params.buffers = buffers;
 
   Schedule& schedule = params.schedule;
-  schedule.teams = plan.split.teams;
+  schedule.teams = plan.split.count;
   schedule.items = static_cast<int32_t>(items.most);
   schedule.ranks = Divisor::of(plan.split.ranks);
-  schedule.paired = plan.split.paired;
+  schedule.paired = plan.split.multicast;
   schedule.steps = ceilDiv(shape.depth, kBlock);
   schedule.tokenItems = Divisor::of(static_cast<int32_t>(items.ofTokens));
   schedule.channelItems = Divisor::of(static_cast<int32_t>(items.ofChannels));
@@ -115,7 +116,7 @@ Params bind(const Plan& plan, const Problem& problem, const Buffers& buffers) {
                         reinterpret_cast<uintptr_t>(buffers.out) % 16 == 0;
 
   const bool wide = isWide(tile);
-  const int leftRows = leftRowsOf(tile) / (plan.split.paired ? 2 : 1);
+  const int leftRows = leftRowsOf(tile) / (plan.split.multicast ? 2 : 1);
   encode(wide ? params.left : params.right, buffers.activations, 1, shape.depth, shape.tokens,
          shape.batch, shape.activations, wide ? leftRows : tile.rows);
   encode(wide ? params.right : params.left, buffers.weights, 1, shape.depth, shape.channels,

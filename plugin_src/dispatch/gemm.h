@@ -17,7 +17,7 @@ struct Items {
   int64_t ofTokens, ofChannels;  // in a batch of the average size
   int64_t most;                  // in all, whatever the offsets say
 
-  static Items of(const Problem& problem, const Tile& tile, bool paired);
+  static Items of(const Problem& problem, const Tile& tile, bool multicast);
 };
 
 // Every plan that can run the problem, cheapest first; an empty one has none. The preference

@@ -12,41 +12,42 @@
 namespace fmha::gen {
 namespace {
 
-// Tiles of equal length go pair by pair. Causal ones go longest first, over as many pairs as keep
+// Tiles of equal length go head by head. Causal ones go longest first, over as many heads as keep
 // their keys in L2, of which a block can use about half.
-int pairsPerSection(const Problem& problem, const Device& device) {
+int headsPerSection(const Problem& problem, const Device& device) {
   const AttentionShape& shape = problem.shape;
   if (shape.windowRight < 0 || problem.offsets) return 1;
   const int64_t group = shape.heads / shape.kvHeads;
-  const int64_t kvPairs = problem.pairs() / group;
+  const int64_t kvBatchHeads = problem.batchHeads() / group;
   const int64_t bytes =
       int64_t{shape.kvLen + 1} * rowBytesOf(problem.kvType, shape.headSize + shape.vHeadSize);
-  const int64_t sections = ceilDiv(kvPairs, std::max<int64_t>(device.l2Bytes * 2 / 5 / bytes, 1));
-  return static_cast<int>(ceilDiv(kvPairs, sections) * group);
+  const int64_t sections =
+      ceilDiv(kvBatchHeads, std::max<int64_t>(device.l2Bytes * 2 / 5 / bytes, 1));
+  return static_cast<int>(ceilDiv(kvBatchHeads, sections) * group);
 }
 
 Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& device,
                     uint32_t* counter, void* workspace) {
   const AttentionShape& shape = problem.shape;
-  const int pairs = static_cast<int>(problem.pairs());
-  const int perSection = pairsPerSection(problem, device);
+  const int batchHeads = static_cast<int>(problem.batchHeads());
+  const int perSection = headsPerSection(problem, device);
   Schedule schedule{};
-  schedule.rowTiles = static_cast<int>(problem.rowTiles(plan.variant->tile.rows));
-  schedule.tiles = shape.batch == 0 ? 0 : pairs * schedule.rowTiles;
+  schedule.rowTiles = static_cast<int>(problem.queryTiles(plan.variant->tile.rows));
+  schedule.tiles = shape.batch == 0 ? 0 : batchHeads * schedule.rowTiles;
   if (schedule.tiles == 0) return schedule;
   const Tail tail = tailOf(plan.variant->tile, problem, device);
   schedule.wholeTiles = schedule.tiles - tail.tiles;
   schedule.tiles = schedule.wholeTiles + tail.items;
   if (tail.share > 0) {
-    schedule.keys = {tail.tiles * tail.steps, Divisor::of(tail.steps), Divisor::of(tail.share),
+    schedule.keys = {tail.tiles * tail.kvTiles, Divisor::of(tail.kvTiles), Divisor::of(tail.share),
                      alignedWorkspace(workspace), counter};
   }
   schedule.partRows = ceilDiv(plan.variant->tile.rows / kGroupRows, tail.parts) * kGroupRows;
   schedule.parts = Divisor::of(tail.parts);
-  schedule.lastSection = (pairs - 1) / perSection;
+  schedule.lastSection = (batchHeads - 1) / perSection;
   schedule.sectionTiles = Divisor::of(perSection * schedule.rowTiles);
   schedule.sectionPairs = Divisor::of(perSection);
-  schedule.lastSectionPairs = Divisor::of(pairs - schedule.lastSection * perSection);
+  schedule.lastSectionPairs = Divisor::of(batchHeads - schedule.lastSection * perSection);
   schedule.heads = Divisor::of(shape.heads);
   schedule.group = Divisor::of(shape.heads / shape.kvHeads);
   if (hasUnevenTiles(problem) && schedule.tiles > static_cast<int>(plan.blocks)) {
@@ -102,7 +103,7 @@ std::optional<Plan> plan(const Variant& variant, const Problem& problem, const D
   if (tile.options & kPaged ? !problem.paged && is16Bit(tile.kvType) : problem.paged) {
     return std::nullopt;
   }
-  double tiles = static_cast<double>(problem.pairs()) * problem.rowTiles(tile.rows);
+  double tiles = static_cast<double>(problem.batchHeads()) * problem.queryTiles(tile.rows);
   if (tiles > std::numeric_limits<int32_t>::max() / 2) return std::nullopt;
   const Tail tail = tailOf(tile, problem, device);
   tiles += tail.items - tail.tiles;
@@ -110,8 +111,7 @@ std::optional<Plan> plan(const Variant& variant, const Problem& problem, const D
               static_cast<unsigned>(
                   std::clamp<double>(tiles, 1, device.multiprocessors * residentBlocks(tile))),
               static_cast<unsigned>(threadsOf(tile)),
-              static_cast<unsigned>(sharedLayout(tile).total),
-              estimateMicroseconds(tile, problem, device)};
+              static_cast<unsigned>(sharedLayout(tile).total), microseconds(tile, problem, device)};
 }
 
 void bind(const Plan& plan, const Problem& problem, const Device& device,
@@ -126,7 +126,7 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   params.biasAligned = isBiasAligned(problem);
   if (problem.bias) params.biasEnd = static_cast<const char*>(buffers.bias) + biasBytes(shape);
   params.sourceOfQ = problem.sourceOfQ;
-  params.takesTurns = takesTurns(tile, problem, device);
+  params.takesTurns = usesPingPong(tile, problem, device);
   params.scaleLog2 = static_cast<float>(shape.scale / std::log(2.0));
 
   // With no keys, K and V may be null. Their maps then stand on Q, and only zero fill is loaded.

@@ -6,14 +6,14 @@
 
 namespace fmha::gen {
 
-// Whether query tiles may differ in their number of steps.
+// Whether query tiles may differ in their number of KV tiles.
 bool hasUnevenTiles(const Problem& problem);
 
-// Whether the warpgroups should start their products in a fixed order, which keeps one's softmax
-// beside another's products. It also keeps an idle group from going ahead to the next tile.
-bool takesTurns(const Tile& tile, const Problem& problem, const Device& device);
+// Whether the consumers should start their MMAs in a fixed order, which keeps one's softmax beside
+// another's MMAs. It also keeps an idle consumer from going ahead to the next query tile.
+bool usesPingPong(const Tile& tile, const Problem& problem, const Device& device);
 
-// A KeySplit takes at most this much workspace, and none up to this many keys.
+// Stream-K takes at most this much workspace, and none up to this many keys.
 constexpr size_t kSplitBytes = 35 << 20;
 constexpr int kUnsplitKeys = 1024;
 
@@ -21,11 +21,12 @@ constexpr int kUnsplitKeys = 1024;
 struct Tail {
   int tiles = 0, items = 0;  // before and after
   int parts = 1;
-  int steps = 0, share = 0;  // of a KeySplit, if any
+  int kvTiles = 0, share = 0;  // with stream-K: the KV tiles of a query tile, and of a block
 };
 
 Tail tailOf(const Tile& tile, const Problem& problem, const Device& device);
 
-double estimateMicroseconds(const Tile& tile, const Problem& problem, const Device& device);
+// The estimated time of one launch.
+double microseconds(const Tile& tile, const Problem& problem, const Device& device);
 
 }  // namespace fmha::gen

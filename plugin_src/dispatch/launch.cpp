@@ -1,15 +1,32 @@
 #include "dispatch/launch.h"
 
+#include <cstdio>
 #include <cstdlib>
 
 namespace fmha {
+namespace {
 
 bool isSet(const char* variable, const char* value) {
   const char* text = std::getenv(variable);
   return text != nullptr && std::strcmp(text, value) == 0;
 }
 
-void launch(CUfunction kernel, const Plan& plan, bool early, void* argument, void* stream) {
+}  // namespace
+
+Settings::Settings()
+    : preference(Preference::fromEnvironment()),
+      logs(isSet("TRT_FMHA_LOG", "debug")),
+      early(isSet("TRT_FMHA_PDL", "1")) {}
+
+void logPlan(const std::string& problem, const Plan& plan) {
+  std::fprintf(stderr, "[trt-fmha] %s: %s\n", problem.c_str(), describe(plan).c_str());
+}
+
+Launch Launch::of(const Plan& plan, Factory& factory) {
+  return {plan, factory.kernel(*plan.variant)};
+}
+
+void Launch::start(bool early, void* argument, void* stream) const {
   CUlaunchAttribute attributes[2] = {};
   CUlaunchConfig config{
       plan.blocks, 1, 1, plan.threads, 1, 1, plan.sharedBytes, static_cast<CUstream>(stream),

@@ -27,16 +27,16 @@ std::string environment(const char* name) {
 
 void checkHeadSize(const char* name, int size, const Problem& problem, int largest) {
   const DType type = problem.quantize ? DType::kInt8 : problem.kvType;
-  const int step = 16 / sizeOf(type);
-  if (size < step || size > largest || size % step != 0) {
-    fail(name, " is ", size, ", but ", nameOf(type), " attention takes multiples of ", step,
+  const int multiple = 16 / sizeOf(type);
+  if (size < multiple || size > largest || size % multiple != 0) {
+    fail(name, " is ", size, ", but ", nameOf(type), " attention takes multiples of ", multiple,
          " up to ", largest, ": pad the heads, or leave this block unfused");
   }
 }
 
-// Kernels that are not `scored` take the maximum before they scale, and turn a hidden score into
-// 0 by scaling -inf, so they need a scale that is a positive normal number.
-bool needsScored(const Problem& problem) {
+// Kernels without score modification take the maximum before they scale, and turn a hidden score
+// into 0 by scaling -inf, so they need a scale that is a positive normal number.
+bool needsScoreMod(const Problem& problem) {
   const AttentionShape& shape = problem.shape;
   return problem.bias || problem.alibi || shape.softcap > 0 || !(shape.scale > 1e-30f);
 }
@@ -52,7 +52,7 @@ bool serves(const Variant& variant, const Problem& problem) {
          tile.kvType == problem.kvType && tile.headSize >= problem.shape.headSize &&
          (variant.family == Family::kDecode ||
           (tile.vHeadSize >= problem.shape.vHeadSize && !problem.treeMask)) &&
-         (tile.scored || !needsScored(problem));
+         (tile.scored || !needsScoreMod(problem));
 }
 
 bool isPreferred(const Variant& variant, const Preference& preference) {
@@ -76,15 +76,15 @@ std::optional<Plan> planOf(const Variant& variant, const Problem& problem, const
 Split readSplit(const std::string& text) {
   Split split;
   char kind[8] = {}, rest = 0;
-  if (std::sscanf(text.c_str(), "%4d,%4s%c", &split.teams, kind, &rest) == 2 && split.teams > 0) {
-    split.paired = kind == std::string("pair");
-    if (split.paired) return split;
+  if (std::sscanf(text.c_str(), "%4d,%4s%c", &split.count, kind, &rest) == 2 && split.count > 0) {
+    split.multicast = kind == std::string("pair");
+    if (split.multicast) return split;
     for (split.ranks = 1; split.ranks <= decode::kMaxRanks; ++split.ranks) {
       if (kind == std::to_string(split.ranks)) return split;
     }
   }
-  fail("TRT_FMHA_SPLIT is '", text, "': give the teams and 1 to ", decode::kMaxRanks,
-       " ranks, as in '4,8', or the teams and 'pair', or unset it");
+  fail("TRT_FMHA_SPLIT is '", text, "': give the number of splits and 1 to ", decode::kMaxRanks,
+       " ranks, as in '4,8', or that number and 'pair', or unset it");
 }
 
 std::string listImages(const Problem& problem) {
@@ -247,7 +247,7 @@ Plan choosePlan(const Problem& problem, const Device& device, const Preference& 
   if (!preference.family.empty()) forced += concat(", TRT_FMHA_FAMILY=", preference.family);
   if (!preference.kernel.empty()) forced += concat(", TRT_FMHA_KERNEL=", preference.kernel);
   if (preference.sm != 0) forced += concat(", TRT_FMHA_SM=", preference.sm);
-  if (preference.split.teams != 0) forced += ", TRT_FMHA_SPLIT";
+  if (preference.split.count != 0) forced += ", TRT_FMHA_SPLIT";
   fail("no kernel runs ", describe(problem), " on SM ", device.sm, " with ", device.sharedPerBlock,
        " bytes of shared memory", forced,
        ". Kernels for this type and head size: ", listImages(attentionOf(problem)), ". ",
@@ -262,10 +262,10 @@ size_t workspaceBytes(const Problem& problem) {
 std::string describe(const Plan& plan) {
   const Variant& variant = *plan.variant;
   const Split& split = plan.split;
-  const std::string teams = split.teams == 0 ? ""
-                                             : concat(split.teams, " teams of ", split.ranks,
-                                                      split.paired ? " in pairs, " : ", ");
-  return concat(variant.name, variant.ptx ? " (PTX " : " (SM ", variant.sm, "), ", teams,
+  const std::string splits = split.count == 0 ? ""
+                                              : concat(split.count, " splits of ", split.ranks,
+                                                       split.multicast ? " in pairs, " : ", ");
+  return concat(variant.name, variant.ptx ? " (PTX " : " (SM ", variant.sm, "), ", splits,
                 plan.blocks, " blocks of ", plan.threads, " threads, ", plan.sharedBytes,
                 " bytes of shared memory, about ", std::round(plan.microseconds * 10) / 10, " us");
 }

@@ -9,13 +9,13 @@
 
 namespace fmha {
 
-// How the decode family deals out the keys; see kernels/decode/config.h.
+// How the decode family and the GEMM deal out their work; see their config.h.
 struct Split {
-  int teams = 0;
-  int ranks = 1;
-  bool paired = false;
+  int count = 0;           // of decode's KV splits, or of the GEMM's persistent clusters
+  int ranks = 1;           // blocks of a cluster, which share out the keys or the depth
+  bool multicast = false;  // instead, a cluster is two tiles that share their loads
 
-  int clusterSize() const { return paired ? 2 : ranks; }
+  int clusterSize() const { return multicast ? 2 : ranks; }
 };
 
 struct Plan {
@@ -32,7 +32,7 @@ struct Preference {
   std::string family;  // TRT_FMHA_FAMILY: "bert", "gen" or "decode"
   std::string kernel;  // TRT_FMHA_KERNEL: a variant's name
   int sm = 0;          // TRT_FMHA_SM: choose as if on this older SM, and run its PTX
-  Split split{};       // TRT_FMHA_SPLIT: "teams,ranks" or "teams,pair"; free while `teams` is 0
+  Split split{};       // TRT_FMHA_SPLIT: "count,ranks" or "count,pair"; free while the count is 0
 
   static Preference fromEnvironment();
 };

@@ -26,7 +26,6 @@ struct Problem {
   bool treeMask = false;
   bool latent = false;          // V is the first columns of K
   bool biasMisaligned = false;  // its address is no multiple of 16
-  bool deviceScales = false;    // q_scale or k_scale is an input
   bool quantize = false;        // 16-bit inputs first become the block-scaled form
 
   // INT8 Q and K with E4M3 V, each with a scale for each block.
@@ -35,11 +34,11 @@ struct Problem {
   // One of the forms of docs/quantised.md.
   bool isQuantised() const { return quantize || kvType == DType::kE4M3 || kvType == DType::kE2M1; }
 
-  // Of sequence and head. With offsets, the whole batch counts as one sequence.
-  int64_t pairs() const { return int64_t{shape.heads} * (offsets ? 1 : shape.batch); }
+  // Sequences x heads. With offsets, the whole batch counts as one sequence.
+  int64_t batchHeads() const { return int64_t{shape.heads} * (offsets ? 1 : shape.batch); }
 
-  // Tiles of queries in one pair; with offsets, the slots of kernels/common/sequence.cuh.
-  int64_t rowTiles(int rows) const {
+  // Of one sequence and head; with offsets, the slots of kernels/common/sequence.cuh.
+  int64_t queryTiles(int rows) const {
     return offsets ? int64_t{shape.qLen} / rows + std::max(shape.batch, 1)
                    : ceilDiv(shape.qLen, rows);
   }

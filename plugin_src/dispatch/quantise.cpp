@@ -61,7 +61,7 @@ Places placesOf(const AttentionShape& shape) {
   return places;
 }
 
-// The blocks of a step; see Params.
+// The blocks for one sequence and key head; see Params.
 int64_t lateBlocks(const AttentionShape& shape, const Tile& tile) {
   return 2 * tilesOf(shape.kvLen, tile.rows);
 }

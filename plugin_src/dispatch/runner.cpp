@@ -1,8 +1,6 @@
 #include "dispatch/runner.h"
 
 #include <algorithm>
-#include <cstdio>
-#include <optional>
 
 #include "dispatch/error.h"
 #include "dispatch/factory.h"
@@ -11,38 +9,21 @@
 #include "dispatch/quantise.h"
 
 namespace fmha {
-namespace {
-
-struct Launch {
-  Plan plan;
-  CUfunction kernel = nullptr;
-  KernelArgument argument;
-
-  void adopt(const Plan& chosen, Factory& factory) {
-    plan = chosen;
-    kernel = factory.kernel(*plan.variant);
-  }
-  void start(bool early, void* stream) { launch(kernel, plan, early, argument.bytes, stream); }
-};
-
-}  // namespace
 
 struct AttentionRunner::State {
-  Preference preference = Preference::fromEnvironment();
-  bool logs = isSet("TRT_FMHA_LOG", "debug");
-  bool early = isSet("TRT_FMHA_PDL", "1");
+  Settings settings;
   Factory* factory = nullptr;
   uint32_t* counter = nullptr;
-  std::optional<Problem> planned;
-  std::optional<AttentionBuffers> bound;
+  PlanCache<Problem, AttentionBuffers> cache;
   Launch quantiser, attention;
+  KernelArgument quantiserArgument, attentionArgument;
 
   ~State() { detach(); }
 
   void detach() {
     if (factory != nullptr) factory->giveBack(counter);
     factory = nullptr;
-    planned.reset();
+    cache.clear();
   }
 
   void attachTo(Factory& current) {
@@ -64,59 +45,50 @@ void AttentionRunner::attach() {
 void AttentionRunner::run(const Problem& problem, const AttentionBuffers& buffers, void* stream) {
   if (problem.shape.qLen == 0 || (problem.shape.batch == 0 && !problem.offsets)) return;
   State& state = *state_;
-  state.attachTo(Factory::current());
-  const Device& device = state.factory->device();
-  if (!sameBytes(state.planned, problem)) {
-    state.planned.reset();
-    state.bound.reset();
-    state.attention.adopt(choosePlan(problem, device, state.preference), *state.factory);
-    if (problem.quantize) state.quantiser.adopt(quantise::plan(problem, device), *state.factory);
-    keepBytes(state.planned, problem);
-    if (state.logs) {
-      std::fprintf(stderr, "[trt-fmha] %s: %s\n", describe(problem).c_str(),
-                   describe(state.attention.plan).c_str());
-    }
-  }
-  if (!sameBytes(state.bound, buffers)) {
-    state.bound.reset();
+  Factory& factory = Factory::current();
+  state.attachTo(factory);
+  const Device& device = factory.device();
+  const auto plan = [&] {
+    state.attention = Launch::of(choosePlan(problem, device, state.settings.preference), factory);
+    if (problem.quantize) state.quantiser = Launch::of(quantise::plan(problem, device), factory);
+    if (state.settings.logs) logPlan(describe(problem), state.attention.plan);
+  };
+  state.cache.update(factory, problem, buffers, plan, [&] {
     const Family family = state.attention.plan.variant->family;
     const auto bind = family == Family::kGen    ? gen::bind
                       : family == Family::kBert ? bert::bind
                                                 : decode::bind;
     const AttentionBuffers read =
         problem.quantize ? quantise::bind(state.quantiser.plan, problem, device, buffers,
-                                          state.counter, state.quantiser.argument)
+                                          state.counter, state.quantiserArgument)
                          : buffers;
     bind(state.attention.plan, attentionOf(problem), device, read, state.counter,
-         state.attention.argument);
-    keepBytes(state.bound, buffers);
-  }
-  if (problem.quantize) state.quantiser.start(state.early, stream);
-  state.attention.start(state.early || problem.quantize, stream);
+         state.attentionArgument);
+  });
+  const bool early = state.settings.early;
+  if (problem.quantize) state.quantiser.start(early, &state.quantiserArgument, stream);
+  state.attention.start(early || problem.quantize, &state.attentionArgument, stream);
 }
 
 struct HelperRunner::State {
-  Preference preference = Preference::fromEnvironment();
-  bool early = isSet("TRT_FMHA_PDL", "1");
+  Settings settings;
   Factory* factory = nullptr;
-  Plan plan;
-  CUfunction kernel = nullptr;
+  Launch launch;
 
   // The kernel's blocks stride over the items.
   template <typename Params>
   void run(Family family, int64_t items, unsigned threads, Params params, void* stream) {
     if (items == 0) return;
     if (Factory& current = Factory::current(); factory != &current) load(family, current);
-    plan.blocks = static_cast<unsigned>(std::min<int64_t>(items, 1 << 20));
-    plan.threads = threads;
-    launch(kernel, plan, early, &params, stream);
+    launch.plan.blocks = static_cast<unsigned>(std::min<int64_t>(items, 1 << 20));
+    launch.plan.threads = threads;
+    launch.start(settings.early, &params, stream);
   }
 
   void load(Family family, Factory& current) {
-    for (const Variant* variant : imagesFor(current.device(), preference)) {
+    for (const Variant* variant : imagesFor(current.device(), settings.preference)) {
       if (variant->family != family) continue;
-      kernel = current.kernel(*variant);
-      plan.variant = variant;
+      launch = Launch::of({variant}, current);
       factory = &current;
       return;
     }

@@ -11,7 +11,7 @@ void encodeMap(TensorMap& map, const void* data, int elementBytes,
   constexpr int kMostAxes = 5;
   cuuint64_t sizes[kMostAxes] = {}, strides[kMostAxes] = {};
   cuuint32_t box[kMostAxes] = {};
-  const cuuint32_t steps[kMostAxes] = {1, 1, 1, 1, 1};
+  const cuuint32_t elementStrides[kMostAxes] = {1, 1, 1, 1, 1};
   cuuint32_t rank = 0;
   for (const MapAxis& axis : axes) {
     sizes[rank] = std::max<int64_t>(axis.size, 1);
@@ -24,7 +24,7 @@ void encodeMap(TensorMap& map, const void* data, int elementBytes,
                                         : elementBytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                                             : CU_TENSOR_MAP_DATA_TYPE_UINT32,
                                         rank, const_cast<void*>(data), sizes, strides + 1, box,
-                                        steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                        elementStrides, CU_TENSOR_MAP_INTERLEAVE_NONE,
                                         rowBytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                         : rowBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                          : CU_TENSOR_MAP_SWIZZLE_32B,

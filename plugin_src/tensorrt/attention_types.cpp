@@ -114,7 +114,6 @@ Problem AttentionNode::problemOf(const Types& types) const {
   problem.treeMask = has(kTreeMask);
   problem.latent = isLatent();
   problem.lse = a.outputLse != 0;
-  problem.deviceScales = has(kQScale) || has(kKScale);
   problem.quantize = hasBlocks() && !has(kQBlockScales);
 
   AttentionShape& shape = problem.shape;

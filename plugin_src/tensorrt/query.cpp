@@ -43,9 +43,9 @@ std::string jsonOf(const Variant& variant) {
 std::string jsonOf(const Plan& plan) {
   return concat(R"({"variant":)", jsonOf(*plan.variant), R"(,"blocks":)", plan.blocks,
                 R"(,"threads":)", plan.threads, R"(,"shared_bytes":)", plan.sharedBytes,
-                R"(,"microseconds":)", plan.microseconds, R"(,"teams":)", plan.split.teams,
+                R"(,"microseconds":)", plan.microseconds, R"(,"teams":)", plan.split.count,
                 R"(,"ranks":)", plan.split.ranks, R"(,"paired":)",
-                plan.split.paired ? "true" : "false", "}");
+                plan.split.multicast ? "true" : "false", "}");
 }
 
 template <typename Item>

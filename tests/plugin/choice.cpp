@@ -3,6 +3,7 @@
 
 #include "dispatch/error.h"
 #include "dispatch/family.h"
+#include "dispatch/tensor_map.h"
 
 namespace {
 
@@ -40,18 +41,8 @@ fmha::Problem problemOf(const Question& question) {
 
 const std::vector<fmha::Variant>& fmha::variants() { return table; }
 
-// The real one needs the CUDA driver's header. This one costs nothing, so it wins where it may run.
-std::optional<fmha::Plan> fmha::gen::plan(const Variant& variant, const Problem&, const Device&) {
-  return Plan{&variant, 1, 1, 1, 0};
-}
-
-// The decode family's choice is tested on the built library, in test_generation.py.
-std::optional<fmha::Plan> fmha::decode::plan(const Variant&, const Problem&, const Device&,
-                                             const Split&) {
-  return std::nullopt;
-}
-size_t fmha::gen::workspaceBytes(const Problem&) { return 0; }
-size_t fmha::decode::workspaceBytes(const Problem&) { return 0; }
+// Planning encodes no tensor map, and the real function needs the CUDA driver's header.
+void fmha::encodeMap(TensorMap&, const void*, int, std::initializer_list<MapAxis>) {}
 
 extern "C" void clearImages() { table.clear(); }
 

@@ -42,7 +42,7 @@ void copyOnDevice(void*, const void*, size_t, void*) {}
 void AttentionRunner::run(const Problem& p, const AttentionBuffers& b, void* stream) {
   const AttentionShape& s = p.shape;
   // clang-format off
-  launches += "{\"problem\":{" ENTRY(p, type) ENTRY(p, kvType) ENTRY(p, deviceScales)
+  launches += "{\"problem\":{" ENTRY(p, type) ENTRY(p, kvType)
       ENTRY(p, quantize) ENTRY(p, kvLengths) ENTRY(p, keyMask)
       ENTRY(p, packedMask) ENTRY(p, bias) ENTRY(p, alibi) ENTRY(p, sinks) ENTRY(p, offsets)
       "\"lse\":" + json(p.lse) + "},\"shape\":{" ENTRY(s, batch) ENTRY(s, qLen) ENTRY(s, kvLen)

@@ -206,7 +206,6 @@ def test_types_and_scales_reach_the_kernels(launches, form, types, given):
     (launch,) = launches()
     problem, shape, scales = (launch[part] for part in ("problem", "shape", "scales"))
     assert (problem["type"], problem["kvType"], shape["outType"]) == types
-    assert problem["deviceScales"] == ("k_scale" in given)
     assert problem["quantize"] == (form == "on_the_fly")
     assert (shape["scale"], shape["outScale"]) == (0.125 * 15, 77)
     assert list(scales.values()) == [*(at.get(name, 0) for name in (*SCALES, *BLOCK_SCALES)), 0]
