@@ -26,6 +26,7 @@ from trt_fmha_plugin.cli.demo import demo_model
 from trt_fmha_plugin.graph.onnx_io import save_model
 from trt_fmha_plugin.graph.signature import Sizes, choose_shapes, model_inputs
 from trt_fmha_plugin.runtime import cuda
+from trt_fmha_plugin.runtime.conversion import convert_precision
 from trt_fmha_plugin.runtime.engine import build_engine, build_for, plan_build
 from trt_fmha_plugin.runtime.engine_api import explained
 from trt_fmha_plugin.runtime.engine_run import Engine, is_engine
@@ -190,6 +191,16 @@ def test_rtx_builds_an_fp32_export_in_fp16(rtx, name, tmp_path):
     options = {"opt_shapes": "*:2x16", "precision": "fp16"}
     build = rtx(build_engine, corpus.path(name), tmp_path / "out", **options)
     assert build.source == tmp_path / "out.onnx"
+    assert is_engine(tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["llama_past_ts17_sdpa_hf4", "vit_dy18_eager"])
+def test_rtx_builds_an_expanded_bf16_model(rtx, name, tmp_path):
+    fused = trt_fmha_plugin.rewrite(corpus.path(name)).model
+    half = convert_precision(fused, None, "bf16", half_cache=True)
+    trt_fmha_plugin.expand(half, tmp_path / "x.onnx")
+    shapes = {name: array.shape for name, array in corpus.feed(name).items()}
+    rtx(build_engine, tmp_path / "x.onnx", tmp_path / "out", opt_shapes=shapes)
     assert is_engine(tmp_path / "out")
 
 

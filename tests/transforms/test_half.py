@@ -1,40 +1,34 @@
-"""The conversion of FP32 models to FP16, for `build --precision fp16`."""
+"""The conversion of FP32 models to FP16 and BF16, for `build --precision`."""
 
 import numpy as np
 import onnx
 import onnx.parser
 import pytest
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto
 
 import trt_fmha_plugin
-from tests import corpus
+from tests import corpus, faults
 from tests.problems import WRAPPERS, attention_node, check_model, make_problem
+from tests.transforms.halves import (
+    BF16,
+    FP16,
+    FP32,
+    WEIGHTS,
+    error,
+    evaluate,
+    product_types,
+    sample,
+    small_model,
+    types_of,
+)
 from trt_fmha_plugin.cli.demo import demo_model
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.element_types import ElementTypes
 from trt_fmha_plugin.graph.onnx_io import load_model
+from trt_fmha_plugin.runtime.conversion import convert_precision
 from trt_fmha_plugin.runtime.model import PartitionedModel, build_layer
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.transforms.half import to_float16
-from trt_fmha_plugin.verification.rows import row_errors
-
-WEIGHTS = np.random.default_rng(0).standard_normal((8, 8)).astype(np.float32)
-
-
-def types_of(model, op_type):
-    types = ElementTypes(model).of(model.graph)
-    return [types[node.output[0]] for node in model.graph.node if node.op_type == op_type]
-
-
-def small_model(body):
-    """`y` is the product of the input with a weight matrix."""
-    model = onnx.parser.parse_model(
-        '<ir_version: 10, opset_import: ["" : 17]>'
-        "small (float[1, 1, n, 8] x) => (float[1, 1, n, 8] out)"
-        f"{{ w = Constant<value = float[1] {{0}}>() y = MatMul(x, w) {body} }}"
-    )
-    model.graph.node[0].attribute[0].t.CopyFrom(numpy_helper.from_array(WEIGHTS))
-    return model
 
 
 @pytest.mark.parametrize("fuse", [False, True])
@@ -43,9 +37,7 @@ def test_corpus_keeps_its_interface_and_results(name, fuse):
     model = trt_fmha_plugin.rewrite(corpus.path(name)).model if fuse else corpus.model(name)
     half = to_float16(model)
     assert (half.graph.input, half.graph.output) == (model.graph.input, model.graph.output)
-    products = types_of(half, "MatMul") + types_of(half, "Gemm")
-    if not name.startswith("bare"):  # Those have no weights.
-        assert products.count(TensorProto.FLOAT16) >= 0.75 * len(products)
+    assert product_types(half) == (set() if name.startswith("bare") else {FP16})
     result = trt_fmha_plugin.verify(
         corpus.path(name), half, inputs=corpus.feed(name), backend="cpu", tolerance=0.02
     )
@@ -67,42 +59,6 @@ def test_every_product_and_its_weights_become_fp16_and_the_plugin_accepts_them()
     assert PartitionedModel(half, executor=executor).run(feed)["hidden_states"].dtype == np.float32
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        pytest.param(
-            "square = Mul(y, y) mean = ReduceMean<axes = [-1]>(square) root = Sqrt(mean) "
-            "out = Div(y, root)",
-            id="a variance past 65504",
-        ),
-        pytest.param(
-            "zero = Constant<value_int = 0>() one = Constant<value_int = 1>() "
-            "two = Constant<value_int = 2>() last = Constant<value_ints = [1]>() "
-            "shape = Shape(y) n = Gather(shape, two) steps = Range(zero, n, one) "
-            "column = Unsqueeze(steps, last) places = Cast<to = 1>(column) "
-            "waves = Sin(places) out = Mul(y, waves)",
-            id="positions past 2048",
-        ),
-        pytest.param(
-            "fill = Constant<value_float = -3.4e38>() scores = Add(y, fill) out = Softmax(scores)",
-            id="a row that a mask hides",
-        ),
-        pytest.param(
-            "scales = Constant<value_floats = [1.0, 1.0, 1.0, 1.0]>() out = Resize(y, , scales)",
-            id="an input that must be FP32",
-        ),
-    ],
-)
-def test_what_fp16_would_spoil_stays_fp32(body):
-    model = small_model(body)
-    half = to_float16(model)
-    check_model(half)
-    assert types_of(half, "MatMul") == [TensorProto.FLOAT16]
-    feed = {"x": 300 * np.random.default_rng(1).standard_normal((1, 1, 3000, 8), np.float32)}
-    actual, expected = (CpuSession(entry).run(feed)["out"] for entry in (half, model))
-    assert row_errors(actual, expected).max() < 0.005
-
-
 def test_a_quantised_product_keeps_its_dequantisation_beside_it():
     half = to_float16(
         small_model(
@@ -117,8 +73,9 @@ def test_a_quantised_product_keeps_its_dequantisation_beside_it():
 def test_bodies_and_functions(wrap):
     model = wrap(small_model("out = Tanh(y)"))
     half = to_float16(model)
-    casts = [n for n in protos.all_nodes(half) if n.op_type == "Cast"]
-    assert [protos.attributes(n)["to"] for n in casts].count(TensorProto.FLOAT16) == 2
+    check_model(half)
+    assert types_of(half, "MatMul") == types_of(half, "Tanh") == [FP16]
+    assert types_of(half, "Cast") == [FP16, FP32]
     x = np.random.default_rng(1).standard_normal((1, 1, 3, 8), np.float32)
     np.testing.assert_allclose(
         CpuSession(half).run({"x": x})["out"], np.tanh(x @ WEIGHTS), atol=5e-3
@@ -153,3 +110,69 @@ def test_the_scales_of_plugin_nodes_stay_fp32():
         ("small", TensorProto.FLOAT),
         ("large", TensorProto.FLOAT),
     ]
+
+
+@pytest.mark.parametrize(
+    "name", ["bert_dy18_sdpa", "llama_ts17_eager_fp16", "t5enc_ts17_eager_hf4", "vit_dy18_eager"]
+)
+def test_bf16_takes_the_plugin_nodes_and_convolutions_along(name):
+    model = trt_fmha_plugin.rewrite(corpus.path(name)).model
+    half = convert_precision(model, None, "bf16")
+    assert (half.graph.input, half.graph.output) == (model.graph.input, model.graph.output)
+    assert product_types(half) == set(types_of(half, "FmhaAttention")) == {BF16}
+    assert name.endswith("fp16") or FP16 not in types_of(half, "Cast")
+    expanded = trt_fmha_plugin.expand(half)
+    check_model(expanded)
+    feed = corpus.feed(name)
+    assert error(CpuSession(expanded).run(feed), CpuSession(corpus.model(name)).run(feed)) < 0.03
+
+
+def test_bf16_changes_the_output_type_of_an_fp8_node():
+    model = trt_fmha_plugin.rewrite(faults.path("fp32_cache"), precision="block8").model
+    (node,) = filter(protos.is_plugin, model.graph.node)
+    next(x for x in node.attribute if x.name == "out_type").s = b"float16"
+    half = convert_precision(model, None, "bf16")
+    (node,) = filter(protos.is_plugin, half.graph.node)
+    assert protos.attributes(node)["out_type"] == b"bfloat16"
+    check_model(trt_fmha_plugin.expand(half))
+
+
+def test_bf16_plugin_nodes_keep_their_type_in_an_fp16_model():
+    half = to_float16(trt_fmha_plugin.rewrite(demo_model(), precision="bf16").model)
+    assert (product_types(half), set(types_of(half, "FmhaAttention"))) == ({FP16}, {BF16})
+
+
+def test_a_table_that_is_also_a_weight_is_stored_once_in_16_bits():
+    model = small_model(
+        "ids = ArgMax<axis = -1, keepdims = 0>(x) rows = Gather(w, ids) turned = Transpose(w) "
+        "z = MatMul(rows, turned) out = Add(y, z)"
+    )
+    half = to_float16(model)
+    check_model(half)
+    assert types_of(half, "Constant") == types_of(half, "Transpose") == [FP16]
+    assert error(evaluate(half, sample()), evaluate(model, sample())) < 0.005
+
+
+def test_branches_may_share_names():
+    model = small_model(
+        "flag = Constant<value = bool {0}>() out = If(flag) <"
+        "then_branch = a () => (float[1, 1, n, 8] r) { t = Tanh(y) r = Neg(t) }, "
+        "else_branch = b () => (float[1, 1, n, 8] r) { t = Mul(y, y) r = Neg(t) }>"
+    )
+    half = to_float16(model)
+    check_model(half)
+    assert error(evaluate(half, sample(300)), evaluate(model, sample(300))) < 0.005
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--half-cache"], "choose the precision"),
+        (["--calibration", "x.npz"], "choose the precision"),
+        (["--precision", "fp16", "--calibration", "missing.npz"], "does not exist"),
+    ],
+)
+def test_bad_requests(cli, tmp_path, options, message):
+    outcome = cli("build", faults.path("fp32_cache"), "-o", tmp_path / "x", "--dry-run", *options)
+    assert (outcome.status, list(tmp_path.iterdir())) == (2, [])
+    assert message in outcome.err

@@ -5,9 +5,7 @@ from typing import Annotated
 
 import typer
 
-from trt_fmha_plugin.cli.options import (
-    EnginePrecisionOption,
-)
+from trt_fmha_plugin.cli.options import CalibrationOption, EnginePrecisionOption, HalfCacheOption
 from trt_fmha_plugin.cli.output import progress_bar, say, table
 
 
@@ -30,6 +28,8 @@ def build(
         str | None, typer.Option("--max-shapes", "--maxShapes", help="The largest inputs.")
     ] = None,
     precision: EnginePrecisionOption = None,
+    calibration: CalibrationOption = None,
+    half_cache: HalfCacheOption = False,
     timing_cache: Annotated[
         Path | None, typer.Option(help="A file that speeds up later builds.")
     ] = None,
@@ -54,9 +54,13 @@ def build(
         embed_plugin=embed_plugin,
         tf32=tf32,
         precision=precision.value if precision else None,
+        calibration=calibration or None,
+        half_cache=half_cache,
     )
     if precision:
-        say(f"Wrote {plan.source}, the model in FP16")
+        say(f"Wrote {plan.source}, the model in {precision.value.upper()}")
+    for note in plan.notes:
+        say(f"Note: {note}")
     profile = plan.profile
     if profile.opt:
         points = (profile.min, profile.opt, profile.max)

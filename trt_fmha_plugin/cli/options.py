@@ -18,6 +18,7 @@ class Backend(str, enum.Enum):
 
 class EnginePrecision(str, enum.Enum):
     fp16 = "fp16"
+    bf16 = "bf16"
 
 
 Original = Annotated[Path, typer.Argument(metavar="ORIGINAL", help="The ONNX file as exported.")]
@@ -25,6 +26,20 @@ Fused = Annotated[Path, typer.Argument(metavar="FUSED", help="The result of rewr
 EnginePrecisionOption = Annotated[
     EnginePrecision | None,
     typer.Option(help="Convert an FP32 model first. By default its own types are kept."),
+]
+CalibrationOption = Annotated[
+    list[Path] | None,
+    typer.Option(
+        help="An .npz file of typical inputs; may be repeated. With --precision, nodes whose "
+        "values near the type's limits on them stay FP32."
+    ),
+]
+HalfCacheOption = Annotated[
+    bool,
+    typer.Option(
+        "--half-cache",
+        help="With --precision, make the past and present tensors 16-bit inputs and outputs.",
+    ),
 ]
 BackendOption = Annotated[
     Backend, typer.Option(help="What runs the fused model; auto takes the best that is present.")

@@ -2,34 +2,29 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.files import Arrays, load_arrays
 from trt_fmha_plugin.graph.builder import Builder
 from trt_fmha_plugin.graph.scope import Document
-from trt_fmha_plugin.graph.signature import Feed, Input, check_feed, list_feeds, model_inputs
+from trt_fmha_plugin.graph.signature import model_inputs
 from trt_fmha_plugin.rewrite.blocks import traced_blocks
 from trt_fmha_plugin.rewrite.emit.block import Options
 from trt_fmha_plugin.rewrite.emit.precision import Ranges
+from trt_fmha_plugin.runtime.calibration import Calibration as Calibration
+from trt_fmha_plugin.runtime.calibration import read_calibration
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.transforms.expand import expand_model
-
-Calibration = Feed | Sequence[Feed]
-_BATCH = 8
 
 
 def measure_ranges(
     model: ModelProto, folder: Path | None, options: Options, calibration: Calibration
 ) -> dict[int, Ranges]:
     """The ranges by block index, for the blocks of the main graph. It spoils `model`."""
-    feeds = _read_feeds(model_inputs(model), calibration)
+    feeds = read_calibration(model_inputs(model), calibration)
     probes = _add_probes(model, folder, options)
     if not probes:
         return {}
@@ -68,32 +63,3 @@ def _add_probes(
     )
     model.ir_version = max(model.ir_version, 4)
     return probes
-
-
-def _read_feeds(inputs: Sequence[Input], calibration: Calibration) -> list[Arrays]:
-    feeds = []
-    for entry in list_feeds(calibration):
-        arrays = entry if isinstance(entry, Mapping) else load_arrays(entry)
-        try:
-            feeds += [check_feed(inputs, batch) for batch in _batches(inputs, arrays)]
-        except InputError as error:
-            where = "calibration" if isinstance(entry, Mapping) else os.fspath(entry)
-            raise InputError(f"{where}: {error}") from error
-        if not all(np.isfinite(np.asarray(x, float)).any() for x in arrays.values() if np.size(x)):
-            raise InputError("a calibration input is all NaN or infinite: give typical inputs")
-    if not feeds:
-        raise InputError("calibration holds no inputs: give at least one set")
-    return feeds
-
-
-def _batches(inputs: Sequence[Input], arrays: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """Many samples in small batches, where the first axis of every input is plainly the batch."""
-    firsts = {entry.axes[0] if entry.axes else "" for entry in inputs}
-    counts = {np.shape(array)[:1] for array in arrays.values()}
-    first, count = min(firsts, key=str, default=""), sum(min(counts, default=()))
-    size = first if isinstance(first, int) else _BATCH * ("batch" in first.lower())
-    if len(firsts) > 1 or len(counts) > 1 or not 0 < size < count:
-        yield arrays
-        return
-    for start in range(0, count, size):
-        yield {name: array[start : start + size] for name, array in arrays.items()}

@@ -17,9 +17,17 @@ from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays, StrPath, atomic_write, check_output
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.onnx_io import load_model, model_files, save_model
-from trt_fmha_plugin.graph.signature import Shapes, ShapesLike, format_shapes, model_inputs
+from trt_fmha_plugin.graph.signature import (
+    Shapes,
+    ShapesLike,
+    format_shapes,
+    list_feeds,
+    model_inputs,
+)
 from trt_fmha_plugin.progress import Progress as Progress
 from trt_fmha_plugin.runtime import cuda, gpu
+from trt_fmha_plugin.runtime.calibration import Calibration
+from trt_fmha_plugin.runtime.conversion import convert_precision, precision_notes
 from trt_fmha_plugin.runtime.engine_api import explained, require_plugin_layers, tensorrt, uses_rtx
 from trt_fmha_plugin.runtime.engine_profile import Profile, make_profile
 from trt_fmha_plugin.runtime.engine_run import ENGINE_SUFFIXES
@@ -27,7 +35,7 @@ from trt_fmha_plugin.runtime.library import library_path, register
 
 # TensorRT-RTX builds without a GPU if it is told which one to build for.
 _RTX_DEFAULT_TARGET = (8, 9)
-# Among the metadata of a model that was converted to FP16 for a build.
+# Among the metadata of a model that was converted for a build.
 _CONVERTED = "trt_fmha_plugin.converted"
 
 
@@ -42,6 +50,8 @@ class EngineBuild:
     timing_cache: Path | None
     embed_plugin: bool
     tf32: bool
+    # What the user should know about the model's precision.
+    notes: tuple[str, ...] = ()
 
     @property
     def trtexec(self) -> str:
@@ -119,28 +129,40 @@ def plan_build(
     embed_plugin: bool = False,
     tf32: bool = True,
     precision: str | None = None,
+    calibration: Calibration | None = None,
+    half_cache: bool = False,
 ) -> EngineBuild:
-    """Checks the arguments of `build_engine`, completes the profile, and writes any FP16 model."""
-    if precision not in (None, "fp16"):
-        raise InputError(f"precision is {precision!r}: choose 'fp16', or leave it out")
+    """Checks the arguments of `build_engine`, completes the profile, and converts the model."""
+    if precision is None and (half_cache or calibration is not None):
+        option = "a 16-bit cache" if half_cache else "calibration"
+        raise InputError(f"{option} is part of a conversion: choose the precision fp16 or bf16 too")
     model, source = load_model(source), Path(source)
-    sources = model_files(model, source)
+    feeds = [] if calibration is None else list_feeds(calibration)
+    sources = [*model_files(model, source), *(x for x in feeds if isinstance(x, str | os.PathLike))]
     output = check_output(output, *sources)
     cache = None if timing_cache is None else check_output(timing_cache, *sources)
     if cache and cache.resolve() == output.resolve():
         raise InputError(f"{output} is both the engine and the timing cache: choose two names")
     profile = make_profile(model_inputs(model), min_shapes, opt_shapes, max_shapes)
     has_plugin = any(map(protos.is_plugin, protos.all_nodes(model)))
-    if precision:
+    if precision is not None:
         half = check_output(output.with_name(f"{output.name}.onnx"), *sources)
         # For an engine named "model", this is likely the user's own export.
         if output.suffix not in ENGINE_SUFFIXES and half.exists() and not _is_converted(half):
             raise InputError(
-                f"the FP16 model would replace {half}: name the engine {output.name}.engine"
+                f"the converted model would replace {half}: name the engine {output.name}.engine"
             )
-        _convert(model, source.parent, half)
+        model = convert_precision(
+            model,
+            source.parent,
+            precision,
+            calibration=None if calibration is None else feeds,
+            half_cache=half_cache,
+        )
+        _save_converted(model, precision, source.parent, half)
         source = half
-    return EngineBuild(source, output, profile, has_plugin, cache, embed_plugin, tf32)
+    notes = precision_notes(model, precision, half_cache) if precision or has_plugin else ()
+    return EngineBuild(source, output, profile, has_plugin, cache, embed_plugin, tf32, notes)
 
 
 def build_engine(
@@ -154,13 +176,17 @@ def build_engine(
     embed_plugin: bool = False,
     tf32: bool = True,
     precision: str | None = None,
+    calibration: Calibration | None = None,
+    half_cache: bool = False,
     progress: Progress | None = None,
 ) -> EngineBuild:
     """Builds a strongly typed engine from the ONNX file `source`, and writes it to `output`.
 
     Shapes are in trtexec's syntax, or mappings; those left out are suggested. `timing_cache` is
     read if it exists, and updated. With `embed_plugin`, the engine carries the plugin library.
-    With the `precision` "fp16", the model is converted into ``<output>.onnx``, which is built.
+    With the `precision` "fp16" or "bf16", the model is converted into ``<output>.onnx``, which is
+    built. Nodes whose values near the type's limits on the `calibration` inputs then stay FP32, and
+    with `half_cache` the past and present tensors become 16-bit inputs and outputs.
     """
     build = plan_build(
         source,
@@ -172,6 +198,8 @@ def build_engine(
         embed_plugin=embed_plugin,
         tf32=tf32,
         precision=precision,
+        calibration=calibration,
+        half_cache=half_cache,
     )
     build.run(progress)
     return build
@@ -187,14 +215,10 @@ def build_for(
     return output
 
 
-def _convert(model: ModelProto, folder: Path, output: Path) -> None:
-    # Importing ONNX Runtime's converter adds its folder to sys.path.
-    from trt_fmha_plugin.transforms.half import to_float16
-
-    half = to_float16(model, folder)
-    if all(entry.key != _CONVERTED for entry in half.metadata_props):
-        half.metadata_props.add(key=_CONVERTED, value="fp16")
-    save_model(half, output, source_dir=folder)
+def _save_converted(model: ModelProto, precision: str, folder: Path, output: Path) -> None:
+    marks = [entry for entry in model.metadata_props if entry.key == _CONVERTED]
+    (marks[0] if marks else model.metadata_props.add(key=_CONVERTED)).value = precision
+    save_model(model, output, source_dir=folder)
 
 
 def _is_converted(path: Path) -> bool:
