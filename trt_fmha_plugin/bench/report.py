@@ -167,14 +167,14 @@ def write_chart(results: Sequence[Result], path: Path, device: str) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel(f"best peer's time / ours, {device}")
     axes.legend()
-    try:
-        # An SVG file keeps its text as text, and the same results give the same bytes.
-        style = {"svg.fonttype": "none", "svg.hashsalt": "trt-fmha"}
-        metadata = _NO_CREDITS if path.suffix == ".svg" else None
-        with matplotlib.rc_context(style), atomic_write(path) as file:
+    # An SVG file keeps its text as text, and the same results give the same bytes.
+    style = {"svg.fonttype": "none", "svg.hashsalt": "trt-fmha"}
+    metadata = _NO_CREDITS if path.suffix == ".svg" else None
+    with matplotlib.rc_context(style), atomic_write(path) as file:
+        try:
             figure.savefig(file, format=path.suffix[1:] or None, metadata=metadata)
-    except ValueError as error:
-        raise InputError(f"cannot write {path}: {error}") from error
+        except ValueError as error:
+            raise InputError(f"cannot write {path}: {error}") from error
 
 
 def _number(value: float | None, decimals: int = 1) -> str:
