@@ -47,6 +47,15 @@ add_custom_target(cubins
   COMMENT "Compiling the kernels"
   VERBATIM)
 
+# -S keeps out every installed package, an earlier copy of this one included.
+set(generated "${PROJECT_BINARY_DIR}/generated")
+add_custom_target(operator_tables
+  COMMAND "${Python_EXECUTABLE}" -B -E -S -m scripts.operator_header "${generated}/operator_tables.h"
+  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+  BYPRODUCTS "${generated}/operator_tables.h"
+  COMMENT "Generating the operators' tables"
+  VERBATIM)
+
 function(add_fmha_library name)
   set(exports "${PROJECT_SOURCE_DIR}/plugin_src/exports.map")
   add_library(${name} SHARED ${ARGN})
@@ -66,7 +75,8 @@ endfunction()
 file(GLOB plugin_sources CONFIGURE_DEPENDS plugin_src/dispatch/*.cpp plugin_src/tensorrt/*.cpp)
 list(FILTER plugin_sources EXCLUDE REGEX "/companion\\.cpp$")
 add_fmha_library(trt_fmha_plugin ${plugin_sources} "${variants_source}")
-add_dependencies(trt_fmha_plugin cubins)
+target_include_directories(trt_fmha_plugin PRIVATE "${generated}")
+add_dependencies(trt_fmha_plugin cubins operator_tables)
 
 add_fmha_library(trt_fmha_register plugin_src/tensorrt/companion.cpp)
 target_compile_definitions(trt_fmha_register

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <new>
 
+#include "base/error.h"
 #include "dispatch/decode_cost.h"
-#include "dispatch/error.h"
 #include "dispatch/family.h"
 #include "dispatch/tensor_map.h"
 #include "kernels/decode/config.h"

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "dispatch/error.h"
+#include "base/error.h"
 
 namespace fmha {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "dispatch/error.h"
+#include "base/error.h"
 #include "dispatch/family.h"
 
 namespace fmha {

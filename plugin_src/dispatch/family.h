@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "dispatch/error.h"
+#include "base/error.h"
 #include "dispatch/plan.h"
 
 namespace fmha {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "dispatch/error.h"
+#include "base/error.h"
 #include "dispatch/gemm_cost.h"
 #include "dispatch/tensor_map.h"
 

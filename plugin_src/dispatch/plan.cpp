@@ -7,8 +7,8 @@
 #include <map>
 #include <set>
 
+#include "base/error.h"
 #include "dispatch/decode_cost.h"
-#include "dispatch/error.h"
 #include "dispatch/family.h"
 #include "dispatch/quantise.h"
 #include "kernels/decode/config.h"

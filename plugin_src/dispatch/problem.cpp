@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "dispatch/error.h"
+#include "base/error.h"
 
 namespace fmha {
 

@@ -5,7 +5,7 @@
 #include <limits>
 #include <new>
 
-#include "dispatch/error.h"
+#include "base/error.h"
 #include "kernels/quantise/config.h"
 
 namespace fmha::quantise {

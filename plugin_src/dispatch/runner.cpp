@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "dispatch/error.h"
+#include "base/error.h"
 #include "dispatch/factory.h"
 #include "dispatch/family.h"
 #include "dispatch/launch.h"

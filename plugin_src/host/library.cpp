@@ -4,7 +4,7 @@
 
 #include <string_view>
 
-#include "dispatch/error.h"
+#include "base/error.h"
 
 namespace fmha::host {
 namespace {

@@ -59,6 +59,6 @@ std::unique_ptr<Operator> createAttention(FieldReader& fields) {
 
 }  // namespace
 
-const OperatorKind kAttentionKind{"FmhaAttention", declareAttention, createAttention};
+const OperatorKind kAttentionKind{AttentionTable::kOpType, declareAttention, createAttention};
 
 }  // namespace fmha::trt

@@ -1,36 +1,12 @@
 // The part of AttentionNode that judges attributes.
 #include <cmath>
 
-#include "dispatch/error.h"
+#include "base/error.h"
 #include "tensorrt/attention_node.h"
 #include "tensorrt/quantised.h"
 
 namespace fmha::trt {
 namespace {
-
-constexpr const char* kRoleNames[kRoleCount] = {"q",
-                                                "k",
-                                                "v",
-                                                "kv",
-                                                "qkv",
-                                                "kv_lengths",
-                                                "key_mask",
-                                                "mask_bits",
-                                                "mask_tiles",
-                                                "bias",
-                                                "alibi_slopes",
-                                                "sinks",
-                                                "q_offsets",
-                                                "kv_offsets",
-                                                "page_table",
-                                                "tree_mask",
-                                                "q_scale",
-                                                "k_scale",
-                                                "v_scale",
-                                                "out_scale",
-                                                "q_block_scales",
-                                                "k_block_scales",
-                                                "v_block_scales"};
 
 // Keeps products of head counts, head sizes and lengths inside 64 bits.
 constexpr int32_t kMaxHeadsOrSize = 65535;
@@ -87,8 +63,6 @@ std::optional<DType> outTypeOf(const std::string& name) {
 
 }  // namespace
 
-const char* nameOf(Role role) { return kRoleNames[role]; }
-
 AttentionNode::AttentionNode(FieldReader& fields) {
   AttentionAttributes::visit(attributes_, fields);
   checkValues(attributes_);
@@ -100,11 +74,8 @@ AttentionNode::AttentionNode(FieldReader& fields) {
 }
 
 void AttentionNode::readInputs() {
-  positions_ = InputList(attributes_.inputs, {kRoleNames, kRoleNames + kRoleCount});
+  positions_ = InputList(attributes_.inputs, kInputs);
   const auto refuse = [&](const auto&... reason) { positions_.refuse(reason...); };
-  for (int index = 0; index < positions_.size(); ++index) {
-    roles_.push_back(static_cast<Role>(positions_.roleAt(index)));
-  }
   if (has(kQ) + has(kQkv) != 1 || has(kK) + has(kKv) + has(kQkv) != 1 || has(kV) > has(kK)) {
     refuse("it must hold exactly one of 'q,k,v', 'q,k', 'q,kv' and 'qkv'");
   }

@@ -6,7 +6,7 @@
 #include <limits>
 #include <string_view>
 
-#include "dispatch/error.h"
+#include "base/error.h"
 
 namespace fmha::trt {
 namespace {

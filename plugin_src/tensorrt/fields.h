@@ -1,8 +1,8 @@
 // Plugin fields: a node's attributes on the way in, and its serialised form on the way out.
 //
-// An operator lists its attributes once, in a `visit(attributes, visitor)` function that calls
-// `visitor(name, member)`, `visitor(name, member, kRequired)` or, for an attribute of
-// kScaledSchema, `visitor.scaled(name, member, default)`. Both classes here are visitors.
+// An operator's attributes, in operator_tables.h, have a `visit(attributes, visitor)` function that
+// calls `visitor(name, member, presence)` or, for an attribute of kScaledSchema,
+// `visitor.scaled(name, member, default)`. Both classes here are visitors.
 #pragma once
 
 #include <string>

@@ -13,7 +13,7 @@ class BatchedGemm final : public Operator {
 
   std::unique_ptr<Operator> clone() const override { return std::make_unique<BatchedGemm>(node_); }
   void serialize(FieldList& fields) const override {
-    GemmAttributes::visit(node_.attributes(), fields);
+    BatchedGemmAttributes::visit(node_.attributes(), fields);
   }
 
   int inputCount() const override { return node_.inputCount(); }
@@ -43,8 +43,8 @@ class BatchedGemm final : public Operator {
 };
 
 void declareGemm(FieldList& fields) {
-  const GemmAttributes defaults;
-  GemmAttributes::visit(defaults, fields);
+  const BatchedGemmAttributes defaults;
+  BatchedGemmAttributes::visit(defaults, fields);
 }
 
 std::unique_ptr<Operator> createGemm(FieldReader& fields) {
@@ -53,6 +53,6 @@ std::unique_ptr<Operator> createGemm(FieldReader& fields) {
 
 }  // namespace
 
-const OperatorKind kBatchedGemmKind{"FmhaBatchedGemm", declareGemm, createGemm};
+const OperatorKind kBatchedGemmKind{BatchedGemmTable::kOpType, declareGemm, createGemm};
 
 }  // namespace fmha::trt

@@ -34,17 +34,15 @@ void checkChoice(const char* name, const std::string& value,
   fail("attribute '", name, "' is '", value, "': give ", known, when);
 }
 
-double productOfScales(const GemmAttributes& attributes) {
+double productOfScales(const BatchedGemmAttributes& attributes) {
   return double{attributes.aScale} * attributes.bScale * attributes.outScale;
 }
 
 }  // namespace
 
 GemmNode::GemmNode(FieldReader& fields) {
-  GemmAttributes::visit(attributes_, fields);
-  inputs_ =
-      InputList(attributes_.inputs, {"a", "b", "a_scale", "b_scale", "out_scale", "a_block_scales",
-                                     "b_block_scales", "m_offsets", "n_offsets"});
+  BatchedGemmAttributes::visit(attributes_, fields);
+  inputs_ = InputList(attributes_.inputs, kInputs);
   if (!has(kA) || !has(kB)) inputs_.refuse("it must hold a and b");
   if (has(kMOffsets) && has(kNOffsets)) inputs_.refuse("give m_offsets or n_offsets, not both");
   activations_ = {kA, kABlockScales, attributes_.aLayout, 'm'};
@@ -59,7 +57,7 @@ GemmNode::GemmNode(FieldReader& fields) {
 }
 
 void GemmNode::checkLayouts() const {
-  const GemmAttributes& a = attributes_;
+  const BatchedGemmAttributes& a = attributes_;
   if (has(kMOffsets)) checkChoice("a_layout", a.aLayout, {"mk"}, " beside m_offsets");
   if (has(kNOffsets)) checkChoice("b_layout", a.bLayout, {"nk"}, " beside n_offsets");
   checkChoice("a_layout", a.aLayout, {"bmk", "mbk", "mk"});
@@ -73,7 +71,7 @@ void GemmNode::checkLayouts() const {
 }
 
 void GemmNode::checkScales() const {
-  const GemmAttributes& a = attributes_;
+  const BatchedGemmAttributes& a = attributes_;
   for (const auto& [name, value] :
        {std::pair("a_scale", a.aScale), {"b_scale", a.bScale}, {"out_scale", a.outScale}}) {
     if (!(value > 0)) fail("attribute '", name, "' is ", value, ": give a positive number");
@@ -95,12 +93,10 @@ void GemmNode::checkScales() const {
 void GemmNode::checkTypes(const Types& types) const {
   for (size_t index = 0; index < types.size(); ++index) {
     const int role = inputs_.roleAt(index);
-    const DataType wanted = role <= kB          ? DataType::kFP8
-                            : role >= kMOffsets ? DataType::kINT32
-                                                : DataType::kFLOAT;
+    const DataType wanted = kInputs[role].fixedType;
     if (types[index] == wanted) continue;
     fail("input '", inputs_.nameOf(role), "' is ", nameOf(types[index]), ": ",
-         role <= kB ? "quantise" : "cast", " it to ", nameOf(wanted));
+         wanted == DataType::kFP8 ? "quantise" : "cast", " it to ", nameOf(wanted));
   }
 }
 
@@ -155,7 +151,7 @@ GemmNode::Sizes GemmNode::sizesOf(const std::vector<Shape>& shapes) const {
     }
     if (batch.known() || !hasBatch(weights_.layout)) sizes.b = batch;
   }
-  for (const Input role : {kAScale, kBScale, kOutScale}) {
+  for (const Role role : {kAScale, kBScale, kOutScale}) {
     if (!has(role) || shapeOf(role).empty()) continue;
     if (!mayEqual(shapeOf(role), {1}) && !mayEqual(shapeOf(role), {sizes.b})) {
       refuse(role, "it must be a scalar, [1], or [", sizes.b, "] for one scale in each batch");
@@ -185,7 +181,7 @@ std::vector<Shape> GemmNode::outputShapes(const std::vector<Shape>& shapes) cons
 gemm::Problem GemmNode::problemOf(const std::vector<Shape>& shapes) const {
   Sizes sizes = sizesOf(shapes);
   const std::vector<Shape> outputs = outputShapes(shapes);
-  const auto stridesIn = [&](const Operand& operand, Input role) {
+  const auto stridesIn = [&](const Operand& operand, Role role) {
     return has(role) ? stridesOf(operand.rows, operand.layout, shapes[inputs_[role]])
                      : gemm::MatrixStrides{};
   };
@@ -206,7 +202,7 @@ gemm::Problem GemmNode::problemOf(const std::vector<Shape>& shapes) const {
   shape.out = stridesOf(activations_.rows, attributes_.outLayout, outputs.front());
   shape.outScales = stridesOf(activations_.rows, attributes_.outLayout, outputs.back());
   shape.outChannelStride = strideOf(weights_.rows, attributes_.outLayout, outputs.front());
-  for (const Input role : {kAScale, kBScale, kOutScale}) {
+  for (const Role role : {kAScale, kBScale, kOutScale}) {
     shape.factorStrides[role - kAScale] =
         has(role) && !shapes[inputs_[role]].empty() && shapes[inputs_[role]][0].value() > 1;
   }

@@ -2,8 +2,9 @@
 #include <algorithm>
 #include <optional>
 
-#include "dispatch/error.h"
+#include "base/error.h"
 #include "dispatch/runner.h"
+#include "operator_tables.h"
 #include "tensorrt/quantised.h"
 #include "tensorrt/sequences.h"
 #include "tensorrt/type_forms.h"
@@ -14,49 +15,13 @@ namespace append {
 
 using nv::DataType;
 
-struct Attributes {
-  std::string inputs = "k_cache,v_cache,k,v,kv_lengths";
-  int32_t numKvHeads = 0, headSize = 0, vHeadSize = 0;
-  std::string newLayout = "bshd", cacheLayout = "bshd";
-  float kScale = 1, vScale = 1;
-  std::string kvType;
+using Attributes = KvAppendAttributes;
 
-  template <typename Self, typename Visitor>
-  static void visit(Self& self, Visitor& visitor) {
-    visitor("inputs", self.inputs);
-    visitor("num_kv_heads", self.numKvHeads, kRequired);
-    visitor("head_size", self.headSize, kRequired);
-    visitor("v_head_size", self.vHeadSize, kRequired);
-    visitor("new_layout", self.newLayout);
-    visitor("cache_layout", self.cacheLayout);
-    visitor.scaled("k_scale", self.kScale, 1.0f);
-    visitor.scaled("v_scale", self.vScale, 1.0f);
-    visitor.scaled("kv_type", self.kvType, "");
-  }
-};
-
-enum Input {
-  kKCache,
-  kVCache,
-  kKvCache,
-  kK,
-  kV,
-  kKvLengths,
-  kPageTable,
-  kQOffsets,
-  kKScale,
-  kVScale,
-  kKBlockScales,
-  kVBlockScales
-};
-
-class KvAppend final : public Operator {
+class KvAppend final : public Operator, KvAppendTable {
  public:
   explicit KvAppend(const Attributes& attributes)
       : attributes_(attributes),
-        inputs_(attributes.inputs,
-                {"k_cache", "v_cache", "kv_cache", "k", "v", "kv_lengths", "page_table",
-                 "q_offsets", "k_scale", "v_scale", "k_block_scales", "v_block_scales"}),
+        inputs_(attributes.inputs, kInputs),
         fp4_(isFp4Cache(attributes.kvType)) {
     const bool separate = has(kKCache) && !has(kKvCache) && has(kVCache) == has(kV);
     const bool packed = has(kKvCache) && !has(kKCache) && !has(kVCache) && has(kV);
@@ -66,8 +31,8 @@ class KvAppend final : public Operator {
     }
     checkScales();
     readParts();
-    for (const Input role : {kKCache, kVCache, kKvCache, kKBlockScales, kVBlockScales}) {
-      if (has(role)) written_.push_back({role});
+    for (size_t role = 0; role < std::size(kInputs); ++role) {
+      if (kInputs[role].written && has(role)) written_.push_back({static_cast<Role>(role)});
     }
   }
 
@@ -81,10 +46,8 @@ class KvAppend final : public Operator {
 
   void checkTypes(const Types& types) const override {
     std::vector<Types> forms;
-    for (const DataType fresh : {DataType::kHALF, DataType::kBF16, DataType::kFP8}) {
-      if (!fp4_) forms.push_back(inputTypes(fresh, fresh));
-      if (is16Bit(fresh))
-        forms.push_back(inputTypes(fresh, fp4_ ? DataType::kINT8 : DataType::kFP8));
+    for (const Form& form : kForms) {
+      if ((form.scaling == Scaling::kFp4Cache) == fp4_) forms.push_back(inputs_.typesIn(form));
     }
     checkTypeForms(inputs_, forms, types, fp4_ ? " for an FP4 cache" : "");
     if (static_cast<int>(types.size()) < inputCount()) return;
@@ -173,7 +136,7 @@ class KvAppend final : public Operator {
  private:
   // The way of K or of V.
   struct Route {
-    Input fresh, cache, scale, blockScales;
+    Role fresh, cache, scale, blockScales;
     const char* sizeName;
     int32_t size;
     float factor;  // the attribute of `scale`
@@ -183,7 +146,7 @@ class KvAppend final : public Operator {
 
   // An input that comes out again.
   struct Written {
-    Input role;
+    Role role;
     int64_t bytes = 0;
   };
 
@@ -198,19 +161,6 @@ class KvAppend final : public Operator {
     constexpr int32_t kMost = 65535;
     if (value >= step && value <= kMost && value % step == 0) return;
     fail("attribute '", name, "' is ", value, ": give a multiple of ", step, " up to ", kMost);
-  }
-
-  Types inputTypes(DataType fresh, DataType cache) const {
-    Types types;
-    for (int index = 0; index < inputCount(); ++index) {
-      const int role = inputs_.roleAt(index);
-      types.push_back(role <= kKvCache    ? cache
-                      : role <= kV        ? fresh
-                      : role <= kQOffsets ? DataType::kINT32
-                      : role <= kVScale   ? DataType::kFLOAT
-                                          : DataType::kFP8);
-    }
-    return types;
   }
 
   void checkScales() const {
@@ -255,7 +205,7 @@ class KvAppend final : public Operator {
   }
 
   Sizes sizesOf(const std::vector<Shape>& shapes) const {
-    const auto extentOf = [&](Layout Route::* layout, Input Route::* role) {
+    const auto extentOf = [&](Layout Route::* layout, Role Route::* role) {
       const auto of = [&](const Route& route) {
         return (route.*layout).extentOf(inputs_.nameOf(route.*role), shapes[inputs_[route.*role]]);
       };
@@ -314,6 +264,6 @@ std::unique_ptr<Operator> create(FieldReader& fields) {
 }  // namespace append
 }  // namespace
 
-const OperatorKind kKvAppendKind{"FmhaKvAppend", append::declare, append::create};
+const OperatorKind kKvAppendKind{KvAppendTable::kOpType, append::declare, append::create};
 
 }  // namespace fmha::trt

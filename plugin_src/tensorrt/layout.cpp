@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
-#include "dispatch/error.h"
+#include "base/error.h"
 
 namespace fmha::trt {
 namespace {

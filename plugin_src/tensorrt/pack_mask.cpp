@@ -1,7 +1,7 @@
 // FmhaPackMask.
 #include <optional>
 
-#include "dispatch/error.h"
+#include "base/error.h"
 #include "dispatch/runner.h"
 #include "tensorrt/operator.h"
 

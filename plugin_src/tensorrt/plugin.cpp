@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "dispatch/error.h"
+#include "base/error.h"
 #include "tensorrt/log.h"
 
 namespace fmha::trt {

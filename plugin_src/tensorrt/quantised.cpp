@@ -1,6 +1,6 @@
 #include "tensorrt/quantised.h"
 
-#include "dispatch/error.h"
+#include "base/error.h"
 
 namespace fmha::trt {
 

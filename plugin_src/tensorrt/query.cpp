@@ -1,7 +1,7 @@
 // The questions that trt_fmha_plugin/runtime/support.py asks of the library. Each function returns
 // 0 and sets `answer` to JSON, or returns 1 and sets it to the reason for a refusal. The text lasts
 // until the thread's next question.
-#include "dispatch/error.h"
+#include "base/error.h"
 #include "dispatch/plan.h"
 #include "dispatch/runner.h"
 #include "tensorrt/attention_node.h"

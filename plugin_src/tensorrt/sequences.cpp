@@ -1,6 +1,6 @@
 #include "tensorrt/sequences.h"
 
-#include "dispatch/error.h"
+#include "base/error.h"
 
 namespace fmha::trt {
 

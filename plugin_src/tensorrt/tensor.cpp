@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "dispatch/error.h"
+#include "base/error.h"
 #include "kernels/common/params.h"
 
 namespace fmha::trt {

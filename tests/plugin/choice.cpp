@@ -1,7 +1,7 @@
 // Lets test_kernel_choice.py ask the dispatcher about any variant table on any device.
 #include <deque>
 
-#include "dispatch/error.h"
+#include "base/error.h"
 #include "dispatch/family.h"
 #include "dispatch/tensor_map.h"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from scripts import operator_header
 from trt_fmha_plugin.runtime import host
 
 HERE = Path(__file__).parent
@@ -19,11 +20,14 @@ def compile_with_plugin(compiler, tmp_path_factory):
     unused = ("companion.cpp", "query.cpp")
     plugin = [path for path in sorted(SOURCES.glob("tensorrt/*.cpp")) if path.name not in unused]
     plugin.append(SOURCES / "dispatch/problem.cpp")
+    generated = tmp_path_factory.mktemp("generated")
+    operator_header.write(generated / "operator_tables.h")
+    includes = [f"-I{SOURCES}", f"-I{generated}"]
 
     def compile_unit(sources, *flags, with_plugin=True):
         output = tmp_path_factory.mktemp("native") / "output"
         unit = "".join(f'#include "{path}"\n' for path in plugin * with_plugin + sources)
-        command = [compiler, "-std=c++17", f"-I{SOURCES}", *flags, "-o", output, "-xc++", "-"]
+        command = [compiler, "-std=c++17", *includes, *flags, "-o", output, "-xc++", "-"]
         subprocess.run([*command, "-ldl", "-pthread"], input=unit.encode(), check=True)
         return output
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <random>
 
-#include "dispatch/error.h"
+#include "base/error.h"
 #include "dispatch/gemm_runner.h"
 #include "dispatch/plan.h"
 #include "dispatch/runner.h"

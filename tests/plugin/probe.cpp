@@ -1,5 +1,5 @@
 // Stands in for the dispatcher, and records each launch as a line of JSON.
-#include "dispatch/error.h"
+#include "base/error.h"
 #include "dispatch/gemm_runner.h"
 #include "dispatch/plan.h"
 #include "dispatch/runner.h"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -18,6 +19,7 @@ from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.small_floats import FP8, TRT_PREFIX
 from trt_fmha_plugin.ops import operators
+from trt_fmha_plugin.ops.outputs import output_types
 
 UNKNOWN = int(TensorProto.UNDEFINED)
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
@@ -58,7 +60,7 @@ class ElementTypes:
             inner = self.of(function, dict(zip(function.input, inputs, strict=False)))
             return [inner.get(name, UNKNOWN) for name in function.output]
         if protos.is_plugin(node):
-            return _plugin_outputs(node, inputs)
+            return plugin_outputs(node.op_type, protos.attributes(node), inputs)
         if body := next(protos.subgraphs(node), None):
             carried = dict(zip((value.name for value in body.input), inputs, strict=False))
             inner = self.of(body, ChainMap(carried, types))  # type: ignore[arg-type]
@@ -73,34 +75,29 @@ class ElementTypes:
         return _signature_outputs(schema, inputs, len(node.output))
 
 
-def _plugin_outputs(node: NodeProto, inputs: Sequence[int]) -> Sequence[int]:
-    if node.op_type == operators.PACK_MASK:
-        return [TensorProto.INT32] * 2
+def plugin_outputs(
+    op_type: str, attributes: Mapping[str, Any], inputs: Sequence[int]
+) -> Sequence[int]:
+    """The type of each output of one of our nodes."""
     # A node that cannot be read is refused by whatever runs or expands it.
     with contextlib.suppress(InputError):
-        if node.op_type == operators.KV_APPEND:
-            append = operators.KvAppendSpec.from_attributes(protos.attributes(node))
-            named = dict(zip(append.inputs, inputs, strict=False))
-            return [named.get(name, UNKNOWN) for name in append.caches]
-        if node.op_type == operators.BATCHED_GEMM:
-            return gemm_outputs(operators.BatchedGemmSpec.from_attributes(protos.attributes(node)))
-        spec = operators.AttentionSpec.from_attributes(protos.attributes(node))
-        named = dict(zip(spec.inputs, inputs, strict=False))
-        return attention_outputs(spec, named.get("q", named.get("qkv", UNKNOWN)))
+        given = dict(enumerate(inputs))
+        return output_types(op_type, attributes, lambda n: given.get(n, UNKNOWN), _named)
     return []
+
+
+def _named(name: str) -> int:
+    return int(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)))
 
 
 def attention_outputs(spec: operators.AttentionSpec, q_type: int) -> list[int]:
     """The type of each output of an FmhaAttention node."""
-    return [
-        onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)) if name else q_type
-        for name in spec.output_types("").values()
-    ]
+    return [_named(name) if name else q_type for name in spec.output_types("").values()]
 
 
 def gemm_outputs(spec: operators.BatchedGemmSpec) -> list[int]:
     """The same for FmhaBatchedGemm."""
-    return [onnx.helper.np_dtype_to_tensor_dtype(np.dtype(n)) for n in spec.output_types().values()]
+    return list(map(_named, spec.output_types().values()))
 
 
 def _stated_type(node: NodeProto, inputs: Sequence[int]) -> int:

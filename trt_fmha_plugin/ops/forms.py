@@ -1,4 +1,4 @@
-"""The combinations of types that FmhaAttention takes (see docs/quantised.md)."""
+"""The table of the combinations of types that the operators take (see docs/quantised.md)."""
 
 from __future__ import annotations
 
@@ -8,10 +8,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.ops.operators import BLOCK_SCALES, FP4_BLOCK, FP8, USUAL_BLOCKS, AttentionSpec
+from trt_fmha_plugin.ops.inputs import HALVES as HALVES
+from trt_fmha_plugin.ops.operators import (
+    ATTENTION,
+    BLOCK_SCALES,
+    FP4_BLOCK,
+    FP8,
+    KV_APPEND,
+    USUAL_BLOCKS,
+    AttentionSpec,
+)
 
 FP4 = "float4_e2m1fn"
-HALVES = ("float16", "bfloat16")
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -93,6 +101,14 @@ FORMS = {
     "fp16-e4m3-cache": Form("float16", FP8),
     "fp16-e2m1-cache": Form("float16", FP4),
     "fp16-on-the-fly": Form("float16", "float16", on_the_fly=True),
+}
+
+# The same, in the order in which messages offer the types.
+ALL_FORMS = sorted(FORMS.values(), key=lambda form: (*HALVES, "int8", FP8).index(form.q))
+# FmhaKvAppend takes new tokens in Q's type.
+FORMS_OF = {
+    ATTENTION: ALL_FORMS,
+    KV_APPEND: [form for form in ALL_FORMS if form.q != "int8" and not form.on_the_fly],
 }
 
 

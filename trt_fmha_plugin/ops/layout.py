@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ class Layout:
     groups: tuple[str, ...]
 
     @classmethod
+    @functools.lru_cache(maxsize=256)
     def parse(cls, text: str) -> Layout:
         """Reads a layout string, or raises InputError."""
         layout = cls(tuple(group.strip("()") for group in re.findall(_GROUP, text)))

@@ -17,6 +17,11 @@ from trt_fmha_plugin.ops.operators import AttentionSpec, BatchedGemmSpec, KvAppe
 Tensors = dict[str, Any]  # by name, in order; each has a `shape`, which may be None
 TypeOf = Callable[[Any], str]  # the name of a tensor's type, as in numpy
 
+_ATTRIBUTE_TYPES = {
+    kind: {f.name: str(f.type) for f in dataclasses.fields(kind) if f.name != "inputs"}
+    for kind in operators.SPECS.values()
+}
+_PLAIN = (float, numbers.Number, str)
 _KINDS: dict[str, tuple[type, str]] = {
     "int": (int, "an integer"),
     "bool": (bool, "True or False"),
@@ -36,11 +41,12 @@ def attention_spec(
     """
     arguments = dict(arguments)
     quantize = _typed("quantize", arguments.pop("quantize", False), "bool")
-    tensors, given = _sort(AttentionSpec, (*operators.ATTENTION_INPUTS, "mask"), arguments)
+    tensors, given = _sort(AttentionSpec, arguments, "mask")
     q_type, k_type, v_type = input_types(tensors, type_of).values()
     if q_type in HALVES and k_type == "int8":
         given.setdefault("kv_type", "e2m1")
-    if quantize or "q_block_scales" in tensors or any(map(given.get, operators.USUAL_BLOCKS)):
+    has_blocks = "q_block_scales" in tensors or (q_type, v_type) == ("int8", operators.FP8)
+    if quantize or has_blocks or any(map(given.get, operators.USUAL_BLOCKS)):
         given = operators.USUAL_BLOCKS | given
     layout = _typed("layout", layout, "str")
     if "mask" in tensors:
@@ -87,7 +93,7 @@ def kv_append_spec(
     arguments: Mapping[str, Any], layout: str, type_of: TypeOf
 ) -> tuple[KvAppendSpec, Tensors]:
     """As `attention_spec`, for FmhaKvAppend. The tensors that it writes come first."""
-    tensors, given = _sort(KvAppendSpec, operators.KV_APPEND_INPUTS, arguments)
+    tensors, given = _sort(KvAppendSpec, arguments)
     order = (*operators.KV_APPEND_OUTPUTS, *operators.KV_APPEND_INPUTS)
     tensors = {name: tensors[name] for name in order if name in tensors}
     operators.check_kv_append_inputs(list(tensors))
@@ -106,7 +112,7 @@ def kv_append_spec(
 
 def gemm_spec(arguments: Mapping[str, Any]) -> tuple[BatchedGemmSpec, Tensors]:
     """The same for FmhaBatchedGemm. The output has A's order of axes, and by default is BF16."""
-    tensors, given = _sort(BatchedGemmSpec, tuple(operators.GEMM_INPUTS), arguments)
+    tensors, given = _sort(BatchedGemmSpec, arguments)
     if missing := [name for name in "ab" if name not in tensors]:
         raise InputError(f"{missing[0]} is None: give a tensor")
     for name, rows in zip("ab", "mn", strict=True):
@@ -122,28 +128,30 @@ def gemm_spec(arguments: Mapping[str, Any]) -> tuple[BatchedGemmSpec, Tensors]:
 
 
 def _sort(
-    kind: type[Spec], inputs: tuple[str, ...], arguments: Mapping[str, Any]
+    kind: type[Spec], arguments: Mapping[str, Any], *further_inputs: str
 ) -> tuple[Tensors, dict[str, Any]]:
-    attributes = {f.name: str(f.type) for f in dataclasses.fields(kind) if f.name != "inputs"}
-    for key in arguments.keys() - {*inputs, *attributes}:
-        raise InputError(f"{kind.op_type} has no input or attribute {key!r}: check the spelling")
-    present = {key: value for key, value in arguments.items() if value is not None}
-    # A scale is an attribute if it is a number, and otherwise an input.
-    tensors = {
-        key: value
-        for key, value in present.items()
-        if key in inputs and not (key in attributes and isinstance(value, numbers.Number | str))
-    }
-    return tensors, {
-        key: _typed(key, value, attributes[key])
-        for key, value in present.items()
-        if key not in tensors
-    }
+    types, tensors, given = _ATTRIBUTE_TYPES[kind], {}, {}
+    for key, value in arguments.items():
+        is_input = key in kind.table or key in further_inputs
+        if not (is_input or key in types):
+            raise InputError(
+                f"{kind.op_type} has no input or attribute {key!r}: check the spelling"
+            )
+        if value is None:
+            continue
+        # A scale is an attribute if it is a number, and otherwise an input.
+        if is_input and not (key in types and isinstance(value, _PLAIN)):
+            tensors[key] = value
+        else:
+            given[key] = _typed(key, value, types[key])
+    return tensors, given
 
 
 def _typed(name: str, value: Any, kind: str) -> Any:
     """The value as a plain Python one, unless that would change it."""
     convert, wanted = _KINDS[kind]
+    if type(value) is convert:
+        return value
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         if (plain := convert(value)) == value or (kind == "float" and not isinstance(value, str)):
             return plain

@@ -1,81 +1,53 @@
-"""The one Python definition of the plugin's ONNX operators (see docs/operators.md)."""
+"""The plugin's ONNX operators (see docs/operators.md), built on inputs.py and attributes.py."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.ops import inputs as tables
+from trt_fmha_plugin.ops.attributes import SCALED_SCHEMA as SCALED_SCHEMA
+from trt_fmha_plugin.ops.attributes import SCHEMA as SCHEMA
+from trt_fmha_plugin.ops.attributes import (
+    AttentionAttributes,
+    BatchedGemmAttributes,
+    KvAppendAttributes,
+)
+from trt_fmha_plugin.ops.inputs import FP4_BLOCK as FP4_BLOCK
+from trt_fmha_plugin.ops.inputs import FP8 as FP8
+from trt_fmha_plugin.ops.inputs import GEMM_BLOCK as GEMM_BLOCK
+from trt_fmha_plugin.ops.inputs import MASK_TILE as MASK_TILE
+from trt_fmha_plugin.ops.inputs import MASK_WORD_BITS as MASK_WORD_BITS
+from trt_fmha_plugin.ops.inputs import Input, Kind, names_of
 from trt_fmha_plugin.ops.layout import Layout
 
 DOMAIN = "trt.plugins"
 DOMAIN_VERSION = 1
 PLUGIN_VERSION = "1"
 PLUGIN_NAMESPACE = ""
-SCHEMA = 1
-# A node has this one only if it needs an attribute that came with it.
-SCALED_SCHEMA = 2
 
 ATTENTION = "FmhaAttention"
 PACK_MASK = "FmhaPackMask"
 KV_APPEND = "FmhaKvAppend"
 BATCHED_GEMM = "FmhaBatchedGemm"
 
-MASK_WORD_BITS = 32
-MASK_TILE = 64
-FP4_BLOCK = 16
-GEMM_BLOCK = 128
-
-# Types are named as in numpy. FP4 has no name there: two values travel in one int8.
-FP8 = "float8_e4m3fn"
 OUT_TYPES = {"float16": "float16", "bfloat16": "bfloat16", "e4m3": FP8, "e2m1": "int8"}
 USUAL_BLOCKS = {"q_block": 1, "k_block": 128, "v_block": 1}
 
 # The inputs that hold Q, K and V. Each is named after its parts.
-HOLDERS = ("q", "k", "v", "kv", "qkv")
-# Each is an attribute and an input. Where both are given, their product counts.
-SCALES = ("q_scale", "k_scale", "v_scale", "out_scale")
-BLOCK_SCALES = ("q_block_scales", "k_block_scales", "v_block_scales")
-ATTENTION_INPUTS = (
-    *HOLDERS,
-    "kv_lengths",
-    "key_mask",
-    "mask_bits",
-    "mask_tiles",
-    "bias",
-    "alibi_slopes",
-    "sinks",
-    "q_offsets",
-    "kv_offsets",
-    "page_table",
-    "tree_mask",
-    *SCALES,
-    *BLOCK_SCALES,
-)
-KV_APPEND_INPUTS = (
-    "k_cache",
-    "v_cache",
-    "kv_cache",
-    "k",
-    "v",
-    "kv_lengths",
-    "page_table",
-    "q_offsets",
-    "k_scale",
-    "v_scale",
-    "k_block_scales",
-    "v_block_scales",
-)
-KV_APPEND_OUTPUTS = ("k_cache", "v_cache", "kv_cache", "k_block_scales", "v_block_scales")
-GEMM_SCALES = ("a_scale", "b_scale", "out_scale")
+HOLDERS = names_of(tables.ATTENTION, Kind.Q, Kind.K, Kind.V)
+SCALES = names_of(tables.ATTENTION, Kind.SCALE)
+BLOCK_SCALES = tuple(name for name in tables.ATTENTION if name.endswith("_block_scales"))
+ATTENTION_INPUTS = tuple(tables.ATTENTION)
+KV_APPEND_INPUTS = tuple(tables.KV_APPEND)
+KV_APPEND_OUTPUTS = tuple(name for name, row in tables.KV_APPEND.items() if row.written)
+GEMM_SCALES = names_of(tables.BATCHED_GEMM, Kind.SCALE)
 # With the type of each.
-GEMM_INPUTS = {
-    **dict.fromkeys(("a", "b"), FP8),
-    **dict.fromkeys((*GEMM_SCALES, "a_block_scales", "b_block_scales"), "float32"),
-    **dict.fromkeys(("m_offsets", "n_offsets"), "int32"),
-}
+GEMM_INPUTS = {name: row.dtype for name, row in tables.BATCHED_GEMM.items()}
 
 Attribute = int | float | str
 
@@ -101,12 +73,6 @@ def check_schema(op_type: str, attributes: Mapping[str, Any]) -> None:
 
 
 _Spec = TypeVar("_Spec", bound="Spec")
-_Value = TypeVar("_Value")
-
-
-def _scaled(default: _Value) -> _Value:
-    """Declares an attribute of SCALED_SCHEMA."""
-    return dataclasses.field(default=default, metadata={"schema": SCALED_SCHEMA})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +80,7 @@ class Spec:
     """The attributes of one node. The plugin judges whether they are valid."""
 
     op_type: ClassVar[str]
+    table: ClassVar[dict[str, Input]]  # every input that it may have
 
     def to_attributes(self) -> dict[str, Attribute]:
         """Every attribute of the node, each in the Python type that ONNX should store.
@@ -122,8 +89,8 @@ class Spec:
         """
         attributes = common_attributes()
         fields = dataclasses.fields(self)
-        if any(field.metadata and getattr(self, field.name) != field.default for field in fields):
-            attributes["schema"] = SCALED_SCHEMA
+        changed = (field for field in fields if getattr(self, field.name) != field.default)
+        attributes["schema"] = max((field.metadata["schema"] for field in changed), default=SCHEMA)
         for field in fields:
             attributes[field.name] = _WRITERS[str(field.type)](getattr(self, field.name))
         return attributes
@@ -153,37 +120,11 @@ class Spec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionSpec(Spec):
+class AttentionSpec(AttentionAttributes, Spec):
     """The attributes of one FmhaAttention node."""
 
     op_type = ATTENTION
-    inputs: tuple[str, ...] = ("q", "k", "v")
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
-    v_head_size: int
-    q_layout: str = "bshd"
-    k_layout: str = "bshd"
-    v_layout: str = "bshd"
-    out_layout: str = "bshd"
-    scale: float
-    causal: bool = False
-    alignment: str = "bottom_right"
-    window_left: int = -1
-    window_right: int = -1
-    chunk_size: int = 0
-    softcap: float = 0.0
-    output_lse: bool = False
-    prob_scale: float = 0.0
-    out_scale: float = 1.0
-    q_scale: float = _scaled(1.0)
-    k_scale: float = _scaled(1.0)
-    v_scale: float = _scaled(1.0)
-    kv_type: str = _scaled("")
-    out_type: str = _scaled("")
-    q_block: int = _scaled(0)
-    k_block: int = _scaled(0)
-    v_block: int = _scaled(0)
+    table = tables.ATTENTION
 
     def layout_of(self, name: str) -> Layout:
         """The layout of one of HOLDERS, of "out", or of their FP4 block scales."""
@@ -229,19 +170,11 @@ class AttentionSpec(Spec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class KvAppendSpec(Spec):
+class KvAppendSpec(KvAppendAttributes, Spec):
     """The attributes of one FmhaKvAppend node."""
 
     op_type = KV_APPEND
-    inputs: tuple[str, ...] = ("k_cache", "v_cache", "k", "v", "kv_lengths")
-    num_kv_heads: int
-    head_size: int
-    v_head_size: int
-    new_layout: str = "bshd"
-    cache_layout: str = "bshd"
-    k_scale: float = _scaled(1.0)
-    v_scale: float = _scaled(1.0)
-    kv_type: str = _scaled("")
+    table = tables.KV_APPEND
 
     @property
     def caches(self) -> tuple[str, ...]:
@@ -252,7 +185,7 @@ class KvAppendSpec(Spec):
 def check_kv_append_inputs(names: Sequence[str]) -> None:
     """Raises InputError unless the inputs are one of the operator's forms."""
     forms = ({"k_cache", "v_cache", "k", "v"}, {"kv_cache", "k", "v"}, {"k_cache", "k"})
-    tensors = set(names) - {"kv_lengths", "page_table", "q_offsets", *SCALES, *BLOCK_SCALES}
+    tensors = set(names) - {name for name, row in tables.KV_APPEND.items() if row.dtype}
     if "kv_lengths" not in names or tensors not in forms:
         raise InputError(
             f"{KV_APPEND} is given {', '.join(names)}: give kv_lengths, k with its cache and, "
@@ -261,19 +194,11 @@ def check_kv_append_inputs(names: Sequence[str]) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchedGemmSpec(Spec):
+class BatchedGemmSpec(BatchedGemmAttributes, Spec):
     """The attributes of one FmhaBatchedGemm node (see docs/gemm.md)."""
 
     op_type = BATCHED_GEMM
-    inputs: tuple[str, ...] = ("a", "b")
-    a_layout: str = "bmk"
-    b_layout: str = "bnk"
-    out_layout: str = "bmn"
-    out_type: str
-    a_scale: float = 1.0
-    b_scale: float = 1.0
-    out_scale: float = 1.0
-    output_block_scales: bool = False
+    table = tables.BATCHED_GEMM
 
     @property
     def offsets(self) -> str | None:
@@ -289,11 +214,16 @@ class BatchedGemmSpec(Spec):
         """The layout of "a", "b" or "out", or of its block scales."""
         return str(getattr(self, f"{name.removesuffix('_block_scales')}_layout"))
 
-    def shape_of(self, name: str, sizes: Mapping[str, Any]) -> tuple[Any, ...]:
+    def shape_of(
+        self,
+        name: str,
+        sizes: Mapping[str, Any],
+        divide: Callable[[Any, int], Any] = operator.floordiv,
+    ) -> tuple[Any, ...]:
         """The shape of such a tensor, from the size of each axis. Those may be symbolic."""
         blocked = f"k{self.channel_axis}" if name.endswith("_block_scales") else ""
         return tuple(
-            (sizes[axis] + GEMM_BLOCK - 1) // GEMM_BLOCK if axis in blocked else sizes[axis]
+            divide(sizes[axis] + GEMM_BLOCK - 1, GEMM_BLOCK) if axis in blocked else sizes[axis]
             for axis in self.layout_of(name)
         )
 
@@ -328,6 +258,18 @@ class BatchedGemmSpec(Spec):
                 raise InputError(
                     f"attribute {name!r} is {value!r}: give {' or '.join(map(repr, allowed))}"
                 )
+
+
+SPECS: dict[str, type[Spec]] = {
+    kind.op_type: kind for kind in (AttentionSpec, KvAppendSpec, BatchedGemmSpec)
+}
+
+
+def read_spec(op_type: str, attributes: Mapping[str, Any]) -> Spec | None:
+    """A node's attributes, or None for FmhaPackMask, which has none of its own."""
+    if op_type != PACK_MASK and op_type not in SPECS:
+        raise InputError(f"the operator {op_type!r} is unknown: upgrade trt-fmha-plugin")
+    return SPECS[op_type].from_attributes(attributes) if op_type in SPECS else None
 
 
 _WRITERS: dict[str, Any] = {

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.ops.operators import BLOCK_SCALES, FP8, GEMM_SCALES, SCALES
+from trt_fmha_plugin.ops.inputs import FP8, Input, Kind
 from trt_fmha_plugin.runtime._dlpack import CUDA, CUDA_MANAGED, View
 from trt_fmha_plugin.runtime._frameworks import Framework
 from trt_fmha_plugin.runtime._views import ALIGNMENT, is_dense
-
-_REAL_INPUTS = ("bias", "alibi_slopes", "sinks", *SCALES, *BLOCK_SCALES, *GEMM_SCALES)
-_BROADCAST_RANKS = {"key_mask": 2, "mask": 4, "bias": 4}
 
 
 def cache_view(framework: Framework, name: str, array: Any) -> View:
@@ -21,13 +19,17 @@ def cache_view(framework: Framework, name: str, array: Any) -> View:
     return dataclasses.replace(view, dtype="int8") if view.dtype == "uint8" else view
 
 
-def sort_scales(framework: Framework, **scales: Any) -> tuple[dict[str, View], dict[str, Any]]:
-    """Those on the GPU become inputs, and numbers become attributes."""
+def sort_scales(
+    framework: Framework, table: Mapping[str, Input], given: Mapping[str, Any]
+) -> tuple[dict[str, View], dict[str, Any]]:
+    """Of the scales among `given`, those on the GPU become inputs, and numbers attributes."""
     inputs, attributes = {}, {}
-    for name, scale in scales.items():
+    for name, scale in given.items():
+        if name not in table or table[name].kind is not Kind.SCALE:
+            continue
         place = getattr(scale, "__dlpack_device__", None)
         if place and place()[0] in (CUDA, CUDA_MANAGED):
-            view = optional_input(framework, name, scale, "", 0)
+            view = optional_input(framework, table[name], scale)
             inputs[name] = view if view.shape else dataclasses.replace(view, shape=(1,))
             continue
         try:
@@ -55,25 +57,26 @@ def fp4_scales(framework: Framework, name: str, array: Any, layout: str) -> tupl
     return view, is_dense(view) and not view.pointer % ALIGNMENT
 
 
-def optional_input(framework: Framework, name: str, array: Any, q_type: str, keys: int) -> View:
+def optional_input(
+    framework: Framework, row: Input, array: Any, q_type: str = "", keys: int = 0
+) -> View:
     """The array as the node takes it: contiguous, of its type, and 1 wide where it broadcasts."""
+    name, is_mask = row.name, row.kind is Kind.FLAGS
     view = framework.view(name, array)
-    real = name in _REAL_INPUTS
+    real = "float" in row.dtype
     if real != ("float" in view.dtype):
         remedy = "floating-point values" if real else "integers or booleans"
         raise InputError(
             f"{name} is {view.dtype}: give {remedy} ('mask' is on/off, and 'bias' is additive)"
         )
-    if name == "tree_mask" and view.dtype != "int32":
-        raise InputError(f"tree_mask is {view.dtype}: give its bits packed into int32 words")
-    dtype = "float32" if real else "int32"
-    if name == "bias" and view.dtype == q_type and view.itemsize == 2:
-        dtype = q_type
-    if name in _BROADCAST_RANKS:
-        view = _broadcast(view, _BROADCAST_RANKS[name], None if name == "bias" else keys)
+    if row.kind is Kind.BITS and view.dtype != row.dtype:
+        raise InputError(f"{name} is {view.dtype}: give its bits packed into {row.dtype} words")
+    dtype = row.dtype_for(view.dtype, q_type)
+    if is_mask or row.kind is Kind.BIAS:
+        view = _broadcast(view, len(row.shape), keys if is_mask else None)
     if view.dtype == dtype and is_dense(view):
         return view
-    return framework.copy(name, view, dtype, as_mask=name in ("mask", "key_mask"))
+    return framework.copy(name, view, dtype, as_mask=is_mask)
 
 
 def _broadcast(view: View, rank: int, keys: int | None) -> View:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import operator
 from typing import Any
 
 from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.ops.forms import ALL_FORMS
+from trt_fmha_plugin.ops.inputs import ATTENTION, PACK_MASK, Kind
+from trt_fmha_plugin.ops.node_specs import attention_spec
 from trt_fmha_plugin.ops.operators import BLOCK_SCALES, FP8, USUAL_BLOCKS, AttentionSpec
 from trt_fmha_plugin.runtime import cuda
 from trt_fmha_plugin.runtime._dlpack import View
@@ -14,14 +17,12 @@ from trt_fmha_plugin.runtime._frameworks import Framework, framework_of
 from trt_fmha_plugin.runtime._inputs import cache_view, fp4_scales, optional_input, sort_scales
 from trt_fmha_plugin.runtime._launch import launch
 from trt_fmha_plugin.runtime._views import find_source
+from trt_fmha_plugin.runtime.host import TensorDesc
 
-# The types of K and V that go with each type of Q.
-_FORMS = {
-    "float16": [("float16", "float16"), (FP8, FP8), ("int8", "int8")],
-    "bfloat16": [("bfloat16", "bfloat16"), (FP8, FP8), ("int8", "int8")],
-    FP8: [(FP8, FP8)],
-    "int8": [("int8", "int8"), ("int8", FP8)],
-}
+_PLAIN = (int, float, str)
+_TYPES = [tuple(form.types.values()) for form in ALL_FORMS]
+_INPUTS = ATTENTION | PACK_MASK
+_OPTIONAL = {name for name, row in _INPUTS.items() if row.dtype and row.kind is not Kind.SCALE}
 
 
 def attention(
@@ -91,22 +92,8 @@ def attention(
     graph. Otherwise it runs on ``stream`` (a handle; by default CuPy's current stream or the
     default stream) and waits for the result.
     """
-    framework = framework_of(q, stream)
-    optional = {
-        "kv_lengths": kv_lengths,
-        "key_mask": key_mask,
-        "mask": mask,
-        "bias": bias,
-        "alibi_slopes": alibi_slopes,
-        "sinks": sinks,
-        "q_offsets": q_offsets,
-        "kv_offsets": kv_offsets,
-        "page_table": page_table,
-        "tree_mask": tree_mask,
-        "q_block_scales": q_block_scales,
-        "k_block_scales": k_block_scales,
-        "v_block_scales": v_block_scales,
-    }
+    arguments = _given(locals())
+    framework = framework_of(q, arguments.pop("stream", None))
     with cuda.on_device(framework.device):
         parts = [framework.view("q", q)]
         read = (
@@ -114,79 +101,76 @@ def attention(
         )
         parts += [read("k", k), read("v", v)]
         _check_types(parts)
-        dtype, v_type = parts[0].dtype, parts[2].dtype
-        fp4 = v_type == "int8" != dtype
+        dtype = parts[0].dtype
+        fp4 = parts[2].dtype == "int8" != dtype
         _check_shapes(parts, 1 + fp4, ragged=q_offsets is not None, paged=page_table is not None)
-        *batch, _, heads, size = parts[0].shape
-        keys, kv_heads = parts[1].shape[-3:-1]
+        keys = parts[1].shape[-3]
         if page_table is not None:
             keys *= sum(framework.view("page_table", page_table).shape[-1:])
-        if scale is None and dtype == v_type == "int8":
-            raise InputError("INT8 needs 'scale': give the softmax scale x Q's step x K's step")
 
-        blocks = {"q_block": q_block, "k_block": k_block, "v_block": v_block}
-        blocks = {name: _integer(name, value) for name, value in blocks.items()}
-        blocked = quantize or any(blocks.values()) or (dtype, v_type) == ("int8", FP8)
-        if blocked:
-            blocks = {name: value or USUAL_BLOCKS[name] for name, value in blocks.items()}
+        scale_inputs, scales = sort_scales(framework, ATTENTION, arguments)
+        arrays = {name: array for name, array in arguments.items() if name in _OPTIONAL}
+        attributes = {name: value for name, value in arguments.items() if name not in _INPUTS}
+        spec = _spec(parts, (*scale_inputs, *arrays), attributes | scales)
 
-        latent = dtype != "int8" and not blocked and _starts(parts[2], parts[1])
+        # The node reads the tensors that these views lie in, which have layouts of their own.
+        latent = dtype != "int8" and not spec.q_block and _starts(parts[2], parts[1])
         if fp4:
-            of_cache = {name: optional.pop(name) for name in BLOCK_SCALES[1:]}
+            of_cache = {name: arrays.pop(name, None) for name in BLOCK_SCALES[1:]}
             inputs, layouts = _place_fp4(framework, parts, of_cache, latent=latent)
         else:
             inputs, layouts = _place(framework, parts, latent=latent, packable=True)
-        scale_inputs, scales = sort_scales(
-            framework, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, out_scale=out_scale
-        )
         inputs |= scale_inputs
-        for name, array in optional.items():
-            if array is not None:
-                inputs[name] = optional_input(framework, name, array, dtype, keys)
+        for name, array in arrays.items():
+            inputs[name] = optional_input(framework, _INPUTS[name], array, dtype, keys)
         # Held until the launches are made, so that its memory is not handed out again.
         unpacked_mask = inputs.pop("mask", None)
         if unpacked_mask is not None:
             inputs["mask_bits"], inputs["mask_tiles"] = launch(framework, None, [unpacked_mask])
-        spec = AttentionSpec(
-            inputs=tuple(inputs),
-            num_heads=heads,
-            num_kv_heads=kv_heads,
-            head_size=size,
-            v_head_size=parts[2].shape[-1] * (1 + fp4),
-            q_layout=layouts[0],
-            k_layout=layouts[1],
-            v_layout=layouts[2],
-            out_layout="bshd" if batch else "shd",
-            scale=max(size, 1) ** -0.5 if scale is None else float(scale),
-            causal=bool(causal),
-            alignment=alignment,
-            window_left=_integer("window_left", window_left),
-            window_right=_integer("window_right", window_right),
-            chunk_size=_integer("chunk_size", chunk_size),
-            softcap=float(softcap),
-            output_lse=bool(output_lse),
-            prob_scale=float(prob_scale),
-            kv_type="e2m1" if fp4 else "",
-            out_type=out_type,
-            **scales | blocks,
-        )
+        spec = _placed(spec, tuple(inputs), *layouts)
         results = framework.finish(launch(framework, spec, list(inputs.values())))
     return tuple(results) if len(results) > 1 else results[0]
 
 
-def _integer(name: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise InputError(f"{name} is {value!r}: give an integer") from None
+def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those that are not at their defaults, which are the node's too. Flags may be any value."""
+    defaults = attention.__kwdefaults__ or {}
+    return {
+        name: bool(value) if defaults.get(name) is False else value
+        for name, value in arguments.items()
+        if value is not defaults.get(name) and (name not in USUAL_BLOCKS or value)
+    }
+
+
+def _spec(parts: list[View], others: tuple[str, ...], attributes: dict[str, Any]) -> AttentionSpec:
+    """The node, as if Q, K and V were whole tensors. It is the same at every batch and length."""
+    sizes = tuple((part.dtype, (-1,) * (len(part.shape) - 2) + part.shape[-2:]) for part in parts)
+    # Any other value, such as a tensor of one element, may change and yet have the same hash.
+    is_plain = all(isinstance(value, _PLAIN) for value in attributes.values())
+    return (_infer if is_plain else _infer.__wrapped__)(sizes, others, **attributes)
+
+
+@functools.lru_cache(maxsize=256)
+def _infer(
+    parts: tuple[tuple[str, tuple[int, ...]], ...], others: tuple[str, ...], **attributes: Any
+) -> AttentionSpec:
+    tensors = {name: TensorDesc(*part) for name, part in zip("qkv", parts, strict=True)}
+    arguments = tensors | dict.fromkeys(others, TensorDesc("", ())) | attributes
+    return attention_spec(arguments, "bshd", lambda tensor: tensor.dtype)[0]
+
+
+@functools.lru_cache(maxsize=256)
+def _placed(spec: AttentionSpec, inputs: tuple[str, ...], q: str, k: str, v: str) -> AttentionSpec:
+    return dataclasses.replace(spec, inputs=inputs, q_layout=q, k_layout=k, v_layout=v)
 
 
 def _check_types(parts: list[View]) -> None:
     q, k, v = parts
-    if (k.dtype, v.dtype) not in _FORMS.get(q.dtype, ()):
+    if (q.dtype, k.dtype, v.dtype) not in _TYPES:
+        alike = dict.fromkeys(types[0] for types in _TYPES)
         raise InputError(
             f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}: cast all three to one of "
-            f"{', '.join(_FORMS)}, or give a form of docs/quantised.md"
+            f"{', '.join(alike)}, or give a form of docs/quantised.md"
         )
 
 

@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.ops.inputs import BATCHED_GEMM
 from trt_fmha_plugin.ops.node_specs import gemm_spec
 from trt_fmha_plugin.ops.operators import FP8, GEMM_INPUTS, GEMM_SCALES
 from trt_fmha_plugin.runtime import cuda
@@ -29,16 +30,15 @@ def batched_gemm(a: Any, b: Any, *, stream: int | None = None, **options: Any) -
     framework = framework_of(a, stream, "a")
     with cuda.on_device(framework.device):
         given = {name: options.pop(name, None) for name in GEMM_SCALES}
-        inputs, numbers = sort_scales(
-            framework, **{name: scale for name, scale in given.items() if scale is not None}
-        )
+        scales = {name: scale for name, scale in given.items() if scale is not None}
+        inputs, numbers = sort_scales(framework, BATCHED_GEMM, scales)
         spec, arrays = gemm_spec({"a": a, "b": b, **options, **numbers})
         layouts: dict[str, Any] = {}
         for name in "ab":
             group = {n: arrays.pop(n) for n in (name, f"{name}_block_scales") if n in arrays}
             views, layouts[f"{name}_layout"] = _operand(framework, group, spec.layout_of(name))
             inputs |= views
-        inputs |= {name: optional_input(framework, name, x, "", 0) for name, x in arrays.items()}
+        inputs |= {n: optional_input(framework, BATCHED_GEMM[n], x) for n, x in arrays.items()}
         spec = dataclasses.replace(spec, inputs=tuple(inputs), **layouts)
         outputs = framework.finish(launch(framework, spec, list(inputs.values())))
     return tuple(outputs) if spec.output_block_scales else outputs[0]

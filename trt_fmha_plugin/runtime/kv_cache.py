@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.ops.operators import KvAppendSpec
+from trt_fmha_plugin.ops.inputs import KV_APPEND
+from trt_fmha_plugin.ops.node_specs import kv_append_spec
 from trt_fmha_plugin.runtime import cuda
 from trt_fmha_plugin.runtime._dlpack import View
 from trt_fmha_plugin.runtime._frameworks import Framework, framework_of
@@ -47,7 +48,6 @@ def kv_append(
         caches = _views(framework, 4, k_cache=k_cache, v_cache=v_cache)
         fresh = _views(framework, 4 if q_offsets is None else 3, k=k, v=v)
         outputs, cache_layout = _in_place(caches)
-        fp4 = caches["k_cache"].dtype == "int8"
         for name, array in (("k_block_scales", k_block_scales), ("v_block_scales", v_block_scales)):
             if array is not None:
                 outputs[name], in_place = fp4_scales(framework, name, array, cache_layout)
@@ -56,23 +56,17 @@ def kv_append(
                         f"{name} cannot be written in place: give a whole tensor, with its "
                         "cache's order of axes"
                     )
-        scale_inputs, scales = sort_scales(framework, k_scale=k_scale, v_scale=v_scale)
+        scale_inputs, scales = sort_scales(
+            framework, KV_APPEND, {"k_scale": k_scale, "v_scale": v_scale}
+        )
         inputs = {**outputs, **_contiguous(framework, fresh), **scale_inputs}
         indices = {"kv_lengths": kv_lengths, "page_table": page_table, "q_offsets": q_offsets}
         for name, array in indices.items():
             if array is not None:
-                inputs[name] = optional_input(framework, name, array, "", 0)
-        spec = KvAppendSpec(
-            inputs=tuple(inputs),
-            num_kv_heads=fresh["k"].shape[-2],
-            head_size=fresh["k"].shape[-1],
-            v_head_size=0 if v is None else fresh["v"].shape[-1],
-            new_layout="bshd" if q_offsets is None else "shd",
-            cache_layout=cache_layout,
-            kv_type="e2m1" if fp4 else "",
-            **scales,
-        )
-        launch(framework, spec, list(inputs.values()), list(outputs.values()))
+                inputs[name] = optional_input(framework, KV_APPEND[name], array)
+        arguments = {**inputs, **scales, "cache_layout": cache_layout}
+        spec, inputs = kv_append_spec(arguments, "bshd", lambda view: view.dtype)
+        launch(framework, spec, list(inputs.values()), [inputs[name] for name in spec.caches])
         framework.finish([])
 
 

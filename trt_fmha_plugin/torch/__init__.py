@@ -7,6 +7,7 @@ which gives the same results slowly. They are for inference, and have no gradien
 from __future__ import annotations
 
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,7 +15,15 @@ from torch import Tensor
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.ops import operators
-from trt_fmha_plugin.ops.forms import HALVES
+from trt_fmha_plugin.ops.inputs import (
+    ATTENTION,
+    BATCHED_GEMM,
+    HALVES,
+    KV_APPEND,
+    PACK_MASK,
+    Input,
+    Kind,
+)
 from trt_fmha_plugin.ops.node_specs import (
     Tensors,
     attention_spec,
@@ -26,10 +35,6 @@ from trt_fmha_plugin.torch._eager import type_of
 from trt_fmha_plugin.torch._ops import call
 
 __all__ = ["attention", "batched_gemm", "kv_append", "pack_mask"]
-
-_INDICES = ("kv_lengths", "page_table", "q_offsets", "kv_offsets", "m_offsets", "n_offsets")
-_CACHES = ("k", "v", "k_cache", "v_cache")
-_FP32_INPUTS = ("alibi_slopes", "sinks", *operators.SCALES, *operators.GEMM_SCALES)
 
 
 def attention(
@@ -51,22 +56,22 @@ def attention(
     scale is a number or a tensor, and the block scales of an FP4 output are returned last.
     """
     arguments = {"q": q, "k": k, "v": v, **options}
-    _check_tensors(arguments)
+    _check_tensors(ATTENTION | PACK_MASK, arguments)
     spec, tensors = attention_spec(arguments, layout, type_of)
     dtype = input_types(tensors, type_of)["dtype"]
     _check_type("Q", dtype, "int8")
     mask = tensors.pop("mask", None)
-    inputs = [*_converted(tensors, dtype), *(() if mask is None else pack_mask(mask))]
+    inputs = [*_converted(ATTENTION, tensors, dtype), *(() if mask is None else pack_mask(mask))]
     outputs = call(spec.op_type, spec.to_attributes(), inputs)
     return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
 
 def pack_mask(mask: Tensor) -> tuple[Tensor, Tensor]:
     """FmhaPackMask. Returns ``mask_bits`` and ``mask_tiles``, which layers may share."""
-    _check_tensors({"mask": mask})
+    _check_tensors(PACK_MASK, {"mask": mask})
     if mask.ndim != 4:
         raise InputError(f"mask has {mask.ndim} axes: give [batch, heads, queries, keys]")
-    inputs = _converted({"mask": mask}, "")
+    inputs = _converted(PACK_MASK, {"mask": mask})
     bits, tiles = call(operators.PACK_MASK, operators.common_attributes(), inputs)
     return bits, tiles
 
@@ -88,10 +93,10 @@ def kv_append(
     block scales of an FP4 cache are written too, and returned after the caches.
     """
     arguments = {"k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "kv_lengths": kv_lengths}
-    _check_tensors(arguments | options)
+    _check_tensors(KV_APPEND, arguments | options)
     spec, tensors = kv_append_spec(arguments | options, layout, type_of)
     _check_type("K", type_of(k))
-    return tuple(call(spec.op_type, spec.to_attributes(), _converted(tensors, "")))
+    return tuple(call(spec.op_type, spec.to_attributes(), _converted(KV_APPEND, tensors)))
 
 
 def batched_gemm(a: Tensor, b: Tensor, **options: Any) -> Any:
@@ -101,30 +106,23 @@ def batched_gemm(a: Tensor, b: Tensor, **options: Any) -> Any:
     tensor. The layouts follow the operands' ranks, and ``out_type`` defaults to "bfloat16".
     """
     arguments = {"a": a, "b": b, **options}
-    _check_tensors(arguments)
+    _check_tensors(BATCHED_GEMM, arguments)
     spec, tensors = gemm_spec(arguments)
     for name, operand in (("a", a), ("b", b)):
         if type_of(operand) != operators.FP8:
             raise InputError(f"{name} is {type_of(operand)}: quantise it to {operators.FP8}")
-    outputs = call(spec.op_type, spec.to_attributes(), _converted(tensors, ""))
+    outputs = call(spec.op_type, spec.to_attributes(), _converted(BATCHED_GEMM, tensors))
     return tuple(outputs) if spec.output_block_scales else outputs[0]
 
 
-def _check_tensors(arguments: dict[str, Any]) -> None:
-    for name in (
-        *operators.ATTENTION_INPUTS,
-        *operators.KV_APPEND_INPUTS,
-        *operators.GEMM_INPUTS,
-        "mask",
-    ):
+def _check_tensors(table: Mapping[str, Input], arguments: dict[str, Any]) -> None:
+    for name, row in table.items():
         value = arguments.get(name)
-        if name in (*operators.SCALES, *operators.GEMM_SCALES) and isinstance(
-            value, numbers.Number | str
-        ):
+        if row.kind is Kind.SCALE and isinstance(value, numbers.Number | str):
             continue
         if not isinstance(value, Tensor | None):
             raise InputError(f"{name} is a {type(value).__name__}: give a torch tensor")
-        if name in _CACHES and value is not None and value.dtype == torch.uint8:
+        if row.kind in (Kind.K, Kind.V) and value is not None and value.dtype == torch.uint8:
             raise InputError(f"{name} is uint8, but FP4 travels as int8: use .view(torch.int8)")
 
 
@@ -133,23 +131,23 @@ def _check_type(name: str, dtype: str, *others: str) -> None:
         raise InputError(f"{name} is {dtype}: cast it to float16 or bfloat16")
 
 
-def _converted(tensors: Tensors, q_type: str) -> list[Tensor]:
+def _converted(table: Mapping[str, Input], tensors: Tensors, q_type: str = "") -> list[Tensor]:
     """Each in the type that the node takes."""
 
-    def convert(name: str, tensor: Tensor) -> Tensor:
-        if name in ("mask", "key_mask", *_INDICES) and tensor.is_floating_point():
-            raise InputError(f"{name} is {tensor.dtype}: give integers or booleans")
-        if name in ("mask", "key_mask") and tensor.dtype != torch.int32:
-            return tensor.bool().int()
-        if name in _INDICES:
-            return tensor.int()
-        if name in _FP32_INPUTS or (name == "bias" and type_of(tensor) not in {q_type} & {*HALVES}):
+    def convert(row: Input, tensor: Tensor) -> Tensor:
+        if row.kind in (Kind.FLAGS, Kind.INDEX):
+            if tensor.is_floating_point():
+                raise InputError(f"{row.name} is {tensor.dtype}: give integers or booleans")
+            if row.kind is Kind.INDEX:
+                return tensor.int()
+            return tensor if tensor.dtype == torch.int32 else tensor.bool().int()
+        if row.kind in (Kind.REAL, Kind.SCALE, Kind.BIAS):
             if not tensor.is_floating_point():
-                raise InputError(f"{name} is {tensor.dtype}: give floating-point values")
-            return tensor.float()
+                raise InputError(f"{row.name} is {tensor.dtype}: give floating-point values")
+            return tensor if row.dtype_for(type_of(tensor), q_type) in HALVES else tensor.float()
         return tensor
 
-    return [convert(name, tensor) for name, tensor in tensors.items()]
+    return [convert(table[name], tensor) for name, tensor in tensors.items()]
 
 
 # They only read shapes and call custom ops, but in Python that torch.compile cannot follow.

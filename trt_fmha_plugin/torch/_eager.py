@@ -13,20 +13,12 @@ from torch import Tensor
 from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.ops.forms import HALVES
 from trt_fmha_plugin.ops.operators import (
-    AttentionSpec,
     Attribute,
-    BatchedGemmSpec,
-    KvAppendSpec,
-    Spec,
 )
 from trt_fmha_plugin.runtime import cuda
 from trt_fmha_plugin.runtime._frameworks import Torch
 from trt_fmha_plugin.runtime._launch import launch
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
-
-_SPECS: dict[str, type[Spec]] = {
-    kind.op_type: kind for kind in (AttentionSpec, KvAppendSpec, BatchedGemmSpec)
-}
 
 
 def type_of(tensor: Tensor) -> str:
@@ -43,7 +35,7 @@ def run(
     """Fills the outputs. The plugin checks the inputs on either kind of device."""
     if first := [tensor for tensor in inputs if tensor.is_cuda][:1]:
         framework = Torch(first[0], None)
-        spec = _SPECS[op_type].from_attributes(attributes) if op_type in _SPECS else None
+        spec = operators.read_spec(op_type, attributes)
         names = str(attributes.get("inputs", "mask")).split(",")
         with cuda.on_device(framework.device):
             views = [framework.view(*pair) for pair in zip(names, inputs, strict=True)]

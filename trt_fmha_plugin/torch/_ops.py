@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,10 +11,10 @@ from torch import Tensor
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.ops import operators
-from trt_fmha_plugin.ops.layout import Layout
-from trt_fmha_plugin.ops.operators import AttentionSpec, Attribute, BatchedGemmSpec, KvAppendSpec
+from trt_fmha_plugin.ops.operators import Attribute, KvAppendSpec
+from trt_fmha_plugin.ops.outputs import output_shapes, output_types
 from trt_fmha_plugin.runtime._views import ALIGNMENT
-from trt_fmha_plugin.torch._eager import run, type_of
+from trt_fmha_plugin.torch._eager import run
 
 Attributes = Mapping[str, Attribute]
 Output = tuple[Any, list[Any]]  # a type, and a shape that may be symbolic
@@ -54,34 +53,11 @@ def call(op_type: str, attributes: Attributes, inputs: Sequence[Tensor]) -> list
 
 
 def _describe(op_type: str, attributes: Attributes, inputs: Sequence[Tensor]) -> list[Output]:
-    if op_type == operators.PACK_MASK:
-        *outer, rows, keys = inputs[0].shape
-        tile, word = operators.MASK_TILE, operators.MASK_WORD_BITS
-        return [
-            (torch.int32, [*outer, rows, (keys + word - 1) // word]),
-            (torch.int32, [*outer, (rows + tile - 1) // tile, (keys + tile - 1) // tile]),
-        ]
-    if op_type == operators.KV_APPEND:
-        caches = inputs[: len(KvAppendSpec.from_attributes(attributes).caches)]
-        return [(cache.dtype, list(cache.shape)) for cache in caches]
-    if op_type == operators.BATCHED_GEMM:
-        gemm = BatchedGemmSpec.from_attributes(attributes)
-        axes = gemm.sizes_of(*(inputs[gemm.inputs.index(name)].shape for name in "ab"))
-        outputs = gemm.output_types().items()
-        return [(getattr(torch, dtype), list(gemm.shape_of(name, axes))) for name, dtype in outputs]
-
-    spec = AttentionSpec.from_attributes(attributes)
-    q = inputs[spec.inputs.index("q" if "q" in spec.inputs else "qkv")]
-    groups = Layout.parse(spec.q_layout).groups
-    if q.ndim != len(groups):
-        raise InputError(f"Q has {q.ndim} axes, but its layout is {spec.q_layout!r}: give q_layout")
-    sizes = {"b": 1, "p": 3, "h": spec.num_heads, "d": spec.head_size}
-    for group, size in zip(groups, q.shape, strict=True):
-        for letter in set(group) & set("bs"):
-            sizes[letter] = size // math.prod(sizes[other] for other in group if other != letter)
-    shapes = spec.output_shapes(sizes["b"], sizes["s"])
-    types = spec.output_types(type_of(q))
-    return [(getattr(torch, dtype), list(shapes[name])) for name, dtype in types.items()]
+    types = output_types(
+        op_type, attributes, lambda n: inputs[n].dtype, lambda x: getattr(torch, x)
+    )
+    shapes = output_shapes(op_type, attributes, lambda n: inputs[n].shape)
+    return list(zip(types, map(list, shapes), strict=True))
 
 
 class _Traced(torch.autograd.Function):

@@ -130,6 +130,8 @@ class Poly:
                 terms[monomial] = terms.get(monomial, 0) + left_factor * right_factor
         return Poly(terms)
 
+    __rmul__ = __mul__
+
     def __neg__(self) -> Poly:
         return self * -1
 

@@ -8,16 +8,14 @@ from collections.abc import Callable
 import onnx
 from onnx import TensorProto
 
-from trt_fmha_plugin.graph.element_types import attention_outputs, gemm_outputs
 from trt_fmha_plugin.graph.scope import arg, kind
+from trt_fmha_plugin.graph.symbolic import plugin_nodes
 from trt_fmha_plugin.graph.symbolic.facts import Call, Data, Info, Unknown, sizes
 from trt_fmha_plugin.graph.symbolic.poly import ONE, ZERO, Poly, Shape, product
 from trt_fmha_plugin.graph.symbolic.products import PRODUCTS, Contraction
-from trt_fmha_plugin.ops import operators
-from trt_fmha_plugin.ops.layout import Layout
 
 Rule = Callable[[Call], list[Info]]
-RULES: dict[str, Rule] = {}
+RULES: dict[str, Rule] = dict.fromkeys(plugin_nodes.KINDS, plugin_nodes.outputs)
 
 # Exporters write "to the end" as the largest 32-bit or 64-bit integer, or as 10^9.
 _FAR = 10**9
@@ -345,29 +343,6 @@ def _attention(call: Call) -> list[Info]:
 @_rule("Attention MultiHeadAttention GroupQueryAttention", "com.microsoft.")
 def _contributed_attention(call: Call) -> list[Info]:
     return _like(call, (*call.dims()[:2], call.fresh(2)))
-
-
-@_rule(operators.ATTENTION, f"{operators.DOMAIN}.")
-def _fused_attention(call: Call) -> list[Info]:
-    spec = operators.AttentionSpec.from_attributes(call.node.attrs)
-    query = call.inputs[spec.inputs.index("qkv" if "qkv" in spec.inputs else "q")]
-    letters = {"b": ONE, "h": Poly(spec.num_heads), "d": Poly(spec.head_size), "p": Poly(3)}
-    for group, dim in zip(Layout.parse(spec.q_layout).groups, query.dims, strict=True):
-        for letter in set(group) & set("bs"):
-            others = product(letters[other] for other in group if other != letter)
-            letters[letter] = dim.divide(others) or call.lengths.symbol("ratio", dim, others)
-    letters["d"] = Poly(spec.stored_parts_of("out")[0][1])
-    shape = tuple(product(letters[x] for x in group) for group in spec.layout_of("out").groups)
-    dtype, *later = attention_outputs(spec, query.dtype)
-    return [Info(dtype, shape), *map(Info, later)]
-
-
-@_rule(operators.BATCHED_GEMM, f"{operators.DOMAIN}.")
-def _batched_gemm(call: Call) -> list[Info]:
-    spec = operators.BatchedGemmSpec.from_attributes(call.node.attrs)
-    dtype, *others = gemm_outputs(spec)
-    sizes = spec.sizes_of(*(call.inputs[spec.inputs.index(name)].dims for name in "ab"))
-    return [Info(dtype, spec.shape_of("out", sizes)), *map(Info, others)]
 
 
 def infer_with_onnx(call: Call, proto: onnx.NodeProto, opset: int) -> list[Info]:
