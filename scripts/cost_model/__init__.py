@@ -1,0 +1,1 @@
+"""Times the kernels, and fits the cost models of the dispatcher. See docs/architecture.md."""
