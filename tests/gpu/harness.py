@@ -8,13 +8,14 @@ from unittest import mock
 
 import pytest
 
-from trt_fmha_plugin.ops.forms import FORMS, FP4, Form
+from trt_fmha_plugin.ops.forms import FORMS, FP4, HALVES, Form
 from trt_fmha_plugin.ops.operators import ATTENTION, FP4_BLOCK, FP8
 from trt_fmha_plugin.runtime import support
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 
 from .device import Buffer, is_lost, poisoned, torch, wait
 from .problems import arrange, expect, fit, from_layout, make_tensors
+from .refusals import expected_refusal
 
 # isort: split
 from trt_fmha_plugin.bench.quantised import E4M3, from_fp4
@@ -67,8 +68,15 @@ needs_hopper = pytest.mark.skipif(device_sm() != 90, reason="needs a Hopper GPU"
 
 
 @functools.cache
-def _families():
-    return {variant.family for variant in support.variants()}
+def _kernels():
+    return {variant.name: variant for variant in support.variants()}
+
+
+def _shapes_and_bias_type(inputs):
+    shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
+    return shapes, str(inputs["bias"].dtype).removeprefix(
+        "torch."
+    ) if "bias" in inputs else "float32"
 
 
 class Call:
@@ -131,13 +139,7 @@ class Run(Call):
     def __init__(self, route, problem, tensors, **options):
         self.route, self.problem, self.tensors = route, problem, tensors
         self.spec, inputs = arrange(problem, tensors, route.form)
-        plans = route.plans(self.spec, inputs)
-        if not plans and route.form.is_scaled:  # test_quantised.py asks that some family does
-            pytest.skip(f"{route.kernel or route.name} does not take this problem")
-        if not plans and route.family == "gen" and route.dtype == "int8":
-            pytest.skip("the gen family leaves this INT8 problem to the bert family")
-        self.kernel = plans[0].variant.name if plans else "no kernel"
-        self.plan = plans[0] if plans else None
+        self.kernel = route.plan_or_skip(self.spec, inputs).variant.name
         route.skip_if_given_up(self.kernel)
         with route.environment():
             super().__init__(ATTENTION, self.spec.to_attributes(), inputs, **options)
@@ -178,6 +180,14 @@ class Run(Call):
             errors = ((got - wanted).abs() / limit).nan_to_num(math.inf)
             errors[(got == wanted) | wanted.isnan()] = 0
             self._compare("lse", errors, got[..., None], wanted[..., None])
+
+    def check_replays(self, problems):
+        """One captured graph serves each of these problems, which have this one's shapes."""
+        graph = self.capture()
+        for problem in problems:
+            self.load(problem)
+            graph.replay()
+            self.check()
 
     def repeat(self, times):
         """Further launches give the same bits as the checked one."""
@@ -241,7 +251,7 @@ class Route:
         self.name = name if self.form.is_scaled else path
         self.family, self.sm = ROUTES[path]
         self.split = split
-        if self.family not in _families():
+        if all(variant.family != self.family for variant in _kernels().values()):
             pytest.skip(f"the library was built without the {self.family} family")
         if self.family == "gen" and device_sm() != 90:
             pytest.skip("the gen family needs a Hopper GPU")
@@ -256,17 +266,37 @@ class Route:
         )
 
     def plans(self, spec, inputs):
-        shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
-        bias = str(inputs["bias"].dtype).removeprefix("torch.") if "bias" in inputs else "float32"
+        shapes, bias = _shapes_and_bias_type(inputs)
         with self.environment():
             return support.plans(spec, shapes=shapes, bias_dtype=bias, **self.form.types)
 
+    def refusal(self, spec, inputs):
+        """Why the route declines a node, or None if it takes it. Fails unless that is expected."""
+        if self.plans(spec, inputs):
+            return None
+        shapes, bias = _shapes_and_bias_type(inputs)
+        variant = _kernels().get(self.kernel)
+        reason = expected_refusal(self.family, self.form, spec, shapes, bias, variant)
+        if reason is None:
+            name = f"{self.kernel or self.name} {self.split or ''}"
+            pytest.fail(f"{name} should take {spec} with {shapes}", pytrace=False)
+        return reason
+
+    def plan_or_skip(self, spec, inputs):
+        """The cheapest. Only a whole family may decline, and only in an 8-bit or 4-bit form."""
+        if plans := self.plans(spec, inputs):
+            return plans[0]
+        message = f"{self.kernel or self.name} declines {self.refusal(spec, inputs)}"
+        if self.kernel or (self.form.kv in HALVES and not self.form.is_scaled):
+            pytest.fail(message, pytrace=False)
+        return pytest.skip(message)
+
     def check_those_taken(self, problems):
-        """Passes over the problems that the form or the route declines, and counts the others."""
+        """Passes over what the form lacks or the route is meant to decline, and counts the rest."""
         taken = 0
         for problem in filter(None, (fit(problem, self.form) for problem in problems)):
             tensors = self.tensors(problem)
-            if self.plans(*arrange(problem, tensors, self.form)):
+            if not self.refusal(*arrange(problem, tensors, self.form)):
                 self.check(problem, tensors)
                 taken += 1
         return taken

@@ -61,7 +61,7 @@ def _with_steps(route, problems):
 
 @pytest.mark.parametrize(("name", "variant"), list(_kernels()))
 def test_variant(open_route, name, variant):
-    """A specialised kernel may decline a problem, but must take one."""
+    """A specialised kernel may decline what refusals.py lists, but must take something."""
     route = open_route(name, variant.name)
     base = Problem(batch=1, size=variant.head_size, v_size=variant.v_head_size)
     busy = base.but(batch=17, heads=16, kv_heads=2, queries=variant.rows + 1, keys=variant.keys + 1)
@@ -97,5 +97,4 @@ def test_every_quantised_path(quantised_route):
     base = Problem(batch=1, size=128, v_size=128)
     problems = [*_paths(base, scored=True, keys=128), *_quantised_paths(base), *_paged_paths(base)]
     problems += [base.but(batch=2, queries=1, keys=480, kv_lengths=(480, 131), page_size=16)]
-    if not quantised_route.check_those_taken(problems):
-        pytest.skip("the library has no kernel for this route")
+    assert quantised_route.check_those_taken(problems)

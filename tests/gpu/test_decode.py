@@ -161,9 +161,6 @@ def test_batch_beyond_a_grid_axis(open_route):
 @cases(gqa=STEP, mla=MLA.but(heads=128), many_rows=STEP.but(queries=16, causal=True))
 def test_one_graph_serves_every_length(decoder, problem):
     problem = problem.but(batch=2, keys=4097, kv_lengths=(129, 129), page_size=0)
-    run = decoder.check(problem)
-    graph = run.capture()
-    for seed, lengths in enumerate([(1, 1), (4097, 4097), (129, 129), (0, 4000)]):
-        run.load(problem.but(seed=seed, kv_lengths=lengths))
-        graph.replay()
-        run.check()
+    lengths = [(1, 1), (4097, 4097), (129, 129), (0, 4000)]
+    others = [problem.but(seed=seed, kv_lengths=own) for seed, own in enumerate(lengths)]
+    decoder.check(problem).check_replays(others)

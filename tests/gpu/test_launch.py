@@ -10,17 +10,15 @@ BUSY = Problem(batch=12, heads=12, queries=260, causal=True, kv_lengths=tuple(ra
 
 @cases(plain=Problem(), busy=BUSY, ragged=ragged((70, 0, 200), after=20))
 def test_graph_replays_with_new_data(route, problem):
-    run = route.check(problem)
-    graph = run.capture()
-    for seed in (1, 2, 3):
-        changed = problem.but(seed=seed)
+    def changed(seed):
+        own = problem.but(seed=seed)
         if problem.kv_lengths:
-            changed = changed.but(kv_lengths=problem.kv_lengths[seed:] + problem.kv_lengths[:seed])
+            own = own.but(kv_lengths=problem.kv_lengths[seed:] + problem.kv_lengths[:seed])
         if problem.q_offsets:
-            changed = changed.but(q_offsets=(seed, 64 * seed, 200, 290 - seed))
-        run.load(changed)
-        graph.replay()
-        run.check()
+            own = own.but(q_offsets=(seed, 64 * seed, 200, 290 - seed))
+        return own
+
+    route.check(problem).check_replays(map(changed, (1, 2, 3)))
 
 
 def test_same_bits_on_repeat(route):

@@ -247,14 +247,13 @@ def test_extreme_sink(quantised_route, sink):
 @pytest.mark.parametrize("queries", [1, 70])
 def test_graph_replays_with_new_data_and_scales(quantised_route, queries):
     problem = UNEVEN.but(queries=queries, device_scales="q k v out")
-    run = quantised_route.check(problem)
-    graph = run.capture()
-    for seed in (1, 2):
+
+    def changed(seed):
         lengths = problem.kv_lengths[seed:] + problem.kv_lengths[:seed]
         scales = {"scales": (0.2 * seed, 0.9, 3.0 / seed), "out_scale": 0.7 * seed}
-        run.load(problem.but(seed=seed, kv_lengths=lengths, **scales))
-        graph.replay()
-        run.check()
+        return problem.but(seed=seed, kv_lengths=lengths, **scales)
+
+    quantised_route.check(problem).check_replays(map(changed, (1, 2)))
 
 
 @pytest.mark.sanitizer
@@ -273,8 +272,7 @@ def _on_gpu(form, q, k, v, **options):
 
 
 def _attend(route, spec, tensors):
-    if not route.plans(spec, tensors):
-        pytest.skip(f"{route.name} does not take this problem")
+    route.plan_or_skip(spec, tensors)
     with route.environment():
         out = attention(**tensors, quantize=route.form.on_the_fly, out_type=spec.out_type)
     wait()

@@ -1,0 +1,73 @@
+"""What each family and each specialised kernel is meant to decline. Loads without torch.
+
+A GPU test passes over a problem only for one of these reasons, so a kernel that is narrowed by
+accident fails. tests/plugin/test_refusals.py checks that the dispatcher takes none of them.
+"""
+
+from cubins.config import constant
+
+_LAZY, _PAGED, _TMA_BIAS = (constant("gen", name) for name in ("kLagging", "kPaged", "kBiasTiles"))
+_PROB_SCALE, _PADDING_ONLY = (constant("bert", name) for name in ("kFixedStep", "kPaddingOnly"))
+
+
+def expected_refusal(family, form, spec, shapes, bias_dtype, variant=None):
+    """Why the family, or this kernel of it, declines a node; None if it must take it."""
+    reasons = _of_family(family, form, spec)
+    if variant:
+        reasons |= {
+            "score modification": _modifies_scores(spec) and not variant.scored,
+            "a wider head": spec.head_size > variant.head_size,
+        }
+        if family == "gen":
+            reasons |= _of_gen_kernel(variant, form, spec, shapes, bias_dtype)
+        if family == "bert":
+            reasons |= _of_bert_kernel(variant, form, spec)
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def _modifies_scores(spec):
+    scale = spec.scale * spec.q_scale * spec.k_scale
+    return bool({"bias", "alibi_slopes"} & set(spec.inputs)) or spec.softcap > 0 or scale <= 1e-30
+
+
+def _of_family(family, form, spec):
+    if family == "decode":
+        return {}
+    widest = max(spec.head_size, spec.v_head_size)
+    reasons = {"a tree mask": "tree_mask" in spec.inputs, "heads wider than 256": widest > 256}
+    if family == "gen" and form.kv == "int8":
+        reasons |= {
+            "INT8 heads wider than 64": widest > 64,
+            "INT8 with prob_scale": spec.prob_scale > 0,
+            "INT8 with score modification": _modifies_scores(spec),
+            "INT8 with lse": spec.output_lse,
+        }
+    return reasons
+
+
+def _of_gen_kernel(variant, form, spec, shapes, bias_dtype):
+    paged, reads_pages = "page_table" in spec.inputs, variant.options & _PAGED
+    _, _, rows, keys = shapes.get("bias", (1, 1, 1, 1))
+    tma_can_load = bias_dtype != "float32" and rows > 1 and keys % 8 == 0
+    small_blocks = form.has_blocks and spec.k_block < variant.keys
+    return {
+        "a wider V": spec.v_head_size > variant.v_head_size,
+        "lse with lazy rescaling": spec.output_lse and variant.options & _LAZY,
+        "pages": paged and not reads_pages,
+        "a 16-bit cache without pages": reads_pages and not paged and not form.is_scaled,
+        "a problem without a bias for TMA": variant.options & _TMA_BIAS and not tma_can_load,
+        "blocks of K within a KV tile": small_blocks and not variant.scored,
+    }
+
+
+def _of_bert_kernel(variant, form, spec):
+    rounds = variant.options & _PROB_SCALE
+    windowed = spec.causal or max(spec.window_left, spec.window_right) >= 0 or spec.chunk_size
+    masked = windowed or {"mask_bits", "q_offsets", "sinks"} & set(spec.inputs)
+    return {
+        "a wider V": spec.v_head_size > variant.v_head_size,
+        "lse": spec.output_lse and not (variant.scored or rounds),
+        "pages": "page_table" in spec.inputs and not variant.scored,
+        "prob_scale": form.kv == "int8" and spec.prob_scale > 0 and not rounds,
+        "more than padding": masked and variant.options & _PADDING_ONLY,
+    }
