@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
+from scripts import operator_header
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.ops.operators import AttentionSpec
 from trt_fmha_plugin.runtime import _abi, support
@@ -115,7 +116,7 @@ def _compile(header: str, folder: Path, level: str) -> Path:
     addresses = ", ".join(f"&fmha::{name}" for name in read_constants(header))
     unit = "".join(f'#include "{path}"\n' for path in [*sources, "model.cpp"])
     unit += f'extern "C" {{ double* modelConstants[] = {{{addresses}}}; }}\n{_variant_table()}'
-    digest = hashlib.sha256((level + unit).encode())
+    digest = hashlib.sha256((level + unit + operator_header.header()).encode())
     for path in sorted([*SOURCES.rglob("*.cpp"), *SOURCES.rglob("*.h")]):
         digest.update(b"" if path == FITTED else path.read_bytes())
     digest.update(Path(__file__).with_suffix(".cpp").read_bytes())
@@ -128,6 +129,7 @@ def _compile(header: str, folder: Path, level: str) -> Path:
         (scratch / "dispatch").mkdir()
         variables = header.replace("constexpr double", "inline double")
         (scratch / "dispatch/fitted.h").write_text(variables, encoding="utf-8")
+        operator_header.write(scratch / "operator_tables.h")
         (scratch / "exports").write_text("{ global: model*; local: *; };", encoding="utf-8")
         command = [os.environ.get("CXX", "c++"), "-std=c++17", level, "-shared", "-fPIC"]
         command += [f"-I{path}" for path in (scratch, SOURCES, Path(__file__).parent)]
