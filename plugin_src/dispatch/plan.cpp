@@ -30,7 +30,8 @@ void checkHeadSize(const char* name, int size, const Problem& problem, int large
   const int multiple = 16 / sizeOf(type);
   if (size < multiple || size > largest || size % multiple != 0) {
     fail(name, " is ", size, ", but ", nameOf(type), " attention takes multiples of ", multiple,
-         " up to ", largest, ": pad the heads, or leave this block unfused");
+         " up to ", largest, ": ", size > largest ? "" : "pad the heads, or ",
+         "leave this block unfused");
   }
 }
 
