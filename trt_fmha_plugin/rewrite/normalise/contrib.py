@@ -84,6 +84,8 @@ def lower_group_query(it: Lowering) -> None:
     if arg(node, 3):
         k, v = (_append(it, arg(node, 3 + n), part, start, total) for n, part in enumerate((k, v)))
     limit = it.keep_first(build.op("Add", start, new), k)
+    # Even the padding of a first prompt sees no padded key.
+    it.keep(build.op("Less", build.range(it.tokens(k)), it.per_sequence(filled)))
     if attrs.get("causal", 1):
         window = attrs.get("local_window_size", -1)
         it.keep_window(q, k, build.op("Sub", limit, new), window - 1 if window > 0 else -1, 0)
