@@ -33,14 +33,24 @@ class ElementTypes:
 
     def __init__(self, model: ModelProto) -> None:
         self._opset = protos.standard_opset(model) or onnx.defs.onnx_opset_version()
-        self._functions = {(f.domain, f.name): f for f in model.functions}
+        self._functions = protos.local_functions(model)
         # TensorRT Model Optimizer declares the results of its FP8 nodes as UINT8.
         is_custom = any(node.op_type.startswith(TRT_PREFIX) for node in protos.all_nodes(model))
         self._doubtful = TensorProto.UINT8 if is_custom else UNKNOWN
 
-    def of(self, graph: GraphProto | FunctionProto, outer: Types | None = None) -> Types:
-        """The type of each value that `graph` sees, or UNKNOWN. Its nodes must be sorted."""
-        types = ChainMap[str, int]({}, outer or {})  # type: ignore[arg-type]
+    def of(
+        self,
+        graph: GraphProto | FunctionProto,
+        outer: Types | None = None,
+        inputs: Sequence[int] = (),
+    ) -> Types:
+        """The type of each value that `graph` sees, or UNKNOWN. Its nodes must be sorted.
+
+        `inputs` are the types of what is passed to it, for the inputs that declare none.
+        """
+        names = [value if isinstance(value, str) else value.name for value in graph.input]
+        own = dict.fromkeys(names, UNKNOWN) | dict(zip(names, inputs, strict=False))
+        types = ChainMap[str, int](own, outer or {})  # type: ignore[arg-type]
         if isinstance(graph, GraphProto):
             for value in (*graph.input, *graph.value_info, *graph.output):
                 declared = value.type.tensor_type.elem_type
@@ -48,22 +58,21 @@ class ElementTypes:
                     types[value.name] = declared
             types.update({tensor.name: tensor.data_type for tensor in graph.initializer})
         for node in graph.node:
-            if not all(name in types for name in node.output):
+            if not all(name in own for name in node.output):
                 for name, found in zip(node.output, self._outputs(node, types), strict=False):
                     if name:
-                        types.setdefault(name, found)
+                        own.setdefault(name, found)
         return types
 
     def _outputs(self, node: NodeProto, types: Types) -> Sequence[int]:
         inputs = [types.get(name, UNKNOWN) for name in node.input]
-        if function := self._functions.get((node.domain, node.op_type)):
-            inner = self.of(function, dict(zip(function.input, inputs, strict=False)))
+        if function := self._functions.get(protos.callee(node)):
+            inner = self.of(function, inputs=inputs)
             return [inner.get(name, UNKNOWN) for name in function.output]
         if protos.is_plugin(node):
             return plugin_outputs(node.op_type, protos.attributes(node), inputs)
         if body := next(protos.subgraphs(node), None):
-            carried = dict(zip((value.name for value in body.input), inputs, strict=False))
-            inner = self.of(body, ChainMap(carried, types))  # type: ignore[arg-type]
+            inner = self.of(body, types, inputs)
             results = body.output[len(body.output) - len(node.output) :]
             return [inner.get(value.name, UNKNOWN) for value in results]
         if stated := _stated_type(node, inputs):
@@ -73,6 +82,23 @@ class ElementTypes:
             # Contributed operators return the type of their first floating-point input.
             return [next((found for found in inputs if found in FLOATS), UNKNOWN)]
         return _signature_outputs(schema, inputs, len(node.output))
+
+
+def declare_plugin_outputs(model: ModelProto) -> None:
+    """Adds value_info for them. ONNX Runtime's TensorRT provider cannot infer a plugin's types."""
+    element_types = ElementTypes(model)
+
+    def visit(graph: GraphProto, outer: Types) -> None:
+        types = element_types.of(graph, outer)
+        declared = {value.name: value for value in (*graph.value_info, *graph.output)}
+        for node in graph.node:
+            for name in filter(types.get, node.output) if protos.is_plugin(node) else ():
+                value = declared.get(name) or graph.value_info.add(name=name)
+                value.type.tensor_type.elem_type = types[name]
+            for body in protos.subgraphs(node):
+                visit(body, types)
+
+    visit(model.graph, {})
 
 
 def plugin_outputs(

@@ -70,12 +70,12 @@ def _check_nodes(model: ModelProto) -> None:
 
 
 def _check_calls(model: ModelProto) -> None:
-    functions = {(function.domain, function.name): function for function in model.functions}
+    functions = protos.local_functions(model)
     calls = {
-        key: {(node.domain, node.op_type) for node in protos.walk(function.node)} & set(functions)
+        key: set(map(protos.callee, protos.walk(function.node))) & set(functions)
         for key, function in functions.items()
     }
-    depths: dict[tuple[str, str], int] = {}
+    depths: dict[protos.FunctionId, int] = {}
     try:
         for key in graphlib.TopologicalSorter(calls).static_order():
             depths[key] = 1 + max((depths[callee] for callee in calls[key]), default=0)

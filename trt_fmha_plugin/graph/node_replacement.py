@@ -50,7 +50,12 @@ def replace_nodes(model: ModelProto, wanted: Callable[[NodeProto], bool], rule: 
             for body in protos.subgraphs(node):
                 visit(body, types)
             nodes += replacement(node, types) if wanted(node) else [node]
-        del graph.node[:]
+        # Standard operators need no declared types.
+        inferred = {name for node in graph.node if protos.is_plugin(node) for name in node.output}
+        inferred -= {name for node in nodes if protos.is_plugin(node) for name in node.output}
+        values = [value for value in graph.value_info if value.name not in inferred]
+        del graph.node[:], graph.value_info[:]
+        graph.value_info.extend(values)
         graph.node.extend(nodes)
 
     visit(model.graph, {})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import heapq
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import onnx
@@ -16,6 +16,8 @@ from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.ops import operators
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+# A domain, a name and an overload.
+FunctionId = tuple[str, str, str]
 
 
 def label(node: NodeProto) -> str:
@@ -130,7 +132,7 @@ def reads(node: NodeProto) -> set[str]:
     names = set(node.input)
     for graph in subgraphs(node):
         used = {value.name for value in graph.output}.union(*map(reads, graph.node))
-        names |= used - given_names(graph) - {name for n in graph.node for name in n.output}
+        names |= used - defined_names(graph)
     return names - {""}
 
 
@@ -177,22 +179,61 @@ def sort_graph(graph: GraphProto | FunctionProto, outer: Container[str] = ()) ->
         graph.node.extend(nodes[index] for index in order)
 
 
+def defined_names(graph: GraphProto | FunctionProto) -> set[str]:
+    """The values that belong to a graph itself, and hide any outer ones of the same name."""
+    return (given_names(graph) | {name for node in graph.node for name in node.output}) - {""}
+
+
+def rename_shadowing(model: ModelProto) -> None:
+    """Renames, in place, each value of a body that hides an outer one.
+
+    Afterwards a name means the same value in a graph and in all its bodies.
+    """
+    taken = all_names(model)
+
+    def visit(graph: GraphProto | FunctionProto, outer: Mapping[str, str]) -> None:
+        names = dict(outer)
+        for name in sorted(defined_names(graph)):
+            names[name] = next(fresh_names(name, taken)) if name in outer else name
+        if isinstance(graph, GraphProto):
+            stored = (*graph.initializer, *(tensor.values for tensor in graph.sparse_initializer))
+            for value in (*graph.input, *graph.output, *graph.value_info, *stored):
+                value.name = names.get(value.name, value.name)
+        for node in graph.node:
+            for listed in (node.input, node.output) if outer else ():
+                listed[:] = [names.get(name, name) for name in listed]
+            for body in subgraphs(node):
+                visit(body, names)
+
+    for graph in (model.graph, *model.functions):
+        visit(graph, {})
+
+
+def local_functions(model: ModelProto) -> dict[FunctionId, FunctionProto]:
+    """The model's functions, by the `callee` of the nodes that call them."""
+    return {(f.domain, f.name, f.overload): f for f in model.functions}
+
+
+def callee(node: NodeProto) -> FunctionId:
+    """The function that a node calls, if the model has one of that identity."""
+    return node.domain, node.op_type, node.overload
+
+
 def inline_functions(model: ModelProto, wanted: Callable[[NodeProto], bool]) -> ModelProto:
-    """A copy of the model in which no local function holds or reaches a wanted node.
+    """A copy in which no local function holds or reaches a wanted node, and no name hides another.
 
     Only at a call site are a node's types and attribute references known.
     """
     copy = ModelProto()
     copy.CopyFrom(model)
-    chosen: set[tuple[str, str]] = set()
-    while (
-        found := {
-            (function.domain, function.name)
-            for function in copy.functions
-            if any(wanted(n) or (n.domain, n.op_type) in chosen for n in walk(function.node))
-        }
-        - chosen
-    ):
+    rename_shadowing(copy)
+    functions = local_functions(copy)
+    chosen: dict[FunctionId, FunctionProto] = {}
+    while found := {
+        key: function
+        for key, function in functions.items()
+        if key not in chosen and any(wanted(n) or callee(n) in chosen for n in walk(function.node))
+    }:
         chosen |= found
     if not chosen:
         return copy
@@ -204,7 +245,40 @@ def inline_functions(model: ModelProto, wanted: Callable[[NodeProto], bool]) -> 
             if opset.domain not in versions:
                 copy.opset_import.append(opset)
             opset.version = versions.setdefault(opset.domain, opset.version)
+    names = fresh_names("call", {function.name for function in copy.functions})
+    bound = list(_bind_calls(copy.graph.node, chosen, names))
+    del copy.functions[:]
+    copy.functions.extend([*(f for key, f in functions.items() if key not in chosen), *bound])
     try:
-        return onnx.inliner.inline_selected_functions(copy, sorted(chosen))
+        inlined = onnx.inliner.inline_selected_functions(copy, [(f.domain, f.name) for f in bound])
     except (RuntimeError, onnx.checker.ValidationError) as error:
         raise InputError(f"cannot inline the model's local functions: {error}") from error
+    rename_shadowing(inlined)
+    return inlined
+
+
+def _bind_calls(
+    nodes: Iterable[NodeProto], functions: Mapping[FunctionId, FunctionProto], names: Iterator[str]
+) -> Iterator[FunctionProto]:
+    """Gives each call a function of its own that holds its defaults, which ONNX's inliner drops."""
+    for call in walk(nodes):
+        if callee(call) not in functions:
+            continue
+        function = FunctionProto()
+        function.CopyFrom(functions[callee(call)])
+        passed = {attribute.name for attribute in call.attribute}
+        defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+        for node in walk(function.node):
+            for place, attribute in reversed(list(enumerate(node.attribute))):
+                name, source = attribute.name, attribute.ref_attr_name
+                if not source or source in passed:
+                    continue
+                if source in defaults:
+                    attribute.CopyFrom(defaults[source])
+                    attribute.name = name
+                else:
+                    del node.attribute[place]
+        call.op_type = function.name = next(names)
+        call.overload = function.overload = ""
+        yield from _bind_calls(function.node, functions, names)
+        yield function

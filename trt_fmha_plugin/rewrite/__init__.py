@@ -12,6 +12,7 @@ from onnx import ModelProto, NodeProto
 from trt_fmha_plugin.errors import CheckError, InputError
 from trt_fmha_plugin.files import StrPath
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.element_types import declare_plugin_outputs
 from trt_fmha_plugin.graph.onnx_io import ModelSource, open_model, save_model
 from trt_fmha_plugin.graph.scope import Document
 from trt_fmha_plugin.graph.small_floats import TRT_DOMAIN
@@ -73,6 +74,7 @@ def rewrite(
     picked, left_out = _selectors(only), _selectors(skip)
     original, folder = open_model(source)
     model = _inlined(original)
+    is_inlined = model is not original
     if model is source:
         model = _copy(original)
     protos.sort_graph(model.graph)
@@ -109,7 +111,8 @@ def rewrite(
         for domain, version in ((operators.DOMAIN, operators.DOMAIN_VERSION), (TRT_DOMAIN, 1)):
             if domain in missing:
                 model.opset_import.add(domain=domain, version=version)
-    elif original.functions:
+        declare_plugin_outputs(model)
+    elif is_inlined:
         model = _copy(original)
     report = Report(model, tuple(rewriter.blocks), tuple(_foreign_operators(model)), precision)
     if strict:
@@ -156,10 +159,14 @@ def _copy(model: ModelProto) -> ModelProto:
 
 
 def _inlined(model: ModelProto) -> ModelProto:
-    """A block may span functions, and its sizes are known only where they are called."""
-    if not model.functions or not any(may_be_candidate(n.op_type) for n in protos.all_nodes(model)):
+    """A block may span functions, and its sizes are known only where they are called.
+
+    Bodies lose the names that hide outer ones, since a block in a body reads outer tensors too.
+    """
+    if not model.functions and len(protos.all_graphs(model)) == 1:
         return model
-    return protos.inline_functions(model, lambda _: True)
+    holds_blocks = any(may_be_candidate(node.op_type) for node in protos.all_nodes(model))
+    return protos.inline_functions(model, lambda _: holds_blocks)
 
 
 def _foreign_operators(model: ModelProto) -> list[str]:
