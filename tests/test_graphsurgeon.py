@@ -179,6 +179,14 @@ def test_refusal_leaves_the_graph_alone(dtype, shape, options, message):
     assert not graph.nodes
 
 
+@pytest.mark.parametrize("covered", [1, 6, 8])
+def test_a_mask_must_cover_the_keys_even_within_one_word(covered):
+    q, k = normal(1, 5, HEADS, SIZE), normal(1, 7, HEADS, SIZE)
+    arrays = {"q": q, "k": k, "v": k, "mask": np.ones((1, 1, 5, covered), np.int32)}
+    with pytest.raises(InputError, match=f"covers {covered} keys, and K has 7"):
+        evaluate(fmha.attention, arrays)
+
+
 def test_fp8_cache_with_a_scale_of_each_kind():
     fresh, q = normal(2, 1, 5, KV_HEADS, SIZE), normal(1, 2, HEADS, SIZE)
     empty = np.zeros((1, 5, KV_HEADS, SIZE), FP8)

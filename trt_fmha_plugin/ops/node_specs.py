@@ -73,7 +73,20 @@ def attention_spec(
     names = list(tensors)
     if "mask" in tensors:
         names[-1:] = ["mask_bits", "mask_tiles"]
+        _check_mask(tensors, given)
     return AttentionSpec(inputs=tuple(names), **given), tensors
+
+
+def _check_mask(tensors: Tensors, given: Mapping[str, Any]) -> None:
+    """The plugin sees a packed mask only in words of 32 keys, so fixed lengths are compared."""
+    holder = _holder(tensors, "k")
+    groups, shape = Layout.parse(given[f"{holder[0]}_layout"]).groups, tensors[holder].shape
+    if "page_table" in tensors or shape is None or not tensors["mask"].shape:
+        return
+    keys = dict(zip(groups, shape, strict=False)).get("s")
+    covered = list(tensors["mask"].shape)[-1]
+    if all(isinstance(size, int) and size >= 0 for size in (keys, covered)) and keys != covered:
+        raise InputError(f"the mask covers {covered} keys, and K has {keys}: expand it to {keys}")
 
 
 def input_types(tensors: Tensors, type_of: TypeOf) -> dict[str, str]:
