@@ -33,9 +33,13 @@ def operators(model):
     return Counter(node.op_type for node in protos.all_nodes(model))
 
 
-def run(model, feed):
+def session(model):
     skip_unless_reliable(model)
-    return CpuSession(expand_model(model)).run(feed)
+    return CpuSession(expand_model(model))
+
+
+def run(model, feed):
+    return session(model).run(feed)
 
 
 def unrounded(fused):
@@ -69,8 +73,8 @@ def assert_accepted(fused, feeds):
         # The CPU gives these as FP32, unless they are declared.
         if types[name] in (TensorProto.BFLOAT16, TensorProto.FLOAT8E4M3FN):
             value.type.tensor_type.elem_type = types[name]
-    session = CpuSession(expand_model(probe))
-    for tensors, node in itertools.product(map(session.run, feeds), nodes):
+    inputs = CpuSession(expand_model(probe))
+    for tensors, node in itertools.product(map(inputs.run, feeds), nodes):
         arrays = [tensors[name] for name in node.input]
         build_layer(node, arrays).create_context().set_shapes([array.shape for array in arrays])
 

@@ -90,3 +90,14 @@ def test_operators_that_tensorrt_lacks_are_named():
     assert "TensorRT lacks" in warning
     assert "com.microsoft.SkipLayerNormalization" in warning
     assert not rewritten("bert_dy18_sdpa").warnings
+
+
+@pytest.mark.parametrize("name", ["bert_ts14_sdpa_hf4", "t5enc_ts17_eager_hf4"])
+def test_a_mask_of_one_sequence_serves_a_batch_when_no_axis_has_a_name(name):
+    original, feed = corpus.model(name), corpus.feed(name)
+    for value in original.graph.input:
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_param:
+                dim.Clear()
+    fused = rewrite(original, strict=True).model
+    assert_same(original, fused, [feed, feed | {"attention_mask": feed["attention_mask"][:1]}])

@@ -137,3 +137,17 @@ def test_standard_with_valid_lengths(causal):
     output = g.Attention(*g.qkv("S", "T"), "", "", "", lengths, is_causal=causal)
     (block,) = fused_alike(g.model(output), [g.feed(B=2, S=3, T=12)]).blocks
     assert block.mask == "causal, " * causal + "lengths"
+
+
+@pytest.mark.parametrize("options", [{}, {"local_window_size": 3}, {"do_rotary": 1}])
+def test_group_query_with_prompts_that_are_padded_on_the_right(options):
+    g = Graph()
+    inputs = [g.input("qkv", ["B", "S", 8 * SIZE]), "", ""]
+    inputs += [g.input(f"past_{x}", ["B", 2, "P", SIZE]) for x in "kv"]
+    inputs += [g.input("last", ["B"], INT32), g.input("total", [], INT32)]
+    inputs += [g.rng.standard_normal((32, SIZE // 2)) for _ in range(2 * ("do_rotary" in options))]
+    outputs = g.GroupQueryAttention(
+        *inputs, outputs=3, num_heads=4, kv_num_heads=2, **options, **MICROSOFT
+    )
+    lengths = {"last": np.array([8, 1, 5], np.int32), "total": np.array(9, np.int32)}
+    fused_alike(g.model(*outputs), [g.feed(B=3, S=9, P=0) | lengths])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
@@ -25,6 +26,7 @@ from trt_fmha_plugin.rewrite.describe import fused_block
 from trt_fmha_plugin.rewrite.emit.block import Emitter, Options
 from trt_fmha_plugin.rewrite.emit.fusion import Fusion, form_of
 from trt_fmha_plugin.rewrite.emit.precision import Ranges
+from trt_fmha_plugin.rewrite.match.broadcasts import confuses_axes
 from trt_fmha_plugin.rewrite.match.core import Core, NotAttention, Unshaped
 from trt_fmha_plugin.rewrite.match.scores import INTEGER_REASON
 from trt_fmha_plugin.rewrite.match.trace import trace, weights_values
@@ -145,7 +147,8 @@ class _ScopeWork:
         self._outer = outer
         self._options = options
         self._builder = Builder(scope)
-        self._memory = Memory()
+        # Vectors that a lowering has made to hold valid lengths.
+        self._lengths: set[str] = set()
         self._lowered: dict[int, str | Blocked] = {}
         self._analyse()
 
@@ -178,16 +181,22 @@ class _ScopeWork:
             return _guarded(
                 node, lambda n: migrate.convert(self._builder, self.analysis, n, wanted)
             )
-        return self.apply(node, lambda core: self._emitter.fuse(core, ranges))
+        return self.apply(
+            node, lambda core: self._emitters(core.evaluator.analysis).fuse(core, ranges)
+        )
 
     def apply(self, node: Node, action: Callable[[Core], T]) -> T:
         """Traces a Softmax or a lowered operator, and acts on its core."""
 
         def attempt(softmax: Node) -> T:
             splits: dict[str, Poly] = {}
+            analysis = self.analysis
             while len(splits) <= _MAX_SPLITS:
                 try:
-                    return action(trace(self.analysis, self._memory, softmax, splits))
+                    core = trace(analysis, self._memories(analysis), softmax, splits)
+                    if not confuses_axes(core):
+                        return action(core)
+                    analysis, splits = analysis.strict, {}
                 except Refine as refine:
                     splits[refine.var.label] = refine.inner
             raise Unknown
@@ -207,13 +216,15 @@ class _ScopeWork:
 
     def _analyse(self) -> None:
         self.analysis = Analysis(self._scope, self._outer)
-        self._emitter = Emitter(self._builder, self.analysis, self._options)
+        # One of each for the analysis, and for its strict twin.
+        self._memories = functools.cache(lambda _: Memory(self._lengths))
+        self._emitters = functools.cache(lambda x: Emitter(self._builder, x, self._options))
 
     def _lower(self, node: Node) -> str:
         lowering = Lowering(self._builder, self.analysis, node)
         LOWERINGS[kind(node)](lowering)
         self._scope.redefine(lowering.outputs)
-        self._memory.opaque |= lowering.lengths
+        self._lengths |= lowering.lengths
         return lowering.softmax
 
 

@@ -41,10 +41,17 @@ class Source:
 class Analysis:
     """The Info of every tensor that a scope can see."""
 
-    def __init__(self, scope: Scope, outer: Analysis | None = None, passes: int = _MAX_PASSES):
+    def __init__(
+        self,
+        scope: Scope,
+        outer: Analysis | None = None,
+        passes: int = _MAX_PASSES,
+        *,
+        strict: bool = False,
+    ) -> None:
         self.scope = scope
         self._outer = outer
-        self.lengths: Lengths = Lengths(outer.lengths if outer else None)
+        self.lengths: Lengths = Lengths(outer.lengths if outer else None, strict=strict)
         for _ in range(passes):
             known = len(self.lengths.equal), len(self.lengths.nonempty)
             self._infos: dict[str, tuple[int, Info]] = {}
@@ -61,6 +68,13 @@ class Analysis:
             info = self._resolved(info)
             self._infos[name] = (len(self.lengths.equal), info)
         return info
+
+    @functools.cached_property
+    def strict(self) -> Analysis:
+        """The same scope with strict lengths, whose symbols are its own."""
+        if self.lengths.strict:
+            return self
+        return Analysis(self.scope, self._outer and self._outer.strict, strict=True)
 
     def call(self, node: Node) -> Call:
         """The node with the Info of its inputs."""

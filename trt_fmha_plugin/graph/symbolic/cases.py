@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from trt_fmha_plugin.graph.symbolic.facts import Unknown
-from trt_fmha_plugin.graph.symbolic.poly import ONE, ZERO, Load, Poly, Var, variables_of
+from trt_fmha_plugin.graph.symbolic.poly import ONE, ZERO, Load, Poly, Symbol, Var, variables_of
 
 _MAX_CASES = 48
 _MAX_TERMS = 16
@@ -74,6 +74,12 @@ def compatible(left: Iterable[Literal], right: Iterable[Literal]) -> bool:
 def formula_variables(formula: Formula) -> frozenset[Var]:
     """The indices that a formula depends on."""
     return variables_of(literal.poly for cube in formula for literal in cube)
+
+
+def symbols_of(cases: Cases) -> set[Symbol]:
+    """Those of the conditions and of the values."""
+    polys = [poly for cube, value in cases for poly in (value, *(x.poly for x in cube))]
+    return {symbol for poly in polys for symbol in poly.symbols}
 
 
 def bind(cases: Cases, follow: Callable[[Poly], Cases]) -> Cases:

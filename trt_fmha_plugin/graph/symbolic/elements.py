@@ -17,7 +17,16 @@ from onnx import TensorProto
 from trt_fmha_plugin.graph.scope import Node, arg, kind, result
 from trt_fmha_plugin.graph.symbolic import tables, values
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
-from trt_fmha_plugin.graph.symbolic.cases import Cases, bind, compare, just, negate, only, select
+from trt_fmha_plugin.graph.symbolic.cases import (
+    Cases,
+    bind,
+    compare,
+    just,
+    negate,
+    only,
+    select,
+    symbols_of,
+)
 from trt_fmha_plugin.graph.symbolic.facts import FLOATS, HALVES, WIDE_INTEGERS, Unknown, sizes
 from trt_fmha_plugin.graph.symbolic.indexing import MOVERS, Element, Indexer, runs
 from trt_fmha_plugin.graph.symbolic.poly import (
@@ -27,11 +36,14 @@ from trt_fmha_plugin.graph.symbolic.poly import (
     Index,
     Load,
     Poly,
+    Symbol,
     Var,
     variables_of,
 )
 from trt_fmha_plugin.graph.symbolic.shapes import pad_widths
 
+# The label of the variable that counts keys.
+KEY = "key"
 _MAX_DEPTH = 48
 _MAX_TABLE = 2**27
 _TRUE, _FALSE = just(ONE), just(ZERO)
@@ -47,11 +59,15 @@ _SCALAR_OPS = (
 class Memory:
     """What the evaluators of one scope share, so that layers with one mask read it once."""
 
-    def __init__(self) -> None:
+    def __init__(self, opaque: set[str]) -> None:
         self.elements: dict[Element, Cases | None] = {}
         self.tables: dict[str, tables.Reader | None] = {}
         # Tensors to take as they are.
-        self.opaque: set[str] = set()
+        self.opaque = opaque
+        # The variables along which some tensor may be broadcast from a dynamic length of 1.
+        self.stretched: set[Var] = set()
+        # Those along which a mask of tokens must not be, since positions are counted in it.
+        self.counted: set[Var] = set()
 
 
 class Evaluator:
@@ -61,6 +77,8 @@ class Evaluator:
         self.indexer = indexer
         self.analysis: Analysis = indexer.analysis
         self.memory = memory
+        # The variables along which the scores themselves may be broadcast at some step.
+        self.stretched: set[Var] = set()
         self._depth = 0
 
     def __call__(self, element: Element) -> Cases:
@@ -79,7 +97,48 @@ class Evaluator:
     def operand(self, node: Node, place: int, index: Index) -> Cases:
         """The element of an input that broadcasts to `index` of the node's output."""
         element = self.indexer.operand(node, place, index)
-        return self(element) if self.indexer.is_exact(node, place) else self._stand_in(element)
+        return self(element) if self.sees_through(node, place, index) else self._stand_in(element)
+
+    def sees_through(self, node: Node, place: int, index: Index) -> bool:
+        """Whether an input's formula holds even where a dynamic axis of it is 1 and broadcasts.
+
+        It does if only Loads, which broadcast alike, vary along that axis. Raises Unknown if not
+        even a Load of the input would.
+        """
+        element, exact = (
+            self.indexer.operand(node, place, index),
+            self.indexer.is_exact(node, place),
+        )
+        axes = [a for a in self.indexer.stretched_axes(node, place) if element.index[a] != 0]
+        axes += [
+            a
+            for a in range(-len(element.index), 0)
+            if element.index[a].variables & self.stretched and a not in axes
+        ]
+        if any(run.offset != 0 for run in runs(tuple(element.index[a] for a in axes))):
+            raise Unknown
+        self.memory.stretched |= variables_of(element.index[axis] for axis in axes)
+        return exact and all(self._broadcasts_alike(element, result(node), a) for a in axes)
+
+    def _broadcasts_alike(self, element: Element, output: str, axis: int) -> bool:
+        strict, along = self.analysis.strict, element.index[axis].variables
+        varying = [symbol for symbol in symbols_of(self(element)) if symbol.variables & along]
+        loads = [symbol for symbol in varying if isinstance(symbol, Load)]
+        lengths = [strict[output].dims[axis]] + [
+            dim
+            for load in loads
+            for entry, dim in zip(load.index, strict[load.tensor].dims, strict=True)
+            if entry.variables & along
+        ]
+        own, *others = map(strict.lengths.input_axes, (strict[element.tensor].dims[axis], *lengths))
+        is_loaded = own <= set[Symbol]().union(*others)
+        if len(loads) == len(varying):
+            return is_loaded or not loads
+        # Decoders count the keys' positions in their attention mask.
+        of_tokens = any(len(load.index) == 2 and load.index[1].variables == along for load in loads)
+        if counted := is_loaded and of_tokens and {var.label for var in along} == {KEY}:
+            self.memory.counted |= along
+        return counted
 
     def load(self, element: Element) -> Load:
         """The element as a symbol; raises Unknown if it cannot be fetched by slicing."""
@@ -334,8 +393,7 @@ def _is_probe(index: Index) -> bool:
 
 def _pieced(cases: Cases, cut: Index) -> Cases:
     """Refuses a Load from one piece of a tensor: it is out of range where another applies."""
-    polys = [poly for cube, value in cases for poly in (value, *(x.poly for x in cube))]
-    loads = any(isinstance(symbol, Load) for poly in polys for symbol in poly.symbols)
+    loads = any(isinstance(symbol, Load) for symbol in symbols_of(cases))
     if loads and variables_of(cut) and not _is_probe(cut):
         raise Unknown
     return cases
@@ -362,6 +420,7 @@ def _cast(value: Poly, dtype: int) -> Cases:
 
 _RULES: dict[str, Callable[[Evaluator, Node, Index], Cases]] = {
     "Where": Evaluator._where,
+    "Expand": lambda evaluator, node, index: evaluator.operand(node, 0, index),
     "And": Evaluator._and_or,
     "Or": Evaluator._and_or,
     "ConstantOfShape": lambda _, node, __: just(values.fill_of(node)),

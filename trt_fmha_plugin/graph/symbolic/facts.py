@@ -59,10 +59,19 @@ class Lengths:
     """Makes symbols, and records which of them a graph forces to be equal.
 
     Every dynamic input axis starts with its own symbol: exporters copy whatever names they are
-    given, and often the same name to axes that differ.
+    given, and often the same name to axes that differ. Dynamic lengths that meet in a broadcast
+    are taken to be equal, which lets the axes be followed through any export.
+
+    `strict` lengths tell where that may be untrue. There, axes of one name share a symbol, and
+    any other input axis may be 1 until a node rules that out.
     """
 
-    def __init__(self, outer: Lengths | None = None) -> None:
+    def __init__(self, outer: Lengths | None = None, *, strict: bool = False) -> None:
+        self.strict: bool = outer.strict if outer else strict
+        # If strict: the input axes and the lengths that follow from them, with what each follows.
+        self._origins: dict[Symbol, tuple[Poly, ...]] = outer._origins if outer else {}
+        # The lengths that are broadcast against each other to give a symbol.
+        self.broadcasts: dict[Symbol, tuple[Poly, ...]] = outer.broadcasts if outer else {}
         self._symbols: dict[Hashable, Symbol] = outer._symbols if outer else {}
         self._names: dict[Symbol, str] = outer._names if outer else {}
         # What a body enforces holds only while it runs.
@@ -84,9 +93,37 @@ class Lengths:
 
     def input_axis(self, origin: Hashable, name: str) -> Poly:
         """The length of a dynamic input axis, whose declared name may be empty."""
+        if self.strict and name not in ("", "?"):
+            origin = name
         length = self.symbol(origin)
         self._names[self._symbols[origin,]] = name
+        if self.strict:
+            self._origins[self._symbols[origin,]] = ()
         return length
+
+    def sliced(self, dim: Poly, start: Poly, stop: Poly, unclamped: Poly) -> Poly:
+        """The length of a slice that the end of its axis may shorten."""
+        if dim.size is not None and self.follows_inputs(unclamped):
+            return unclamped
+        origin = ("slice", dim, start, stop)
+        length = self.symbol(*origin)
+        if self.follows_inputs(dim) and set(unclamped.symbols) <= self._origins.keys():
+            self._origins[self._symbols[origin]] = (dim, unclamped)
+        return length
+
+    def follows_inputs(self, length: Poly) -> bool:
+        """Whether a strict length is dynamic, and its relation to the input axes is known."""
+        return length.size is None and all(symbol in self._origins for symbol in length.symbols)
+
+    def input_axes(self, length: Poly) -> set[Symbol]:
+        """The input axes on which a strict length depends."""
+        parts = [(symbol, self._origins.get(symbol)) for symbol in length.symbols]
+        inner = [self.input_axes(x) for _, origins in parts for x in origins or ()]
+        return {symbol for symbol, origins in parts if not origins}.union(*inner)
+
+    def may_stretch(self, length: Poly, whole: Poly) -> bool:
+        """Whether an axis of a strict length may be 1, and broadcast to `whole`."""
+        return length != whole and self.follows_inputs(length) and _may_be_one(length)
 
     def resolve(self, poly: Poly) -> Poly:
         """In terms of the symbols that have not been eliminated."""
@@ -104,7 +141,8 @@ class Lengths:
                 difference = smaller
         common = math.gcd(*(int(factor) for factor in difference.terms.values()))
         difference = difference.divide(Poly(common)) or difference
-        for symbol in sorted(difference.symbols, key=lambda s: (s not in self._names, s))[::-1]:
+        ranked = [(s not in self._names, s not in self._origins, s) for s in difference.symbols]
+        for *_, symbol in sorted(ranked, reverse=True):
             slope, rest = difference.split(symbol)
             value = -rest * slope
             plausible = symbol not in self._names or value.never_negative()
@@ -120,15 +158,33 @@ class Lengths:
         return True
 
     def broadcast(self, left: Poly, right: Poly) -> Poly:
-        """The length after broadcasting. Two dynamic lengths are taken to be equal."""
+        """The length after broadcasting."""
         left, right = self.resolve(left), self.resolve(right)
         if left == 1 or right == 1 or left == right:
             return right if left == 1 else left
         if left.number is not None or right.number is not None:
             return right if left.number is None else left
+        if self.follows_inputs(left) and self.follows_inputs(right):
+            if firm := [length for length in (left, right) if not _may_be_one(length)]:
+                self.require(firm[0], firm[-1], constants=False)
+                return self.resolve(firm[0])
+            return self._longer(left, right)
         if self.require(left, right, constants=False):
             return self.resolve(left)
         return self.symbol("broadcast", left, right)
+
+    def _longer(self, left: Poly, right: Poly) -> Poly:
+        """The broadcast of two strict lengths, either of which may be 1."""
+        for symbol, parts in self.broadcasts.items():
+            whole = self.resolve(Poly(symbol))
+            if whole in (left, right) and {left, right} <= {whole, *map(self.resolve, parts)}:
+                return whole
+        members = [self.broadcasts.get(x.symbol, (x,)) if x.symbol else (x,) for x in (left, right)]
+        parts = tuple(sorted({*members[0], *members[1]}, key=repr))
+        length = self.symbol("longer", parts)
+        symbol = self._symbols["longer", parts]
+        self._origins[symbol] = self.broadcasts[symbol] = parts
+        return length
 
     def broadcast_shapes(self, shapes: Sequence[Shape]) -> Shape:
         """The shape after broadcasting."""
@@ -208,6 +264,11 @@ class Call:
     def fresh(self, axis: int, output: int = 0) -> Poly:
         """A length of an output about which nothing is known."""
         return self.lengths.symbol(id(self.node), result(self.node, output), axis)
+
+
+def _may_be_one(length: Poly) -> bool:
+    """A multiple is not 1. Nor is a sum, as of past and new tokens, unless all that it meets is."""
+    return list(length.terms.values()) == [1] or min(length.terms.values()) < 0
 
 
 def sizes(shape: Sequence[Poly]) -> tuple[int, ...]:

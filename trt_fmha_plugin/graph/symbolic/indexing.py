@@ -9,7 +9,16 @@ from dataclasses import dataclass
 from trt_fmha_plugin.graph.scope import Node, arg, kind, result
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.facts import Unknown
-from trt_fmha_plugin.graph.symbolic.poly import ONE, ZERO, Index, Poly, Shape, Var, product
+from trt_fmha_plugin.graph.symbolic.poly import (
+    ONE,
+    ZERO,
+    Index,
+    Poly,
+    Shape,
+    Var,
+    product,
+    variables_of,
+)
 from trt_fmha_plugin.graph.symbolic.values import RESHAPES
 
 # These keep every element exactly once.
@@ -102,10 +111,23 @@ class Indexer:
         )
 
     def is_exact(self, node: Node, place: int) -> bool:
-        """Whether it is known which axes of an input broadcast. Two dynamic ones are equal."""
+        """Whether each axis of an input is 1, or like the output's fixed or dynamic."""
         shape, output = self.analysis[arg(node, place)].dims, self.analysis[result(node)].dims
         pairs = zip(shape[::-1], output[::-1], strict=False)
         return all(a == 1 or a.size == b.size for a, b in pairs)
+
+    def stretched_axes(self, node: Node, place: int) -> list[int]:
+        """The dynamic axes of an input that may be 1 and broadcast, counted from the end."""
+        strict, names = self.analysis.strict, (arg(node, place), result(node))
+        shape, output = (self.analysis[name].dims for name in names)
+        true_shape, true_output = (strict[name].shape or () for name in names)
+        known = min(len(true_shape), len(true_output))
+        return [
+            axis
+            for axis in range(-len(shape), 0)
+            if (shape[axis].size is None and output[axis].size is not None)
+            or (-axis <= known and strict.lengths.may_stretch(true_shape[axis], true_output[axis]))
+        ]
 
     def back(self, node: Node, element: Element) -> Element:
         """The input element that a node copies to `element`; raises Unknown if it does more."""
@@ -118,7 +140,7 @@ class Indexer:
         if op == "Transpose":
             perm = list(node.attrs.get("perm", range(len(index))[::-1]))
             return Element(source, tuple(index[perm.index(axis)] for axis in range(len(index))))
-        if op == "Expand" and self.is_exact(node, 0):
+        if op == "Expand" and self.is_exact(node, 0) and not self.stretched_axes(node, 0):
             return self.operand(node, 0, index)
         if op in ("Slice", "Split") and info.offsets is not None:
             return Element(source, tuple(a + b for a, b in zip(index, info.offsets, strict=True)))
@@ -164,6 +186,30 @@ class Indexer:
             return Element(result(node), tuple(index[axis] for axis in perm))
         before, after = self.analysis[arg(node)].dims, self.analysis[result(node)].dims
         return Element(result(node), self.reshape(index, before, after))
+
+    def across(self, nodes: Sequence[Node], element: Element, *, forward: bool) -> Element:
+        """Through a row of PERMUTATIONS, inside which even a whole variable may span two axes."""
+        free, index = Indexer(self.analysis, ()), element.index
+        splits: list[tuple[Refine, Var, Var]] = []
+        for node in nodes:
+            while True:
+                try:
+                    source = Element(result(node), index)
+                    element = free.forward(node, index) if forward else free.back(node, source)
+                    break
+                except Refine as refine:
+                    var, inner = refine.var, refine.inner
+                    outer = Var(f"{var.label}/", var.extent.divide(inner) or ONE)
+                    splits.append((refine, outer, rest := Var(f"{var.label}%", inner)))
+                    index = tuple(x.substitute({var: position((outer, rest))}) for x in index)
+            index = element.index
+        for split, outer, rest in reversed(splits):
+            joined = Poly(split.var) - Poly(outer) * split.inner
+            index = tuple(entry.substitute({rest: joined}) for entry in index)
+            if outer in variables_of(index):
+                is_own = any(split.var in parts for _, *parts in splits)
+                raise Unknown if is_own or split.var in self._whole else split
+        return Element(element.tensor, index)
 
     def drops_nothing(self, node: Node, output: str) -> bool:
         """Whether a Dropout is in inference mode, and `output` is its copy of the input."""

@@ -258,7 +258,7 @@ def _window(call: Call, dim: Poly, start: Poly, stop: Poly, step: int) -> tuple[
         if last - first == 1:
             return first if start.never_negative() or start.size is not None else None, ONE
         # Clamping may shorten it. A later node often proves the length that was meant.
-        length = call.lengths.symbol("slice", dim, start, stop)
+        length = call.lengths.sliced(dim, start, stop, last - first)
         if start.never_negative():
             return start, length
         return dim - length if to_end else None, length

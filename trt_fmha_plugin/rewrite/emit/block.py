@@ -16,10 +16,11 @@ from trt_fmha_plugin.graph.small_floats import FP8
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.facts import HALVES, Unknown
 from trt_fmha_plugin.graph.symbolic.indexing import extent, position, runs
-from trt_fmha_plugin.graph.symbolic.poly import Poly
+from trt_fmha_plugin.graph.symbolic.poly import Poly, Var
 from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.ops.operators import AttentionSpec
 from trt_fmha_plugin.rewrite.emit.fusion import Fusion, Refused, add_attention, form_of
+from trt_fmha_plugin.rewrite.emit.magnitudes import gain_excess, range_notes, within_range
 from trt_fmha_plugin.rewrite.emit.mask_inputs import MaskInputs
 from trt_fmha_plugin.rewrite.emit.materialize import Groups, Materializer
 from trt_fmha_plugin.rewrite.emit.packing import Packed, Packer
@@ -33,6 +34,7 @@ from trt_fmha_plugin.rewrite.emit.precision import (
 from trt_fmha_plugin.rewrite.masks.conditions import read_terms
 from trt_fmha_plugin.rewrite.masks.flags import choose_mask
 from trt_fmha_plugin.rewrite.match import reading
+from trt_fmha_plugin.rewrite.match.broadcasts import with_own_axes
 from trt_fmha_plugin.rewrite.match.core import Core, Unshaped
 from trt_fmha_plugin.rewrite.match.layouts import Letters, Placement, Routes, find_routes
 from trt_fmha_plugin.rewrite.match.routes import Stop
@@ -74,9 +76,15 @@ class Emitter:
             return self._fuse(core, fall_back(core, self._options.precision, str(refused)))
 
     def _fuse(self, core: Core, precision: Precision) -> Fusion:
-        routes, terms = find_routes(core, precision.chains), read_terms(core)
-        types = precision.types
-        axes, notes = routes.axes, [*precision.notes, *terms.notes]
+        stretched, types = core.stretches, precision.types
+        chains = with_own_axes(within_range(core, precision.chains, types), stretched)
+        routes, terms = find_routes(core, chains), read_terms(core)
+        axes, notes = routes.axes, [*precision.notes, *terms.notes, *range_notes(core, types)]
+        if copied := ", ".join(part.upper() for part in "qkv" if stretched[part]):
+            notes.append(
+                f"it copies {copied} in case a dynamic axis is 1 and broadcasts: to avoid that, "
+                "give equal input axes the same name"
+            )
         mask = choose_mask(terms, axes, core.evaluator.memory.opaque, self._analysis.lengths)
         if self._options.right_padded:
             mask.assume_right_padding(axes)
@@ -87,16 +95,19 @@ class Emitter:
         if any(padding.values()):
             notes.append(f"heads of size {sizes['q']}/{sizes['v']} are padded with zeros")
 
-        sources = self._sources(core, routes, precision, packs=not any(padding.values()))
+        sources = self._sources(
+            core, routes, precision, packs=not (any(padding.values()) or copied)
+        )
         # Shapes are taken from what the node reads, so that the tensors it replaces can go.
         anchors: list[Stop] = []
         edits: dict[str, str] = {}
         inputs, layouts, units = {}, {}, {}
         for parts, source in sources.items():
             placement = source.placement.unmerged() if padding[parts[0]] else source.placement
-            inputs[parts] = self._operand(core, parts, source, placement, anchors, precision)
+            whole = self._stretched(core, source, placement, stretched[parts[0]])
+            inputs[parts] = self._operand(core, parts, *whole, anchors, precision)
             layouts[parts[0]] = str(placement.layout)
-            anchors += [] if parts == "v" else [placement.stop]
+            anchors += [] if parts == "v" else [whole[1].stop]
             gone = list(source.retired)
             for part, stop in zip(parts, source.stops, strict=True):
                 units[part] = stop.unit
@@ -154,6 +165,27 @@ class Emitter:
                 return {**{x: sources[x] for x in sources if x not in parts}, parts: packed}
         return sources
 
+    def _stretched(
+        self, core: Core, source: Packed, placement: Placement, lengths: Mapping[Var, Poly]
+    ) -> tuple[Packed, Placement]:
+        """An operand with some of its axes broadcast to these strict lengths."""
+        if not lengths:
+            return source, placement
+        build, stop = self._build, placement.stop
+        limit = self._analysis.scope.positions[core.out.tensor]
+        maker = Materializer(build, self._analysis.strict, (), limit)
+        whole = {Poly(var): maker.length(length) for var, length in lengths.items()}
+        name, dtype = stop.tensor, source.dtype
+        if dtype == FP8:
+            name, dtype = build.dequantise(name, 1, FP8, HALVES[0]), HALVES[0]
+        name = build.op("Expand", name, build.vector([whole.get(x, 1) for x in stop.index]))
+        shape = [
+            entry.symbol.extent if entry in whole and isinstance(entry.symbol, Var) else dim
+            for entry, dim in zip(stop.index, stop.shape, strict=True)
+        ]
+        stop = dataclasses.replace(stop, tensor=name, shape=tuple(shape))
+        return dataclasses.replace(source, dtype=dtype), dataclasses.replace(placement, stop=stop)
+
     def _operand(
         self,
         core: Core,
@@ -176,6 +208,8 @@ class Emitter:
             name = maker.arrange(stop, groups, full=range(len(groups)))
         if parts == "q" and core.gains:
             name = self._scaled(core, core.gains, build.cast(name, present, FLOAT), groups, maker)
+            if (excess := gain_excess(core)) != 1:
+                name = build.op("Div", name, build.constant(excess, FLOAT))
             present = FLOAT
         if padding:
             name = build.op("Pad", name, build.constant([0] * (2 * len(groups) - 1) + [padding]))
@@ -284,7 +318,7 @@ def _scaling(core: Core, precision: Precision, units: Mapping[str, float]) -> di
     own = [part for part in "qkv" if types[part] == FP8]
     folded = {part: 1.0 if part in own else unit for part, unit in units.items()}
     return {
-        "scale": core.scale * folded["q"] * folded["k"],
+        "scale": core.scale * gain_excess(core) * folded["q"] * folded["k"],
         "prob_scale": precision.prob_step,
         "out_scale": folded["v"] / units["out"],
         "out_type": _OUT_TYPES[types["out"]] if types["out"] != types["q"] else "",

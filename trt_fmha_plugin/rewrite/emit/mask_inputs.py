@@ -17,7 +17,7 @@ from trt_fmha_plugin.rewrite.emit.materialize import Groups, Materializer
 from trt_fmha_plugin.rewrite.masks.conditions import Bias, Fill
 from trt_fmha_plugin.rewrite.masks.flags import Mask
 from trt_fmha_plugin.rewrite.match.core import Core
-from trt_fmha_plugin.rewrite.match.layouts import Axes
+from trt_fmha_plugin.rewrite.match.layouts import Axes, Digits
 from trt_fmha_plugin.rewrite.match.reading import Term
 
 FLOAT, INT32, BOOL = TensorProto.FLOAT, TensorProto.INT32, TensorProto.BOOL
@@ -37,14 +37,17 @@ class MaskInputs:
 
     def build(self, core: Core, mask: Mask, dtype: int) -> dict[str, str]:
         """The tensors by the names of docs/operators.md."""
-        axes, inputs = self._axes, {}
+        axes, inputs, memory = self._axes, {}, core.evaluator.memory
         if mask.lengths is not None:
             inputs["kv_lengths"] = self._vector(mask.lengths, INT32, [axes.batch])
         if mask.counts_keys:
             keys = self._on_off(mask.per_key, [axes.batch, axes.key], [0, 1])
             inputs["kv_lengths"] = self._build.reduce_sum(keys, 1)
         elif mask.per_key:
-            inputs["key_mask"] = self._on_off(mask.per_key, [axes.batch, axes.key], [1])
+            # If positions may be counted in the mask, the plugin is to refuse one that is short.
+            stretches = not mask.is_positional or core.key in memory.stretched - memory.counted
+            groups = [axes.batch, axes.key]
+            inputs["key_mask"] = self._on_off(mask.per_key, groups, [1], stretches=stretches)
         if mask.general:
             whole = self._on_off(mask.general, self._scores, [3])
             inputs["mask_bits"], inputs["mask_tiles"] = self._build.node(
@@ -59,15 +62,30 @@ class MaskInputs:
             inputs["sinks"] = self._vector(self._sinks(core, core.sink), FLOAT, [axes.heads])
         return inputs
 
-    def _on_off(self, formulas: list[Formula], groups: Groups, full: Sequence[int]) -> str:
+    def _on_off(
+        self,
+        formulas: list[Formula],
+        groups: Groups,
+        full: Sequence[int],
+        *,
+        stretches: bool = True,
+    ) -> str:
+        """Each axis in `full` has its whole length; if it `stretches`, even from a dynamic 1."""
+
         def make() -> str:
             used = {var for formula in formulas for var in formula_variables(formula)}
             present = [group if used.intersection(group) else () for group in groups]
             wanted = [groups[n] if n in full else group for n, group in enumerate(present)]
             name = self._build.cast(self._maker.truth(formulas, groups), BOOL, INT32)
+            for axis in full if stretches else ():
+                present[axis] = present[axis] if self._is_whole(formulas, groups[axis]) else ()
             return self._maker.widen(name, present, wanted)
 
-        return self._share((*formulas, *groups, *full), make)
+        return self._share((*formulas, *groups, *full, stretches), make)
+
+    def _is_whole(self, formulas: list[Formula], digits: Digits) -> bool:
+        polys = [literal.poly for formula in formulas for cube in formula for literal in cube]
+        return not any(self._maker.may_be_short(poly, digits) for poly in polys)
 
     def _vector(self, poly: Poly, dtype: int, digits: Groups) -> str:
         key = (poly, dtype, *digits)

@@ -50,6 +50,10 @@ class Materializer:
             )
         if poly.symbol is None:
             return self._sum(poly, INT64, [])
+        if parts := self._analysis.lengths.broadcasts.get(poly.symbol):
+            return functools.reduce(
+                self._broadcast, (build.vector([self.length(x)]) for x in parts)
+            )
         source, scope = self._analysis.source(poly.symbol), self._analysis.scope
         if source is None or scope.positions.get(source.tensor, -1) >= self._limit:
             raise Unknown
@@ -59,8 +63,22 @@ class Materializer:
         picked = build.op("Gather", flat, build.constant([source.position]))
         return build.cast(picked, self._analysis[source.tensor].dtype, INT64)
 
-    def arrange(self, stop: Stop, groups: Groups, *, full: Sequence[int] = ()) -> str:
-        """The stop with one axis per group. Outside `full`, an axis it ignores has length 1."""
+    def may_be_short(self, poly: Poly, digits: Digits) -> bool:
+        """Whether a polynomial reads a dynamic axis along these variables, which may be 1."""
+        return any(
+            dim.size is None and entry.variables.intersection(digits)
+            for load in poly.symbols
+            if isinstance(load, Load)
+            for entry, dim in zip(load.index, self._analysis[load.tensor].dims, strict=True)
+        )
+
+    def arrange(
+        self, stop: Stop, groups: Groups, *, full: Sequence[int] = (), broadcasts: bool = False
+    ) -> str:
+        """The stop with one axis per group. Outside `full`, an axis it ignores has length 1.
+
+        If it `broadcasts`, any dynamic axis of it may be 1.
+        """
         build, name, axes = self._build, stop.tensor, runs(stop.index)
         for axis, (run, dim) in enumerate(zip(axes, stop.shape, strict=True)):
             if run.offset != 0 or run.length != dim:
@@ -71,6 +89,9 @@ class Materializer:
         wanted = [g if n in full or used.intersection(g) else () for n, g in enumerate(groups)]
         if all(digits in wanted for digits in present if digits):
             return self._spread(name, present, wanted)
+        if broadcasts:
+            fixed = [x if dim.size else () for x, dim in zip(present, stop.shape, strict=True)]
+            name = self.widen(name, fixed, present)
         before, after = ([(v,) for digits in shape for v in digits] for shape in (present, wanted))
         if before != after:
             name = self._spread(self._reshape(name, present, before), before, after)
@@ -83,7 +104,9 @@ class Materializer:
         name = self._sum(poly, dtype, groups)
         if not any(isinstance(s, Load) or s.variables for s in poly.symbols):
             name = self._build.reshape(name, [1] * len(groups))
-        return self.widen(name, shape, [g if n in full else shape[n] for n, g in enumerate(groups)])
+        wanted = [g if n in full else shape[n] for n, g in enumerate(groups)]
+        shape = [() if n in full and self.may_be_short(poly, g) else g for n, g in enumerate(shape)]
+        return self.widen(name, shape, wanted)
 
     def truth(self, formulas: Sequence[Formula], groups: Groups) -> str:
         """A BOOL tensor that is true where all the formulas hold."""
@@ -108,6 +131,9 @@ class Materializer:
         pairs = zip(present, wanted, strict=True)
         shape = [1 if have == want else self.length(extent(want)) for have, want in pairs]
         return self._build.op("Expand", name, self._build.vector(shape))
+
+    def _broadcast(self, left: str, right: str) -> str:
+        return self._build.op("Where", self._build.op("Equal", left, 1), right, left)
 
     def _spread(self, name: str, present: Groups, wanted: Groups) -> str:
         """Reorders and adds whole axes. It names no length, so an axis of 1 still broadcasts."""
@@ -154,7 +180,9 @@ class Materializer:
         build = self._build
         if isinstance(symbol, Load):
             info = self._analysis[symbol.tensor]
-            name = self.arrange(Stop(symbol.tensor, info.dims, symbol.index), groups)
+            name = self.arrange(
+                Stop(symbol.tensor, info.dims, symbol.index), groups, broadcasts=True
+            )
             return build.cast(name, info.dtype, dtype)
         if isinstance(symbol, Var):
             counting = build.range(self.length(symbol.extent))

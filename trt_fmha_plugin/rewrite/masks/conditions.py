@@ -160,7 +160,7 @@ class _Reader:
         if self._read_on_off(cases):
             return
         element = self._evaluator.indexer.operand(term.node, term.place, term.index)
-        if self._evaluator.indexer.is_exact(term.node, term.place):
+        if self._evaluator.sees_through(term.node, term.place, term.index):
             element = self._smallest(element)
             node = self._analysis.scope.producer(element.tensor)
             hides = any(f <= HIDING for _, value in cases for f in value.terms.values())

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from trt_fmha_plugin.graph.scope import Blocked, Node
 from trt_fmha_plugin.graph.symbolic.elements import Evaluator
 from trt_fmha_plugin.graph.symbolic.indexing import Element
-from trt_fmha_plugin.graph.symbolic.poly import Var
+from trt_fmha_plugin.graph.symbolic.poly import Poly, Var
 from trt_fmha_plugin.rewrite.match.reading import Gate, Term
 
 # How many nodes may lie between a Softmax and a product.
 MAX_STEPS = 32
+# For "q", "k" and "v": the variables along which it may be broadcast, and to what strict length.
+Stretches = Mapping[str, Mapping[Var, Poly]]
 
 
 class NotAttention(Blocked):
@@ -51,6 +54,7 @@ class Core:
     rounding: list[Node] = field(default_factory=list)
     score_rounding: list[Node] = field(default_factory=list)
     sink: Term | None = None
+    stretches: Stretches = field(init=False)
     query: tuple[Var, ...] = field(init=False)
     depth: Var = field(init=False)
     width: Var = field(init=False)

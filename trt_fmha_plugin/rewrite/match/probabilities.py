@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 
 from trt_fmha_plugin.graph.scope import Blocked, Node, Scope, arg, kind, result
@@ -12,6 +13,7 @@ from trt_fmha_plugin.graph.symbolic.products import PRODUCTS, Contraction
 from trt_fmha_plugin.rewrite.match import reading
 from trt_fmha_plugin.rewrite.match.core import MAX_STEPS, Core, Unshaped
 from trt_fmha_plugin.rewrite.match.reading import Gate, Term
+from trt_fmha_plugin.rewrite.match.renormalising import renormalisation
 from trt_fmha_plugin.rewrite.match.scores import element_at
 
 _TESTS = ("IsNaN", "IsInf", "Greater", "Less")
@@ -26,6 +28,10 @@ def follow_probabilities(core: Core, element: Element) -> None:
         if element.tensor in scope.outputs:
             raise Blocked(last, "the probabilities are an output of the graph: export without them")
         readers = [node for node in readers if not _note_tests(core, node, tests)]
+        if nodes := renormalisation(core, element, readers):
+            core.interior += nodes
+            element = Element(result(last := nodes[-1]), element.index)
+            continue
         if len(readers) != 1:
             extra = [node for node in readers if kind(node) not in PRODUCTS]
             raise Blocked((extra or readers or [last])[-1], "it also reads the probabilities")
@@ -59,7 +65,7 @@ def _probability_step(core: Core, node: Node, element: Element, tests: list[Node
     analysis, indexer = core.evaluator.analysis, core.evaluator.indexer
     place = [tensor.name for tensor in node.inputs].index(element.tensor)
     if op in PERMUTATIONS and place == 0:
-        return indexer.forward(node, index)
+        return _after_permutation(core, node, element)
     output, before = analysis[result(node)], analysis[element.tensor].dims
     if op == "Slice" and core.sink and output.offsets and set(output.offsets) == {ZERO}:
         kept = (
@@ -103,6 +109,20 @@ def _probability_step(core: Core, node: Node, element: Element, tests: list[Node
     if not unchanged or output.dims != before:
         raise Blocked(node, f"this {node.op} changes the probabilities")
     return Element(result(node), index)
+
+
+def _after_permutation(core: Core, node: Node, element: Element) -> Element:
+    """Where one node splits the keys into a grid, the row of such nodes is crossed at once."""
+    indexer, row = core.evaluator.indexer, [node]
+    with contextlib.suppress(Unknown):
+        return indexer.forward(node, element.index)
+    while True:
+        readers = reading.readers(indexer.analysis.scope, result(row[-1]))
+        if len(readers) != 1 or kind(readers[0]) not in PERMUTATIONS:
+            break
+        row += readers
+    core.interior += row[1:]
+    return indexer.across(row, element, forward=True)
 
 
 def _empty_row_test(core: Core, where: Node, place: int, index: Index) -> list[Node]:
@@ -163,8 +183,10 @@ def _read_second_product(core: Core, node: Node, element: Element) -> None:
     for label, dim in pairs:
         if dim != 1 and at.get(label, ZERO) == 0:
             own.append((label, dim))
-        elif at.get(label) == Poly(core.key) and not _is_as_long(node, dim, core.key.extent):
+        elif at.get(label, ZERO) == Poly(core.key) and not _is_as_long(node, dim, core.key.extent):
             raise Blocked(node, "V and K are not known to have the same length")
+    if not own:
+        raise Blocked(node, "V's head size is 1, which no kernel has: leave this block unfused")
     if len(own) != 1 or own[0][0] not in contraction.output:
         raise Blocked(node, "V does not have exactly one axis of its own")
     core.width = Var("width", own[0][1])

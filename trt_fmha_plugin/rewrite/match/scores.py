@@ -91,7 +91,7 @@ def _score_step(core: Core, node: Node, element: Element) -> Element:
     if op not in SCORE_INPUTS or (op in ("Sum", "Max") and len(node.inputs) != 2):
         raise Blocked(node, f"{node.op} is applied to the scores, which the plugin cannot do")
     if op in PERMUTATIONS:
-        return indexer.back(node, element)
+        return _before_permutation(core, node, element)
     if reading.is_float_cast(analysis, node):
         return Element(arg(node), index)
     if op == "Neg":
@@ -133,6 +133,18 @@ def _score_step(core: Core, node: Node, element: Element) -> Element:
     else:
         raise Blocked(node, f"this {op} limits or rounds the scores")
     return scores
+
+
+def _before_permutation(core: Core, node: Node, element: Element) -> Element:
+    """Where one node splits the keys into a grid, the row of such nodes is crossed at once."""
+    indexer, row = core.evaluator.indexer, [node]
+    with contextlib.suppress(Unknown):
+        return indexer.back(node, element)
+    scope = indexer.analysis.scope
+    while (earlier := scope.producer(arg(row[-1]))) is not None and kind(earlier) in PERMUTATIONS:
+        row.append(earlier)
+    core.interior += row[1:]
+    return indexer.across(row, element, forward=False)
 
 
 def _integer_product(analysis: Analysis, node: Node | None) -> Node | None:
@@ -200,6 +212,8 @@ def _read_first_product(core: Core, node: Node, index: Index) -> None:
         }
         for labels, shape in zip(contraction.operands, shapes, strict=True)
     ]
+    if not any(summed):
+        raise Blocked(node, "the head size is 1, which no kernel has: leave this block unfused")
     if len(summed[0]) != 1 or summed[0] != summed[1]:
         raise Unshaped(node, "it does not sum over exactly one shared axis")
     ((label, depth),) = summed[0].items()

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 
 from trt_fmha_plugin.graph.scope import Blocked, Node, Scope, arg, kind, result
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
-from trt_fmha_plugin.graph.symbolic.elements import Evaluator, Memory
+from trt_fmha_plugin.graph.symbolic.elements import KEY, Evaluator, Memory
 from trt_fmha_plugin.graph.symbolic.indexing import PERMUTATIONS, Element, Indexer
 from trt_fmha_plugin.graph.symbolic.poly import ZERO, Poly, Var
 from trt_fmha_plugin.graph.symbolic.products import INTEGER_PRODUCTS, PRODUCTS
 from trt_fmha_plugin.rewrite.match import reading
+from trt_fmha_plugin.rewrite.match.broadcasts import stretches
 from trt_fmha_plugin.rewrite.match.core import MAX_STEPS, Core, Unshaped
 from trt_fmha_plugin.rewrite.match.probabilities import follow_probabilities
 from trt_fmha_plugin.rewrite.match.reading import Term
@@ -30,7 +31,7 @@ def trace(analysis: Analysis, memory: Memory, softmax: Node, splits: Mapping[str
     keys = shape[axis] - has_sink(analysis, softmax)
     if keys == 1:
         raise Blocked(softmax, "there is only one key")
-    key, others, leading, index = Var("key", keys), list[Var](), 0, []
+    key, others, leading, index = Var(KEY, keys), list[Var](), 0, []
     for place, dim in enumerate(shape):
         index.append(Poly(key) if place == axis else _spell(f"axis{place}", dim, splits, others))
         leading = len(others) if place < len(shape) - 3 else leading
@@ -42,6 +43,8 @@ def trace(analysis: Analysis, memory: Memory, softmax: Node, splits: Mapping[str
     follow_probabilities(core, Element(result(softmax), tuple(index)))
     whole.add(core.width)
     _check_private(core)
+    core.stretches = stretches(core)
+    core.evaluator.stretched.update(core.stretches["q"], core.stretches["k"])
     return core
 
 

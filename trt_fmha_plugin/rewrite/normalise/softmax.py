@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass
 
 from trt_fmha_plugin.graph.scope import Node, Scope, arg, kind, result
@@ -24,6 +25,8 @@ class Spelt:
     total: str = ""
     # V, if the product comes before the division.
     values: str = ""
+    # What a logarithm of the sum subtracts from the scores first, and adds again.
+    shift: str = ""
 
 
 def spelt(scope: Scope, node: Node) -> Spelt | None:
@@ -33,13 +36,37 @@ def spelt(scope: Scope, node: Node) -> Spelt | None:
     if node.op == "Exp":
         if kind(first) == "LogSoftmax":
             return Spelt(arg(first), first)
-        total = _reduction(scope, arg(first, 1), "ReduceLogSumExp", arg(first))
-        return Spelt(arg(first), total, arg(first, 1)) if total and kind(first) == "Sub" else None
+        return _less_log_sum(scope, arg(first), arg(first, 1)) if kind(first) == "Sub" else None
     weights, values = (arg(first), arg(first, 1)) if kind(first) == "MatMul" else (arg(node), "")
     power, total = scope.producer(weights), _reduction(scope, arg(node, 1), "ReduceSum", weights)
     if power is None or total is None or kind(power) != "Exp":
         return None
     return Spelt(arg(power), total, arg(node, 1), values)
+
+
+def _less_log_sum(scope: Scope, scores: str, name: str) -> Spelt | None:
+    """If `name` is ReduceLogSumExp(x), `log(sum(exp(x)))` or `log(sum(exp(x - m))) + m`."""
+
+    def source(name: str, op: str) -> Node | None:
+        node = scope.producer(name)
+        return node if node is not None and kind(node) == op else None
+
+    if total := _reduction(scope, name, "ReduceLogSumExp", scores):
+        return Spelt(scores, total, name)
+    add = source(name, "Add")
+    for logarithm, shift in (
+        itertools.permutations((arg(add), arg(add, 1))) if add else [(name, "")]
+    ):
+        log = source(logarithm, "Log")
+        total = log and source(arg(log), "ReduceSum")
+        power = total and total.attrs.get("keepdims", 1) and source(arg(total), "Exp")
+        if not (total and power):
+            continue
+        centred = source(arg(power), "Sub") if shift else None
+        operands = (arg(centred), arg(centred, 1)) if centred else (arg(power), "")
+        if operands == (scores, shift):
+            return Spelt(scores, total, result(total), shift=shift)
+    return None
 
 
 def _reduction(scope: Scope, name: str, op: str, source: str) -> Node | None:
@@ -59,19 +86,47 @@ def lower_spelt(it: Lowering) -> None:
         raise Unknown
     analysis, attrs = it.analysis, dict(found.holder.attrs)
     if found.total:
-        axes, rank = analysis.call(found.holder).integers(1, "axes") or [], it.rank(found.scores)
-        it.refuse(len(axes) != 1, "a sum over several axes")
-        if (back := analysis.scope.producer(found.total)) and back is not found.holder:
-            added = analysis.call(back).integers(1, "axes") or []
-            moved = len(added) != 1 or (added[0] - axes[0]) % rank
-            it.refuse(moved, "sums that are moved to another axis")
+        axes, rank = _summed_axes(it, found), it.rank(found.scores)
+        if len(axes) != 1:
+            is_trailing = axes and axes[0] == rank - len(axes) and not found.values
+            it.refuse(not is_trailing, "a sum over several axes that are not the last ones")
+            _lower_grid(it, found.scores, len(axes))
+            return
         # Before opset 13, Softmax also covers the axes behind its own.
         needs_last = analysis.scope.document.opset < 13 or found.values
-        it.refuse(needs_last and axes[0] % rank != rank - 1, "a sum over an inner axis")
+        it.refuse(needs_last and axes[0] != rank - 1, "a sum over an inner axis")
         attrs = {"axis": axes[0]}
     it.softmax = result(it.build.scope.add_node("Softmax", [found.scores], **attrs))
     it.refuse(found.values and it.rank(found.values) < 2, "a vector of values")
     it.give(0, it.build.op("MatMul", it.softmax, found.values) if found.values else it.softmax)
+
+
+def _summed_axes(it: Lowering, found: Spelt) -> list[int]:
+    analysis, rank = it.analysis, it.rank(found.scores)
+
+    def axes_of(node: Node) -> list[int]:
+        return sorted(axis % rank for axis in analysis.call(node).integers(1, "axes") or [])
+
+    axes = axes_of(found.holder)
+    if (back := analysis.scope.producer(found.total)) and back is not found.holder:
+        it.refuse(axes_of(back) != axes, "sums that are moved to another axis")
+    if found.shift:
+        dims = dict(zip(range(rank)[::-1], analysis[found.shift].dims[::-1], strict=False))
+        varies = it.rank(found.shift) > rank or any(dims.get(axis, 1) != 1 for axis in axes)
+        it.refuse(varies, "a shift that differs by key")
+    return axes
+
+
+def _lower_grid(it: Lowering, scores: str, count: int) -> None:
+    """Merges the last `count` axes, which are a grid of keys, and as many of queries before."""
+    build, rank = it.build, it.rank(scores)
+    dims = [build.dim(scores, axis) for axis in range(rank)]
+    first = rank - count * (2 if rank > 2 * count else 1)
+    multiply = functools.partial(build.op, "Mul")
+    merged = [functools.reduce(multiply, dims[n : n + count]) for n in range(first, rank, count)]
+    flat = build.reshape(scores, dims[:first] + merged)
+    it.softmax = build.op("Softmax", flat, axis=first + len(merged) - 1)
+    it.give(0, build.reshape(it.softmax, dims))
 
 
 def reshaped_bias(analysis: Analysis, softmax: Node) -> tuple[Node, list[str]] | None:

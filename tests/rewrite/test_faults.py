@@ -1,0 +1,33 @@
+"""The archived models that a rewrite once changed, or left unfused."""
+
+import numpy as np
+import onnx
+import pytest
+
+from tests import faults
+from trt_fmha_plugin import rewrite
+from trt_fmha_plugin.verification.rows import row_errors
+
+from .checks import HALF, assert_same, plugin_nodes, run
+
+# No kernel has its head size.
+UNFUSED = "one_head_of_512"
+NAMES = [name for name, entry in faults.manifest().items() if entry["check"] == "same"]
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != UNFUSED])
+def test_the_result_is_kept(name):
+    entry, original, feed = faults.manifest()[name], onnx.load(faults.path(name)), faults.feed(name)
+    assert not entry["flags"]
+    report = rewrite(original)
+    assert entry["blocks"] in (None, len(plugin_nodes(report.model))), report.blocks
+    assert_same(original, report.model, [feed])
+    rounded = run(report.model, feed)
+    for output, expected in run(original, feed).items():
+        assert np.max(row_errors(rounded[output], expected)) < HALF
+
+
+def test_padding_is_not_advised_for_a_head_that_is_too_large():
+    (block,) = rewrite(faults.path(UNFUSED)).blocks
+    assert "up to 256" in block.reason
+    assert "pad" not in block.reason
