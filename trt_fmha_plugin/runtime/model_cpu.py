@@ -46,6 +46,8 @@ class CpuSession:
         # A partitioned model has many sessions, whose idle threads and arenas would add up.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.enable_cpu_mem_arena = False
+        # In the default order, all the values that probes read stay in memory until the end.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         copy = ModelProto()
         copy.CopyFrom(model)
         copy = widen_fp8(copy, folder)
