@@ -127,6 +127,26 @@ def test_bf16_takes_the_plugin_nodes_and_convolutions_along(name):
     assert error(CpuSession(expanded).run(feed), CpuSession(corpus.model(name)).run(feed)) < 0.03
 
 
+def test_bf16_raises_the_opset_of_a_model_with_external_data(cli, tmp_path):
+    source, fused = corpus.path("vit_dy18_eager"), tmp_path / "fused.onnx"
+    model = trt_fmha_plugin.rewrite(source).model
+    model.metadata_props.add(key="author", value="me")
+    onnx.save(model, fused, save_as_external_data=True)
+    assert cli("build", fused, "-o", tmp_path / "x", "--precision", "bf16", "--dry-run").status == 0
+    half, feed = onnx.load(tmp_path / "x.onnx"), corpus.feed("vit_dy18_eager")
+    assert (types_of(half, "Conv"), half.metadata_props[0].key) == ([BF16], "author")
+    actual = CpuSession(trt_fmha_plugin.expand(half)).run(feed)
+    assert error(actual, CpuSession(onnx.load(source)).run(feed)) < 0.03
+
+
+def test_bf16_needs_an_opset_that_has_it():
+    model = small_model("out = Softmax<axis = 3>(y)", opset=11)
+    assert product_types(convert_precision(model, None, "bf16")) == {BF16}
+    model.graph.node[-1].op_type = "Unknown"
+    with pytest.raises(trt_fmha_plugin.InputError, match="opset 13"):
+        convert_precision(model, None, "bf16")
+
+
 def test_bf16_changes_the_output_type_of_an_fp8_node():
     model = trt_fmha_plugin.rewrite(faults.path("fp32_cache"), precision="block8").model
     (node,) = filter(protos.is_plugin, model.graph.node)

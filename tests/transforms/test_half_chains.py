@@ -102,6 +102,15 @@ def test_a_sum_that_a_loop_carries_stays_fp32():
     assert error(evaluate(half, sample(100)), evaluate(model, sample(100))) < 0.005
 
 
+def test_a_mask_that_is_an_input_may_hide_a_whole_row():
+    model = small_model(
+        "logits = Add(y, mask) out = Softmax(logits)",
+        "(float[1, 1, n, 8] x, float[1] mask) => (float[1, 1, n, 8] out)",
+    )
+    feed = sample() | {"mask": np.array([-1e9], np.float32)}
+    assert error(evaluate(to_float16(model), feed), evaluate(model, feed)) < 0.005
+
+
 def test_an_input_that_must_be_fp32():
     half = to_float16(
         small_model("s = Constant<value_floats = [1.0, 1.0, 1.0, 1.0]>() out = Resize(y, , s)")

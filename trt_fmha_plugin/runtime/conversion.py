@@ -56,6 +56,8 @@ def precision_notes(model: ModelProto, precision: str | None, half_cache: bool) 
             f"{wide} of {len(products)} weight products stay FP32, as they are quantised, their "
             f"values may pass {precision.upper()}'s range, or their operator lacks that type"
         )
+    if precision == "fp16" and TensorProto.BFLOAT16 in products:
+        notes.append("the model's BF16 layers keep their type: for FP16, convert an FP32 export")
     pasts = {cache.past: flow.types[cache.past] for cache in find_caches(flow)}
     if half_cache and not pasts:
         notes.append(

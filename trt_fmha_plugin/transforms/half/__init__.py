@@ -10,9 +10,11 @@ import contextlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import onnx.version_converter
 from onnx import ModelProto, TensorProto, helper
+from onnx.shape_inference import InferenceError
+from onnx.version_converter import ConvertError, convert_version
 
+from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.dataflow import PRODUCTS, Dataflow
 from trt_fmha_plugin.transforms.half.casts import apply_selection
@@ -41,7 +43,10 @@ def to_half(
     """A copy of the model in the 16-bit type `half`. It holds the converted weights itself."""
     model = protos.inline_functions(model, lambda _: True)
     protos.sort_graph(model.graph)
-    flow = _without_cast_like(Dataflow(_with_products_in(half, model)))
+    model = _with_products_in(half, model)
+    if not takes_type("Cast", opset := protos.standard_opset(model) or _BF16_OPSET, half):
+        raise InputError(f"opset {opset} lacks that type: export with opset 13 or later")
+    flow = _without_cast_like(Dataflow(model))
     peaks = measure(flow.model) if measure else {}
     apply_selection(Selection(flow, folder, half, peaks, half_cache), folder)
     return flow.model
@@ -52,8 +57,8 @@ def _with_products_in(half: int, model: ModelProto) -> ModelProto:
     opset = protos.standard_opset(model) or _BF16_OPSET
     products = PRODUCTS.intersection(node.op_type for node in protos.all_nodes(model))
     if any(takes_type(x, _BF16_OPSET, half) and not takes_type(x, opset, half) for x in products):
-        with contextlib.suppress(RuntimeError, onnx.version_converter.ConvertError):
-            raised = onnx.version_converter.convert_version(model, _BF16_OPSET)
+        with contextlib.suppress(RuntimeError, ConvertError, InferenceError):
+            raised = convert_version(model, _BF16_OPSET)
             # The converter adds the shapes that it infers.
             for field in ("input", "output", "value_info"):
                 del getattr(raised.graph, field)[:]

@@ -47,6 +47,8 @@ _EXACT = {
     *("Log", "LogSoftmax", "ReduceLogSum", "ReduceLogSumExp", "ReduceMean", "Softmax", "TopK"),
     *("GlobalLpPool", "LRN", "LpNormalization", "LpPool", "MeanVarianceNormalization", "Pow"),
 }
+# The terms of a dot product, and the sum with a mask that is an input and may hold any fill value.
+_EXACT_BEFORE = {"Mul": ("ReduceMean", "ReduceSum"), "Add": ("LogSoftmax", "Softmax")}
 # Their results are in range whatever they read, and so are those of normalisations and attention.
 _BOUNDED = {
     *("Cos", "Erf", "HardSigmoid", "Log", "LogSoftmax", "Sigmoid"),
@@ -245,7 +247,7 @@ class Sensitivity:
             return node.input[1] not in self._single
         if node.op_type == "Sub":
             return flow.op_type(node.input[1]) == "ReduceMean"
-        if node.op_type == "Mul" and len(varying) > 1:
-            sums = ("ReduceMean", "ReduceSum")
-            return any(reader.op_type in sums for reader in flow.readers[node.output[0]])
+        if node.op_type in _EXACT_BEFORE and len(varying) > 1:
+            readers = flow.readers[node.output[0]]
+            return any(reader.op_type in _EXACT_BEFORE[node.op_type] for reader in readers)
         return node.op_type in _EXACT
