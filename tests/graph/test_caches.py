@@ -80,6 +80,15 @@ def test_spellings(name):
         assert error(evaluate(half, in_own_types(half, feed)), evaluate(model, feed)) < 0.005
 
 
+def test_probabilities_that_are_outputs_are_no_presents():
+    model = small_model(SPELLINGS["merged cross attention"], STEP)
+    for attribute in model.graph.node[-1].attribute:
+        attribute.g.output.append(helper.make_tensor_value_info("p", FP32, None))
+    model.graph.node[-1].output.append("weights")
+    model.graph.output.append(helper.make_tensor_value_info("weights", FP32, None))
+    assert pairs(model) == [("a", "c"), ("b", "d")]
+
+
 def test_a_concatenation_that_attention_does_not_read_is_no_cache():
     body = "c = Concat<axis = 2>(a, y) out = MatMul(c, w) d = Identity(b)"
     assert pairs(small_model(body, STEP)) == []

@@ -50,7 +50,12 @@ def find_caches(flow: Dataflow) -> list[Cache]:
             if updates and any(node.output[0] in attended or _pasts(node) for node in updates):
                 caches.append(Cache(past, present, updates, frozenset(values)))
     pasts, presents = {cache.past for cache in caches}, {cache.present for cache in caches}
-    unpaired = {name: values for name, values in sources.items() if name not in presents}
+    # Attention reads its probabilities too, which some exports return.
+    unpaired = {
+        name: values
+        for name, values in sources.items()
+        if name not in presents and "Softmax" not in map(flow.op_type, values)
+    }
     caches += _cross_caches(flow, inputs - pasts, unpaired)
     return sorted(caches, key=lambda cache: outputs.index(cache.present))
 
