@@ -52,7 +52,7 @@ class Dataflow:
     """
 
     def __init__(self, model: ModelProto) -> None:
-        _rename_repeats(model.graph, {}, set(), protos.all_names(model))
+        protos.rename_shadowing(model, siblings=True)
         self.model = model
         # In running order, each node after those of its bodies.
         self.nodes: list[NodeProto] = []
@@ -89,7 +89,7 @@ class Dataflow:
 
     def _visit(self, graph: GraphProto, outer: Types) -> None:
         types = self._element_types.of(graph, outer)
-        self.types.update({name: types.get(name, UNKNOWN) for name in defined_names(graph)})
+        self.types.update({name: types.get(name, UNKNOWN) for name in protos.defined_names(graph)})
         self.initializers.update({tensor.name: tensor for tensor in graph.initializer})
         self.stored.update(tensor.name for tensor in graph.initializer)
         self.matrices.update(tensor.name for tensor in graph.initializer if _is_matrix(tensor))
@@ -106,27 +106,6 @@ class Dataflow:
                 is_matrix = any(_is_matrix(attribute.t) for attribute in node.attribute)
                 if is_matrix or not self.matrices.isdisjoint(node.input):
                     self.matrices.update(filter(None, node.output))
-
-
-def defined_names(graph: GraphProto) -> set[str]:
-    """The values that belong to a graph itself."""
-    return protos.given_names(graph).union(*(node.output for node in graph.node)) - {""}
-
-
-def _rename_repeats(
-    graph: GraphProto, outer: dict[str, str], seen: set[str], taken: set[str]
-) -> None:
-    own = defined_names(graph)
-    renamed = outer | {x: next(protos.fresh_names(x, taken)) for x in sorted(own & seen)}
-    seen |= own
-    sparse = [tensor.values for tensor in graph.sparse_initializer]
-    for entry in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
-        entry.name = renamed.get(entry.name, entry.name)
-    for node in graph.node:
-        for names in (node.input, node.output) if renamed else ():
-            names[:] = [renamed.get(name, name) for name in names]
-        for body in protos.subgraphs(node):
-            _rename_repeats(body, renamed, seen, taken)
 
 
 def _is_matrix(tensor: TensorProto) -> bool:

@@ -184,17 +184,20 @@ def defined_names(graph: GraphProto | FunctionProto) -> set[str]:
     return (given_names(graph) | {name for node in graph.node for name in node.output}) - {""}
 
 
-def rename_shadowing(model: ModelProto) -> None:
+def rename_shadowing(model: ModelProto, *, siblings: bool = False) -> None:
     """Renames, in place, each value of a body that hides an outer one.
 
-    Afterwards a name means the same value in a graph and in all its bodies.
+    Afterwards a name means the same value in a graph and in all its bodies. With `siblings`, two
+    bodies share no name either.
     """
-    taken = all_names(model)
+    taken, seen = all_names(model), set[str]()
 
     def visit(graph: GraphProto | FunctionProto, outer: Mapping[str, str]) -> None:
         names = dict(outer)
         for name in sorted(defined_names(graph)):
-            names[name] = next(fresh_names(name, taken)) if name in outer else name
+            is_used = name in (seen if siblings else outer)
+            names[name] = next(fresh_names(name, taken)) if is_used else name
+            seen.add(name)
         if isinstance(graph, GraphProto):
             stored = (*graph.initializer, *(tensor.values for tensor in graph.sparse_initializer))
             for value in (*graph.input, *graph.output, *graph.value_info, *stored):
@@ -206,6 +209,7 @@ def rename_shadowing(model: ModelProto) -> None:
                 visit(body, names)
 
     for graph in (model.graph, *model.functions):
+        seen.clear()
         visit(graph, {})
 
 

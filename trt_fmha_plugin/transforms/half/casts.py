@@ -10,7 +10,6 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from trt_fmha_plugin.graph import protos
-from trt_fmha_plugin.graph.dataflow import defined_names
 from trt_fmha_plugin.graph.onnx_io import read_tensor
 from trt_fmha_plugin.transforms.half.selection import Selection
 
@@ -81,7 +80,7 @@ class _Writer:
     def _replace(self, graph: GraphProto, nodes: list[NodeProto]) -> None:
         del graph.node[:]
         graph.node.extend(nodes)
-        inner = defined_names(graph) - {x.name for x in (*graph.input, *graph.output)}
+        inner = protos.defined_names(graph) - {x.name for x in (*graph.input, *graph.output)}
         infos = [value for value in graph.value_info if value.name in inner]
         for value in infos:
             if self.types[value.name] != self._flow.types[value.name]:
@@ -124,10 +123,7 @@ class _Writer:
                     attribute.CopyFrom(helper.make_attribute("value", tensor))
                 if attribute.HasField("t"):
                     self._convert(attribute.t, node.output[0])
-            elif protos.is_plugin(node) and (attribute.name, attribute.s) == (
-                "out_type",
-                b"float16",
-            ):
+            elif attribute.name == "out_type" and attribute.s == b"float16":
                 attribute.s = helper.tensor_dtype_to_np_dtype(types[0]).name.encode()
 
 
