@@ -154,7 +154,9 @@ def test_a_model_that_amplifies_rounding_fails_and_is_named():
 
 def test_so_does_one_whose_noise_cannot_be_measured(monkeypatch):
     """The probe gives nothing for an output whose shape the noise changes."""
-    monkeypatch.setattr(probes, "rounding_noise", lambda model, folder, cases: [{}] * len(cases))
+    monkeypatch.setattr(
+        probes, "rounding_noise", lambda model, folder, cases, *_: [{}] * len(cases)
+    )
     name = "bare_causal_ts14"
     assert "Rounding alone" in verify(corpus.path(name), fused(name)).failure
 

@@ -17,11 +17,11 @@ from trt_fmha_plugin.bench.workloads import Workload
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.inputs import traced_inputs
 from trt_fmha_plugin.graph.onnx_io import load_model
 from trt_fmha_plugin.graph.signature import (
     Shapes,
     choose_shapes,
-    model_inputs,
     parse_shapes,
     read_feed,
 )
@@ -56,7 +56,7 @@ def trace(path: Path, shapes: str | None, inputs: Path | None) -> tuple[list[Cal
     The run has the arrays of `inputs`, or else unpadded ones of `shapes`.
     """
     model = load_model(path)
-    signature = model_inputs(model)
+    signature = traced_inputs(model)
     if not any(map(protos.is_attention, protos.all_nodes(model))):
         raise InputError(f"{path} has no {operators.ATTENTION} node: give the result of rewrite")
     if inputs:

@@ -37,11 +37,11 @@ def run(
     backend: BackendOption = Backend.auto,
 ) -> None:
     """Run an engine or a fused ONNX file, and summarise the outputs."""
+    from trt_fmha_plugin.graph.inputs import traced_inputs
     from trt_fmha_plugin.graph.onnx_io import load_model, model_files
     from trt_fmha_plugin.graph.signature import (
         Sizes,
         choose_shapes,
-        model_inputs,
         parse_shapes,
         read_feed,
     )
@@ -60,7 +60,7 @@ def run(
         engine = Engine(model)
         signature, usual = engine.inputs, engine.optimal_shapes()
     else:
-        signature, usual = model_inputs(graph), {}
+        signature, usual = traced_inputs(graph), {}
     if inputs:
         feed = read_feed(signature, inputs)
     else:

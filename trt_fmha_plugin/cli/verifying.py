@@ -15,6 +15,7 @@ from trt_fmha_plugin.cli.options import (
     show_backend,
 )
 from trt_fmha_plugin.cli.output import count, say, table
+from trt_fmha_plugin.cli.progress import show_progress
 from trt_fmha_plugin.cli.rewriting import RightPadded
 
 if TYPE_CHECKING:
@@ -40,22 +41,24 @@ def verify(
     """Compare a fused model's outputs with its original's, row by row."""
     from trt_fmha_plugin import verification
 
-    result = verification.verify(
-        original,
-        fused,
-        inputs=inputs or None,
-        shapes=shapes,
-        right_padded=right_padded,
-        backend=backend.value,
-        tolerance=tolerance,
-    )
+    with show_progress("Loading the models") as progress:
+        result = verification.verify(
+            original,
+            fused,
+            inputs=inputs or None,
+            shapes=shapes,
+            right_padded=right_padded,
+            backend=backend.value,
+            tolerance=tolerance,
+            progress=progress,
+        )
     show_verification(result)
     result.check()
 
 
 def show_verification(result: "Verification") -> None:
     """For each set of inputs, the output that comes nearest to its tolerance."""
-    show_backend(result.backend, result.notes)
+    show_backend(result.backend, tuple(n for n in result.notes if n not in result.untested))
     rows, hidden = [], []
     for case, group in itertools.groupby(result.comparisons, lambda entry: entry.case):
         entries = list(group)
@@ -74,5 +77,8 @@ def show_verification(result: "Verification") -> None:
         say("Not compared, as the mask hides every key there or the original gives NaN:")
         for line in hidden:
             say(line)
+    for gap in result.untested:
+        say(f"Warning: {gap}")
     if result.passed:
-        say("The fused model matches the original.")
+        reach = ", but only as far as these inputs test it" if result.untested else ""
+        say(f"The fused model matches the original{reach}.")

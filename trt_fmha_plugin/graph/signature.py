@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 import contextlib
 import fnmatch
+import functools
 import math
 import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from onnx import ModelProto
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays, StrPath, load_arrays
+from trt_fmha_plugin.graph.symbolic.poly import Poly, Symbol
 
 Shapes = dict[str, tuple[int, ...]]
 # trtexec's syntax, such as "input_ids:8x128,attention_mask:8x128", or the same as a mapping.
@@ -38,12 +40,56 @@ _ARITHMETIC = {
 
 
 @dataclass(frozen=True)
+class Axis:
+    """A dynamic axis. Its size is a symbol that equal axes share, or follows from such symbols."""
+
+    size: Poly
+    # "batch", "length", "past", "side" (of an image), "channels", "room" (of a static cache),
+    # "mask" (past and new tokens) or "formula" (its name is one).
+    kind: str
+
+
+@dataclass(frozen=True)
+class Use:
+    """What a graph does with an input's values. Lengths are in the symbols of the axes."""
+
+    # "mask", "additive" (to scores), "summed" (as a mask is for its lengths), "lengths", "total"
+    # (the number of keys), "bound" (compared with positions), "starts" or "slots" (where new
+    # tokens go in a static cache), "cache", "image", "signal" (convolved in one dimension), or "".
+    role: str = ""
+    # The sizes of the tables that it indexes.
+    rows: tuple[Poly, ...] = ()
+    # The tokens that it holds, counts or points into, and how many are written there.
+    extent: Poly | None = None
+    count: Poly | None = None
+    # What the graph adds to it, to get a length.
+    offset: int = 0
+    # A mask's values for a key that is seen and one that is not. If additive, the latter's sign.
+    shown: float = 1
+    hidden: float = 0
+    # Whether its last two axes are the sides of an image.
+    is_plane: bool = False
+
+
+@dataclass(frozen=True)
 class Input:
     """An input. Each axis is a size, or a name that is empty if the model gives none."""
 
     name: str
     dtype: np.dtype[Any]
     axes: tuple[int | str, ...] | None
+    # What `traced_inputs` has read from the graph. Without it, names decide.
+    use: Use | None = field(default=None, compare=False)
+    traced: Mapping[int, Axis] = field(default_factory=dict, compare=False)
+
+    @functools.cached_property
+    def dynamic_axes(self) -> dict[int, Axis]:
+        """By index. An axis without a name shares its size with the nameless ones of its kind."""
+        return {
+            index: self.traced.get(index) or Axis(Poly(Symbol(name or kind)), kind)
+            for index, name in enumerate(self.axes or ())
+            if isinstance(name, str) and (kind := kind_by_name(self, index))
+        }
 
     @property
     def is_dynamic(self) -> bool:
@@ -51,7 +97,7 @@ class Input:
 
     @property
     def is_cache(self) -> bool:
-        """Whether it holds the keys or values of earlier tokens."""
+        """Whether its name says that it holds the keys or values of earlier tokens."""
         name = self.name.lower()
         is_cross = "encoder" in name or "cross" in name
         return bool(re.search("past|cache", name)) and len(self.axes or ()) >= 3 and not is_cross
@@ -197,29 +243,58 @@ def format_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
 
 
 def choose_shapes(inputs: Sequence[Input], sizes: Sizes, given: Shapes | None = None) -> Shapes:
-    """A shape for each input, guessed from the names of its axes where `given` has none."""
+    """A shape for each input that `given` lacks, from the kinds of its axes and their ties."""
     given = given or {}
-    axes = []
     for entry in inputs:
         if entry.axes is None and entry.name not in given:
             raise InputError(f"input {entry.name!r} has no declared shape: give its shape")
-        axes += [
-            (entry, index, axis, _kind(entry, index, axis))
+    known = _choose_lengths(inputs, sizes, axis_lengths(inputs, given))
+
+    def shape(entry: Input) -> tuple[int, ...]:
+        return tuple(
+            axis if isinstance(axis, int) else evaluate(entry.dynamic_axes[index].size, known)
             for index, axis in enumerate(entry.axes or ())
-            if isinstance(axis, str)
-        ]
-    # An axis without a name shares its size with the other nameless ones of its kind.
-    known = {axis or kind: given[e.name][i] for e, i, axis, kind in axes if e.name in given}
+        )
+
+    return {entry.name: shape(entry) for entry in inputs} | given
+
+
+def axis_lengths(inputs: Sequence[Input], shapes: Shapes) -> dict[str, int]:
+    """The value that these shapes give each symbol of the inputs' axes; of two, the larger."""
+    return dict(
+        sorted(
+            (symbol.key, shapes[entry.name][index])
+            for entry in inputs
+            for index, axis in entry.dynamic_axes.items()
+            if entry.name in shapes and (symbol := axis.size.symbol)
+        )
+    )
+
+
+def evaluate(length: Poly, known: Mapping[str, int]) -> int:
+    """A length, from the values of its symbols."""
+    values = {symbol: Poly(known[symbol.key]) for symbol in length.symbols}
+    return max(0, length.substitute(values).size or 0)
+
+
+def _choose_lengths(inputs: Sequence[Input], sizes: Sizes, known: dict[str, int]) -> dict[str, int]:
+    """`known`, completed. Of several kinds that a symbol has, the first below counts."""
+    axes = [axis for entry in inputs for axis in entry.dynamic_axes.values()]
     first: dict[str, int] = {}
     lengths = 0
-    for kind in ("batch", "past", "side", "channels", "length", "mask", "formula"):
-        for key in (axis or kind for _, _, axis, found in axes if found == kind):
+    for kind in ("batch", "past", "side", "channels", "length", "room", "mask", "formula"):
+        for key in (s.key for axis in axes if axis.kind == kind and (s := axis.size.symbol)):
+            new = first.get("length", sizes.length)
             if kind == "formula":
                 known.setdefault(key, _evaluate(key, known) or sizes.length)
-            elif kind == "mask" and ("past" in first or not key.isidentifier() or key == kind):
-                known.setdefault(key, first.get("past", 0) + first.get("length", sizes.length))
+            elif kind == "room":
+                known.setdefault(key, first.get("room", sizes.past + new))
+            elif kind == "mask" and (
+                first.keys() & {"past", "room"} or not key.isidentifier() or key == kind
+            ):
+                known.setdefault(key, first.get("room", first.get("past", 0) + new))
             elif kind in ("length", "mask") and key not in known:
-                known[key] = first.get("length", sizes.length) + lengths * sizes.stagger
+                known[key] = max(1, new + lengths * sizes.stagger)
                 lengths += 1
             elif key not in known:
                 known[key] = first.get(kind, 3 if kind == "channels" else getattr(sizes, kind))
@@ -228,22 +303,25 @@ def choose_shapes(inputs: Sequence[Input], sizes: Sizes, given: Shapes | None = 
             # Models for generation may fix the number of new tokens.
             fixed = (e.axes[-1] for e in inputs if e.name.endswith("input_ids") and e.axes)
             first.setdefault(kind, next((n for n in fixed if isinstance(n, int)), sizes.length))
-    chosen = {(entry.name, index): known[axis or kind] for entry, index, axis, kind in axes}
-    return {
-        entry.name: tuple(
-            axis if isinstance(axis, int) else chosen[entry.name, index]
-            for index, axis in enumerate(entry.axes or ())
-        )
-        for entry in inputs
-    } | given
+    return known
 
 
-def _kind(entry: Input, index: int, axis: str) -> str:
-    rank, text = len(entry.axes or ()), axis.lower()
-    is_formula = bool(re.search("[-+*/]", axis))
-    if "mask" in entry.name.lower() and index == rank - 1:
-        return "mask"
-    if is_formula:
+def is_side_name(axis: str) -> bool:
+    """Whether an axis is named like a side of an image."""
+    return bool(re.search("height|width|^[hw]$", axis.lower()))
+
+
+def kind_by_name(entry: Input, index: int) -> str:
+    """What a dynamic axis counts, as far as its name and that of its input tell."""
+    axes = entry.axes or ()
+    rank, text = len(axes), str(axes[index]).lower()
+    is_side = is_side_name(text)
+    if "mask" in entry.name.lower():
+        if rank >= 3 and index >= rank - 2 and (is_side or "pixel" in entry.name):
+            return "side"
+        if index == rank - 1:
+            return "mask"
+    if re.search("[-+*/]", text):
         return "formula"
     is_length = bool(re.search("seq|len|token|time|past", text))
     if "batch" in text or (index == 0 and not is_length and "position" not in entry.name):
@@ -252,10 +330,9 @@ def _kind(entry: Input, index: int, axis: str) -> str:
         return "past"
     if "channel" in text:
         return "channels"
-    is_plane = not is_length and all(isinstance(size, str) for size in (entry.axes or ())[-2:])
+    is_plane = not is_length and all(isinstance(size, str) for size in axes[-2:])
     is_image = is_plane or re.search("pixel|image|sample|latent", entry.name)
-    is_side = re.search("height|width|^[hw]$", text) or (rank == 4 and index >= 2 and is_image)
-    return "side" if is_side else "length"
+    return "side" if is_side or (rank == 4 and index >= 2 and is_image) else "length"
 
 
 def _evaluate(formula: str, known: Mapping[str, int]) -> int | None:

@@ -16,13 +16,13 @@ from polygraphy.exception import PolygraphyException
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays, StrPath, atomic_write, check_output
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.inputs import traced_inputs
 from trt_fmha_plugin.graph.onnx_io import load_model, model_files, save_model
 from trt_fmha_plugin.graph.signature import (
     Shapes,
     ShapesLike,
     format_shapes,
     list_feeds,
-    model_inputs,
 )
 from trt_fmha_plugin.progress import Progress as Progress
 from trt_fmha_plugin.runtime import cuda, gpu
@@ -143,7 +143,7 @@ def plan_build(
     cache = None if timing_cache is None else check_output(timing_cache, *sources)
     if cache and cache.resolve() == output.resolve():
         raise InputError(f"{output} is both the engine and the timing cache: choose two names")
-    profile = make_profile(model_inputs(model), min_shapes, opt_shapes, max_shapes)
+    profile = make_profile(traced_inputs(model), min_shapes, opt_shapes, max_shapes)
     has_plugin = any(map(protos.is_plugin, protos.all_nodes(model)))
     if precision is not None:
         half = check_output(output.with_name(f"{output.name}.onnx"), *sources)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -54,7 +55,7 @@ def make_profile(
         chosen = (choose_shapes(inputs, *pair) for pair in zip(sizes, given, strict=True))
         return [{name: shapes[name] for name in dynamic} for shapes in chosen]
 
-    low, best, high = complete(SUGGESTED_SIZES)
+    low, best, high = complete([_within_caches(inputs, sizes) for sizes in SUGGESTED_SIZES])
     # A shape is a guess if other suggestions would have changed it.
     suggested = [low, best, high] != complete([Sizes(batch=3, length=5, past=7, side=9)] * 3)
     for name in dynamic:
@@ -66,9 +67,17 @@ def make_profile(
     return Profile(low, best, high, suggested)
 
 
+def _within_caches(inputs: Sequence[Input], sizes: Sizes) -> Sizes:
+    """No more new tokens than a static cache has room for."""
+    uses = [entry.use for entry in inputs if entry.use and entry.use.count]
+    rooms = [room for use in uses if use.extent and (room := use.extent.size)]
+    return dataclasses.replace(sizes, length=min([sizes.length, *rooms]))
+
+
 def _past_suggestion(inputs: Sequence[Input], low: Shapes, others: Shapes) -> Shapes:
     """The minimal shapes that must be the optimal ones too, as the suggestion lies below them."""
     unranked = {entry.name for entry in inputs if entry.axes is None} & set(low)
-    usual = choose_shapes(inputs, SUGGESTED_SIZES[1], {n: low[n] for n in unranked} | others)
+    sizes = _within_caches(inputs, SUGGESTED_SIZES[1])
+    usual = choose_shapes(inputs, sizes, {n: low[n] for n in unranked} | others)
     fits = all(a <= b for name in low for a, b in zip(low[name], usual[name], strict=False))
     return {name: low[name] for name in unranked} if fits else low

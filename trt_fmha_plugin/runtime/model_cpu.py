@@ -16,6 +16,7 @@ from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.external_data import Extent, is_external, relocate
 from trt_fmha_plugin.graph.onnx_io import serialize
 from trt_fmha_plugin.graph.small_floats import FP8
+from trt_fmha_plugin.transforms.rounding import round_halves
 from trt_fmha_plugin.transforms.widening import widen_bfloat16, widen_fp8
 
 # ONNX Runtime holds tensors of these types as FP32.
@@ -36,9 +37,14 @@ def misreads_attention(model: ModelProto) -> bool:
 
 
 class CpuSession:
-    """A model as it is written: ONNX Runtime's own fusions, which change masks, are off."""
+    """A model as it is written: ONNX Runtime's own fusions, which change masks, are off.
 
-    def __init__(self, model: ModelProto, folder: Path | None = None) -> None:
+    Each 16-bit result is rounded and may overflow, as on a GPU. Without `rounding`, only casts do.
+    """
+
+    def __init__(
+        self, model: ModelProto, folder: Path | None = None, *, rounding: bool = True
+    ) -> None:
         self._outputs = {v.name: v.type.tensor_type.elem_type for v in model.graph.output}
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -50,7 +56,7 @@ class CpuSession:
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         copy = ModelProto()
         copy.CopyFrom(model)
-        copy = widen_fp8(copy, folder)
+        copy = widen_fp8(round_halves(copy) if rounding else copy, folder)
         widen_bfloat16(copy, folder)
         if root := _resolve_external_data(copy, folder):
             key = "session.model_external_initializers_file_folder_path"

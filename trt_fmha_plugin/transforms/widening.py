@@ -14,6 +14,7 @@ from trt_fmha_plugin.graph.node_builder import Builder, Value
 from trt_fmha_plugin.graph.node_replacement import replace_nodes
 from trt_fmha_plugin.graph.onnx_io import read_tensor
 from trt_fmha_plugin.graph.small_floats import FP8, FP8_OPSET, TRT_PREFIX, round_to_fp8
+from trt_fmha_plugin.graph.symbolic.facts import HALVES
 
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast", "CastLike")
 
@@ -21,6 +22,16 @@ _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast", "CastLike")
 def widen_bfloat16(model: ModelProto, folder: Path | None) -> None:
     """Changes the model itself. Casts to BF16 still round."""
     _widen(model, folder, TensorProto.BFLOAT16, casts=True)
+
+
+def widen_halves(model: ModelProto, folder: Path | None) -> None:
+    """Changes the model itself into one that has no 16-bit tensors, and never rounds to them."""
+    for narrow in HALVES:
+        for node in protos.all_nodes(model):
+            for attribute in node.attribute:
+                if attribute.name in ("to", "dtype", "output_dtype") and attribute.i == narrow:
+                    attribute.i = TensorProto.FLOAT
+        _widen(model, folder, narrow, casts=True)
 
 
 def widen_fp8(model: ModelProto, folder: Path | None) -> ModelProto:

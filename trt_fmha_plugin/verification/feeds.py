@@ -1,144 +1,199 @@
-"""Makes inputs that a model accepts and that exercise its masks, from their names and uses."""
+"""Makes inputs that a model accepts and that exercise its masks."""
 
 from __future__ import annotations
 
+import dataclasses
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto
 
 from trt_fmha_plugin.files import Arrays
-from trt_fmha_plugin.graph import protos
-from trt_fmha_plugin.graph.signature import Input, Shapes
+from trt_fmha_plugin.graph.inputs import traced_inputs
+from trt_fmha_plugin.graph.signature import Input, Shapes, Use, axis_lengths, evaluate
+from trt_fmha_plugin.verification.rows import is_float
 
-_KEEPS_VALUES = {
-    "Cast",
-    "Expand",
-    "Flatten",
-    "Identity",
-    "Reshape",
-    "Slice",
-    "Squeeze",
-    "Unsqueeze",
-}
-# For each input of EmbedLayerNormalization that holds indices, the input with their table.
-_EMBEDDING_TABLES = {0: 2, 1: 4}
 _SMALL_VOCABULARY = 32
-_ADDITIVE_FILL = -1e4
+_ADDITIVE_FILL = 1e4
+
+
+def adapt_feed(feed: Arrays, inputs: Sequence[Input]) -> Arrays:
+    """The feed of an original model, for the `inputs` of its fused or converted form."""
+    with np.errstate(over="ignore"):
+        return {
+            entry.name: array.astype(entry.dtype, copy=False)
+            if is_float(array := feed[entry.name]) and entry.dtype.kind in "fV"
+            else array
+            for entry in inputs
+        }
+
+
+@dataclass(frozen=True)
+class _Draw:
+    """What the inputs of one feed share."""
+
+    rng: np.random.Generator
+    padding: str
+    seed: int
+    lengths: dict[str, int]
+    # The tokens before the new ones, and all together.
+    past: int
+    total: int
+
+    def missing(self, shape: tuple[int, ...], total: int) -> NDArray[Any]:
+        """By how many tokens each sequence is shorter than `total`, the same for every input."""
+        most = min(self.past or total * 2 // 3, total - 1) if self.padding != "none" else 0
+        counts = np.random.default_rng(self.seed).integers(min(most, 1), max(most, 0) + 1, shape)
+        if counts.size > 1:
+            counts.flat[0] = 0
+        return counts
 
 
 class FeedMaker:
-    """Makes feeds for `inputs`. `model`, if given, shows vocabulary sizes and additive masks."""
+    """Makes feeds for `inputs`, from their uses in `model`. Names fill in what those leave open."""
 
     def __init__(self, inputs: Sequence[Input], model: ModelProto | None = None) -> None:
+        if model is not None and any(entry.use is None for entry in inputs):
+            traced = {entry.name: entry for entry in traced_inputs(model)}
+            inputs = [traced.get(entry.name, entry) for entry in inputs]
         self._inputs = inputs
-        self._consumers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
-        self._rows: dict[str, int] = {}
-        if model is None:
-            return
-        for graph in protos.all_graphs(model):
-            self._rows.update({t.name: t.dims[0] for t in graph.initializer if t.dims})
-        for node in protos.all_nodes(model):
-            for index, name in enumerate(node.input):
-                self._consumers[name].append((node, index))
-            if node.op_type == "Constant" and node.attribute and node.attribute[0].t.dims:
-                self._rows[node.output[0]] = node.attribute[0].t.dims[0]
-            elif node.op_type in ("Identity", "Cast") and node.input[0] in self._rows:
-                self._rows[node.output[0]] = self._rows[node.input[0]]
+        self._uses = {entry.name: _use(entry) for entry in inputs}
+
+    @property
+    def pads(self) -> bool:
+        """Whether the padding changes a feed."""
+        roles = {use.role for use in self._uses.values()}
+        return bool(roles & {"mask", "additive", "lengths", "starts"})
 
     def make(self, shapes: Shapes, padding: str = "none", seed: int = 0) -> Arrays:
         """`padding` is "none", "right", or "left", which also puts holes into the masks."""
+        lengths = axis_lengths(self._inputs, shapes)
         rng = np.random.default_rng(seed)
-        masks = [shapes[e.name][-1] for e in self._inputs if e.name == "attention_mask" and e.axes]
-        caches = [shapes[entry.name][-2] for entry in self._inputs if entry.is_cache]
-        past = caches[0] if caches else 0
-        length = next(
-            (_length(entry, shapes) for entry in self._inputs if _length(entry, shapes)), 1
-        )
-        total = masks[0] if masks else past + length
+        draw = _Draw(rng, padding, seed, lengths, *self._tokens(shapes, lengths))
         return {
-            entry.name: np.asarray(
-                self._values(entry, shapes[entry.name], rng, padding, past, total), order="C"
-            ).astype(entry.dtype)
+            entry.name: np.asarray(self._values(entry, shapes[entry.name], draw), order="C").astype(
+                entry.dtype
+            )
             for entry in self._inputs
         }
 
-    def _values(
-        self,
-        entry: Input,
-        shape: tuple[int, ...],
-        rng: np.random.Generator,
-        padding: str,
-        past: int,
-        total: int,
-    ) -> NDArray[Any]:
-        name, kind = entry.name.lower(), entry.dtype.kind
-        if "mask" in name and shape:
-            visible = _visible(shape, padding, rng)
-            uses = (node.op_type for node, _ in self._uses(entry.name))
-            if kind in "fV" and any(use == "Add" or "Attention" in use for use in uses):
-                return np.where(visible, 0.0, _ADDITIVE_FILL)
-            return ~visible if "padding" in name else visible
-        if kind == "b":
-            return np.full(shape, past > 0) if np.prod(shape) == 1 else rng.random(shape) < 0.8
-        if kind not in "iu" and name.endswith(("scale", "scales")):
-            return np.asarray(rng.uniform(0.5, 1.5, shape))
-        if kind not in "iu":
-            return np.asarray(rng.standard_normal(shape))
-        rows = min(self._table_sizes(entry.name), default=None)
-        if "position" in name and shape:
-            positions = np.arange(past, past + shape[-1])
-            return np.broadcast_to(positions if rows is None else positions % rows, shape)
-        if re.search("offsets|cu_seq", name) and len(shape) == 1:
-            return np.linspace(0, total, shape[0]).round()
-        if rows is None and re.search("len", name):
-            # GroupQueryAttention's seqlens_k counts from zero.
-            lengths = np.full(shape, past if "past" in name else total - (name == "seqlens_k"))
-            is_padded = padding != "none" and not past and "total" not in name
-            return np.ceil(lengths * rng.uniform(0.3, 1, shape)) if is_padded else lengths
-        if entry.dtype.itemsize == 1:
+    def _tokens(self, shapes: Shapes, lengths: dict[str, int]) -> tuple[int, int]:
+        """The past tokens, and all. A static cache is filled to its end."""
+        uses = self._uses.values()
+        for use in uses:
+            if use.extent and use.count:
+                room = evaluate(use.extent, lengths)
+                return max(0, room - evaluate(use.count, lengths)), room
+        pasts = [
+            evaluate(use.extent, lengths) for use in uses if use.role == "cache" and use.extent
+        ]
+        pasts += [shapes[entry.name][-2] for entry in self._inputs if entry.is_cache]
+        past = next(iter(pasts), 0)
+        totals = [shapes[e.name][-1] for e in self._inputs if e.name == "attention_mask" and e.axes]
+        totals += [
+            past + shapes[entry.name][index]
+            for entry in self._inputs
+            for index, axis in entry.dynamic_axes.items()
+            if axis.kind == "length"
+        ]
+        return past, next(iter(totals), past + 1)
+
+    def _values(self, entry: Input, shape: tuple[int, ...], draw: _Draw) -> NDArray[Any]:
+        name, use, rng = entry.name.lower(), self._uses[entry.name], draw.rng
+        rows = max(1, min((evaluate(size, draw.lengths) for size in use.rows), default=2**31 - 1))
+        if use.role in ("mask", "additive"):
+            visible = (_visible_pixels if use.is_plane else _visible)(shape, draw.padding, rng)
+            if use.role == "additive":
+                return np.where(visible, 0.0, use.hidden * _ADDITIVE_FILL)
+            # A table of two rows may be that of the mask's own values.
+            if not use.rows or rows <= 2:
+                return np.where(visible, use.shown, use.hidden)
+            ids = rng.integers(0, rows - 1, shape)
+            return np.where(visible, ids + (use.hidden >= 0) * (ids >= use.hidden), use.hidden)
+        if entry.dtype.kind == "b" and np.prod(shape) == 1:
+            has_cache = any(other.role == "cache" for other in self._uses.values())
+            return np.full(shape, draw.past > 0 if has_cache else draw.seed % 2)
+        if entry.dtype.kind == "b":
+            return rng.random(shape) < 0.8
+        if entry.dtype.kind not in "iu":
+            is_scale = name.endswith(("scale", "scales"))
+            return np.asarray(
+                rng.uniform(0.5, 1.5, shape) if is_scale else rng.standard_normal(shape)
+            )
+        if (counts := _counts(use, shape, draw)) is not None:
+            return np.asarray(counts % rows)
+        if entry.dtype.itemsize == 1 and not use.rows:
             return rng.integers(np.iinfo(entry.dtype).min, np.iinfo(entry.dtype).max, shape)
-        if rows is None and re.search("type|segment", name):
+        if not use.rows and re.search("type|segment", name):
             return np.zeros(shape)
-        return rng.integers(0, rows or _SMALL_VOCABULARY, shape)
-
-    def _uses(self, name: str) -> Iterator[tuple[NodeProto, int]]:
-        """The nodes that read an input's values, past those that only rearrange them."""
-        pending, seen = [name], {name}
-        while pending:
-            for node, index in self._consumers[pending.pop()]:
-                if node.op_type not in _KEEPS_VALUES:
-                    yield node, index
-                elif index == 0 and node.output[0] not in seen:
-                    seen.add(node.output[0])
-                    pending.append(node.output[0])
-
-    def _table_sizes(self, name: str) -> Iterator[int]:
-        for node, index in self._uses(name):
-            table = None
-            if node.op_type == "Gather" and index == 1 and not protos.attributes(node).get("axis"):
-                table = node.input[0]
-            elif node.op_type == "EmbedLayerNormalization" and index in _EMBEDDING_TABLES:
-                table = node.input[_EMBEDDING_TABLES[index]]
-            if table in self._rows:
-                yield self._rows[table]
+        rows = min(rows if use.rows else _SMALL_VOCABULARY, np.iinfo(entry.dtype).max)
+        return rng.integers(0, rows, shape)
 
 
-def _length(entry: Input, shapes: Shapes) -> int:
-    """The tokens in an input: its last dynamic axis, or 0 if that tells nothing."""
-    dynamic = [index for index, axis in enumerate(entry.axes or ()) if isinstance(axis, str)]
-    is_data = len(entry.axes or ()) > 1 and not entry.is_cache
-    return shapes[entry.name][dynamic[-1]] if dynamic and is_data else 0
+def _counts(use: Use, shape: tuple[int, ...], draw: _Draw) -> NDArray[Any] | None:
+    """The values of an input that counts tokens, or None for any other."""
+    total = evaluate(use.extent, draw.lengths) if use.extent else draw.total
+    if use.role == "positions":
+        return np.broadcast_to(np.arange(draw.past, draw.past + shape[-1]), shape)
+    if use.role == "offsets":
+        return np.linspace(0, total, shape[0]).round()
+    if use.role == "lengths":
+        return np.asarray(np.maximum(0, total - draw.missing(shape, total) - use.offset))
+    if use.role == "starts":
+        return np.asarray(np.maximum(0, draw.past - draw.missing(shape, total)))
+    if use.role in ("past", "total"):
+        return np.full(shape, draw.past if use.role == "past" else total - use.offset)
+    return None
+
+
+def _use(entry: Input) -> Use:
+    """The use of an input, with the role that its values are drawn for."""
+    use, name, axes = entry.use or Use(), entry.name.lower(), entry.axes or ()
+    kinds = [axis.kind for axis in entry.dynamic_axes.values()]
+    use = dataclasses.replace(use, is_plane=use.is_plane or kinds[-2:] == ["side"] * 2)
+    has_tokens = "length" in kinds or (len(axes) > 1 and axes[-1] != 1)
+    role = use.role
+    if role == "additive" and "mask" not in name:
+        role = ""  # Normal values test a bias, and an additive mask as well.
+    elif role in ("", "summed", "bound") and "mask" in name and axes:
+        is_inverted = "padding" in name
+        use = dataclasses.replace(use, shown=int(not is_inverted), hidden=int(is_inverted), rows=())
+        role = "mask"
+    elif role in ("", "summed", "bound") and entry.dtype.kind in "iu" and (hint := _hint(entry)):
+        role = hint
+        use = dataclasses.replace(use, offset=use.offset or int(name == "seqlens_k"))
+    elif role == "summed":
+        role = "" if use.rows else "mask"
+    elif role == "bound":
+        role = "positions" if has_tokens else "lengths"
+    elif role == "slots":
+        is_run = has_tokens or (use.count is not None and axes[-1:] == (use.count.size,))
+        role = "positions" if is_run else "starts"
+    elif role == "mask" and axes == (1,) * len(axes) and entry.axes is not None:
+        role = ""  # A switch, such as whether attention is causal.
+    return dataclasses.replace(use, role=role)
+
+
+def _hint(entry: Input) -> str:
+    """What the name says of an input of integers."""
+    name, rank = entry.name.lower(), len(entry.axes or ())
+    if "position" in name and rank:
+        return "positions"
+    if re.search("offsets|cu_seq", name) and rank == 1:
+        return "offsets"
+    if "len" in name and not (entry.use and entry.use.rows):
+        return "past" if "past" in name else "total" if "total" in name else "lengths"
+    return ""
 
 
 def _visible(shape: tuple[int, ...], padding: str, rng: np.random.Generator) -> NDArray[np.bool_]:
     """Each sequence keeps a key. In a batch, the first keeps all."""
     visible = np.ones(shape, bool)
-    batch, keys = visible if len(shape) > 1 else visible[None], shape[-1]
+    batch, keys = visible if len(shape) > 1 else visible[None], shape[-1] if shape else 1
     if padding == "none" or keys < 2:
         return visible
     for index in range(int(len(batch) > 1), len(batch)):
@@ -150,3 +205,17 @@ def _visible(shape: tuple[int, ...], padding: str, rng: np.random.Generator) -> 
         else:
             batch[index, ..., 1:] = rng.random(batch[index, ..., 1:].shape) > 0.3
     return visible
+
+
+def _visible_pixels(
+    shape: tuple[int, ...], padding: str, rng: np.random.Generator
+) -> NDArray[np.bool_]:
+    """Smaller images in one corner. The last fills a quarter, which any grid of patches shows."""
+    visible = np.ones(shape, bool)
+    for index in range(int(shape[0] > 1), shape[0]) if padding != "none" else ():
+        shares = (0.5, 0.5) if index == shape[0] - 1 else rng.uniform(0.3, 0.9, 2)
+        height, width = (
+            max(1, int(n * share)) for n, share in zip(shape[-2:], shares, strict=True)
+        )
+        visible[index, ..., height:, :] = visible[index, ..., width:] = False
+    return visible[..., ::-1, ::-1] if padding == "left" else visible

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.dataflow import PRODUCTS
 from trt_fmha_plugin.graph.element_types import UNKNOWN, Types
 from trt_fmha_plugin.graph.node_builder import Builder, Value
 from trt_fmha_plugin.graph.node_replacement import Rule, replace_nodes
@@ -30,6 +31,7 @@ from trt_fmha_plugin.ops.operators import (
     HOLDERS,
     AttentionSpec,
 )
+from trt_fmha_plugin.progress import Progress, steps
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.transforms.expand import expand_model
 from trt_fmha_plugin.verification.cases import Case
@@ -55,8 +57,18 @@ _NOISE_PERIOD = 8191
 _NOISE_SAMPLES = 16
 
 
-def rounding_noise(fused: ModelProto, folder: Path | None, cases: Sequence[Case]) -> list[Movement]:
-    """Shifts Q, K, V and the output of each plugin node at random, by a step of their type."""
+def rounding_noise(
+    fused: ModelProto,
+    folder: Path | None,
+    cases: Sequence[Case],
+    is_converted: bool = False,
+    progress: Progress | None = None,
+) -> list[Movement]:
+    """Shifts Q, K, V and the output of each plugin node at random, by a step of their type.
+
+    If the model `is_converted` to 16 bits, the first operand of each product is shifted too. That
+    stands for all its rounding, which is left out, so that a bad conversion cannot excuse itself.
+    """
     # ONNX Runtime has no random operators from opset 22, so the noise is read from a table.
     rng = np.random.default_rng(0)
     table = rng.uniform(-1, 1, _NOISE_PERIOD).astype(np.float32)
@@ -74,6 +86,10 @@ def rounding_noise(fused: ModelProto, folder: Path | None, cases: Sequence[Case]
 
     def rule(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
         inputs = [Value(builder, name) for name in node.input]
+        if node.op_type in PRODUCTS:
+            if (element_type := types.get(node.input[0])) in EPSILON:
+                inputs[0] = shake(inputs[0], element_type)
+            return builder.copy(node, inputs)
         if node.op_type == BATCHED_GEMM:
             pairs = zip(builder.copy(node, inputs), node.output, strict=True)
             return [shake(value, types.get(name, UNKNOWN), _SUM_NOISE) for value, name in pairs]
@@ -91,14 +107,17 @@ def rounding_noise(fused: ModelProto, folder: Path | None, cases: Sequence[Case]
 
     shortest = min(np.atleast_1d(x).shape[-1] for case in cases for x in case.expected.values())
     runs = max(2, _NOISE_SAMPLES // max(1, shortest))
-    return list(_measure(fused, folder, cases, _rounds, rule, runs))
+
+    def is_shaken(node: NodeProto) -> bool:
+        if protos.is_plugin(node):
+            return node.op_type in (ATTENTION, BATCHED_GEMM)
+        return is_converted and node.op_type in PRODUCTS
+
+    counted = steps(progress, "Measuring the rounding noise", cases)
+    return list(_measure(fused, folder, counted, is_shaken, rule, runs, rounding=not is_converted))
 
 
-def _rounds(node: NodeProto) -> bool:
-    return protos.is_plugin(node) and node.op_type in (ATTENTION, BATCHED_GEMM)
-
-
-def hidden_rows(original: ModelProto, folder: Path | None, cases: Sequence[Case]) -> list[Movement]:
+def hidden_rows(original: ModelProto, folder: Path | None, cases: Iterable[Case]) -> list[Movement]:
     """Negates each row of a Softmax whose keys are all hidden."""
     original = protos.inline_functions(original, _is_softmax)
     sources = _sources(original)
@@ -137,7 +156,7 @@ def _before_centring(scores: str, sources: Mapping[str, NodeProto]) -> str:
     return scores
 
 
-def empty_rows(fused: ModelProto, folder: Path | None, cases: Sequence[Case]) -> list[Movement]:
+def empty_rows(fused: ModelProto, folder: Path | None, cases: Iterable[Case]) -> list[Movement]:
     """Puts ones in place of the zeros that a plugin node gives a query that sees no key."""
 
     def rule(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
@@ -155,10 +174,11 @@ def empty_rows(fused: ModelProto, folder: Path | None, cases: Sequence[Case]) ->
 def _measure(
     model: ModelProto,
     folder: Path | None,
-    cases: Sequence[Case],
+    cases: Iterable[Case],
     wanted: Callable[[NodeProto], bool],
     rule: Rule,
     runs: int = 1,
+    rounding: bool = True,
 ) -> Iterator[Movement]:
     """For each case, the most that the settings 1 to `runs` move each row from setting 0."""
     if not any(map(wanted, protos.all_nodes(model))):
@@ -166,7 +186,7 @@ def _measure(
         return
     model = replace_nodes(model, wanted, rule)
     model.graph.input.append(helper.make_tensor_value_info(_SETTING, TensorProto.INT64, []))
-    session = CpuSession(expand_model(model), folder)
+    session = CpuSession(expand_model(model), folder, rounding=rounding)
     for case in cases:
         movement: Movement = {}
         results = (session.run(case.feed | {_SETTING: np.array(n)}) for n in range(runs + 1))

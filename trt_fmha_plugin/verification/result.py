@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from trt_fmha_plugin.errors import CheckError
+
+FIND_THE_BLOCK = "To find the block, rewrite with only some blocks fused"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +28,9 @@ class Comparison:
     mismatch: str | None = None
     # Set if it failed, but rounding noise moves this output as far, or changes its shape.
     unstable: bool = False
+    # For the first failure: the tensor that first goes non-finite, and the cause with its remedy.
+    non_finite: str | None = None
+    cause: str | None = None
 
     @property
     def passed(self) -> bool:
@@ -38,6 +44,8 @@ class Verification:
     backend: str
     comparisons: tuple[Comparison, ...]
     notes: tuple[str, ...]
+    # Those of the notes that say what the inputs did not test.
+    untested: tuple[str, ...] = ()
 
     @property
     def failure(self) -> str | None:
@@ -48,11 +56,13 @@ class Verification:
                     f"row {list(entry.worst_row)} is off by {entry.error:.2g} of its size, and "
                     f"{entry.tolerance:.2g} is allowed"
                 )
+                if not entry.mismatch and math.isinf(entry.error):
+                    fault = f"row {list(entry.worst_row)} has NaN or infinity in one model only"
                 remedy = (
                     "Rounding alone can move this model as far, so no fault can be told from it: "
                     "use typical inputs, or verify an export that ends earlier"
-                    if entry.unstable
-                    else "To find the block, rewrite with only some blocks fused"
+                    if entry.unstable and not entry.non_finite
+                    else entry.cause or FIND_THE_BLOCK
                 )
                 return f"output {entry.output!r} differs ({entry.case}): {fault}. {remedy}"
         compared = {entry.output for entry in self.comparisons if entry.rows}

@@ -37,7 +37,7 @@ ARITHMETIC: dict[str, Callable[[Poly, Poly], Poly]] = {
 }
 # Each comparison as `sign * (left - right) - margin >= 0` for integers.
 ORDERINGS = {"Greater": (1, 1), "GreaterOrEqual": (1, 0), "Less": (-1, 1), "LessOrEqual": (-1, 0)}
-_NUMPY: dict[str, Callable[..., Any]] = {
+NUMPY: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "Sum": lambda *terms: sum(terms),
     "Sub": np.subtract,
@@ -136,7 +136,7 @@ def fold(call: Call, output: Info) -> NDArray[Any]:
         return poly_array([known[0].item() + known[2].item() * n for n in range(shape[0])], shape)
     if op == "Concat":
         return np.concatenate(known, call.axis())
-    if op not in _NUMPY:
+    if op not in NUMPY:
         raise Unknown
     columns = [np.broadcast_to(array, shape).flat for array in known]
     return poly_array(
@@ -147,9 +147,9 @@ def fold(call: Call, output: Info) -> NDArray[Any]:
 def fold_numbers(node: Node, dtype: int, numbers: list[Any]) -> Poly:
     """An element-wise operator on constants."""
     op = kind(node)
-    if op not in _NUMPY or (op in ("Div", "Mod") and numbers[1] == 0):
+    if op not in NUMPY or (op in ("Div", "Mod") and numbers[1] == 0):
         raise Unknown
-    function = np.fmod if node.attrs.get("fmod") else _NUMPY[op]
+    function = np.fmod if node.attrs.get("fmod") else NUMPY[op]
     with np.errstate(all="ignore"):
         if op in ("Min", "Max"):
             return Poly(rounded(functools.reduce(function, numbers), dtype))
