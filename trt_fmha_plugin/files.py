@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import operator
 import os
 import secrets
@@ -124,6 +125,12 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
     with draft(path, path) as new:
         yield new.file
         new.publish(path, replace=True)
+
+
+def save_json(data: Any, path: StrPath) -> None:
+    """Writes a JSON file."""
+    with atomic_write(path) as file:
+        file.write(f"{json.dumps(data, indent=1)}\n".encode())
 
 
 def check_input(path: StrPath) -> Path:

@@ -1,6 +1,7 @@
 """The `bench` command."""
 
 import enum
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +10,7 @@ import typer
 
 from trt_fmha_plugin.bench import report, workloads
 from trt_fmha_plugin.errors import CheckError, InputError, UnavailableError
-from trt_fmha_plugin.files import check_input, check_output
+from trt_fmha_plugin.files import check_input, check_output, save_json
 from trt_fmha_plugin.ops.forms import FORMS, form_named
 
 if TYPE_CHECKING:
@@ -77,6 +78,9 @@ def bench(
     model: Annotated[
         Path | None, typer.Option(help="Time the attention nodes of this fused ONNX file instead.")
     ] = None,
+    models: Annotated[
+        bool, typer.Option("--models", help="Time built-in whole models instead, as compare does.")
+    ] = False,
     shapes: Annotated[
         str | None, typer.Option(help="The shapes of --model's inputs, such as input_ids:8x128.")
     ] = None,
@@ -90,6 +94,16 @@ def bench(
         form_named(name)
     if sum(map(bool, (sweep, workloads_file, model))) > 1:
         raise InputError("--sweep, --workloads and --model each give the shapes: use one of them")
+    if models:
+        for_kernels = (sweep, workloads_file, model, shapes, inputs, dtype, accuracy, outliers)
+        if any(
+            (*for_kernels, prob_scale, family, kernels, plot, not peers, page_size != _PAGE_SIZE)
+        ):
+            raise InputError(
+                "--models takes only --group, --only and --json: drop the other options"
+            )
+        _bench_models(group or (), only, json_file)
+        return
     if (shapes or inputs) and not model:
         raise InputError("--shapes and --inputs describe a model: give --model too")
     if shapes and inputs:
@@ -145,6 +159,33 @@ def bench(
         report.write_chart(results, plot, device)
     if failed := [result.name for result in results if result.failure]:
         raise CheckError(f"the plugin failed on {', '.join(failed)}: see the table")
+
+
+def _bench_models(groups: Sequence[str], only: str | None, json_file: Path | None) -> None:
+    """Each result is printed and saved as it comes."""
+    from trt_fmha_plugin.bench import models
+
+    chosen = workloads.select(models.MODELS, groups, only)
+    if json_file:
+        check_output(json_file)
+    typer.echo(_device_name())
+    typer.echo("Whole models in PyTorch, which stands in for TensorRT; microseconds")
+    line = "{:28} {:>9} {:>9} {:>7} {:>12} {:>8}  {}".format
+    typer.echo(line("Model", "Original", "Fused", "Ratio", "Attention", "Error", "Peer"))
+    results = []
+    for workload in chosen:
+        with tempfile.TemporaryDirectory(prefix="trt-fmha-") as scratch:
+            trial = models.measure(workload, Path(scratch))
+        results.append({"name": workload.name} | trial.to_json())
+        sides = (trial.original, trial.fused)
+        times = (f"{1000 * own.milliseconds:.0f}" for own in sides)
+        shares = " to ".join(f"{own.attention_share:.0%}" for own in sides)
+        figures = (f"{trial.speedup:.2f}", shares, f"{trial.fused.error:.1e}")
+        typer.echo(line(workload.name, *times, *figures, ", ".join(trial.peers)))
+        if json_file:
+            save_json(results, json_file)
+    if failed := [result["name"] for result in results if not result["passed"]]:
+        raise CheckError(f"the fused model is wrong for {', '.join(failed)}: see its error")
 
 
 def _trace(model: Path, shapes: str | None, inputs: Path | None) -> dict[str, "Call"]:

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from trt_fmha_plugin.bench import quantised
 from trt_fmha_plugin.bench.inputs import Inputs
-from trt_fmha_plugin.bench.reference import Expected, additive_mask, attend
-from trt_fmha_plugin.bench.tracing import Call, extents
-from trt_fmha_plugin.ops.forms import FORMS, FP4, HALVES
+from trt_fmha_plugin.bench.node_tensors import for_peers, split_parts, with_unpacked_mask
+from trt_fmha_plugin.bench.reference import Expected, attend
+from trt_fmha_plugin.bench.tracing import Call
+from trt_fmha_plugin.ops.forms import FORMS, FP4
 from trt_fmha_plugin.ops.operators import (
     BLOCK_SCALES,
     HOLDERS,
-    MASK_WORD_BITS,
     SCALES,
     AttentionSpec,
 )
@@ -52,7 +52,7 @@ class ModelInputs(Inputs):
         parts: dict[str, Tensor] = {}
         for name, tensor in held.items():
             names = name if name in HOLDERS else [name]
-            parts.update(zip(names, _split(self.spec, name, tensor), strict=True))
+            parts.update(zip(names, split_parts(self.spec, name, tensor), strict=True))
         self.q = parts.pop("q").contiguous()
         if "page_table" in given:
             table = given["page_table"].long().clamp(0, len(parts["k"]) - 1)
@@ -70,19 +70,21 @@ class ModelInputs(Inputs):
             own = {name: x if name == "q" else x.clone() for name, x in held.items()} | given
             self._own[k.data_ptr()] = {name: own[name] for name in self.spec.inputs}
 
-        masks = _unpacked(given, w.q_len, w.kv_len)
+        masks = with_unpacked_mask(given, w.q_len, w.kv_len)
         self.lengths, self.extras = None, {}
         if "q_offsets" in given or "sinks" in given:
             self.withheld = "offsets" if "q_offsets" in given else "sinks"
         else:
-            self._state_for_peers(masks)
+            self.workload, self.lengths, self.extras = for_peers(self.spec, w, masks, self.q)
         self._checks = self._expect(parts, masks)
 
     def outputs(self) -> list[Tensor]:
         out, *others = super().outputs()
         if self.spec.out_type == "e2m1":
-            [self._out_scales[out.data_ptr()]] = _split(self.spec, "out_block_scales", others[-1])
-        return [*_split(self.spec, "out", out), *others]
+            [self._out_scales[out.data_ptr()]] = split_parts(
+                self.spec, "out_block_scales", others[-1]
+            )
+        return [*split_parts(self.spec, "out", out), *others]
 
     def error(self, out: Tensor, gain: float) -> float:
         if out.dtype != torch.int8 or self.spec.out_type != "e2m1":
@@ -134,47 +136,6 @@ class ModelInputs(Inputs):
             checks.append((rows + queries[n].start, attend(self.spec, tensors, rows)))
         return checks
 
-    def _state_for_peers(self, masks: dict[str, Tensor]) -> None:
-        """Flags and lengths where they can say what the node computes, and a bias for the rest."""
-        spec, w = self.spec, self.workload
-        lengths = masks.get("kv_lengths", torch.tensor([w.kv_len], device=self.q.device))
-        lengths = lengths.clamp(0, w.kv_len).int().expand(w.batch)
-        rest = {name: x for name, x in masks.items() if name in ("mask", "bias", "alibi_slopes")}
-
-        window = max(spec.window_left, 0)
-        sides = (window or -1, -1 if spec.causal else window or -1)
-        has_flags = (
-            (spec.window_left, spec.window_right) == sides
-            and not spec.chunk_size
-            and (spec.alignment == "bottom_right" or bool((lengths == w.q_len).all()))
-        )
-        plain = dataclasses.replace(
-            spec, causal=False, window_left=-1, window_right=-1, chunk_size=0
-        )
-        has_diagonal = spec != plain
-
-        if "key_mask" in masks:
-            keys = torch.arange(w.kv_len, device=lengths.device)
-            visible = (masks["key_mask"] != 0) & (keys < lengths[:, None])
-            counts = visible.sum(1).int()
-            is_prefix = bool((visible == (keys < counts[:, None])).all())
-            # Shorter lengths would move a diagonal.
-            if is_prefix and (not has_diagonal or bool((counts == lengths).all())):
-                lengths = counts
-            else:
-                rest["key_mask"] = masks["key_mask"]
-
-        if has_flags:
-            self.workload = dataclasses.replace(w, causal=spec.causal, window=window)
-            spec = plain
-        if bool((lengths < w.kv_len).any()):
-            self.lengths = lengths.contiguous()
-        if rest or (has_diagonal and not has_flags):
-            self.workload = dataclasses.replace(self.workload, bias=True)
-            rest |= {name: x for name, x in masks.items() if name == "kv_lengths"}
-            bias = additive_mask(spec, rest, w.q_len, w.kv_len, self.q.device)
-            self.extras["bias"] = bias.to(self.q.dtype if self.form.q in HALVES else bias)
-
 
 def _with_usual_scales(spec: AttentionSpec, *, int8: bool) -> AttentionSpec:
     """Scales that give normal inputs scores of unit variance. The sign stays: it picks kernels."""
@@ -189,38 +150,6 @@ def _with_usual_scales(spec: AttentionSpec, *, int8: bool) -> AttentionSpec:
     )
 
 
-def _split(spec: AttentionSpec, holder: str, tensor: Tensor) -> list[Tensor]:
-    """Views as [batch, length, heads, size] of each part of an input, or of "out"."""
-    layout, sizes = spec.layout_of(holder), extents(spec, holder, tensor.shape)
-    if layout.concatenates:
-        shapes = spec.parts_of(holder)
-        pieces = tensor.split([math.prod(shape) for shape in shapes], -1)
-        parts = [x.unflatten(-1, shape) for shape, x in zip(shapes, pieces, strict=True)]
-    else:
-        whole = tensor.view([sizes[letter] for letter in layout.letters])
-        parts = list(whole.unbind(layout.letters.index("p"))) if "p" in layout.letters else [whole]
-    letters = layout.letters.replace("p", "")
-    missing = [letter for letter in "bh" if letter not in letters]
-    order = ["".join([*missing, letters]).index(letter) for letter in "bshd"]
-    return [part[(None,) * len(missing)].permute(order) for part in parts]
-
-
 def _spans(offsets: Tensor, tokens: int) -> list[slice]:
     bounds = offsets.clamp(0, tokens).tolist()
     return [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
-
-
-def _bits(words: Tensor) -> Tensor:
-    shifts = torch.arange(MASK_WORD_BITS, device=words.device)
-    return (words[..., None] >> shifts & 1).flatten(-2).bool()
-
-
-def _unpacked(given: dict[str, Tensor], queries: int, keys: int) -> dict[str, Tensor]:
-    """The inputs, and as `mask` what their bits allow."""
-    allowed = [_bits(given["mask_bits"])[..., :keys]] if "mask_bits" in given else []
-    if (tree := given.get("tree_mask")) is not None:
-        lengths = given.get("kv_lengths", tree.new_tensor([keys])).clamp(0, keys)
-        new = torch.arange(keys, device=tree.device) - (lengths.view(-1, 1, 1) - queries)
-        seen = _bits(tree).take_along_dim(new.clamp(0, queries - 1), -1)
-        allowed.append((seen | (new < 0))[:, None])
-    return given | {"mask": allowed[0] & allowed[-1]} if allowed else given

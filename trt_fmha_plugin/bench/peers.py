@@ -5,20 +5,34 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trt_fmha_plugin.bench.inputs import Contender, Inputs, UnsupportedError
+from trt_fmha_plugin.bench.inputs import Contender, UnsupportedError
+from trt_fmha_plugin.bench.workloads import Workload
+from trt_fmha_plugin.ops.operators import AttentionSpec
 
 # Powers of two that lift probabilities and outputs clear of FP8's smallest numbers.
 _FP8_PROBABILITY_GAIN = 256.0
 _FP8_OUTPUT_GAIN = 64.0
 
 
-def _refuse(inputs: Inputs, *features: str) -> None:
+class Problem(Protocol):
+    """Attention on tensors of [batch, length, heads, size]. Each call of a peer reads `q` anew."""
+
+    workload: Workload
+    spec: AttentionSpec
+    q: Tensor
+    caches: list[tuple[Tensor, Tensor]]
+    lengths: Tensor | None
+    extras: dict[str, Tensor]
+    withheld: str | None
+
+
+def _refuse(inputs: Problem, *features: str) -> None:
     """Raises UnsupportedError if the workload has one of these features, or one that all lack."""
     if inputs.withheld:
         raise UnsupportedError(f"not called with {inputs.withheld}")
@@ -47,13 +61,13 @@ def _module(name: str, package: str) -> Any:
         raise UnsupportedError(f"needs `pip install {package}` ({error})") from error
 
 
-def _cudnn(inputs: Inputs) -> Contender:
+def _cudnn(inputs: Problem) -> Contender:
     """Through PyTorch where that can state the problem without a mask tensor."""
-    _refuse(inputs, "soft cap", "MLA")
     w = inputs.workload
     beyond_sdpa = w.causal and (w.q_len != w.kv_len or w.bias)
     if inputs.lengths is not None or w.dtype == "e4m3" or w.window or beyond_sdpa:
-        return _cudnn_frontend(inputs)
+        return cudnn_frontend(inputs)
+    _refuse(inputs, "soft cap", "MLA")
 
     def call(k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
@@ -63,6 +77,7 @@ def _cudnn(inputs: Inputs) -> Contender:
                 v.transpose(1, 2),
                 attn_mask=inputs.extras.get("bias"),
                 is_causal=w.causal,
+                scale=inputs.spec.scale,
                 enable_gqa=w.q_heads != w.kv_heads,
             )
         return out.transpose(1, 2)
@@ -76,7 +91,9 @@ def _cudnn_library() -> tuple[Any, int]:
     return cudnn, cudnn.create_handle()
 
 
-def _cudnn_frontend(inputs: Inputs) -> Contender:
+def cudnn_frontend(inputs: Problem) -> Contender:
+    """cuDNN through its own interface, which has lengths, windows and FP8."""
+    _refuse(inputs, "soft cap", "MLA")
     cudnn, handle = _cudnn_library()
     cudnn.set_stream(handle=handle, stream=torch.cuda.current_stream().cuda_stream)
     w, spec, fp8 = inputs.workload, inputs.spec, inputs.workload.dtype == "e4m3"
@@ -136,13 +153,15 @@ def _cudnn_frontend(inputs: Inputs) -> Contender:
     workspace = torch.empty(max(graph.get_workspace_size(), 1), dtype=torch.uint8, device="cuda")
 
     def call(k: Tensor, v: Tensor) -> Tensor:
-        graph.execute({**bound, nodes[1]: k, nodes[2]: v}, workspace, handle=handle)
-        return out
+        given = dict(zip([*nodes, result], (inputs.q, k, v, torch.empty_like(out)), strict=True))
+        cudnn.set_stream(handle=handle, stream=torch.cuda.current_stream().cuda_stream)
+        graph.execute(bound | given, workspace, handle=handle)
+        return given[result]
 
     return Contender(call, _FP8_OUTPUT_GAIN if fp8 else 1.0)
 
 
-def _flash_attention_3(inputs: Inputs) -> Contender:
+def _flash_attention_3(inputs: Problem) -> Contender:
     _refuse(inputs, "bias")
     fa3 = _module("fa3_fwd_interface", "fa3-fwd")
     w, spec = inputs.workload, inputs.spec
@@ -168,7 +187,7 @@ def _flash_attention_3(inputs: Inputs) -> Contender:
     return Contender(call)
 
 
-def _flash_attention_2(inputs: Inputs) -> Contender:
+def _flash_attention_2(inputs: Problem) -> Contender:
     """The operator behind PyTorch's flash back end, which also has windows and bottom-right."""
     _refuse(inputs, "FP8", "bias", "soft cap", "key lengths", "separate V size")
     w, spec = inputs.workload, inputs.spec
@@ -194,7 +213,7 @@ def _flash_attention_2(inputs: Inputs) -> Contender:
     return Contender(call)
 
 
-PEERS: dict[str, Callable[[Inputs], Contender]] = {
+PEERS: dict[str, Callable[[Problem], Contender]] = {
     "cuDNN": _cudnn,
     "FA3": _flash_attention_3,
     "FA2": _flash_attention_2,

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-import json
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from trt_fmha_plugin.errors import InputError, UnavailableError
-from trt_fmha_plugin.files import atomic_write
+from trt_fmha_plugin.files import atomic_write, save_json
 
 PEER_NAMES = ("cuDNN", "FA3", "FA2")
 GEMM_PEER = "PyTorch"
@@ -140,8 +139,7 @@ def model_total(results: Sequence[Result]) -> str:
 
 def write_json(results: Sequence[Result], path: Path) -> None:
     """Replaces the file atomically, so that an interrupted run leaves its finished rows."""
-    with atomic_write(path) as file:
-        file.write(f"{json.dumps([dataclasses.asdict(r) for r in results], indent=1)}\n".encode())
+    save_json([dataclasses.asdict(result) for result in results], path)
 
 
 def write_chart(results: Sequence[Result], path: Path, device: str) -> None:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import random
-import statistics
 from collections.abc import Sequence
 
 import torch
 
 from trt_fmha_plugin.bench.inputs import Contender, Operands
+from trt_fmha_plugin.runtime.torch_backend import timing
 
 
 class Recording:
@@ -41,24 +40,6 @@ class Recording:
 
 
 def microseconds(recordings: Sequence[Recording], rounds: int) -> list[float]:
-    """Each recording's median time for one call.
-
-    Every round replays all graphs in a new order, so that drifting clocks, and the throttling that
-    one leaves to the next, hit all alike. The host never waits between replays, so its latency is
-    not timed.
-    """
-    for recording in recordings:
-        recording.graph.replay()
-    spans: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in recordings]
-    draw, count = random.Random(0), len(recordings)
-    for index in [index for _ in range(rounds) for index in draw.sample(range(count), count)]:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        recordings[index].graph.replay()
-        end.record()
-        spans[index].append((start, end))
-    torch.cuda.synchronize()
-    return [
-        1000 * statistics.median(start.elapsed_time(end) for start, end in own) / recording.calls
-        for recording, own in zip(recordings, spans, strict=True)
-    ]
+    """Each recording's median time for one call."""
+    times = timing.microseconds([recording.graph.replay for recording in recordings], rounds)
+    return [time / recording.calls for time, recording in zip(times, recordings, strict=True)]

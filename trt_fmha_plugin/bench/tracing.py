@@ -29,6 +29,7 @@ from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.ops.forms import FORMS, Form
 from trt_fmha_plugin.ops.operators import BLOCK_SCALES, HOLDERS, SCALES, AttentionSpec, KvAppendSpec
 from trt_fmha_plugin.runtime.engine_profile import SUGGESTED_SIZES
+from trt_fmha_plugin.runtime.host import TensorDesc
 from trt_fmha_plugin.runtime.model import PartitionedModel, build_layer
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.transforms.expand import expand_model
@@ -100,7 +101,9 @@ class _Tracer:
         return [np.zeros(output.shape, output.dtype) for output in outputs]
 
     def _note(self, spec: AttentionSpec, arrays: Arrays) -> None:
-        workload = _workload(spec, arrays)
+        workload = workload_of(
+            spec, {n: TensorDesc(x.dtype.name, x.shape) for n, x in arrays.items()}
+        )
         if not workload.kv_len:
             return
         # Only the masks, which are integers, have values that change the time.
@@ -127,10 +130,11 @@ class _Tracer:
         )
 
 
-def _workload(spec: AttentionSpec, arrays: Mapping[str, NDArray[Any]]) -> Workload:
+def workload_of(spec: AttentionSpec, arrays: Mapping[str, TensorDesc]) -> Workload:
+    """The sizes and the type of a node with these inputs, under a name that tells its features."""
     q, k = (next(name for name in HOLDERS if name in arrays and part in name) for part in "qk")
     v = "v" if "v" in arrays else k
-    form = Form.of(spec, arrays[q].dtype.name, arrays[v].dtype.name)
+    form = Form.of(spec, arrays[q].dtype, arrays[v].dtype)
     queries, keys = (extents(spec, name, arrays[name].shape) for name in (q, k))
     batch, q_len, kv_len = queries["b"], queries["s"], keys["s"]
     if "page_table" in arrays:

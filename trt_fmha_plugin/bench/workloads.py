@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.ops.forms import FORMS
@@ -171,9 +171,19 @@ def _parse(row: dict[str, Any], where: str) -> Row:
     return workload
 
 
+class _HasName(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def group(self) -> str: ...
+
+
+_Named = TypeVar("_Named", bound=_HasName)
+
+
 def select(
-    workloads: Sequence[Row], groups: Sequence[str] = (), only: str | None = None
-) -> list[Row]:
+    workloads: Sequence[_Named], groups: Sequence[str] = (), only: str | None = None
+) -> list[_Named]:
     """The workloads of these groups (each may be a comma list) whose names match `only`."""
     known = list(dict.fromkeys(workload.group for workload in workloads))
     wanted = [name for group in groups for name in group.split(",")] or known

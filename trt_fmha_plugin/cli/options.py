@@ -1,6 +1,7 @@
 """The arguments and options that several commands share."""
 
 import enum
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from trt_fmha_plugin.cli.output import say
 class Backend(str, enum.Enum):
     auto = "auto"
     tensorrt = "tensorrt"
+    torch = "torch"
     host = "host"
     cpu = "cpu"
 
@@ -49,7 +51,7 @@ ShapesOption = Annotated[
 ]
 
 
-def show_backend(backend: str, notes: tuple[str, ...]) -> None:
+def show_backend(backend: str, notes: Sequence[str]) -> None:
     from trt_fmha_plugin.runtime.backends import BACKENDS
 
     say(f"Back end: {backend} ({BACKENDS[backend]})")

@@ -1,28 +1,21 @@
-"""The commands that run a model: run and compare."""
+"""The `run` command."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 from numpy.typing import NDArray
 
-from trt_fmha_plugin.cli.doctor import examine
 from trt_fmha_plugin.cli.options import (
     Backend,
     BackendOption,
-    EnginePrecisionOption,
-    Fused,
-    Original,
     ShapesOption,
     show_backend,
 )
-from trt_fmha_plugin.cli.output import progress_bar, say, table
+from trt_fmha_plugin.cli.output import say, table
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import check_output, save_arrays
-
-if TYPE_CHECKING:
-    from trt_fmha_plugin.verification.engines import Trial
 
 
 def run(
@@ -72,8 +65,8 @@ def run(
     else:
         runner = open_runner(graph, model.parent, backend.value, engines=False)
 
-    show_backend(runner.backend, runner.notes)
     results = runner.run(feed)
+    show_backend(runner.backend, runner.notes)
     table(
         ("Output", "Type", "Shape", "Min", "Mean", "Max"),
         ((name, x.dtype, list(x.shape), *_summary(x)) for name, x in results.items()),
@@ -83,46 +76,9 @@ def run(
         say(f"Wrote {output}")
 
 
-def compare(
-    original: Original,
-    fused: Fused,
-    shapes: ShapesOption = None,
-    precision: EnginePrecisionOption = None,
-) -> None:
-    """Build both models' engines, and compare their results and latency."""
-    from trt_fmha_plugin.verification.engines import compare_engines
-
-    name = precision.value if precision else None
-    with progress_bar("Checking the rewrite") as progress:
-        trial = compare_engines(original, fused, shapes=shapes, precision=name, progress=progress)
-    show_trial(trial, name)
-    trial.check()
-
-
 def _summary(array: NDArray[Any]) -> list[str]:
     if array.size == 0 or array.dtype.kind not in "biufV":
         return []
     with np.errstate(all="ignore"):
         values = array.astype(np.float64)
         return [f"{figure:.4g}" for figure in (values.min(), values.mean(), values.max())]
-
-
-def show_trial(trial: "Trial", precision: str | None) -> None:
-    """All that is needed to judge the figures elsewhere."""
-    from trt_fmha_plugin.graph.signature import format_shapes
-
-    for finding in examine():
-        if finding.subject in ("Packages", "Driver", "GPU", "TensorRT"):
-            say(f"{finding.subject}: {finding.detail}")
-    say(f"Shapes: {format_shapes(trial.shapes)}")
-    say(f"Precision: {precision or 'as in the models'}")
-    table(
-        ("Engine", "Milliseconds", "Worst row against ONNX Runtime"),
-        (
-            (name, f"{engine.milliseconds:.4f}", f"{max(engine.errors.values()):.1e}")
-            for name, engine in (("original", trial.original), ("fused", trial.fused))
-        ),
-    )
-    ratio = trial.original.milliseconds / trial.fused.milliseconds
-    say(f"The fused engine runs at {ratio:.2f}x the original's speed.")
-    say("Please send this report to the project's maintainers. It holds no path or weight.")

@@ -1,11 +1,12 @@
-"""The three ways to run a fused ONNX model, and the choice among them."""
+"""The ways to run a fused ONNX model, and the choice among them."""
 
 from __future__ import annotations
 
+import importlib
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from trt_fmha_plugin.transforms.expand import expand_model
 
 BACKENDS = {
     "tensorrt": "a TensorRT engine with the plugin, on the GPU",
+    "torch": "the whole model in PyTorch, which stands in for TensorRT",
     "host": "the plugin's kernels on the GPU, and the other nodes in ONNX Runtime",
     "cpu": "plugin nodes expanded to standard ONNX, in ONNX Runtime; no kernel ran",
 }
@@ -34,11 +36,14 @@ Run = Callable[[Arrays], Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Runner:
-    """A model made ready by one back end. `notes` say why those before it were passed over."""
+    """A model made ready by one back end.
+
+    `notes` say why those before it were passed over. A run may add to them.
+    """
 
     backend: str
     run: Run
-    notes: tuple[str, ...]
+    notes: Sequence[str]
 
 
 def open_runner(
@@ -48,15 +53,58 @@ def open_runner(
     if backend != "auto" and backend not in BACKENDS:
         raise InputError(f"unknown back end {backend!r}: choose auto, {', '.join(BACKENDS)}")
     notes: list[str] = []
-    for name, opener in (("tensorrt", _open_tensorrt), ("host", _open_host)):
-        if backend == name or (backend == "auto" and (engines or name != "tensorrt")):
+    openers: dict[str, Callable[[], Run]] = {
+        "tensorrt": lambda: _open_tensorrt(model, folder),
+        "torch": lambda: _open_torch(model, folder, notes),
+        "host": lambda: _open_host(model, folder),
+    }
+    for name, opener in openers.items():
+        is_tried = backend == "auto" and (engines or name != "tensorrt")
+        if backend == name or (is_tried and (name != "torch" or torch_sees_gpu())):
             try:
-                return Runner(name, opener(model, folder), tuple(notes))
+                return Runner(name, opener(), notes)
             except UnavailableError as error:
                 if backend == name:
                     raise
                 notes.append(f"{name} was not used: {error}")
-    return Runner("cpu", CpuSession(expand_model(model), folder).run, tuple(notes))
+    return Runner("cpu", CpuSession(expand_model(model), folder).run, notes)
+
+
+def require_torch() -> Any:
+    """PyTorch's module, or UnavailableError."""
+    try:
+        return importlib.import_module("torch")
+    except ImportError as error:
+        raise UnavailableError(
+            f"PyTorch cannot be imported ({error}): run 'pip install torch'"
+        ) from error
+
+
+def torch_sees_gpu() -> bool:
+    """PyTorch is slow to import, so the driver is asked first."""
+    try:
+        return cuda.gpu_available() and bool(require_torch().cuda.is_available())
+    except UnavailableError:
+        return False
+
+
+def _open_torch(model: ModelProto, folder: Path | None, notes: list[str]) -> Run:
+    require_torch()
+    from trt_fmha_plugin.runtime.torch_backend.model import TorchModel
+
+    if on_gpu := torch_sees_gpu():
+        gpu.require_kernels()
+    else:
+        notes.append("PyTorch sees no GPU, so it ran on the CPU with the plugin nodes expanded")
+    opened = TorchModel(model, folder, "cuda" if on_gpu else "cpu")
+
+    def run(feed: Arrays) -> Arrays:
+        execution = opened.load(feed)
+        if execution.note and execution.note not in notes:
+            notes.append(execution.note)
+        return execution.run()
+
+    return run
 
 
 def _require_gpu() -> None:

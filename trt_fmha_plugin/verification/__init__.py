@@ -80,7 +80,7 @@ def verify(
         raise InputError("inputs have shapes of their own: give inputs or shapes, not both")
     begin(progress, "Loading the models")
     (source, source_folder), (model, folder) = open_model(original), open_model(fused)
-    _check_interfaces(source, model)
+    check_interfaces(source, model)
     feeds = _read_feeds(source, inputs)
     given = parse_shapes(shapes, model_inputs(source)) if shapes else {}
     runner = open_runner(model, folder, backend)
@@ -141,7 +141,8 @@ def verify(
     return Verification(runner.backend, tuple(comparisons), notes, tuple(untested))
 
 
-def _check_interfaces(original: ModelProto, fused: ModelProto) -> None:
+def check_interfaces(original: ModelProto, fused: ModelProto) -> None:
+    """Raises InputError unless the two can be fed and compared alike."""
     for kind, names in (
         ("input", lambda model: {entry.name for entry in model_inputs(model)}),
         ("output", lambda model: {value.name for value in model.graph.output}),

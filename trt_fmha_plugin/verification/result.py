@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from trt_fmha_plugin.errors import CheckError
 
@@ -24,6 +25,8 @@ class Comparison:
     tolerance: float = 0.0
     # Rows left out, because they depend on a query that sees no key or are NaN in the original.
     hidden: tuple[str, ...] = ()
+    # The same rows as a mask.
+    left_out: Any = field(default=False, compare=False, repr=False)
     # Set if the two could not be compared at all.
     mismatch: str | None = None
     # Set if it failed, but rounding noise moves this output as far, or changes its shape.

@@ -113,4 +113,5 @@ def _compare(
         worst_row=tuple(map(int, worst)),
         tolerance=float(limit),
         hidden=rows.describe_rows(left_out),
+        left_out=left_out,
     )

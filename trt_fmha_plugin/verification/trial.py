@@ -1,0 +1,141 @@
+"""What `compare` feeds a model and its fused form, and how it judges their results."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+
+from trt_fmha_plugin.errors import CheckError, InputError
+from trt_fmha_plugin.files import Arrays
+from trt_fmha_plugin.graph.signature import (
+    Feed,
+    Shapes,
+    ShapesLike,
+    Sizes,
+    choose_shapes,
+    model_inputs,
+    read_feed,
+)
+from trt_fmha_plugin.runtime.engine_profile import make_profile
+from trt_fmha_plugin.verification import MAX_TOLERANCE, NOISE_FACTOR, Verification, rows
+from trt_fmha_plugin.verification.feeds import FeedMaker
+
+ONNX_RUNTIME = "ONNX Runtime"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One model: its time, each output's worst row against the reference, and attention's time."""
+
+    milliseconds: float
+    errors: Mapping[str, float]
+    attention_milliseconds: float | None = None
+
+    @property
+    def error(self) -> float:
+        return max(self.errors.values(), default=0.0)
+
+    @property
+    def attention_share(self) -> float | None:
+        if self.attention_milliseconds is None:
+            return None
+        return self.attention_milliseconds / self.milliseconds
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`limits` has the error that each output of the fused model may have.
+
+    `reference` is what computed the expected results, and `peers` ran the original's attention.
+    """
+
+    shapes: Shapes
+    original: Measurement
+    fused: Measurement
+    limits: Mapping[str, float]
+    backend: str = "tensorrt"
+    reference: str = ONNX_RUNTIME
+    peers: Sequence[str] = ()
+    notes: Sequence[str] = ()
+
+    @property
+    def speedup(self) -> float:
+        return self.original.milliseconds / self.fused.milliseconds
+
+    @property
+    def subject(self) -> str:
+        """What was timed."""
+        return "engine" if self.backend == "tensorrt" else "model"
+
+    def check(self) -> None:
+        """Raises CheckError if the fused model is wrong. It may be slower."""
+        for name, limit in self.limits.items():
+            if not self.fused.errors[name] <= limit:
+                raise CheckError(
+                    f"output {name!r} of the fused {self.subject} is off by "
+                    f"{self.fused.errors[name]:.2g} of its size, and {limit:.2g} is allowed: "
+                    "'trt-fmha verify' says more"
+                )
+
+    def to_json(self) -> dict[str, Any]:
+        """Times are in microseconds. An error that is not finite is None."""
+        figures: dict[str, Any] = {"backend": self.backend}
+        for name, own in (("original", self.original), ("fused", self.fused)):
+            figures[f"{name}_us"] = 1000 * own.milliseconds
+            figures[f"{name}_attention_share"] = own.attention_share
+            figures[f"{name}_error"] = own.error if np.isfinite(own.error) else None
+        return figures | {
+            "speedup": self.speedup,
+            "passed": all(self.fused.errors[name] <= limit for name, limit in self.limits.items()),
+            "reference": self.reference,
+            "peers": list(self.peers),
+            "shapes": {name: list(shape) for name, shape in self.shapes.items()},
+            "notes": list(self.notes),
+        }
+
+
+def choose_feed(model: ModelProto, inputs: Feed | None, shapes: ShapesLike | None) -> Arrays:
+    """The given inputs, or else unpadded ones of `shapes`, or of those that `build` tunes for."""
+    signature = model_inputs(model)
+    if inputs is not None and shapes:
+        raise InputError("--inputs have shapes of their own: give --inputs or --shapes, not both")
+    if inputs is not None:
+        return read_feed(signature, inputs)
+    chosen = choose_shapes(signature, Sizes(1, 1), make_profile(signature, opt_shapes=shapes).opt)
+    return FeedMaker(signature, model).make(chosen)
+
+
+def worst_rows(
+    results: Mapping[str, Any], expected: Mapping[str, Any], left_out: Mapping[str, Any]
+) -> dict[str, float]:
+    """The largest row error of each output. `left_out` may mark rows that mean nothing."""
+    return {
+        name: float(
+            np.where(left_out.get(name, False), 0, rows.row_errors(results[name], array)).max(
+                initial=0
+            )
+        )
+        if results[name].shape == array.shape
+        else float("inf")
+        for name, array in expected.items()
+    }
+
+
+def judge(
+    rewrite: Verification, expected: Mapping[str, Any], results: Sequence[Mapping[str, Any]]
+) -> tuple[list[dict[str, float]], dict[str, float]]:
+    """The errors of the original's and the fused model's results, and the limits of the second.
+
+    `rewrite` is the check of the fused model on the same inputs.
+    """
+    left_out = {entry.output: entry.left_out for entry in rewrite.comparisons}
+    errors = [worst_rows(own, expected, left_out) for own in results]
+    # The other layers round in both models, which the original's error shows.
+    return errors, {
+        entry.output: min(MAX_TOLERANCE, entry.tolerance + NOISE_FACTOR * errors[0][entry.output])
+        for entry in rewrite.comparisons
+    }
