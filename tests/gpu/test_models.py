@@ -64,7 +64,8 @@ def test_a_model_that_reads_values_back(operator):
     "name",
     ["bert_dy18_sdpa", "gemma2_dy18_eager", "llama_past_ts17_sdpa_hf4", "t5enc_ts17_eager_hf4"],
 )
-def test_compare(name, cli, tmp_path):
+def test_compare(name, cli, tmp_path, caplog):
+    caplog.set_level("DEBUG", "trt_fmha_plugin.bench.baseline")
     fused, report = tmp_path / "fused.onnx", tmp_path / "report.json"
     trt_fmha_plugin.rewrite(corpus.path(name), fused)
     options = ("--inputs", corpus.feed_path(name, 1), "--precision", "fp16", "--json", report)

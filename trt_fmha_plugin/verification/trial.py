@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import ModelProto
 
 from trt_fmha_plugin.errors import CheckError, InputError
@@ -114,15 +115,21 @@ def worst_rows(
 ) -> dict[str, float]:
     """The largest row error of each output. `left_out` may mark rows that mean nothing."""
     return {
-        name: float(
-            np.where(left_out.get(name, False), 0, rows.row_errors(results[name], array)).max(
-                initial=0
-            )
-        )
-        if results[name].shape == array.shape
-        else float("inf")
+        name: _worst_row(results[name], array, left_out.get(name, False))
         for name, array in expected.items()
     }
+
+
+def _worst_row(actual: NDArray[Any], expected: NDArray[Any], left_out: Any) -> float:
+    if actual.shape != expected.shape:
+        return float("inf")
+    actual, expected = np.atleast_2d(actual, expected)
+    counts = np.broadcast_to(np.logical_not(left_out), expected.shape[:-1])
+    if actual.dtype == expected.dtype:
+        # Most of a cache of gigabytes is a copy, and its bits are quick to compare.
+        bits = f"u{expected.itemsize}"
+        counts = counts & (actual.view(bits) != expected.view(bits)).any(-1)
+    return float(rows.row_errors(actual[counts], expected[counts]).max(initial=0))
 
 
 def judge(
