@@ -146,21 +146,35 @@ def test_the_inputs_of_group_query_attention_agree():
     assert (feed["c"].tolist(), feed["d"]) == ([16] * 3, 17)
 
 
-def patches(stride, sides=("Y", "X")):
+def pooled(g, mask, stride):
+    return g.MaxPool(mask, kernel_shape=[1, 1], strides=[stride] * 2)
+
+
+def sliced(g, mask, stride):
+    return g.Slice(mask, [0, 0], [2**31] * 2, [2, 3], [stride] * 2)
+
+
+def reduced(g, mask, stride):
+    return g.ReduceMax(g.Reshape(mask, [0, 3, stride, 4, stride]), axes=[2, 4], keepdims=0)
+
+
+def patches(stride, sides=("Y", "X"), shrink=pooled):
     """Attention over an image's patches, of which a mask hides those without a pixel."""
     g = Graph()
     image, mask = g.input("a", ["B", "C", *sides]), g.input("b", ["B", *sides], BOOL)
     x = g.Conv(image, g.rng.standard_normal((HEADS * SIZE, 2, 1, 1)), strides=[stride] * 2)
     mask = g.Cast(g.Unsqueeze(mask, axes=[1]), to=FLOAT)
-    mask = g.MaxPool(mask, kernel_shape=[1, 1], strides=[stride] * 2)
-    seen = g.Greater(g.Reshape(mask, [0, 1, 1, -1]), 0.0)
+    seen = g.Greater(g.Reshape(shrink(g, mask, stride), [0, 1, 1, -1]), 0.0)
     x = g.Transpose(g.Reshape(x, [0, 0, -1]), perm=[0, 2, 1])
     return g.model(g.layer(x, lambda scores: g.Where(seen, scores, LOWEST)))
 
 
-@pytest.mark.parametrize(("stride", "sides"), [(64, "YX"), (16, (48, 64))])
-def test_images_are_padded_on_two_sides_and_enlarged(stride, sides):
-    model = patches(stride, sides)
+@pytest.mark.parametrize(
+    ("stride", "sides", "shrink"),
+    [(64, "YX", pooled), (16, (48, 64), sliced), (16, (48, 64), reduced)],
+)
+def test_images_are_padded_on_two_sides_and_enlarged(stride, sides, shrink):
+    model = patches(stride, sides, shrink)
     last = made(model)["b"][-1]
     assert last[0, 0] and not last[0, -1] and not last[-1, 0]
     assert_well_tested(model)

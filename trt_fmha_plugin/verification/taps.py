@@ -46,13 +46,18 @@ class Taps(Generic[Label]):
 
     def _visit(self, graph: GraphProto, outer: Types) -> tuple[Builder, list[Value]]:
         types, builder = self._types.of(graph, outer), Builder(self._opset, self._names)
-        parts = []
+        parts, nodes = [], list[NodeProto]()
         for node in graph.node:
             if node.op_type in ("If", "Loop", "Scan"):
                 parts += self._through(node, types, builder)
             for label, value in self._rule(builder, node, types):
                 self.labels.append(label)
                 parts.append(value.reshape([1]))
+            # Read at once, a tensor need not stay in memory.
+            nodes += [node, *builder.nodes]
+            builder.nodes.clear()
+        del graph.node[:]
+        graph.node.extend(nodes)
         return builder, parts
 
     def _through(self, node: NodeProto, types: Types, builder: Builder) -> list[Value]:

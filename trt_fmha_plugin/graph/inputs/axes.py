@@ -140,7 +140,7 @@ class InputAxes:
             self._claims.append((use.extent, "past" if use.role == "cache" else "room"))
         if use.count:
             self._claims.append((use.count, "length"))
-        if use.is_plane and use.role in ("mask", "image"):
+        if use.is_plane and use.role == "mask":
             self._claims += [(dim, "side") for dim in self._root[entry.name].dims[-2:]]
 
     def _claimed(self) -> dict[Poly, str]:

@@ -29,6 +29,7 @@ from trt_fmha_plugin.graph.symbolic.values import NUMPY, ORDERINGS, RESHAPES, fi
 Trials = NDArray[np.float64]
 
 _RESAMPLING = ("Resize", "Upsample", "MaxPool", "AveragePool")
+_REDUCTIONS = ("ReduceMax", "ReduceMin", "ReduceMean", "ReduceSum")
 # Each with the inputs whose elements reach the output.
 _MOVES = {**MOVES, **dict.fromkeys((*_RESAMPLING, "CastLike", "Clip", "Pad"), slice(1))}
 _NEUTRAL = {"Add": 0, "Sum": 0, "Sub": 0, "Or": 0, "Xor": 0, "Mul": 1, "Div": 1, "And": 1}
@@ -163,7 +164,7 @@ class _Follower:
             claim("summed")
         elif op == "Conv" and position == 0 and is_float:
             claim("signal" if len(call.dims()) == 3 else "image")
-        elif rank >= 3 and position == 0 and _treats_as_plane(analysis, call, source):
+        elif rank >= 3 and position == 0 and _treats_as_plane(analysis, call):
             self._update(source, is_plane=True)
 
     def _claim_mask(self, source: str, scores: NDArray[Any]) -> None:
@@ -187,7 +188,8 @@ class _Follower:
 def _evaluate(call: Call, operands: list[Any], *, neutral: bool) -> Any:
     """A node's result for numbers or trial values, or None. An unknown operand is None too."""
     op = kind(call.node)
-    if (op in _MOVES and op != "Where") or (op == "Einsum" and len(operands) == 1):
+    is_transpose = op == "Einsum" and len(operands) == 1
+    if (op in _MOVES and op != "Where") or is_transpose or _pools_patches(call):
         moved = [x for x in operands[_MOVES.get(op, slice(1))] if x is not None]
         value = max(moved, key=np.ndim, default=None)
         is_test = call.node.attrs.get("to") == TensorProto.BOOL and value is not None
@@ -222,12 +224,16 @@ def _is_output(analysis: Analysis, name: str) -> bool:
     return name in analysis.scope.outputs or any(_is_output(analysis, copy) for copy in copies)
 
 
-def _treats_as_plane(analysis: Analysis, call: Call, source: str) -> bool:
-    """Whether the node resamples the last two axes of an input, or makes one axis of them."""
-    height, width = analysis[source].dims[-2:]
-    if call.dims()[-2:] != (height, width) or Poly(1) in (height, width):
+def _pools_patches(call: Call) -> bool:
+    """Whether the node reduces a tensor whose sides were each split into patches and pixels."""
+    return kind(call.node) in _REDUCTIONS and len(call.inputs[0].shape or ()) >= 5
+
+
+def _treats_as_plane(analysis: Analysis, call: Call) -> bool:
+    """Whether the node resamples the last two axes of its input, or makes one axis of them."""
+    height, width = call.dims()[-2], call.dims()[-1]
+    if Poly(1) in (height, width):
         return False
-    is_merged = (
-        kind(call.node) in RESHAPES and analysis[result(call.node)].dims[-1] == height * width
-    )
-    return is_merged or kind(call.node) in _RESAMPLING
+    if kind(call.node) in RESHAPES:
+        return analysis[result(call.node)].dims[-1] == height * width
+    return kind(call.node) in _RESAMPLING or _pools_patches(call)
