@@ -11,6 +11,7 @@ import trt_fmha_plugin
 from tests import corpus
 from tests.reference import skip_unless_reliable
 from tests.rewrite.building import BOOL, FLOAT, HEADS, INT32, INT64, LOWEST, SIZE, Graph
+from trt_fmha_plugin.cli.verifying import show_verification
 from trt_fmha_plugin.graph.inputs import traced_inputs
 from trt_fmha_plugin.graph.signature import Sizes, choose_shapes
 from trt_fmha_plugin.verification.feeds import FeedMaker
@@ -81,6 +82,16 @@ def test_a_mask_gets_the_values_that_show_and_hide_a_key(dtype, hide, shown, hid
     assert (whole == shown).all()
     assert [(row[0], row[-1]) for row in padded] == [(shown, hidden)] * 2
     assert_well_tested(model)
+
+
+def test_masks_of_probabilities_and_outer_products_are_found():
+    g = Graph()
+    q, k, v = g.qkv()
+    a, b = (g.Cast(g.per_key(g.input(name, ["B", "S"], INT64)), to=FLOAT) for name in "ab")
+    both = g.MatMul(g.Transpose(a, perm=[0, 1, 3, 2]), a)
+    weights = g.Softmax(g.Add(g.scores(q, k), g.Mul(g.Sub(both, 1.0), 1e4)), axis=3)
+    feed = made(g.model(g.MatMul(g.Mul(weights, b), v)))
+    assert [(feed[name][0].min(), feed[name][1, -1]) for name in "ab"] == [(1, 0)] * 2
 
 
 @pytest.mark.parametrize("pad", [0, 1, 49])
@@ -182,13 +193,16 @@ def test_images_are_padded_on_two_sides_and_enlarged(stride, sides, shrink):
     assert "differs" in verify(model, promised, right_padded=True).failure
 
 
-def test_what_went_untested_is_said():
+def test_what_went_untested_is_said(capsys):
     model = patches(16)
     fused = trt_fmha_plugin.rewrite(model).model
     (small,) = verify(model, fused, shapes="a:2x2x16x16").untested
     assert "FmhaAttention node" in small and "only one key" in small
     result = verify(model, fused, inputs=made(model, "none"))
     assert result.passed and "saw no hidden key" in result.notes[-1]
+    show_verification(result)
+    *_, warning, verdict = capsys.readouterr().out.splitlines()
+    assert warning == f"Warning: {result.notes[-1]}" and "only as far as" in verdict
     assert not verify(model, fused, inputs=made(model, sizes=Sizes(2, 1, side=64))).untested
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -171,14 +172,12 @@ class _CaseMaker:
             for name, x in results.items()
         )
 
-    def _first(
-        self, attempts: Iterator[Sizes] | Sequence[Sizes], padding: str, seed: int
-    ) -> Case | None:
-        for sizes in attempts:
-            for inputs in (self._inputs, self._by_name):
-                shapes = choose_shapes(inputs, sizes, self._given)
-                if case := self._case(_describe(shapes), shapes, padding, seed):
-                    return case
+    def _first(self, attempts: Iterable[Sizes], padding: str, seed: int) -> Case | None:
+        # Names are the last resort, where the graph was misread.
+        for inputs, sizes in itertools.product((self._inputs, self._by_name), attempts):
+            shapes = choose_shapes(inputs, sizes, self._given)
+            if case := self._case(_describe(shapes), shapes, padding, seed):
+                return case
         return None
 
     def _case(self, name: str, shapes: Shapes, padding: str, seed: int) -> Case | None:

@@ -23,7 +23,7 @@ from trt_fmha_plugin.graph.scope import Node, arg, kind, result
 from trt_fmha_plugin.graph.signature import Input, Use
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.facts import FLOATS, FP8S, Call, Unknown
-from trt_fmha_plugin.graph.symbolic.poly import Poly
+from trt_fmha_plugin.graph.symbolic.poly import ONE, Poly, Shape
 from trt_fmha_plugin.graph.symbolic.values import NUMPY, ORDERINGS, RESHAPES, fill_of
 
 Trials = NDArray[np.float64]
@@ -136,6 +136,8 @@ class _Follower:
             self._claim_mask(source, trials if is_added else (trials != 0) * _HIDING)
             if is_float and op != "Exp" and trials[1] != trials[0]:
                 claim("additive", hidden=float(np.sign(trials[0] - trials[1])))
+        elif op == "Mul" and not is_float and _is_probability(analysis, arg(node, 1 - position)):
+            self._claim_mask(source, (trials != 0) * _HIDING)
         elif role in ("kv_lengths", "last_key", "total") and offset is not None:
             claim("total" if role == "total" else "lengths", offset=offset + (role == "last_key"))
             if role == "kv_lengths":
@@ -153,8 +155,7 @@ class _Follower:
             and offset is not None
             and _holds_keys(call)
         ):
-            pairs = zip(call.dims(), call.dims(3 - position), strict=False)
-            room, new = [pair for pair in pairs if pair[0] != pair[1]][-1]
+            room, new = _scattered_axis(call, call.dims(3 - position))
             claim(_SCATTERS[op][0], extent=room, count=new)
         elif op in ORDERINGS and offset is not None and not is_float:
             others = [dim for dim in call.dims(1 - position) if dim != 1]
@@ -194,6 +195,8 @@ def _evaluate(call: Call, operands: list[Any], *, neutral: bool) -> Any:
         value = max(moved, key=np.ndim, default=None)
         is_test = call.node.attrs.get("to") == TensorProto.BOOL and value is not None
         return (value != 0) * 1.0 if is_test else value
+    if op == "MatMul" and (call.inputs[0].shape or ())[-1:] == (ONE,):  # an outer product
+        op = "Mul"
     if op not in NUMPY:
         return None
     if neutral and op == "Where":
@@ -213,9 +216,22 @@ def _evaluate(call: Call, operands: list[Any], *, neutral: bool) -> Any:
     return np.asarray(np.where(*operands) if op == "Where" else NUMPY[op](*operands), np.float64)
 
 
+def _is_probability(analysis: Analysis, name: str) -> bool:
+    node = analysis.scope.producer(name)
+    return node is not None and kind(node) in ("Softmax", "Exp") and len(analysis[name].dims) >= 3
+
+
 def _holds_keys(call: Call) -> bool:
     """Whether the first input could be a cache."""
     return len(call.dims()) >= 3 and call.inputs[0].dtype in (*FLOATS, *FP8S, TensorProto.INT8)
+
+
+def _scattered_axis(call: Call, updates: Shape) -> tuple[Poly, Poly]:
+    """Its length in the data, and in the updates."""
+    pairs = list(zip(call.dims(), updates, strict=False))
+    if call.node.op != "ScatterND":
+        return pairs[call.axis(-2 if call.node.op == "TensorScatter" else 0)]
+    return [pair for pair in pairs[: call.dims(1)[-1].size] if pair[0] != pair[1]][-1]
 
 
 def _is_output(analysis: Analysis, name: str) -> bool:
@@ -232,7 +248,7 @@ def _pools_patches(call: Call) -> bool:
 def _treats_as_plane(analysis: Analysis, call: Call) -> bool:
     """Whether the node resamples the last two axes of its input, or makes one axis of them."""
     height, width = call.dims()[-2], call.dims()[-1]
-    if Poly(1) in (height, width):
+    if ONE in (height, width):
         return False
     if kind(call.node) in RESHAPES:
         return analysis[result(call.node)].dims[-1] == height * width
