@@ -35,6 +35,12 @@ class Job:
         specific = self.sm == 90 and self.variant.family in ("gen", "decode", "gemm")
         return f"{self.sm}{'a' if specific else ''}"
 
+    @property
+    def stack_bytes(self) -> int:
+        """16-bit attention keeps kernels/common/carry.cuh within the driver's default stack."""
+        attends = self.variant.family in ("gen", "bert", "decode")
+        return 1024 if attends and self.variant.dtype in ("f16", "bf16") else 0
+
 
 @dataclass(frozen=True)
 class Image:
@@ -67,9 +73,10 @@ def _run(command: list[str], what: str) -> str:
     return result.stdout + result.stderr
 
 
-def registers_from_report(report: str, what: str) -> int:
+def registers_from_report(report: str, what: str, stack_bytes: int) -> int:
     """Reads `ptxas -v`. Raises BuildError on spills, or on wgmmas that ptxas had to serialise."""
-    if re.search(r"\b[1-9]\d* bytes (spill|stack frame)", report):
+    frame = max(map(int, re.findall(r"(\d+) bytes stack frame", report)), default=0)
+    if frame > stack_bytes or re.search(r"\b[1-9]\d* bytes spill", report):
         raise BuildError(f"{what} spills registers; use a smaller tile:\n{report}")
     if "Potential Performance Loss" in report:
         raise BuildError(f"ptxas could not keep the schedule of {what}:\n{report}")
@@ -109,7 +116,7 @@ class Compiler:
                 for suffix in ("ptx", "cubin", "txt"):  # the report marks the entry as complete
                     os.replace(folder / f"kernel.{suffix}", self._cache / f"{stem}.{suffix}")
         image = report.with_suffix(".ptx" if job.ptx else ".cubin")
-        return Image(job, image, registers_from_report(report.read_text(), what))
+        return Image(job, image, registers_from_report(report.read_text(), what, job.stack_bytes))
 
     def _translate(self, job: Job, folder: Path, what: str) -> str:
         """Source to PTX to machine code. Returns the report of ptxas."""

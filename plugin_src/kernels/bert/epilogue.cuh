@@ -34,9 +34,7 @@ __device__ __forceinline__ Fragment<kShareTiles> mergeSplits(Output& output, Sof
     return sharedAt<float4>(kGeometry.ringStart + warp * kGeometry.partialBytes +
                             ((m * (kOutTiles + 1) + n) * kWarpSize + laneIndex()) * sizeof(float4));
   };
-  const auto sumOf = [&](int row) -> float& {
-    return kExactSum ? softmax.exactSums[row] : *softmax.roundedSums.pair(row, 0);
-  };
+  const auto sumOf = [&](int row) -> float& { return softmax.sumOf(row); };
   unrolled<kRowTiles>([&](int m) {
     unrolled<kOutTiles>([&](int n) {
       const float* tile = output.tile(m, n);
@@ -106,7 +104,7 @@ __device__ __forceinline__ void writeOutput(Fragment<kShareTiles>& output, Softm
 
   unrolled<kLaneRows>([&](int row) {
     const Softmax::Row closed = softmax.close(row, sinkOf(params, work));
-    const float sum = kRoundedSum ? *softmax.roundedSums.pair(row, 0) : closed.sum;
+    const float sum = kRoundedSum ? *softmax.roundedSums.pair(row, 0) : closed.sum * Softmax::kTop;
     float factor = sum == 0 ? 0.f : closed.share * ptx::reciprocal(sum);
     if constexpr (kInt8) factor = (softmax.secondPass ? shape.probScale : factor) * shape.outScale;
     stageRow(output, row, factor, staging + placeOf(laneRow(0), firstByte + 2 * laneColumn()));

@@ -5,6 +5,7 @@
 #include "kernels/bert/pipeline.cuh"
 #include "kernels/bert/scoring.cuh"
 #include "kernels/bert/visibility.cuh"
+#include "kernels/common/carry.cuh"
 #include "kernels/common/uncovered.cuh"
 #include "kernels/ptx/launch.cuh"
 
@@ -37,8 +38,26 @@ class Attention {
 
  private:
   static constexpr int kStepTiles = kGeometry.warpKeys / 8;
+  static constexpr uint32_t kInterval = accumulationInterval(kTile.type);
+
+  using Carries = Carry<4 * kOutTiles>[kRowTiles];
+
+  // Moves the result so far to the carries. After the last interval, takes the total back.
+  __device__ __forceinline__ void endInterval(Carries& carries, bool areFilled, bool isLast) {
+    unrolled<kRowTiles>([&](int m) {
+      float* maxima = softmax_.maximum + 2 * m;
+      float sums[2] = {softmax_.sumOf(2 * m), softmax_.sumOf(2 * m + 1)};
+      carries[m].take(areFilled, output_.values[m], maxima, sums, softmax_.toLog2);
+      maxima[0] = maxima[1] = -FLT_MAX;
+      if (isLast) carries[m].give(output_.values[m], maxima, sums);
+      softmax_.sumOf(2 * m) = sums[0];
+      softmax_.sumOf(2 * m + 1) = sums[1];
+    });
+  }
 
   __device__ __forceinline__ void sweep(bool sumsOnly) {
+    Carries carries;
+    bool carried = false;
     const int end = visibility_.endKey();
     int key = visibility_.firstKey();
     if (key < end) {
@@ -58,9 +77,14 @@ class Attention {
         }
         key += kTile.keys;
         if (key >= end) break;
+        if (!kInt8 && __builtin_expect(key % kInterval < kTile.keys, false)) {
+          endInterval(carries, carried, /*isLast=*/false);
+          carried = true;
+        }
         pipeline_.awaitKeys(key, end);
       }
     }
+    if (__builtin_expect(carried, false)) endInterval(carries, carried, /*isLast=*/true);
     pipeline_.drain();
   }
 

@@ -6,6 +6,7 @@
 
 #include "kernels/bert/products.cuh"
 #include "kernels/common/scores.cuh"
+#include "kernels/common/softmax.cuh"
 
 namespace fmha::bert {
 
@@ -17,9 +18,13 @@ __device__ __forceinline__ float acrossRow(float value, Combine combine) {
 
 // Scores are raw accumulators, or in a `scored` variant final ones.
 struct Softmax {
-  // The weight of a row's maximum is 1, or for INT8 255 units.
-  static constexpr float kLog2Top = kInt8 ? 7.99435344f + kLog2WeightUnit : 0.f;
-  static constexpr float kTop = kInt8 ? 255 * kWeightUnit : 1.f;
+  // A 16-bit weight keeps its precision as it grows, so the maximum may lag by 2 to this power,
+  // provided that the row is divided by the sum of rounded weights. In FP16 the gain pays for it.
+  static constexpr int kLag = !kRoundedSum ? 0 : kTile.type == DType::kF16 ? 5 : 8;
+  static constexpr int kGain = kTile.type == DType::kF16 ? gainOf(DType::kF16) - kLag : 0;
+  // The weight of a row's maximum is 2^kGain, or for INT8 255 units.
+  static constexpr float kLog2Top = kInt8 ? 7.99435344f + kLog2WeightUnit : kGain;
+  static constexpr float kTop = kInt8 ? 255 * kWeightUnit : 1 << kGain;
 
   float toLog2;
   RowValues maximum;    // starts finite, so no difference is NaN
@@ -40,11 +45,9 @@ struct Softmax {
   }
 
   // Brings the maxima up to date. Returns false if they stay, and otherwise the factors for the
-  // output and the rounded sums. A 16-bit weight keeps its precision when it exceeds 1, so there
-  // the maximum may lag by 2^8, provided that the row is divided by the sum of rounded weights.
+  // output and the rounded sums.
   template <int kTiles>
   __device__ __forceinline__ bool raise(Fragment<kTiles>& scores, RowValues& rescale) {
-    constexpr float kLag = kRoundedSum ? 8.f : 0.f;
     RowValues highest;
     bool exceeded = false;
     unrolled<kLaneRows>([&](int row) {
@@ -87,6 +90,11 @@ struct Softmax {
     }
   }
 
+  // The one that the row is divided by, unless the variant keeps both.
+  __device__ __forceinline__ float& sumOf(int row) {
+    return kExactSum ? exactSums[row] : *roundedSums.pair(row, 0);
+  }
+
   struct Row {
     float sum;    // of the weights, relative to the maximum's; 0 if the row saw no key
     float share;  // of the probability that goes to keys rather than to the sink
@@ -97,7 +105,7 @@ struct Softmax {
   __device__ __forceinline__ Row close(int row, const float* sink) {
     const float sum =
         kExactSum ? acrossRow(exactSums[row], [](float a, float b) { return a + b; }) * (1 / kTop)
-                  : *roundedSums.pair(row, 0) * (kInt8 ? 1.f / 255 : 1.f);
+                  : *roundedSums.pair(row, 0) * (kInt8 ? 1.f / 255 : 1 / kTop);
     const float top =
         kTile.scored ? maximum[row] : (maximum[row] - kEmptyAccumulator) * (toLog2 * ptx::kLn2);
     Row result{sum, 1, sum == 0 ? -ptx::kInfinity : top + __logf(sum)};

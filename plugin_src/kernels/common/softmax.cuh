@@ -9,6 +9,10 @@ namespace fmha {
 // that the rounding of their product would show.
 constexpr float kLargestFused = 1 << 11;
 
+// FP16 loses bits below 2^-14, which is where a long tail lies after a dominant key. So a row's
+// largest probability is not 1 but 2 to this power, which the final division takes out again.
+__device__ constexpr int gainOf(DType type) { return type == DType::kF16 ? 15 : 0; }
+
 template <int kCount, typename Visit>
 __device__ __forceinline__ void forLiveScores(uint32_t live, Visit visit) {
 #pragma unroll
@@ -44,11 +48,11 @@ __device__ __forceinline__ void scaleRows(float (&values)[kCount], const float (
 // Plain scores are raw dot products: one FMA scales them and subtracts the maximum, which is kept
 // in units of log2. `kScored` ones are final and may be as low as -3.4e38, where that product
 // would overflow, so the maximum is subtracted first and kept in natural units.
-template <bool kScored>
+template <bool kScored, int kGain = 0>
 struct Softmax {
   static constexpr float kToLog2 = kScored ? ptx::kLog2e : 1.f;
-  float maximum[2] = {-ptx::kInfinity, -ptx::kInfinity};
-  float sum[2] = {0, 0};  // of this lane's columns
+  float maximum[2] = {-ptx::kInfinity, -ptx::kInfinity};  // less the gain
+  float sum[2] = {0, 0};                                  // of this lane's columns
 
   // Turns the scores of the `live` words into weights, and gives the factors for the output so far.
   // With `kIntegerMax` every word must be live.
@@ -68,8 +72,10 @@ struct Softmax {
     float base[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float top =
-          fmaxf(maximum[half], kScored ? tops[half] : __fmul_rn(tops[half], scaleLog2));
+      float top = kScored ? tops[half] : __fmul_rn(tops[half], scaleLog2);
+      // Rounded up, so that however large the scores, no probability overflows.
+      if constexpr (kGain != 0) top = __fadd_ru(top, kLowered);
+      top = fmaxf(maximum[half], top);
       base[half] = top == -ptx::kInfinity ? 0.f : top;
       rescale[half] = ptx::exp2((maximum[half] - base[half]) * kToLog2);
       maximum[half] = top;
@@ -106,6 +112,8 @@ struct Softmax {
   }
 
  private:
+  static constexpr float kLowered = -kGain / kToLog2;  // the `maximum` of a score of zero
+
   static __device__ __forceinline__ bool isLarge(float top, float scaleLog2) {
     return fabsf(top) * scaleLog2 > kLargestFused && top != -ptx::kInfinity;
   }
@@ -126,7 +134,8 @@ struct Softmax {
       top = max(top, __shfl_xor_sync(~0u, top, 1));
       top = max(top, __shfl_xor_sync(~0u, top, 2));
       tops[half] = __int_as_float(top);
-      serves &= top >= 0 ? kScored || tops[half] * scaleLog2 <= kLargestFused : maximum[half] >= 0;
+      serves &=
+          top >= 0 ? kScored || tops[half] * scaleLog2 <= kLargestFused : maximum[half] >= kLowered;
     }
     return __all_sync(~0u, serves);
   }

@@ -10,6 +10,9 @@ namespace fmha::decode {
 template <int kWarps>
 class Merger {
  public:
+  // This warp's rows between the segments of a long run of keys: see common/carry.cuh.
+  using Carries = Partial::Stored[ceilDiv(kRows, kWarps)];
+
   __device__ __forceinline__ Merger(const Params& params, const Role& role, const Segment& segment,
                                     int warp)
       : params_(params),
@@ -20,11 +23,16 @@ class Merger {
 
   // `partialOf(row)` gives this block's result for a row. `parity` changes with each segment.
   template <typename PartialOf>
-  __device__ __forceinline__ void deliver(const Inbox& inbox, uint32_t parity,
+  __device__ __forceinline__ void deliver(const Inbox& inbox, uint32_t parity, Carries& carries,
                                           PartialOf partialOf) const {
     inbox.exchange<kWarps>(segment_.rows, warp_, parity, partialOf);
     forRows([&](int row) {
-      const Partial partial = inbox.merge(row, partialOf);
+      Partial partial = inbox.merge(row, partialOf);
+      if (kHasCarry && __builtin_expect(segment_.resumes || segment_.pauses, false)) {
+        Partial::Stored& carry = carries[params_.schedule.ranks.divide(row) / kWarps];
+        if (segment_.resumes) partial = partial.plus(carry);
+        if (segment_.pauses) return partial.keep(carry);
+      }
       if (segment_.teams == 1) return partial.finish(params_, role_, segment_, row, outScale_);
       partial.store(slotOf(role_.team, row), columns());
     });
@@ -33,7 +41,7 @@ class Merger {
   // `sync` is a barrier of the calling warps, and `isLast` a word of shared memory.
   template <typename Sync>
   __device__ __forceinline__ void mergeTeams(uint32_t& isLast, Sync sync) const {
-    if (segment_.teams == 1) return;
+    if (segment_.teams == 1 || (kHasCarry && segment_.pauses)) return;
     const Schedule& schedule = params_.schedule;
     sync();
     if (warp_ == 0 && threadIdx.x % 32 == 0) {

@@ -1,6 +1,7 @@
 // Decoding for few rows, on mma.sync with the operands swapped: 16 keys fill the tall side of the
 // product and the rows only its 8 columns. Each warp loads and scores steps of its own through a
 // ring of its own, so no warp waits for another until the segment ends.
+#include "kernels/common/softmax.cuh"
 #include "kernels/common/uncovered.cuh"
 #include "kernels/decode/head_start.cuh"
 #include "kernels/decode/merge.cuh"
@@ -18,8 +19,7 @@ constexpr int kOctets = kRows / 8;
 constexpr int kStageBytes = stageBytes(kTile);
 constexpr int kRingBytes = kStages * kStageBytes;
 constexpr int kVOffset = isLatent(kTile) ? 0 : Slab<kTile.headSize>::kBytes;
-// Weights are 2^this too large, which gives FP16 ones the range that BF16 queries may need.
-constexpr int kWeightExponent = kIsQuantised ? 15 : 0;
+constexpr int kGain = gainOf(kType);
 static_assert(kKeys == 16 && kRows <= 32 && kRows * kPartialPitch * 4 <= kRingBytes);
 
 // Of an accumulator, lane n holds the rows 2 * (n % 4) and the next, at n / 4 and 8 further on.
@@ -197,7 +197,7 @@ class Worker {
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      scores[i] = weightOf<kWeightExponent>(scores[i], maximum[i % 2]);
+      scores[i] = weightOf<kGain>(scores[i], maximum[i % 2]);
       sum_[octet][i % 2] += scores[i];
     }
     weights[0] = ptx::transposeMatrix(ptx::pack<kType>(scores[0], scores[1]));
@@ -223,7 +223,7 @@ class Worker {
   }
 
   __device__ __forceinline__ void storePartial() const {
-    constexpr float kExcess = 1.f / (1 << kWeightExponent);
+    constexpr float kExcess = 1.f / (1 << kGain);
     float* partial = reinterpret_cast<float*>(sharedMemory + warp_ * kRingBytes);
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
@@ -283,11 +283,12 @@ __device__ __forceinline__ Partial mergeWarps(int row) {
 // Afterwards the rings and the inbox are free again.
 __device__ __forceinline__ void endSegment(const Params& params, const Role& role,
                                            const Segment& segment, const Inbox& inbox,
-                                           uint32_t parity, int warp) {
+                                           uint32_t parity, int warp,
+                                           Merger<kWarps>::Carries& carries) {
   const Merger<kWarps> merger(params, role, segment, warp);
   __syncthreads();
   inbox.awaitTeam();
-  merger.deliver(inbox, parity, [](int row) { return mergeWarps(row); });
+  merger.deliver(inbox, parity, carries, [](int row) { return mergeWarps(row); });
   __syncthreads();
   merger.mergeTeams(control().isLast, [] { __syncthreads(); });
 }
@@ -308,11 +309,12 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kWarps * 32, 1)
   if (inbox.isUsed() && threadIdx.x == 0) inbox.prepare();
   Walk walk;
   walk.start(params, role.team);
+  Merger<kWarps>::Carries carries;
   uint32_t parity = 0;
   for (Segment segment; walk.next(params, role, segment); parity ^= 1) {
     inbox.open(segment.rows);
     Worker(params, role, segment, movers, warp).run();
-    endSegment(params, role, segment, inbox, parity, warp);
+    endSegment(params, role, segment, inbox, parity, warp, carries);
   }
   if (params.buffers.qOffsets != nullptr) {
     clearUncoveredRows(params.shape, params.buffers, outTypeOf(params), threadIdx.x, kWarps * 32);

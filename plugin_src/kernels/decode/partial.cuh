@@ -3,7 +3,6 @@
 
 #include <cfloat>
 
-#include "kernels/common/magnitude.cuh"
 #include "kernels/decode/output.cuh"
 #include "kernels/ptx/cluster.cuh"
 #include "kernels/ptx/math.cuh"
@@ -15,8 +14,8 @@ namespace fmha::decode {
 constexpr int kPartialPitch = kTile.vHeadSize + (isWide(kTile) && !kIsFp8 ? 8 : kRowStatistics);
 
 // On its way to another block, a long row is packed: the cluster carries only 16 bytes a clock to
-// each. A lane's values become 16-bit multiples of one step, which is exact to 2^-16 of the
-// largest.
+// each. A lane's values become FP16, in a unit that takes the largest of them to the top of its
+// range. So each keeps 11 bits of its own, down to 2^-28 of that one.
 constexpr bool kPacksLetters = isWide(kTile) && kTile.vHeadSize >= 256;
 constexpr int kLetterValueBytes = kPacksLetters ? kTile.vHeadSize * 2 + 128 : kTile.vHeadSize * 4;
 constexpr int kLetterBytes = kLetterValueBytes + kRowStatistics * 4;
@@ -32,7 +31,35 @@ __device__ __forceinline__ float weightOf(float score, float maximum) {
 
 // One row, spread over a warp. `columns` is how many of them a partial in memory has.
 class Partial {
+  static constexpr int kQuads = ceilDiv(kTile.vHeadSize, 128);
+
  public:
+  // One lane's part, in local memory.
+  struct Stored {
+    float4 values[kQuads];
+    float maximum, sum;
+  };
+
+  __device__ __forceinline__ void keep(Stored& stored) const {
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) stored.values[quad] = values_[quad];
+    stored.maximum = maximum_;
+    stored.sum = sum_;
+  }
+
+  __device__ __forceinline__ Partial plus(const Stored& stored) const {
+    Partial kept;
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) kept.values_[quad] = stored.values[quad];
+    kept.maximum_ = stored.maximum;
+    kept.sum_ = stored.sum;
+    Partial both;
+    both.maximum_ = fmaxf(maximum_, kept.maximum_);
+    both.add(kept);
+    both.add(*this);
+    return both;
+  }
+
   // Of `term(n)` for each n below the count. `kBatch` terms are loaded at once.
   template <int kBatch = (kTile.vHeadSize <= 128 ? 8 : 4), typename Term>
   static __device__ __forceinline__ Partial merge(int count, Term term) {
@@ -78,14 +105,14 @@ class Partial {
       float largest = 0;
 #pragma unroll
       for (const float4& v : values_) {
-        largest = larger(largest, larger(larger(v.x, v.y), larger(v.z, v.w)));
+        largest =
+            fmaxf(fmaxf(largest, fmaxf(fabsf(v.x), fabsf(v.y))), fmaxf(fabsf(v.z), fabsf(v.w)));
       }
-      const float step = larger(largest * (1.f / 32760), FLT_MIN);
-      const float inverse = ptx::reciprocal(step);
+      const int exponent = max((__float_as_int(largest) >> 23) - 14, 1);  // with FP32's bias
+      const float unit = __int_as_float(exponent << 23);
+      const float inverse = __int_as_float((254 - exponent) << 23);
       const auto pack = [&](float low, float high) {
-        return __uint_as_float(__byte_perm(__float_as_uint(fmaf(low, inverse, kPackedZero)),
-                                           __float_as_uint(fmaf(high, inverse, kPackedZero)),
-                                           0x5410));
+        return __uint_as_float(ptx::pack<DType::kF16>(low * inverse, high * inverse));
       };
 #pragma unroll
       for (int quad = 0; quad < kQuads; quad += 2) {
@@ -93,7 +120,7 @@ class Partial {
         ptx::send(to + quad * 256 + lane * 16,
                   float4{pack(a.x, a.y), pack(a.z, a.w), pack(b.x, b.y), pack(b.z, b.w)}, barrier);
       }
-      ptx::send(to + kTile.vHeadSize * 2 + lane * 4, step, barrier);
+      ptx::send(to + kTile.vHeadSize * 2 + lane * 4, unit, barrier);
     } else {
       forQuads(kTile.vHeadSize,
                [&](int quad, int column) { ptx::send(to + column * 4, values_[quad], barrier); });
@@ -112,12 +139,8 @@ class Partial {
       row.sum_ = statistics.y;
       row.unit_ = reinterpret_cast<const float*>(letter + kTile.vHeadSize * 2)[lane];
       const auto unpack = [](uint32_t first, uint32_t second) {
-        const auto one = [](uint32_t pair, uint32_t selector) {
-          return __uint_as_float(__byte_perm(pair, __float_as_uint(kPackedZero), selector)) -
-                 kPackedZero;
-        };
-        return float4{one(first, 0x7610), one(first, 0x7632), one(second, 0x7610),
-                      one(second, 0x7632)};
+        return float4{ptx::unpack<DType::kF16>(first, 0), ptx::unpack<DType::kF16>(first, 1),
+                      ptx::unpack<DType::kF16>(second, 0), ptx::unpack<DType::kF16>(second, 1)};
       };
 #pragma unroll
       for (int quad = 0; quad < kQuads; quad += 2) {
@@ -163,11 +186,6 @@ class Partial {
   }
 
  private:
-  static constexpr int kQuads = ceilDiv(kTile.vHeadSize, 128);
-
-  // Added to a number of steps, it leaves that in its low 16 bits, plus 2^15.
-  static constexpr float kPackedZero = ptx::kRounder + 32768;
-
   template <typename Visit>
   static __device__ __forceinline__ void forQuads(int columns, Visit visit) {
 #pragma unroll

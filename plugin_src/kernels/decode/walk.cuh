@@ -2,6 +2,7 @@
 // one line, which is cut into equal shares. Every warp that walks it gets the same answer.
 #pragma once
 
+#include "kernels/common/carry.cuh"
 #include "kernels/common/pages.cuh"
 #include "kernels/decode/config.h"
 
@@ -11,6 +12,7 @@ constexpr Tile kTile = FMHA_TILE;
 constexpr DType kType = kTile.type;
 constexpr bool kIsQuantised = !is16Bit(kTile.kvType);
 constexpr bool kIsFp8 = kType == DType::kE4M3;  // both products are
+constexpr bool kHasCarry = !kIsFp8;             // which adds each step's product in FP32
 constexpr int kRows = kTile.rows;
 constexpr int kKeys = kTile.keys;
 constexpr int kStages = kTile.stages;
@@ -44,6 +46,8 @@ struct Segment {
   int firstKey, steps;
   KeyRange clear;        // keys that every row sees
   int firstTeam, teams;  // that share the sequence
+  // The share is longer than an accumulation interval, and has a segment before this one, or after.
+  bool resumes, pauses;
 };
 
 __device__ __forceinline__ bool isMasked(KeyRange clear, int firstKey) {
@@ -128,7 +132,7 @@ class Walk {
   __device__ __forceinline__ void start(const Params& params, int team) {
     const Schedule& schedule = params.schedule;
     batch_ = team;
-    tile_ = teams_ = position_ = begin_ = total_ = 0;
+    tile_ = teams_ = position_ = begin_ = total_ = done_ = 0;
     end_ = INT32_MAX;
     if (!schedule.balanced) return;
 
@@ -168,7 +172,7 @@ class Walk {
   __device__ __forceinline__ bool next(const Params& params, const Role& role, Segment& segment) {
     const Schedule& schedule = params.schedule;
     while (batch_ < params.shape.batch && position_ < end_) {
-      const int batch = batch_, tile = tile_;
+      const int batch = batch_, tile = tile_, position = position_;
       const Extent extent = extentOf(params, batch);
       if (++tile_ >= extent.tiles) {
         tile_ = 0;
@@ -183,8 +187,18 @@ class Walk {
       segment.sequence = extent.sequence;
       segment.firstRow = (role.tile + tile) * kRows;
       segment.rows = min(extent.sequence.qLen * schedule.group.value - segment.firstRow, kRows);
-      segment.firstKey = extent.firstKey + (from - first) * kKeys;
-      segment.steps = to - from;
+      segment.firstKey = extent.firstKey + (from + done_ - first) * kKeys;
+      segment.steps = to - from - done_;
+      const int most = kIntervalSteps * schedule.ranks.value;
+      segment.resumes = done_ > 0;
+      segment.pauses = kHasCarry && segment.steps > most;
+      done_ = segment.pauses ? done_ + most : 0;
+      if (segment.pauses) {
+        segment.steps = most;
+        batch_ = batch;
+        tile_ = tile;
+        position_ = position;
+      }
       segment.clear = extent.clear;
       segment.firstTeam = from > first ? teamAt(first) : role.team;
       segment.teams = (to < last ? teamAt(last - 1) : role.team) - segment.firstTeam + 1;
@@ -194,6 +208,10 @@ class Walk {
   }
 
  private:
+  // Of one block. The warps of the narrow kernel each have accumulators of their own.
+  static constexpr int kIntervalSteps =
+      accumulationInterval(kType) / kKeys * (isWide(kTile) ? 1 : kTile.warps);
+
   struct Extent {
     Sequence sequence;
     KeyRange clear;
@@ -241,6 +259,7 @@ class Walk {
   }
 
   int batch_, tile_, teams_, position_, begin_, end_, total_;
+  int done_;  // steps of a paused share
 };
 
 }  // namespace fmha::decode

@@ -28,7 +28,7 @@ class HalfWeights {
   }
 
  private:
-  Softmax<kTile.scored> softmax_;
+  Softmax<kTile.scored, gainOf(kType)> softmax_;
 };
 
 // FP8 has little range, so each step's weights are relative to the step's own maximum, and the sums

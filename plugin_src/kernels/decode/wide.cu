@@ -77,6 +77,7 @@ __device__ __forceinline__ void runScorers(const WideParams& wide, int warp) {
 
 __device__ __forceinline__ void runValueWarps(const WideParams& wide, int warp) {
   const Params& params = wide.common;
+  Merger<kValueWarps>::Carries carries;
   Turn turn;
   for (int slot = 0; __any_sync(~0u, control().segments[slot].steps > 0); slot ^= 1) {
     ValueWarp values(wide, control().segments[slot], warp);
@@ -85,7 +86,7 @@ __device__ __forceinline__ void runValueWarps(const WideParams& wide, int warp) 
     const Role role = control().role;
     const Segment segment = control().segments[slot];
     const Merger<kValueWarps> merger(params, role, segment, warp);
-    merger.deliver(inboxOf(params.schedule, role.rank), slot, [](int row) {
+    merger.deliver(inboxOf(params.schedule, role.rank), slot, carries, [](int row) {
       const auto* rows = reinterpret_cast<const float*>(sharedMemory);
       return Partial::load(rows + row * kPartialPitch, kTile.vHeadSize);
     });

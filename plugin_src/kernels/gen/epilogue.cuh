@@ -21,12 +21,14 @@ __device__ __forceinline__ void storeLse(const float (&lse)[2], const MathsWarp&
 }
 
 // Counts the sinks in, stores lse, and gives the factors for the output.
-__device__ __forceinline__ void closeRows(const Softmax<kTile.scored>& softmax,
+template <int kGain>
+__device__ __forceinline__ void closeRows(const Softmax<kTile.scored, kGain>& softmax,
                                           const MathsWarp& warp, const QueryTile& queries,
                                           float (&normalisers)[2]) {
   const float* sinks = warp.params.buffers.sinks;
   const float sink = sinks != nullptr ? __ldg(sinks + queries.head) : -ptx::kInfinity;
-  const Softmax<kTile.scored>::Row rows[2] = {softmax.finish(0, sink), softmax.finish(1, sink)};
+  const decltype(softmax.finish(0, sink)) rows[2] = {softmax.finish(0, sink),
+                                                     softmax.finish(1, sink)};
   if (warp.params.buffers.lse != nullptr) storeLse({rows[0].lse, rows[1].lse}, warp, queries);
   normalisers[0] = rows[0].normaliser;
   normalisers[1] = rows[1].normaliser;

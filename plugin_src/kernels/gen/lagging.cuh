@@ -12,6 +12,8 @@ class LaggingMaths {
   __device__ __forceinline__ explicit LaggingMaths(const MathsWarp& warp) : warp_(warp) {}
 
   __device__ __forceinline__ void run() {
+    OutputCarry carry;
+    softmax_.useCarry(carry);
     warp_.openTurns();
     StepState step = warp_.awaitStep(StepState::beforeFirst().next());
     bool hadTurn = false;  // for the tile's first Q x K
@@ -98,6 +100,7 @@ class LaggingMaths {
       ptx::pin(weights_);
       const QueryTile queries = step.queries();
       warp_.releaseValues(step);
+      if (__builtin_expect(step.leavesCarry(), false)) softmax_.addCarry(warp_.params, output_);
       storeRows(output_,
                 {softmax_.normaliser(warp_.params, queries, output_, 0),
                  softmax_.normaliser(warp_.params, queries, output_, 1)},

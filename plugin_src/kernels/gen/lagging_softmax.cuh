@@ -15,6 +15,13 @@ namespace fmha::gen {
 
 class LaggingSoftmax {
  public:
+  __device__ __forceinline__ void useCarry(OutputCarry& carry) { carry_ = &carry; }
+
+  __device__ __forceinline__ void addCarry(const Params& params, Output& output) {
+    moveToCarry(/*isFilled=*/true, params, output);
+    carry_->give(output, reference_, sum_);
+  }
+
   __device__ __forceinline__ void startTile() {
     reference_[0] = reference_[1] = -FLT_MAX;
     sum_[0] = sum_[1] = 0;
@@ -25,18 +32,22 @@ class LaggingSoftmax {
   __device__ __forceinline__ void weighStep(const MathsWarp& warp, StepState step, Scores& scores,
                                             Weights& weights, Output& output,
                                             AwaitOutput awaitOutput) {
-    const float toLog2 = kTile.scored ? ptx::kLog2e : warp.params.scaleLog2;
+    const float toLog2 = toLog2Of(warp.params);
     changeScores(scores, warp, step);
     bool direct = !(step.bits & detours_);
     if (kMayBeFirst && __builtin_expect(!direct, false) &&
         (step.bits & kUsualDetours) == StepState::kFirst) {
-      raise(scores, /*live=*/1, toLog2);
+      raise(scores, kSampledWords, toLog2);
       direct = !isLarge();
     }
     if (__builtin_expect(direct && weigh(scores, kAllWords, reference_, toLog2, weights), true)) {
       awaitOutput();
     } else {
       awaitOutput();
+      if (kHasCarry && __builtin_expect(step.is(StepState::kCarries), false)) {
+        moveToCarry(step.is(StepState::kCarried), warp.params, output);
+        startTile();
+      }
       const uint32_t live = step.is(StepState::kMasked) ? hideKeys(scores, warp, step) : kAllWords;
       // With the true maximum, only a NaN can fail the check.
       const bool exact = isLarge() || (step.bits & kUsualDetours) != StepState::kMasked;
@@ -71,7 +82,47 @@ class LaggingSoftmax {
   static constexpr uint32_t kHeaviest = kWeightType == DType::kF16 ? 0x7800 : 0x4700;
   // INT8 needs less precision, and its scores all lie near kRounder.
   static constexpr float kLargest = kLargestFused * (kInt8 ? 16 : 1);
-  static constexpr uint32_t kUsualDetours = StepState::kFirst | StepState::kMasked;
+  static constexpr uint32_t kUsualDetours =
+      StepState::kFirst | StepState::kMasked | (kHasCarry ? StepState::kCarries : 0);
+  static constexpr bool kGuardsTail = kType == DType::kF16;  // see findReferences()
+  static constexpr uint32_t kSampledWords = 1 | kGuardsTail << (kStepWords - 1);
+
+  static __device__ __forceinline__ float toLog2Of(const Params& params) {
+    return kTile.scored ? ptx::kLog2e : params.scaleLog2;
+  }
+
+  __device__ __forceinline__ void moveToCarry(bool isFilled, const Params& params, Output& output) {
+    float sum[2] = {kSumsByOnes ? 0 : sum_[0], kSumsByOnes ? 0 : sum_[1]};
+    carry_->take(isFilled, output, reference_, sum, toLog2Of(params));
+  }
+
+  // FP16 has 30 binades for both the scores to come and the tail, and a fixed gain would make
+  // peaked rows redo many steps. So the reference is the row's maximum, unless that leaves its
+  // usual scores more than 2^6 below: then it moves towards them, by up to 2^14. The usual score is
+  // the lowest of the four lanes' maxima in the last live word.
+  static __device__ __forceinline__ void findReferences(const Scores& scores, uint32_t live,
+                                                        float toLog2, float (&references)[2]) {
+    float tops[2] = {-ptx::kInfinity, -ptx::kInfinity}, usual[2] = {};
+    forLiveScores<kKeys / 2>(live, [&](int i) {
+      const int half = halfOf(i);
+      usual[half] = i % kScoresPerWord == 2 * half ? scores[i] : fmaxf(usual[half], scores[i]);
+      if (i % kScoresPerWord == kScoresPerWord - 3 + 2 * half || i == kKeys / 2 - 3 + 2 * half) {
+        tops[half] = fmaxf(tops[half], usual[half]);
+      }
+    });
+    const float binade = ptx::reciprocal(toLog2);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int distance = 1; distance < 4; distance *= 2) {
+        tops[half] = fmaxf(tops[half], __shfl_xor_sync(~0u, tops[half], distance));
+        usual[half] = fminf(usual[half], __shfl_xor_sync(~0u, usual[half], distance));
+      }
+      // Rounded up, so that however large the scores, no probability overflows.
+      references[half] = fmaxf(fminf(tops[half], fmaf(binade, 6, usual[half])),
+                               __fmaf_ru(binade, -14, tops[half]));
+    }
+  }
 
   __device__ __forceinline__ bool isLarge() const { return detours_ != kUsualDetours; }
 
@@ -102,7 +153,7 @@ class LaggingSoftmax {
 
   __device__ __forceinline__ void raise(const Scores& scores, uint32_t live, float toLog2) {
     float tops[2];
-    findMaxima(scores, live, tops);
+    kGuardsTail ? findReferences(scores, live, toLog2, tops) : findMaxima(scores, live, tops);
     reference_[0] = fmaxf(reference_[0], tops[0]);
     reference_[1] = fmaxf(reference_[1], tops[1]);
     const float size = fmaxf(fabsf(reference_[0]), fabsf(reference_[1])) * toLog2;
@@ -140,9 +191,11 @@ class LaggingSoftmax {
         for (int i = word * kPairs; i < end; ++i) weights[i] = 0;
       }
     }
-    return __all_sync(~0u, kSumsByOnes ? heaviest == kBoth : stepSum_[0] + stepSum_[1] <= 0x1p15f);
+    return __all_sync(~0u,
+                      kSumsByOnes ? heaviest == kBoth : stepSum_[0] + stepSum_[1] <= 0x1.8p15f);
   }
 
+  OutputCarry* carry_;
   float reference_[2];  // a score of each of the lane's rows; finite, so no difference is NaN
   // The flags of steps that cannot go straight to weigh(): all, while a reference exceeds kLargest.
   uint32_t detours_ = kUsualDetours;

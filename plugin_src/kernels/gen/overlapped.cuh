@@ -16,6 +16,7 @@ class OverlappedMaths {
   __device__ __forceinline__ explicit OverlappedMaths(const MathsWarp& warp) : warp_(warp) {}
 
   __device__ __forceinline__ void run() {
+    OutputCarry carry;
     warp_.openTurns();
     StepState previous = StepState::beforeFirst();
     StepState now = warp_.awaitStep(previous.next());
@@ -26,8 +27,8 @@ class OverlappedMaths {
     warp_.passTurn();
     ptx::wgmmaWait<0>();
     for (;;) {
-      const Softmax<kTile.scored> before = softmax_;
-      if (now.is(StepState::kFirst)) softmax_ = {};
+      RowSoftmax before = softmax_;
+      if (now.bits & (StepState::kFirst | StepState::kCarries)) softmax_ = {};
       float rescale[2];
       ptx::pin(scores_);
       warp_.releaseKeys(now);
@@ -39,7 +40,10 @@ class OverlappedMaths {
       ptx::pin(weights_);
       if (!previous.is(StepState::kNothing)) warp_.releaseValues(previous);
       if (previous.is(StepState::kLast)) {
-        finishTile(previous, before);
+        finishTile(previous, before, carry);
+      } else if (__builtin_expect(now.is(StepState::kCarries), false)) {
+        carry.take(now.is(StepState::kCarried), output_, before.maximum, before.sum,
+                   before.kToLog2);
       } else if (__any_sync(~0u, rescale[0] != 1 || rescale[1] != 1)) {
         scaleRows(output_, rescale);
       }
@@ -66,10 +70,12 @@ class OverlappedMaths {
     warp_.passTurn();
     ptx::wgmmaWait<0>();
     ptx::pin(output_);
-    finishTile(previous, softmax_);
+    finishTile(previous, softmax_, carry);
   }
 
  private:
+  using RowSoftmax = Softmax<kTile.scored, gainOf(kWeightType)>;
+
   __device__ __forceinline__ void weighScores(StepState now, float (&rescale)[2]) {
     const float scaleLog2 = kScaled ? now.step().scale : warp_.params.scaleLog2;
     changeScores(scores_, warp_, now);
@@ -80,7 +86,12 @@ class OverlappedMaths {
     }
   }
 
-  __device__ __forceinline__ void finishTile(StepState last, Softmax<kTile.scored> softmax) {
+  __device__ __forceinline__ void finishTile(StepState last, RowSoftmax softmax,
+                                             OutputCarry& carry) {
+    if (__builtin_expect(last.leavesCarry(), false)) {
+      carry.take(/*isFilled=*/true, output_, softmax.maximum, softmax.sum, softmax.kToLog2);
+      carry.give(output_, softmax.maximum, softmax.sum);
+    }
     float normalisers[2];
     closeRows(softmax, warp_, last.queries(), normalisers);
     if constexpr (kScaled) {
@@ -91,7 +102,7 @@ class OverlappedMaths {
   }
 
   const MathsWarp warp_;
-  Softmax<kTile.scored> softmax_;
+  RowSoftmax softmax_;
   Scores scores_ = {};
   Weights weights_ = {};
   Output output_ = {};

@@ -40,7 +40,8 @@ constexpr bool kBlockScaled = kPromotes && kType == DType::kInt8;
 constexpr bool kOffsetsScores = offsetsScores(kTile);
 constexpr bool kScaled = kTile.kvType == DType::kE4M3 || kTile.kvType == DType::kE2M1;
 constexpr DType kWeightType = kInt8 || kWidens ? DType::kF16 : kType;  // and V's, once prepared
-constexpr int kPreparers = is16Bit(kTile.kvType) ? 1 : 2;              // warps; see values.cuh
+constexpr bool kHasCarry = is16Bit(kType);
+constexpr int kPreparers = is16Bit(kTile.kvType) ? 1 : 2;  // warps; see values.cuh
 
 // Device code may copy a constant, but not call its methods with run-time arguments.
 __device__ constexpr Panels qPanels() { return kLayout.q; }
@@ -71,13 +72,15 @@ __device__ __forceinline__ T& shared(int offset) {
 // being one word it stays in a uniform register, where wgmma needs its addresses.
 struct StepState {
   enum Flag : uint32_t {
-    kFirst = 1,     // of its query tile
-    kLast = 2,      // likewise
-    kMasked = 4,    // some scores are hidden
-    kByRow = 8,     // ... not alike in every row
-    kPacked = 16,   // ... by the packed mask
-    kNothing = 32,  // no step: before the block's first, or after its last
-    kPending = 64   // only the place is known: the step has yet to be awaited
+    kFirst = 1,          // of its query tile
+    kLast = 2,           // likewise
+    kMasked = 4,         // some scores are hidden
+    kByRow = 8,          // ... not alike in every row
+    kPacked = 16,        // ... by the packed mask
+    kNothing = 32,       // no step: before the block's first, or after its last
+    kPending = 64,       // only the place is known: the step has yet to be awaited
+    kCarries = 1 << 10,  // starts an accumulation interval: the output so far goes to the carry
+    kCarried = 1 << 11   // an earlier step of its query tile did
   };
   static constexpr int kTileShift = 7;
   static constexpr int kGroupsShift = 16;
@@ -88,6 +91,9 @@ struct StepState {
     return {kNothing | ~0u << kRecordShift};
   }
   __device__ __forceinline__ bool is(Flag flag) const { return bits & flag; }
+  __device__ __forceinline__ bool leavesCarry() const {
+    return kHasCarry && bits & (kCarries | kCarried);
+  }
   __device__ __forceinline__ uint32_t record() const { return bits >> kRecordShift; }
   __device__ __forceinline__ uint32_t parity() const { return bits >> 31; }
   __device__ __forceinline__ uint32_t stage() const { return record() % kStages; }

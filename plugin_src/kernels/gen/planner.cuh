@@ -2,6 +2,7 @@
 // can see, publishes them as steps, and loads Q and K. No other warp knows of the schedule.
 #pragma once
 
+#include "kernels/common/carry.cuh"
 #include "kernels/common/sequence.cuh"
 #include "kernels/gen/loader.cuh"
 #include "kernels/gen/scales.cuh"
@@ -144,6 +145,12 @@ __device__ __forceinline__ void publish(const Params& params, StepState state, c
   __syncwarp();
 }
 
+// For the step at `nextKey`, which follows `step` in the same query tile.
+__device__ __forceinline__ uint32_t carryFlags(StepState step, int firstKey, int nextKey) {
+  const bool crosses = kHasCarry && (firstKey ^ nextKey) >= accumulationInterval(kWeightType);
+  return (crosses ? StepState::kCarries : 0) | (step.leavesCarry() ? StepState::kCarried : 0);
+}
+
 // What a block takes of a tile.
 struct Part {
   int skippedRows = 0, rows = kRows;
@@ -177,7 +184,7 @@ __device__ __forceinline__ StepState planSteps(const Params& params, StepState p
         place.bits |= StepState::kMasked | StepState::kByRow;
       }
       publish(params, place, tile, part.sharedTile);
-      place = place.next();
+      place = {place.next().bits | (last ? 0 : carryFlags(place, tile.firstKey, next.firstKey))};
     }
     if (last) return place;
     tile = next;

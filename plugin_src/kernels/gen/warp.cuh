@@ -1,6 +1,7 @@
 // What a maths warp does under either schedule: its hand-overs, and its share of the two products.
 #pragma once
 
+#include "kernels/common/carry.cuh"
 #include "kernels/gen/constants.cuh"
 #include "kernels/ptx/wgmma.cuh"
 
@@ -9,6 +10,7 @@ namespace fmha::gen {
 using Scores = float[kKeys / 2];
 using Weights = uint32_t[kKeys / 4];
 using Output = float[kTile.vHeadSize / 2 + (kSumsByOnes ? kOnes / 2 : 0)];
+using OutputCarry = Carry<sizeof(Output) / sizeof(float)>;
 
 // With block scales, a product of two matrices of 255 first adds this to every dot product. None is
 // negative then, so its bits are those of a subnormal float, and it needs no conversion.
