@@ -15,7 +15,7 @@ ALLOWED = {
     "dispatch": {*FAMILIES, "kernels/common", "base"},
     **{family: {"kernels/common", "kernels/ptx"} for family in FAMILIES},
     "kernels/common": {"kernels/ptx"},
-    "kernels/ptx": {"kernels/common"},
+    "kernels/ptx": set(),
     "base": set(),
 }
 

@@ -112,14 +112,10 @@ class Visibility {
         });
       });
     }
-    unrolled<kLaneRows>([&](int row) {
-      unrolled<kWords>([&](int word) {
-        const uint32_t mine = bits[row][word] >> laneColumn();
-        unrolled<8>([&](int i) {
-          float& score = scores.pair(row, 4 * word + i / 2)[i % 2];
-          if (!(mine & 1u << (i / 2 * 8 + i % 2))) score = -ptx::kInfinity;
-        });
-      });
+    unrolled<kRowTiles * kWords>([&](int i) {
+      const int m = i / kWords, word = i % kWords;
+      hideWord(scores.values[m], word,
+               {bits[2 * m][word] >> laneColumn(), bits[2 * m + 1][word] >> laneColumn()}, true);
     });
   }
 

@@ -1,7 +1,7 @@
 // The arithmetic of block scales on the fly.
 #pragma once
 
-#include "kernels/common/magnitude.cuh"
+#include "kernels/ptx/magnitude.cuh"
 #include "kernels/ptx/math.cuh"
 
 namespace fmha {
@@ -17,10 +17,8 @@ struct Scale {
     return {value, value >= 0x1p-126f ? 1 / value : 0};
   }
 
-  // x / value. The correction makes it the rounded quotient, which decides ties.
   __device__ __forceinline__ float divide(float x) const {
-    const float guess = x * inverse;
-    return fmaf(fmaf(guess, value, -x), -inverse, guess);
+    return ptx::quotient(x, value, inverse);
   }
 
   // `valueAt(0)` to `valueAt(3)` as INT8.

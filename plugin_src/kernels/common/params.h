@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernels/common/divisor.h"
+#include "kernels/ptx/dtype.h"
 
 #ifdef __CUDACC__
 #define FMHA_HOST_DEVICE __host__ __device__ __forceinline__
@@ -13,8 +14,6 @@
 #endif
 
 namespace fmha {
-
-enum class DType : int32_t { kF32, kF16, kBF16, kInt8, kE4M3, kE2M1 };
 
 FMHA_HOST_DEVICE constexpr bool is16Bit(DType type) {
   return type == DType::kF16 || type == DType::kBF16;

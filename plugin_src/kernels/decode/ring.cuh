@@ -8,6 +8,7 @@
 //   empty   values  -> loaders  P x V is done, in both blocks of a pair
 #pragma once
 
+#include "kernels/common/pipeline_state.cuh"
 #include "kernels/decode/walk.cuh"
 #include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/cluster.cuh"
@@ -51,24 +52,7 @@ __device__ __forceinline__ Control& control() {
   return *reinterpret_cast<Control*>(sharedMemory + sharedBytesOf(kTile) - controlBytes(kTile));
 }
 
-// A place in the ring of stages.
-struct Turn {
-  int stage = 0;
-  uint32_t parity = 0;
-
-  __device__ __forceinline__ void advance() {
-    const bool wraps = stage == kStages - 1;
-    stage = wraps ? 0 : stage + 1;
-    parity ^= wraps;
-  }
-  __device__ __forceinline__ Turn next() const {
-    Turn turn = *this;
-    turn.advance();
-    return turn;
-  }
-  __device__ __forceinline__ Turn previous() const {
-    return stage == 0 ? Turn{kStages - 1, parity ^ 1} : Turn{stage - 1, parity};
-  }
+struct Turn : PipelineState<Turn, kStages> {
   __device__ __forceinline__ uint32_t data() const {
     return ptx::sharedAddress(sharedMemory) + stage * kStageBytes;
   }

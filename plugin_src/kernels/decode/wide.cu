@@ -106,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kTile.warps * 32, 1)
   if (warp > 3)
     ptx::warmArgument<ceilDiv<int>(sizeof params, 64 * 8)>(&params, &params + 1, warp - 4);
   if (const int stage = threadIdx.x - 32; stage >= 0 && stage < kStages) {
-    const Turn turn{stage};
+    const Turn turn{{stage}};
     ptx::initBarrier(turn.full(), kLoaderWarps);
     ptx::initBarrier(turn.ready(), kScorerWarps);
     ptx::initBarrier(turn.empty(), params.schedule.paired ? 2 * kValueWarps : kValueWarps);

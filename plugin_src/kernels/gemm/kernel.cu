@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(threadsOf(kTile), residentBlocks(kT
   const bool loads = warp == kMathsWarps;
 
   if (warp == 0 && lane < kStages) {
-    const Ring ring{lane};
+    const Ring ring{{lane}};
     ptx::initBarrier(ring.full(), 1);
     ptx::initBarrier(ring.empty(), isPaired(params) ? 2 * kMathsWarps : kMathsWarps);
     ptx::fenceNewBarriers();

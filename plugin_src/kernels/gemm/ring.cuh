@@ -1,6 +1,7 @@
 // The variant's traits, and the ring of stages through which the operands reach the maths.
 #pragma once
 
+#include "kernels/common/pipeline_state.cuh"
 #include "kernels/gemm/config.h"
 #include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/matrix.cuh"
@@ -41,23 +42,13 @@ __device__ __forceinline__ void syncMaths() { ptx::syncNamed<kMathsThreads>(1); 
 
 // A stage is `full` once its bytes are there, and `empty` once every maths warp has read them: in a
 // pair, those of both blocks, as each loader writes half of the activations to both.
-struct Ring {
-  int stage = 0;
-  uint32_t parity = 0;
-
+struct Ring : PipelineState<Ring, kStages> {
   __device__ __forceinline__ uint32_t left() const { return sharedAt(stage * kStageBytes); }
   __device__ __forceinline__ uint32_t right() const { return left() + kLeftRows * kBlock; }
   __device__ __forceinline__ uint32_t full() const {
     return sharedAt(kBarriersOffset + stage * 16);
   }
   __device__ __forceinline__ uint32_t empty() const { return full() + 8; }
-
-  __device__ __forceinline__ void advance() {
-    if (++stage == kStages) {
-      stage = 0;
-      parity ^= 1;
-    }
-  }
 };
 
 }  // namespace fmha::gemm

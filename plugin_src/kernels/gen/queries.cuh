@@ -28,10 +28,11 @@ __device__ __forceinline__ float quantiseRow(const MathsWarp& warp, StepState fi
   }
   uint32_t largest = pairs[0];
 #pragma unroll
-  for (int i = 1; i < kChunks * 8; ++i) largest = largerOfPairs<kSource>(largest, pairs[i]);
-  largest = largerOfPairs<kSource>(largest, __shfl_xor_sync(~0u, largest, 2));
+  for (int i = 1; i < kChunks * 8; ++i) largest = ptx::largerOfPairs<kSource>(largest, pairs[i]);
+  largest = ptx::largerOfPairs<kSource>(largest, __shfl_xor_sync(~0u, largest, 2));
   const Scale scale = Scale::of(
-      larger(ptx::unpack<kSource>(largest, 0), ptx::unpack<kSource>(largest, 1)), kLargestInt8);
+      ptx::largerMagnitude(ptx::unpack<kSource>(largest, 0), ptx::unpack<kSource>(largest, 1)),
+      kLargestInt8);
   const int to = first.qStage() * kQBytes + kPanels.place(warp.slot * kWarpRows + row, column / 16);
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk) {

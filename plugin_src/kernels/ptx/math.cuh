@@ -1,7 +1,7 @@
 // Scalar arithmetic and conversions.
 #pragma once
 
-#include "kernels/common/params.h"
+#include "kernels/ptx/dtype.h"
 
 namespace fmha::ptx {
 
@@ -31,12 +31,18 @@ __device__ __forceinline__ float reciprocal(float x) {
   return y;
 }
 
+// x / divisor, from the divisor's inverse. The correction rounds it properly, which decides ties.
+__device__ __forceinline__ float quotient(float x, float divisor, float inverse) {
+  const float guess = x * inverse;
+  return fmaf(fmaf(guess, divisor, -x), -inverse, guess);
+}
+
 // tanh.approx promises 11 bits only, and a soft cap multiplies its error by the cap.
 __device__ __forceinline__ float tanh(float x) {
   const float square = x * x;
   const float series = fmaf(x * square, fmaf(square, 2.f / 15, -1.f / 3), x);
-  const float quotient = fmaf(-2.f, reciprocal(exp2(x * (2 * kLog2e)) + 1), 1.f);
-  return fabsf(x) < 0.125f ? series : quotient;
+  const float ratio = fmaf(-2.f, reciprocal(exp2(x * (2 * kLog2e)) + 1), 1.f);
+  return fabsf(x) < 0.125f ? series : ratio;
 }
 
 // Rounds two values to a 16-bit type; `low` comes first in memory.

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "kernels/common/params.h"
+#include "kernels/ptx/dtype.h"
 
 namespace fmha::ptx {
 

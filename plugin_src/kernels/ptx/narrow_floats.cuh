@@ -2,6 +2,7 @@
 // saturate. The first value comes first in memory, which for E2M1 is the low half of a byte.
 #pragma once
 
+#include "kernels/ptx/magnitude.cuh"
 #include "kernels/ptx/math.cuh"
 
 namespace fmha::ptx {
@@ -68,12 +69,7 @@ __device__ __forceinline__ uint32_t packE2M1(float first, float second) {
   return nibble(first) | nibble(second) << 4;
 }
 
-// The largest of two magnitudes, or NaN if either value is.
-__device__ __forceinline__ float largerMagnitude(float a, float b) {
-  return __uint_as_float(max(__float_as_uint(fabsf(a)), __float_as_uint(fabsf(b))));
-}
-
-// The scale of kFp4Block values of E2M1.
+// The scale of a block of values of E2M1.
 struct Fp4Scale {
   uint32_t code;  // E4M3
   float value;
@@ -88,7 +84,7 @@ struct Fp4Scale {
   __device__ __forceinline__ float divide(float x) const {
     const float inverse = value > 0 ? reciprocal(value) : 0;
     const float guess = x * inverse;
-    return fabsf(guess) > 2 * kLargestE2M1 ? guess : fmaf(fmaf(-guess, value, x), inverse, guess);
+    return fabsf(guess) > 2 * kLargestE2M1 ? guess : quotient(x, value, inverse);
   }
 };
 

@@ -1,7 +1,7 @@
 // Warpgroup matrix products: 64 rows, 2 x kCount columns, 16 deep, summed in FP32.
 #pragma once
 
-#include "kernels/common/params.h"
+#include "kernels/ptx/dtype.h"
 
 namespace fmha::ptx {
 

@@ -25,7 +25,7 @@ __device__ __forceinline__ void shareScales(float magnitude, int shift, float ra
   if (index < kCount) {
 #pragma unroll 1
     for (int step = 1; step < min(size, 32); step *= 2) {
-      magnitude = larger(magnitude, __shfl_xor_sync(~0u, magnitude, step));
+      magnitude = ptx::largerMagnitude(magnitude, __shfl_xor_sync(~0u, magnitude, step));
     }
   }
   if (size > 32) {
@@ -33,7 +33,7 @@ __device__ __forceinline__ void shareScales(float magnitude, int shift, float ra
     __syncthreads();
 #pragma unroll 1
     for (int step = 1; step < size / 32; ++step) {
-      magnitude = larger(magnitude, shared.ofWarps[index / 32 ^ step]);
+      magnitude = ptx::largerMagnitude(magnitude, shared.ofWarps[index / 32 ^ step]);
     }
   }
   if (index < kCount) {
@@ -64,7 +64,7 @@ __device__ __forceinline__ void storeInt8(const Operand& operand, const Work& wo
   if (threadIdx.x < kRows) {
 #pragma unroll
     for (int n = 0; n < kAcross; ++n) {
-      largest = larger(largest, shared.scratch[threadIdx.x * kRowPitch + n]);
+      largest = ptx::largerMagnitude(largest, shared.scratch[threadIdx.x * kRowPitch + n]);
     }
   }
   patch.forgetValues();
@@ -94,7 +94,7 @@ __device__ __forceinline__ void storeK(const Params& params, const Work& work, P
   storeInt8(params.operands[kK], work, patch, shared, centred, [&](int i) {
     float largest = centred(i, 0);
 #pragma unroll
-    for (int j = 1; j < kPatch; ++j) largest = larger(largest, centred(i, j));
+    for (int j = 1; j < kPatch; ++j) largest = ptx::largerMagnitude(largest, centred(i, j));
     return i < patch.counted ? largest : 0;
   });
 }

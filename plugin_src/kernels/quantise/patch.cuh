@@ -102,16 +102,16 @@ struct Patch {
   // The largest magnitude of a row.
   __device__ __forceinline__ float largestOfRow(int i) const {
     const uint32_t pair =
-        largerOfPairs<kTile.type>(largerOfPairs<kTile.type>(words[i].x, words[i].y),
-                                  largerOfPairs<kTile.type>(words[i].z, words[i].w));
-    return larger(ptx::unpack<kTile.type>(pair, 0), ptx::unpack<kTile.type>(pair, 1));
+        ptx::largerOfPairs<kTile.type>(ptx::largerOfPairs<kTile.type>(words[i].x, words[i].y),
+                                       ptx::largerOfPairs<kTile.type>(words[i].z, words[i].w));
+    return ptx::largerMagnitude(ptx::unpack<kTile.type>(pair, 0), ptx::unpack<kTile.type>(pair, 1));
   }
 
   // The same of a column, with any sign.
   __device__ __forceinline__ float largestOfColumn(int j) const {
     uint32_t pair = pairAt(0, j);
 #pragma unroll
-    for (int i = 1; i < kPatch; ++i) pair = largerOfPairs<kTile.type>(pair, pairAt(i, j));
+    for (int i = 1; i < kPatch; ++i) pair = ptx::largerOfPairs<kTile.type>(pair, pairAt(i, j));
     return ptx::unpack<kTile.type>(pair, j % 2);
   }
 

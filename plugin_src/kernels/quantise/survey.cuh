@@ -55,7 +55,8 @@ class Survey {
   template <Part kPart>
   static __device__ __forceinline__ float4 combine(float4 a, float4 b) {
     if (kPart == kK) return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-    return {larger(a.x, b.x), larger(a.y, b.y), larger(a.z, b.z), larger(a.w, b.w)};
+    return {ptx::largerMagnitude(a.x, b.x), ptx::largerMagnitude(a.y, b.y),
+            ptx::largerMagnitude(a.z, b.z), ptx::largerMagnitude(a.w, b.w)};
   }
 
   // For the first warp.

@@ -1,15 +1,19 @@
-// Maxima of magnitudes that keep a NaN. SM 80 and later; for pairs, SM 86.
+// Maxima of magnitudes that keep a NaN. Those of pairs need SM 86.
 #pragma once
 
-#include "kernels/common/params.h"
+#include "kernels/ptx/dtype.h"
 
-namespace fmha {
+namespace fmha::ptx {
 
 // The larger magnitude. NaN if either is, so that it reaches the scale and the result.
-__device__ __forceinline__ float larger(float a, float b) {
+__device__ __forceinline__ float largerMagnitude(float a, float b) {
+#if __CUDA_ARCH__ >= 800
   float result;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(fabsf(a)), "f"(fabsf(b)));
   return result;
+#else
+  return __uint_as_float(max(__float_as_uint(fabsf(a)), __float_as_uint(fabsf(b))));
+#endif
 }
 
 // The same for each half of two pairs of 16-bit values, but with any sign.
@@ -24,4 +28,4 @@ __device__ __forceinline__ uint32_t largerOfPairs(uint32_t a, uint32_t b) {
   return result;
 }
 
-}  // namespace fmha
+}  // namespace fmha::ptx
