@@ -9,8 +9,8 @@ from variant import Variant
 
 TALL_WARPS = constant("bert", "kTallWarps")
 HELD_QUERIES = constant("bert", "kHeldQueries")
-HALF_STEPS = constant("bert", "kHalfSteps")
-FIXED_STEP = constant("bert", "kFixedStep")
+HALF_KV_TILES = constant("bert", "kHalfKvTiles")
+FIXED_PROB_SCALE = constant("bert", "kFixedProbScale")
 PADDING_ONLY = constant("bert", "kPaddingOnly")
 _RESIDENT_UNIT = constant("bert", "kResidentUnit")
 
@@ -30,7 +30,7 @@ class Shape:
 
     def variant(self, dtype: str, sms: tuple[int, ...], ptx_sms: tuple[int, ...] = ()) -> Variant:
         """The row of the table."""
-        fixed_step = FIXED_STEP if dtype == "int8" and self.scored else 0
+        fixed_prob_scale = FIXED_PROB_SCALE if dtype == "int8" and self.scored else 0
         return Variant(
             family="bert",
             source="bert/kernel.cu",
@@ -44,7 +44,7 @@ class Shape:
             warps=self.warps,
             stages=self.stages,
             scored=self.scored,
-            options=self.options | fixed_step | self.resident * _RESIDENT_UNIT,
+            options=self.options | fixed_prob_scale | self.resident * _RESIDENT_UNIT,
         )
 
 
@@ -67,7 +67,7 @@ _TURING = (
     Shape(64, 128, 64, 4, 1, 2, TALL_WARPS | PADDING_ONLY),
 )
 
-_ENCODER = PADDING_ONLY | HALF_STEPS
+_ENCODER = PADDING_ONLY | HALF_KV_TILES
 
 _TUNED_16_BIT = (
     Shape(32, 128, 64, 4, 2, 3, _ENCODER | TALL_WARPS | HELD_QUERIES),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from config import constant
 from variant import Variant
 
-LAGGING = constant("gen", "kLagging")
+LAZY_RESCALE = constant("gen", "kLazyRescale")
 TWO_BLOCKS = constant("gen", "kTwoBlocks")
 PAGED = constant("gen", "kPaged")
 SCORES_FIRST = constant("gen", "kScoresFirst")
@@ -13,43 +13,43 @@ BIAS_TILES = constant("gen", "kBiasTiles")
 
 # Head size, V's size, queries, keys, stages, options.
 _PLAIN = [
-    (32, 32, 256, 80, 4, LAGGING),
-    (48, 48, 192, 128, 4, LAGGING),
-    (48, 40, 256, 80, 4, LAGGING),
-    (64, 64, 64, 128, 2, LAGGING | TWO_BLOCKS),
-    (64, 64, 192, 128, 4, LAGGING),
-    (64, 64, 256, 64, 4, LAGGING),
-    (64, 64, 64, 64, 4, LAGGING | TWO_BLOCKS),
+    (32, 32, 256, 80, 4, LAZY_RESCALE),
+    (48, 48, 192, 128, 4, LAZY_RESCALE),
+    (48, 40, 256, 80, 4, LAZY_RESCALE),
+    (64, 64, 64, 128, 2, LAZY_RESCALE | TWO_BLOCKS),
+    (64, 64, 192, 128, 4, LAZY_RESCALE),
+    (64, 64, 256, 64, 4, LAZY_RESCALE),
+    (64, 64, 64, 64, 4, LAZY_RESCALE | TWO_BLOCKS),
     (64, 64, 192, 128, 2, 0),
-    (80, 72, 192, 112, 2, LAGGING),
-    (80, 80, 192, 96, 2, LAGGING),
-    (96, 96, 192, 96, 2, LAGGING),
+    (80, 72, 192, 112, 2, LAZY_RESCALE),
+    (80, 80, 192, 96, 2, LAZY_RESCALE),
+    (96, 96, 192, 96, 2, LAZY_RESCALE),
     (128, 128, 64, 64, 2, TWO_BLOCKS),
     (128, 128, 128, 128, 2, 0),
-    (128, 128, 128, 128, 2, LAGGING | SCORES_FIRST),
-    (128, 128, 192, 80, 2, LAGGING),
-    (160, 160, 128, 96, 2, LAGGING | SCORES_FIRST),
+    (128, 128, 128, 128, 2, LAZY_RESCALE | SCORES_FIRST),
+    (128, 128, 192, 80, 2, LAZY_RESCALE),
+    (160, 160, 128, 96, 2, LAZY_RESCALE | SCORES_FIRST),
     (192, 128, 128, 128, 2, 0),
-    (192, 128, 128, 96, 2, LAGGING | SCORES_FIRST),
-    (192, 192, 128, 80, 2, LAGGING | SCORES_FIRST),
-    (256, 256, 128, 64, 2, LAGGING | SCORES_FIRST),
+    (192, 128, 128, 96, 2, LAZY_RESCALE | SCORES_FIRST),
+    (192, 192, 128, 80, 2, LAZY_RESCALE | SCORES_FIRST),
+    (256, 256, 128, 64, 2, LAZY_RESCALE | SCORES_FIRST),
     (256, 256, 128, 64, 2, 0),
     (64, 64, 128, 128, 2, PAGED),
     (128, 128, 128, 128, 2, PAGED),
-    (128, 128, 128, 128, 2, LAGGING | SCORES_FIRST | PAGED),
+    (128, 128, 128, 128, 2, LAZY_RESCALE | SCORES_FIRST | PAGED),
 ]
 _SCORED = [
-    (64, 64, 128, 128, 2, LAGGING),
+    (64, 64, 128, 128, 2, LAZY_RESCALE),
     (128, 128, 128, 96, 2, 0),
     (256, 256, 128, 48, 2, 0),
     (256, 256, 128, 48, 2, PAGED),
-    (64, 64, 128, 128, 2, LAGGING | BIAS_TILES),
-    (64, 64, 256, 64, 2, LAGGING | BIAS_TILES),
-    (128, 128, 192, 64, 2, LAGGING | BIAS_TILES),
+    (64, 64, 128, 128, 2, LAZY_RESCALE | BIAS_TILES),
+    (64, 64, 256, 64, 2, LAZY_RESCALE | BIAS_TILES),
+    (128, 128, 192, 64, 2, LAZY_RESCALE | BIAS_TILES),
 ]
 _INT8 = [
-    (64, 64, 192, 128, 4, LAGGING),
-    (64, 64, 256, 64, 4, LAGGING),
+    (64, 64, 192, 128, 4, LAZY_RESCALE),
+    (64, 64, 256, 64, 4, LAZY_RESCALE),
 ]
 _PROMOTED = [
     (64, 64, 192, 128, 4, 0),

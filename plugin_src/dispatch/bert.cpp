@@ -21,11 +21,12 @@ bool needsWideStrides(const Problem& problem) {
 
 bool hasFeatures(const Tile& tile, const Problem& problem) {
   const AttentionShape& shape = problem.shape;
-  const bool fixedStep = problem.type == DType::kInt8 && shape.probScale > 0;
+  const bool fixedProbScale = problem.type == DType::kInt8 && shape.probScale > 0;
   const bool paddingOnly = !problem.packedMask && !problem.offsets && !problem.sinks &&
                            shape.windowLeft < 0 && shape.windowRight < 0 && shape.chunkSize == 0;
   if (problem.paged && !hasPages(tile)) return false;
-  return (!problem.lse || hasExactSum(tile)) && (!fixedStep || (tile.options & kFixedStep)) &&
+  return (!problem.lse || hasExactSum(tile)) &&
+         (!fixedProbScale || (tile.options & kFixedProbScale)) &&
          (paddingOnly || !(tile.options & kPaddingOnly)) &&
          (hasWideStrides(tile) || !needsWideStrides(problem));
 }

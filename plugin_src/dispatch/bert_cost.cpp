@@ -22,7 +22,7 @@ double microseconds(const Variant& variant, const Problem& problem, const Device
   const AttentionShape& shape = problem.shape;
   const Workload work = Workload::of(problem);
   const double blocks = std::ceil(work.queries / tile.rows) * work.batchHeads;
-  const int leastKeys = tile.options & kHalfSteps ? tile.keys / 2 : tile.keys;
+  const int leastKeys = tile.options & kHalfKvTiles ? tile.keys / 2 : tile.keys;
   const int passes = shape.probScale > 0 && tile.type == DType::kInt8 ? 2 : 1;
   const double kvTiles = work.kvTiles(tile.rows, leastKeys) * leastKeys / tile.keys * passes;
 

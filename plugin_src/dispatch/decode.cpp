@@ -33,15 +33,15 @@ Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& devi
   const int overhead = work.overheadKvTiles(plan.split);
   Schedule schedule{};
   schedule.ranks = Divisor::of(plan.split.ranks);
-  schedule.lanes = Divisor::of(static_cast<int32_t>(work.headSlices));
+  schedule.headSlices = Divisor::of(static_cast<int32_t>(work.headSlices));
   schedule.tiles = Divisor::of(work.tiles);
   schedule.parts = Divisor::of(work.parts);
   schedule.group = Divisor::of(shape.heads / shape.kvHeads);
-  schedule.teams = Divisor::of(plan.split.count);
-  schedule.balanced = work.isStreamK(plan.split);
+  schedule.splits = Divisor::of(plan.split.count);
+  schedule.streamK = work.isStreamK(plan.split);
   schedule.margin = work.runs > 1 ? overhead / 2 : 0;
   schedule.leastShare = work.runs > 1 ? overhead : overhead / 4;
-  schedule.paired = plan.split.multicast;
+  schedule.multicast = plan.split.multicast;
   schedule.streams = work.tiles * work.parts <= 2;
   schedule.lastOuterIndex = outerSizeOf(problem) - 1;
   schedule.counters = counters;
@@ -124,7 +124,7 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
                 problem.type,
                 shape.softcap > 0 || problem.bias || problem.alibi};
   if (!problem.paged) params.shape.paging.tokens = Divisor::of(2 * kMaxLength);
-  if (params.schedule.balanced) params.buffers.workspace = alignedWorkspace(buffers.workspace);
+  if (params.schedule.streamK) params.buffers.workspace = alignedWorkspace(buffers.workspace);
   if (!isWide(tile)) {
     new (argument.bytes) Params{params};
     return;

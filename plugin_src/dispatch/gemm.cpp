@@ -104,11 +104,11 @@ Params bind(const Plan& plan, const Problem& problem, const Buffers& buffers) {
   params.buffers = buffers;
 
   Schedule& schedule = params.schedule;
-  schedule.teams = plan.split.count;
+  schedule.clusters = plan.split.count;
   schedule.items = static_cast<int32_t>(items.most);
   schedule.ranks = Divisor::of(plan.split.ranks);
-  schedule.paired = plan.split.multicast;
-  schedule.steps = ceilDiv(shape.depth, kBlock);
+  schedule.multicast = plan.split.multicast;
+  schedule.depthTiles = ceilDiv(shape.depth, kBlock);
   schedule.tokenItems = Divisor::of(static_cast<int32_t>(items.ofTokens));
   schedule.channelItems = Divisor::of(static_cast<int32_t>(items.ofChannels));
   schedule.alignedOut = shape.outChannelStride == 1 &&

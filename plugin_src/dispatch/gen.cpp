@@ -94,9 +94,9 @@ bool fitsBiasTiles(const Problem& problem) {
 
 std::optional<Plan> plan(const Variant& variant, const Problem& problem, const Device& device) {
   const Tile& tile = variant.tile;
-  if (problem.lse && (tile.options & kLagging)) return std::nullopt;
+  if (problem.lse && (tile.options & kLazyRescale)) return std::nullopt;
   if (problem.type == DType::kInt8 && problem.shape.probScale > 0) return std::nullopt;
-  if (problem.isBlockScaled() && !tile.scored && 1 << problem.shape.blocks.kShift < tile.keys) {
+  if (problem.isBlockScaled() && !tile.scoreMod && 1 << problem.shape.blocks.kShift < tile.keys) {
     return std::nullopt;
   }
   if (tile.options & kBiasTiles && !fitsBiasTiles(problem)) return std::nullopt;
@@ -126,7 +126,7 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   params.biasAligned = isBiasAligned(problem);
   if (problem.bias) params.biasEnd = static_cast<const char*>(buffers.bias) + biasBytes(shape);
   params.sourceOfQ = problem.sourceOfQ;
-  params.takesTurns = usesPingPong(tile, problem, device);
+  params.pingPong = usesPingPong(tile, problem, device);
   params.scaleLog2 = static_cast<float>(shape.scale / std::log(2.0));
 
   // With no keys, K and V may be null. Their maps then stand on Q, and only zero fill is loaded.

@@ -29,7 +29,7 @@ KvTileClocks kvTileClocks(const Tile& tile, const Problem& problem) {
   const double qk = tile.keys * tile.headSize * sizeOf(tile.type) / kMmaBytesPerClock;
   const int valueBytes = sizeOf(isPromoted(tile) ? DType::kE4M3 : DType::kF16);
   const double pv = tile.keys * tile.vHeadSize * valueBytes / kMmaBytesPerClock;
-  double factor = tile.options & kBiasTiles ? kTmaBiasFactor : tile.scored ? kScoreModFactor : 1;
+  double factor = tile.options & kBiasTiles ? kTmaBiasFactor : tile.scoreMod ? kScoreModFactor : 1;
   if (tile.kvType == DType::kInt8) factor *= kInt8Factor;
   const bool copiesBias = problem.bias && !(tile.options & kBiasTiles);
   const double softmax =
@@ -44,8 +44,8 @@ KvTileClocks kvTileClocks(const Tile& tile, const Problem& problem) {
     return {softmax, qk + std::max(pv, softmax) + kQkFirstKvTileClocks,
             std::max(mmas, kQkFirstShare * all)};
   }
-  const double shared = tile.options & kLagging ? kLazyShare * all + kLazyKvTileClocks
-                                                : kExactShare * all + kExactKvTileClocks;
+  const double shared = tile.options & kLazyRescale ? kLazyShare * all + kLazyKvTileClocks
+                                                    : kExactShare * all + kExactKvTileClocks;
   return {softmax, all, std::max(shared, kLeastMmaFactor * mmas)};
 }
 
@@ -90,7 +90,7 @@ bool usesPingPong(const Tile& tile, const Problem& problem, const Device& device
   const bool leavesIdleConsumers = work.queries <= tile.rows - kGroupRows &&
                                    2 * work.mostKvTiles(tile.rows, tile.keys) <= tile.stages;
   const bool hasNextTile = work.batchHeads > device.multiprocessors;
-  return !(tile.options & kLagging) || !(leavesIdleConsumers && hasNextTile);
+  return !(tile.options & kLazyRescale) || !(leavesIdleConsumers && hasNextTile);
 }
 
 Tail tailOf(const Tile& tile, const Problem& problem, const Device& device) {

@@ -53,7 +53,7 @@ bool serves(const Variant& variant, const Problem& problem) {
          tile.kvType == problem.kvType && tile.headSize >= problem.shape.headSize &&
          (variant.family == Family::kDecode ||
           (tile.vHeadSize >= problem.shape.vHeadSize && !problem.treeMask)) &&
-         (tile.scored || !needsScoreMod(problem));
+         (tile.scoreMod || !needsScoreMod(problem));
 }
 
 bool isPreferred(const Variant& variant, const Preference& preference) {

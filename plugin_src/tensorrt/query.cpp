@@ -36,7 +36,7 @@ std::string jsonOf(const Variant& variant) {
                 R"(,"dtype":")", numpyName(tile.type), R"(","kv_dtype":")", numpyName(tile.kvType),
                 R"(","head_size":)", tile.headSize, R"(,"v_head_size":)", tile.vHeadSize,
                 R"(,"rows":)", tile.rows, R"(,"keys":)", tile.keys, R"(,"warps":)", tile.warps,
-                R"(,"stages":)", tile.stages, R"(,"scored":)", tile.scored, R"(,"options":)",
+                R"(,"stages":)", tile.stages, R"(,"scored":)", tile.scoreMod, R"(,"options":)",
                 tile.options, R"(,"registers":)", variant.registers, "}");
 }
 

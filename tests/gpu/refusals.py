@@ -6,8 +6,12 @@ accident fails. tests/plugin/test_refusals.py checks that the dispatcher takes n
 
 from cubins.config import constant
 
-_LAZY, _PAGED, _TMA_BIAS = (constant("gen", name) for name in ("kLagging", "kPaged", "kBiasTiles"))
-_PROB_SCALE, _PADDING_ONLY = (constant("bert", name) for name in ("kFixedStep", "kPaddingOnly"))
+_LAZY, _PAGED, _TMA_BIAS = (
+    constant("gen", name) for name in ("kLazyRescale", "kPaged", "kBiasTiles")
+)
+_PROB_SCALE, _PADDING_ONLY = (
+    constant("bert", name) for name in ("kFixedProbScale", "kPaddingOnly")
+)
 
 
 def expected_refusal(family, form, spec, shapes, bias_dtype, variant=None):

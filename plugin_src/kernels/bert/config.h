@@ -8,12 +8,12 @@ namespace fmha::bert {
 
 // Tile::options. cubins/bert_rows.py has the same values.
 enum Option : int {
-  kTallWarps = 1,      // a warp takes 32 queries rather than 16, and so reads K and V half as often
-  kHeldQueries = 2,    // Q stays in registers
-  kHalfSteps = 4,      // a last step that is at most half full costs half
-  kFixedStep = 8,      // INT8: can round the probabilities to prob_scale, in a second pass
-  kPaddingOnly = 16,   // has lengths and the key mask, but no other mask, offsets or sinks
-  kResidentUnit = 32,  // times the blocks for which a multiprocessor must have registers
+  kTallWarps = 1,    // a warp takes 32 queries rather than 16, and so reads K and V half as often
+  kHeldQueries = 2,  // Q stays in registers
+  kHalfKvTiles = 4,  // a last KV tile that is at most half full costs half
+  kFixedProbScale = 8,  // INT8: can round the probabilities to prob_scale, in a second pass
+  kPaddingOnly = 16,    // has lengths and the key mask, but no other mask, offsets or sinks
+  kResidentUnit = 32,   // times the blocks for which a multiprocessor must have registers
 };
 
 constexpr int kWarpSize = 32;
@@ -24,10 +24,10 @@ struct Geometry {
   int threads;
   int warpRows;  // queries of one warp
   int rowWarps;  // warps with different queries
-  int splits;    // warps with the same queries, which share out each step's keys
-  int warpKeys;  // keys of one warp in one step
+  int splits;    // warps with the same queries, which share out each KV tile's keys
+  int warpKeys;  // keys of one warp in one KV tile
   int rowBytes;
-  int tileBytes;     // of one step's K, or V
+  int tileBytes;     // of one KV tile's K, or V
   int ringStart;     // Q comes first; the output later takes its place
   int partialBytes;  // of one warp's result, which overwrites the ring if the keys are split
   int residentBlocks;
@@ -52,31 +52,31 @@ FMHA_HOST_DEVICE constexpr Geometry geometryOf(const Tile& tile) {
 // Short sequences leave the ring's later stages unused, which makes room for more blocks.
 constexpr int sharedBytesOf(const Tile& tile, int keys) {
   const Geometry g = geometryOf(tile);
-  const int steps = (keys + tile.keys - 1) / tile.keys;
-  const int ringBytes = 2 * (steps < tile.stages ? steps : tile.stages) * g.tileBytes;
+  const int kvTiles = (keys + tile.keys - 1) / tile.keys;
+  const int ringBytes = 2 * (kvTiles < tile.stages ? kvTiles : tile.stages) * g.tileBytes;
   const int mergeBytes = tile.warps * g.partialBytes;
   return g.ringStart + (ringBytes > mergeBytes ? ringBytes : mergeBytes);
 }
 
 // Whether the variant also sums the probabilities before they are rounded, as `lse` needs.
 FMHA_HOST_DEVICE constexpr bool hasExactSum(const Tile& tile) {
-  return tile.scored || (tile.options & kFixedStep);
+  return tile.scoreMod || (tile.options & kFixedProbScale);
 }
 
 // Whether the variant takes any stride; the others need those of Q, K, V and the output to be
 // below 4 GiB, which halves their address arithmetic.
-FMHA_HOST_DEVICE constexpr bool hasWideStrides(const Tile& tile) { return tile.scored; }
+FMHA_HOST_DEVICE constexpr bool hasWideStrides(const Tile& tile) { return tile.scoreMod; }
 
 // Whether the variant reads paged caches.
 FMHA_HOST_DEVICE constexpr bool hasPages(const Tile& tile) {
-  return tile.scored && tile.type != DType::kInt8;
+  return tile.scoreMod && tile.type != DType::kInt8;
 }
 
-// Blocks are numbered by (band, tile of queries from the last, lane). A band is a few adjacent
-// (batch, head) pairs, one for each lane, whose K and V share the cache; within it the tiles that
-// a causal mask leaves longest start first. With offsets, a "tile" is a slot and the batch is 1.
+// Blocks are numbered by (band, tile of queries from the last, pair). A band is a few adjacent
+// (batch, head) pairs whose K and V share the cache; within it the tiles that a causal mask leaves
+// longest start first. With offsets, a "tile" is a slot and the batch is 1.
 struct Params {
-  Divisor lanes, tiles, heads, headsPerKvHead;
+  Divisor bandPairs, tiles, heads, headsPerKvHead;
   AttentionBuffers buffers;
   AttentionShape shape;
   bool biasInPairs;  // every even key's bias is aligned for one load with the next key's

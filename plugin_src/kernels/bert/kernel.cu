@@ -1,9 +1,27 @@
 // Attention on mma.sync, for every GPU from Turing on. A block takes one tile of one head's
-// queries and walks its keys in steps. Its warps share out the queries; in the variants for small
-// problems they also share out each step's keys, and merge their results at the end.
+// queries. Every warp is both producer and consumer, and has 16 or 32 of the queries.
+//
+// clang-format off
+//   load Q, and start the ring                      pipeline.cuh
+//   for each KV tile that the block may see:        visibility.cuh
+//     wait for K, and start the next copies
+//     skip it if the warp sees none of its keys
+//     S = Q x K'                                    products.cuh
+//     modify and mask S                             score_mod.cuh
+//     rescale O if a maximum rises far enough       softmax.cuh
+//     P = 2^(S - maximum)
+//     O += P x V
+//   store O / sum of P                              epilogue.cuh
+//
+// All variants take this loop, some with a difference:
+//
+//   Geometry::splits > 1  warps also share out each tile's keys, and merge their results at the end
+//   INT8                  each P x V starts from zero, and is added to O in FP32
+//   kFixedProbScale       with a prob_scale the loop runs twice, first for the sums alone
+// clang-format on
 #include "kernels/bert/epilogue.cuh"
 #include "kernels/bert/pipeline.cuh"
-#include "kernels/bert/scoring.cuh"
+#include "kernels/bert/score_mod.cuh"
 #include "kernels/bert/visibility.cuh"
 #include "kernels/common/carry.cuh"
 #include "kernels/common/uncovered.cuh"
@@ -24,8 +42,8 @@ class Attention {
   __device__ __forceinline__ void run() {
     pipeline_.start(visibility_.firstKey(), visibility_.endKey());
     visibility_.refine();
-    // A probability can be rounded to a fixed step only once its row's sum is known.
-    bool sumsOnly = (kTile.options & kFixedStep) && params_.shape.probScale > 0;
+    // A probability can be rounded to multiples of prob_scale only once its row's sum is known.
+    bool sumsOnly = (kTile.options & kFixedProbScale) && params_.shape.probScale > 0;
     while (true) {
       sweep(sumsOnly);
       if (!sumsOnly) break;
@@ -37,7 +55,7 @@ class Attention {
   }
 
  private:
-  static constexpr int kStepTiles = kGeometry.warpKeys / 8;
+  static constexpr int kScoreTiles = kGeometry.warpKeys / 8;
   static constexpr uint32_t kInterval = accumulationInterval(kTile.type);
 
   using Carries = Carry<4 * kOutTiles>[kRowTiles];
@@ -69,11 +87,12 @@ class Attention {
         const MaskTileState state = visibility_.stateOf(warpKey);
         if (state == kTileHidden) {
           pipeline_.awaitValues(key, end);
-        } else if ((kTile.options & kHalfSteps) &&
+        } else if ((kTile.options & kHalfKvTiles) &&
                    visibility_.warpEndKey() - warpKey <= kGeometry.warpKeys / 2) {
-          step<(kTile.options & kHalfSteps) ? kStepTiles / 2 : kStepTiles>(key, true, sumsOnly);
+          attend<(kTile.options & kHalfKvTiles) ? kScoreTiles / 2 : kScoreTiles>(key, true,
+                                                                                 sumsOnly);
         } else {
-          step<kStepTiles>(key, state == kTileMixed, sumsOnly);
+          attend<kScoreTiles>(key, state == kTileMixed, sumsOnly);
         }
         key += kTile.keys;
         if (key >= end) break;
@@ -89,28 +108,28 @@ class Attention {
   }
 
   template <int kTiles>
-  __device__ __forceinline__ void step(int key, bool mixed, bool sumsOnly) {
+  __device__ __forceinline__ void attend(int key, bool mixed, bool sumsOnly) {
     const int skipped = work_.split * kGeometry.warpKeys;
     Fragment<kTiles> scores;
     queries_.score(scores, pipeline_.keyTile() + skipped * kRowBytes);
     pipeline_.awaitValues(key, visibility_.endKey());
-    if constexpr (kTile.scored) finishScores(scores, params_, work_, key + skipped);
+    if constexpr (kTile.scoreMod) modifyScores(scores, params_, work_, key + skipped);
     if (mixed) visibility_.hide(scores, key + skipped);
 
     const int values = pipeline_.valueTile() + skipped * kRowBytes;
     RowValues rescale;
     const bool raised = softmax_.raise(scores, rescale);
     if constexpr (kInt8) {
-      softmax_.weigh(scores);
+      softmax_.exponentiate(scores);
       if (!sumsOnly) addInt8Values(output_, softmax_.roundedSums, scores, rescale, values);
     } else {
-      // Without masks the first step is that of key 0, and has nothing to rescale.
+      // Without masks the first KV tile is that of key 0, and has nothing to rescale.
       if (raised && (kAllMasks || key != 0)) {
         const auto apply = [&](float& value, int row, int) { value *= rescale[row]; };
         output_.each(apply);
         softmax_.roundedSums.each(apply);
       }
-      softmax_.weigh(scores);
+      softmax_.exponentiate(scores);
       addValues(output_, softmax_.roundedSums, scores, values);
     }
   }

@@ -1,4 +1,4 @@
-// Brings Q, and then K and V step by step, into shared memory. All threads copy. Rows past a
+// Brings Q, and then K and V tile by tile, into shared memory. All threads copy. Rows past a
 // sequence's end and columns past the head size are never read; they become zeros.
 #pragma once
 
@@ -151,9 +151,9 @@ __device__ __forceinline__ void loadQueries(const Params& params, const Work& wo
   transfer.land(0);
 }
 
-// Every warp calls awaitKeys() and then awaitValues() for each step. Each barrier both publishes
+// Every warp calls awaitKeys() and then awaitValues() for each KV tile. Each barrier both publishes
 // a tile and shows that all warps have left the buffer that is refilled right after it. With one
-// stage, V loads under Q x K and the next K under P x V; with more, one barrier serves a step.
+// stage, V loads under Q x K and the next K under P x V; with more, one barrier serves a KV tile.
 class Pipeline {
  public:
   __device__ __forceinline__ Pipeline(const Params& params, const Work& work)

@@ -80,16 +80,16 @@ __device__ __forceinline__ void limitLookahead() {
   if (kOutTiles > 16 && (kInt8 || __CUDA_ARCH__ < 800)) __syncwarp();
 }
 
-// output += weights x V, and sums += weights x 1.
+// output += P x V, and sums += P x 1.
 template <int kTiles>
 __device__ __forceinline__ void addValues(Output& output, Fragment<1>& sums,
-                                          Fragment<kTiles>& weights, int values) {
+                                          Fragment<kTiles>& probs, int values) {
   constexpr uint32_t kOnes = kTile.type == DType::kF16 ? 0x3c003c00 : 0x3f803f80;
   const uint32_t address = sharedAddress(values + laneOffsetDownFirst());
   unrolled<kTiles / 2>([&](int depth) {
     uint32_t a[kRowTiles][4];
     unrolled<kRowTiles>([&](int m) {
-      const float* pairs = weights.tile(m, 2 * depth);
+      const float* pairs = probs.tile(m, 2 * depth);
       unrolled<4>([&](int i) { a[m][i] = ptx::pack<kTile.type>(pairs[2 * i], pairs[2 * i + 1]); });
       if constexpr (kRoundedSum) multiply<false>(sums.tile(m, 0), a[m], kOnes, kOnes);
     });
@@ -105,53 +105,53 @@ __device__ __forceinline__ void addValues(Output& output, Fragment<1>& sums,
   });
 }
 
-// INT8 weights come in units of FP16's smallest subnormal. Converting two of them to FP16 then
-// rounds both to integers in one instruction, where an integer conversion runs at an eighth of
+// INT8 probabilities come in units of FP16's smallest subnormal. Converting two of them to FP16
+// then rounds both to integers in one instruction, where an integer conversion runs at an eighth of
 // the rate.
-constexpr float kLog2WeightUnit = -24;
-constexpr float kWeightUnit = 1.f / (1 << 24);
+constexpr float kLog2ProbUnit = -24;
+constexpr float kProbUnit = 1.f / (1 << 24);
 constexpr uint32_t kEvenBytes = 0x6420;
 constexpr uint32_t kOddBytes = 0x7531;
 
-// output = output x rescale + round(weights) x V, and likewise sums.
+// output = output x rescale + round(P) x V, and likewise sums.
 //
 // The order of keys is free as long as P and V agree, so a lane's four bytes are the keys 2t,
 // 2t + 1, 2t + 8 and 2t + 9 that its scores already are. V is transposed in pairs of columns and
 // then parted: of each 16 columns, the first output tile has the even ones and the second the odd.
 template <int kTiles>
 __device__ __forceinline__ void addInt8Values(Output& output, Fragment<1>& sums,
-                                              Fragment<kTiles>& weights, const RowValues& rescale,
+                                              Fragment<kTiles>& probs, const RowValues& rescale,
                                               int values) {
   constexpr int kDepths = kTiles / 4;
-  static_assert(8 * kTiles * 255 * 128 <= 1 << 22, "a step's sum must fit beside kRounder");
+  static_assert(8 * kTiles * 255 * 128 <= 1 << 22, "a kvTile's sum must fit beside kRounder");
   uint32_t a[kDepths][kRowTiles][4];
   unrolled<kDepths>([&](int depth) {
     unrolled<4 * kRowTiles>([&](int i) {
       const auto rounded = [&](int n) {
-        const float* pair = weights.pair(i / 4 * 2 + i % 2, 4 * depth + i / 2 % 2 * 2 + n);
+        const float* pair = probs.pair(i / 4 * 2 + i % 2, 4 * depth + i / 2 % 2 * 2 + n);
         return ptx::pack<DType::kF16>(pair[0], pair[1]);
       };
       a[depth][i / 4][i % 4] = __byte_perm(rounded(0), rounded(1), kEvenBytes);
     });
   });
   const auto clear = [](float& sum, int, int) { sum = kRounder; };
-  const auto fold = [&](float& total, float step, int row) {
-    total = fmaf(total, rescale[row], step - kRounder);
+  const auto fold = [&](float& total, float product, int row) {
+    total = fmaf(total, rescale[row], product - kRounder);
   };
 
   constexpr uint32_t kOnes = 0x01010101;
-  Fragment<1> stepSums;
-  stepSums.each(clear);
+  Fragment<1> kvTileSums;
+  kvTileSums.each(clear);
   unrolled<kDepths>([&](int depth) {
     unrolled<kRowTiles>(
-        [&](int m) { multiply<false>(stepSums.tile(m, 0), a[depth][m], kOnes, kOnes); });
+        [&](int m) { multiply<false>(kvTileSums.tile(m, 0), a[depth][m], kOnes, kOnes); });
   });
-  unrolled<kLaneRows>([&](int row) { fold(*sums.pair(row, 0), *stepSums.pair(row, 0), row); });
+  unrolled<kLaneRows>([&](int row) { fold(*sums.pair(row, 0), *kvTileSums.pair(row, 0), row); });
 
   const uint32_t address = sharedAddress(values + placeOf(laneIndex(), 0));
   unrolled<kOutTiles / 2>([&](int n) {
-    Fragment<2> step;
-    step.each(clear);
+    Fragment<2> product;
+    product.each(clear);
     unrolled<kDepths>([&](int depth) {
       uint32_t b[4];
       ptx::loadMatricesTransposed(b, moved(address, 32 * depth, n * kChunkBytes));
@@ -159,10 +159,10 @@ __device__ __forceinline__ void addInt8Values(Output& output, Fragment<1>& sums,
         const uint32_t b0 = __byte_perm(b[0], b[1], odd ? kOddBytes : kEvenBytes);
         const uint32_t b1 = __byte_perm(b[2], b[3], odd ? kOddBytes : kEvenBytes);
         unrolled<kRowTiles>(
-            [&](int m) { multiply<false>(step.tile(m, odd), a[depth][m], b0, b1); });
+            [&](int m) { multiply<false>(product.tile(m, odd), a[depth][m], b0, b1); });
       });
     });
-    step.each([&](float& sum, int row, int column) {
+    product.each([&](float& sum, int row, int column) {
       fold(output.pair(row, 2 * n + column / 8)[column % 2], sum, row);
     });
     limitLookahead();

@@ -1,11 +1,11 @@
-// The running softmax of a lane's rows. mma.sync shares its issue slots with all other work, so
+// The online softmax of a lane's rows. mma.sync shares its issue slots with all other work, so
 // unlike common/softmax.cuh this one leaves the sums to the tensor core and seldom rescales.
 #pragma once
 
 #include <cfloat>
 
 #include "kernels/bert/products.cuh"
-#include "kernels/common/scores.cuh"
+#include "kernels/common/score_mod.cuh"
 #include "kernels/common/softmax.cuh"
 
 namespace fmha::bert {
@@ -16,27 +16,29 @@ __device__ __forceinline__ float acrossRow(float value, Combine combine) {
   return combine(value, __shfl_xor_sync(kAllLanes, value, 2));
 }
 
-// Scores are raw accumulators, or in a `scored` variant final ones.
+// Scores are raw accumulators, or with score modification final ones.
 struct Softmax {
-  // A 16-bit weight keeps its precision as it grows, so the maximum may lag by 2 to this power,
-  // provided that the row is divided by the sum of rounded weights. In FP16 the gain pays for it.
-  static constexpr int kLag = !kRoundedSum ? 0 : kTile.type == DType::kF16 ? 5 : 8;
-  static constexpr int kGain = kTile.type == DType::kF16 ? gainOf(DType::kF16) - kLag : 0;
-  // The weight of a row's maximum is 2^kGain, or for INT8 255 units.
-  static constexpr float kLog2Top = kInt8 ? 7.99435344f + kLog2WeightUnit : kGain;
-  static constexpr float kTop = kInt8 ? 255 * kWeightUnit : 1 << kGain;
+  // A 16-bit probability keeps its precision as it grows, so the maximum may lag by 2 to this
+  // power, provided that the row is divided by the sum of rounded probabilities. In FP16 the gain
+  // pays for it.
+  static constexpr int kRescaleThreshold = !kRoundedSum ? 0 : kTile.type == DType::kF16 ? 5 : 8;
+  static constexpr int kGain =
+      kTile.type == DType::kF16 ? gainOf(DType::kF16) - kRescaleThreshold : 0;
+  // The probability of a row's maximum is 2^kGain, or for INT8 255 units.
+  static constexpr float kLog2Top = kInt8 ? 7.99435344f + kLog2ProbUnit : kGain;
+  static constexpr float kTop = kInt8 ? 255 * kProbUnit : 1 << kGain;
 
   float toLog2;
   RowValues maximum;    // starts finite, so no difference is NaN
   RowValues exactSums;  // of this lane's columns
   Fragment<1> roundedSums{};
   bool subtractFirst = true;
-  // INT8 with a fixed step:
+  // INT8 with a fixed prob_scale:
   bool secondPass = false;
   RowValues log2Top;
 
   __device__ __forceinline__ explicit Softmax(const AttentionShape& shape)
-      : toLog2((kTile.scored ? 1.f : shape.scale) * ptx::kLog2e) {
+      : toLog2((kTile.scoreMod ? 1.f : shape.scale) * ptx::kLog2e) {
     unrolled<kLaneRows>([&](int row) {
       maximum[row] = -FLT_MAX;
       exactSums[row] = 0;
@@ -52,7 +54,7 @@ struct Softmax {
     bool exceeded = false;
     unrolled<kLaneRows>([&](int row) {
       highest[row] = laneMaximum(scores, row);
-      exceeded |= (highest[row] - maximum[row]) * toLog2 > kLag;
+      exceeded |= (highest[row] - maximum[row]) * toLog2 > kRescaleThreshold;
     });
     if (!kInt8 && !__any_sync(kAllLanes, exceeded)) return false;
 
@@ -72,9 +74,9 @@ struct Softmax {
     return true;
   }
 
-  // Turns scores into weights.
+  // Turns scores into probabilities.
   template <int kTiles>
-  __device__ __forceinline__ void weigh(Fragment<kTiles>& scores) {
+  __device__ __forceinline__ void exponentiate(Fragment<kTiles>& scores) {
     RowValues offset;
     unrolled<kLaneRows>([&](int row) { offset[row] = fmaf(-maximum[row], toLog2, log2Top[row]); });
     if (kExactSum || subtractFirst) {
@@ -83,10 +85,10 @@ struct Softmax {
     }
     scores.each(
         [&](float& score, int row, int) { score = ptx::exp2(fmaf(score, toLog2, offset[row])); });
-    if ((kTile.options & kFixedStep) && secondPass) {
-      scores.each([](float& weight, int, int) { weight = fminf(weight, 127 * kWeightUnit); });
+    if ((kTile.options & kFixedProbScale) && secondPass) {
+      scores.each([](float& prob, int, int) { prob = fminf(prob, 127 * kProbUnit); });
     } else if (kExactSum) {
-      scores.each([&](float& weight, int row, int) { exactSums[row] += weight; });
+      scores.each([&](float& prob, int row, int) { exactSums[row] += prob; });
     }
   }
 
@@ -96,7 +98,7 @@ struct Softmax {
   }
 
   struct Row {
-    float sum;    // of the weights, relative to the maximum's; 0 if the row saw no key
+    float sum;    // of the probabilities, relative to the maximum's; 0 if the row saw no key
     float share;  // of the probability that goes to keys rather than to the sink
     float lse;
   };
@@ -107,7 +109,7 @@ struct Softmax {
         kExactSum ? acrossRow(exactSums[row], [](float a, float b) { return a + b; }) * (1 / kTop)
                   : *roundedSums.pair(row, 0) * (kInt8 ? 1.f / 255 : 1 / kTop);
     const float top =
-        kTile.scored ? maximum[row] : (maximum[row] - kEmptyAccumulator) * (toLog2 * ptx::kLn2);
+        kTile.scoreMod ? maximum[row] : (maximum[row] - kEmptyAccumulator) * (toLog2 * ptx::kLn2);
     Row result{sum, 1, sum == 0 ? -ptx::kInfinity : top + __logf(sum)};
     if (sink != nullptr) {
       const float score = __ldg(sink);
@@ -120,12 +122,12 @@ struct Softmax {
     return result;
   }
 
-  // With maxima and sums known, weights become probabilities in units of `step`.
-  __device__ __forceinline__ void startSecondPass(float step, const float* sink) {
+  // With maxima and sums known, the probabilities come normalised, in units of `probScale`.
+  __device__ __forceinline__ void startSecondPass(float probScale, const float* sink) {
     unrolled<kLaneRows>([&](int row) {
       const Row closed = close(row, sink);
       if (closed.sum != 0) {
-        log2Top[row] = __log2f(__fdividef(closed.share, closed.sum * step)) + kLog2WeightUnit;
+        log2Top[row] = __log2f(__fdividef(closed.share, closed.sum * probScale)) + kLog2ProbUnit;
       }
     });
     secondPass = true;
@@ -134,7 +136,7 @@ struct Softmax {
  private:
   template <int kTiles>
   static __device__ __forceinline__ float laneMaximum(Fragment<kTiles>& scores, int row) {
-    if constexpr (kInt8 && !kTile.scored) {
+    if constexpr (kInt8 && !kTile.scoreMod) {
       // Positive or -inf, so they compare as integers, three at a time from SM 90 on.
       int top = INT32_MIN;
       unrolled<kTiles>([&](int n) {

@@ -16,7 +16,7 @@ constexpr bool kInt8 = kTile.type == DType::kInt8;
 constexpr int kElementBytes = sizeOf(kTile.type);
 constexpr bool kAllMasks = !(kTile.options & kPaddingOnly);
 constexpr bool kExactSum = hasExactSum(kTile);
-// The tensor core sums the rounded probabilities, so a row's weights add up to exactly one.
+// The tensor core sums the rounded probabilities, so those of a row add up to exactly one.
 constexpr bool kRoundedSum = kInt8 || !kExactSum;
 
 constexpr int kRowTiles = kGeometry.warpRows / 16;
@@ -30,7 +30,7 @@ static_assert(kGeometry.rowWarps * kGeometry.warpRows == kTile.rows);
 static_assert(kGeometry.rowWarps * kGeometry.splits == kTile.warps);
 static_assert(kGeometry.warpKeys * kGeometry.splits == kTile.keys);
 static_assert(kGeometry.warpKeys % kMaskWordBits == 0 && kGeometry.residentBlocks > 0);
-static_assert(kInt8 || !(kTile.options & kFixedStep));
+static_assert(kInt8 || !(kTile.options & kFixedProbScale));
 
 // kTiles tiles of 8 columns, for each 16 of a warp's rows, in the layout of common/mask.cuh.
 template <int kTiles>

@@ -1,4 +1,4 @@
-// Which keys a block loads, which steps a warp computes, and which scores it hides.
+// Which keys a block loads, which KV tiles a warp computes, and which scores it hides.
 #pragma once
 
 #include "kernels/bert/work.cuh"
@@ -43,7 +43,7 @@ class Visibility {
     firstKey_ = block_.begin / kMaskTile * kMaskTile;
   }
 
-  // The block's steps start at firstKey() and stop before endKey().
+  // The block's KV tiles start at firstKey() and stop before endKey().
   __device__ __forceinline__ int firstKey() const { return firstKey_; }
   __device__ __forceinline__ int endKey() const { return block_.end; }
 

@@ -25,10 +25,10 @@ struct Work {
 };
 
 __device__ __forceinline__ Work locateWork(const Params& params) {
-  const uint32_t lanes = kAllMasks ? params.lanes.value : 1;
-  const uint32_t bandTile = kAllMasks ? params.lanes.divide(blockIdx.x) : blockIdx.x;
+  const uint32_t bandPairs = kAllMasks ? params.bandPairs.value : 1;
+  const uint32_t bandTile = kAllMasks ? params.bandPairs.divide(blockIdx.x) : blockIdx.x;
   const uint32_t band = params.tiles.divide(bandTile);
-  const uint32_t pair = blockIdx.x + (band - bandTile) * lanes;
+  const uint32_t pair = blockIdx.x + (band - bandTile) * bandPairs;
   Work work;
   work.batch = params.heads.divide(pair);
   work.head = pair - work.batch * params.heads.value;

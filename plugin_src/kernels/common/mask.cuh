@@ -29,7 +29,7 @@ __device__ __forceinline__ void hideWord(float (&scores)[kCount], int word,
 
 // `visibleBits(half, word)` gives the 32 keys of a word for one of this lane's two rows.
 // Returns the live words: those in which the warp sees any key. In them a hidden score becomes
-// -inf. The others become 0, their final weight, and the softmax skips them.
+// -inf. The others become 0, their final probability, and the softmax skips them.
 template <int kCount, typename VisibleBits>
 __device__ __forceinline__ uint32_t hideScores(float (&scores)[kCount], int lane,
                                                VisibleBits visibleBits) {

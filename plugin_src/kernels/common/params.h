@@ -54,14 +54,14 @@ enum MaskTileState : int32_t { kTileHidden = 0, kTileMixed = 1, kTileVisible = 2
 // The tokens of a page are a multiple of this, so an aligned group of them lies in one page.
 constexpr int kPageUnit = 8;
 
-// Of a paged cache. Its batch stride steps over pages, and its token stride within one.
+// Of a paged cache. Its batch stride is that of pages, and its token stride holds within one.
 struct Paging {
   Divisor tokens;           // of one page
   int32_t pages = 0;        // in the pool
   int32_t perSequence = 0;  // the page table's width
 };
 
-// Where the scales of blocks lie. For E2M1, `token` steps over rows of scales. For INT8 Q and K
+// Where the scales of blocks lie. For E2M1, `token` is the stride of their rows. For INT8 Q and K
 // the tensors are contiguous, and a block is 2^shift tokens of Q or K, or columns of V.
 struct BlockLayout {
   Strides k, v, out;
@@ -91,7 +91,7 @@ struct AttentionShape {
   DType outType = DType::kF16;
 
   Strides q, k, v, out;
-  // A broadcast axis has stride 0. For the mask tiles, `token` steps over kMaskTile queries.
+  // A broadcast axis has stride 0. For the mask tiles, a `token` is kMaskTile queries.
   Strides bias, maskBits, maskTiles;
   int64_t biasKeyStride = 1;
   int64_t keyMaskBatchStride = 0;

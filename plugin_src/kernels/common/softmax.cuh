@@ -1,4 +1,4 @@
-// The running softmax of a lane's two rows, in the layout of mask.cuh.
+// The online softmax of a lane's two rows, in the layout of mask.cuh.
 #pragma once
 
 #include "kernels/common/mask.cuh"
@@ -46,23 +46,24 @@ __device__ __forceinline__ void scaleRows(float (&values)[kCount], const float (
 }
 
 // Plain scores are raw dot products: one FMA scales them and subtracts the maximum, which is kept
-// in units of log2. `kScored` ones are final and may be as low as -3.4e38, where that product
+// in units of log2. `kScoreMod` ones are final and may be as low as -3.4e38, where that product
 // would overflow, so the maximum is subtracted first and kept in natural units.
-template <bool kScored, int kGain = 0>
+template <bool kScoreMod, int kGain = 0>
 struct Softmax {
-  static constexpr float kToLog2 = kScored ? ptx::kLog2e : 1.f;
+  static constexpr float kToLog2 = kScoreMod ? ptx::kLog2e : 1.f;
   float maximum[2] = {-ptx::kInfinity, -ptx::kInfinity};  // less the gain
   float sum[2] = {0, 0};                                  // of this lane's columns
 
-  // Turns the scores of the `live` words into weights, and gives the factors for the output so far.
-  // With `kIntegerMax` every word must be live.
+  // Turns the scores of the `live` words into probabilities, and gives the factors for the output
+  // so far. With `kIntegerMax` every word must be live.
   template <bool kIntegerMax = false, int kCount>
   __device__ __forceinline__ void update(float (&scores)[kCount], float scaleLog2, uint32_t live,
                                          float (&rescale)[2]) {
     float tops[2];
     if (!kIntegerMax || !findMaximaAsIntegers(scores, scaleLog2, tops)) {
       findMaxima(scores, live, tops);
-      if (!kScored && __any_sync(~0u, isLarge(tops[0], scaleLog2) || isLarge(tops[1], scaleLog2))) {
+      if (!kScoreMod &&
+          __any_sync(~0u, isLarge(tops[0], scaleLog2) || isLarge(tops[1], scaleLog2))) {
         scaleRows(scores, {scaleLog2, scaleLog2});
         tops[0] *= scaleLog2;
         tops[1] *= scaleLog2;
@@ -72,7 +73,7 @@ struct Softmax {
     float base[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float top = kScored ? tops[half] : __fmul_rn(tops[half], scaleLog2);
+      float top = kScoreMod ? tops[half] : __fmul_rn(tops[half], scaleLog2);
       // Rounded up, so that however large the scores, no probability overflows.
       if constexpr (kGain != 0) top = __fadd_ru(top, kLowered);
       top = fmaxf(maximum[half], top);
@@ -82,8 +83,8 @@ struct Softmax {
       sum[half] *= rescale[half];
     }
     forLiveScores<kCount>(live, [&](int i) {
-      const float exponent = kScored ? (scores[i] - base[halfOf(i)]) * kToLog2
-                                     : fmaf(scores[i], scaleLog2, -base[halfOf(i)]);
+      const float exponent = kScoreMod ? (scores[i] - base[halfOf(i)]) * kToLog2
+                                       : fmaf(scores[i], scaleLog2, -base[halfOf(i)]);
       scores[i] = ptx::exp2(exponent);
       sum[halfOf(i)] += scores[i];
     });
@@ -102,13 +103,13 @@ struct Softmax {
     float top = maximum[half];
     float share = 1;
     if (sink != -ptx::kInfinity) {
-      const float sinkScore = kScored ? sink : fmaxf(__fmul_rn(sink, ptx::kLog2e), -3.4e38f);
+      const float sinkScore = kScoreMod ? sink : fmaxf(__fmul_rn(sink, ptx::kLog2e), -3.4e38f);
       top = fmaxf(top, sinkScore);
       share = ptx::exp2Subnormal((maximum[half] - top) * kToLog2);
       total = fmaf(total, share, ptx::exp2((sinkScore - top) * kToLog2));
     }
     return {total == 0 ? 0.f : share * ptx::reciprocal(total),
-            fmaf(top, kScored ? 1.f : ptx::kLn2, __logf(total))};
+            fmaf(top, kScoreMod ? 1.f : ptx::kLn2, __logf(total))};
   }
 
  private:
@@ -134,8 +135,8 @@ struct Softmax {
       top = max(top, __shfl_xor_sync(~0u, top, 1));
       top = max(top, __shfl_xor_sync(~0u, top, 2));
       tops[half] = __int_as_float(top);
-      serves &=
-          top >= 0 ? kScored || tops[half] * scaleLog2 <= kLargestFused : maximum[half] >= kLowered;
+      serves &= top >= 0 ? kScoreMod || tops[half] * scaleLog2 <= kLargestFused
+                         : maximum[half] >= kLowered;
     }
     return __all_sync(~0u, serves);
   }

@@ -11,10 +11,10 @@ struct Tile {
   int headSize;   // the largest that it serves; smaller ones are zero-filled
   int vHeadSize;  // likewise
   int rows;       // queries of one block
-  int keys;       // keys of one step
-  int warps;      // that do the maths
+  int keys;       // keys of one KV tile
+  int warps;      // that multiply: the consumers
   int stages;     // K and V tiles in flight
-  bool scored;    // can change scores: bias, soft cap, ALiBi, a scale that is not positive
+  bool scoreMod;  // takes a bias, a soft cap, ALiBi, or a scale that is not positive
   int options;    // bits that each family defines in its config.h
   DType kvType;   // of V, and of K unless Q is INT8
 };

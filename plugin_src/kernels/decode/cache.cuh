@@ -1,7 +1,7 @@
 // Where a group of keys lies, and how a quantised cache becomes FP16.
 #pragma once
 
-#include "kernels/decode/walk.cuh"
+#include "kernels/decode/tile_scheduler.cuh"
 #include "kernels/ptx/math.cuh"
 #include "kernels/ptx/widening.cuh"
 

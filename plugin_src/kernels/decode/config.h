@@ -1,9 +1,10 @@
 // The decode kernels' argument and their use of shared memory, for host and device.
 //
 // A row is one query of one head. The rows of a key head are numbered token by token and cut into
-// tiles. A lane is a key head, a part of V's columns and a tile; all lanes walk the keys in step,
-// so that what they share is read from memory once. In each lane the keys of the whole batch are
-// dealt to teams, and a team is a cluster of blocks, its ranks, which take its steps in turn.
+// tiles. A head slice is a key head, a part of V's columns and a tile of rows. All head slices go
+// through the keys in lockstep, so that what they share is read from memory once. In each, the KV
+// tiles of the whole batch are dealt to KV splits. A split is a cluster of blocks, its ranks, which
+// take its KV tiles in rotation.
 #pragma once
 
 #include "kernels/common/tensor_map.h"
@@ -17,9 +18,9 @@ constexpr int kLatent = 2;  // V is the start of K, and is not loaded
 
 constexpr int kMaxRanks = 8;
 constexpr int kMaxBlocksThatSplit = 1024;  // each has a counter
-constexpr int kWorkspaceRows = 9216;       // teams x lanes x rows of a tile; each is there twice
-constexpr int kRowStatistics = 4;          // floats after a partial row: maximum, sum, padding
-constexpr int kPanel = 64;                 // columns in a swizzled row of the wide kernel
+constexpr int kWorkspaceRows = 9216;  // splits x head slices x rows of a tile; each is there twice
+constexpr int kRowStatistics = 4;     // floats after a partial row: maximum, sum, padding
+constexpr int kPanel = 64;            // columns in a swizzled row of the wide kernel
 
 FMHA_HOST_DEVICE constexpr bool isWide(Tile tile) { return tile.options & kWide; }
 FMHA_HOST_DEVICE constexpr bool isLatent(Tile tile) { return tile.options & kLatent; }
@@ -67,17 +68,18 @@ FMHA_HOST_DEVICE constexpr int sharedBytesOf(Tile tile, int ranks = 1) {
   return tile.stages * stageBytes(tile) + tile.rows * tailColumns * 2 + controlBytes(tile);
 }
 
-// Block index = (team x lanes + lane) x ranks + rank, and
-// lane = (key head x parts + part) x tiles + tile.
+// Block index = (split x head slices + head slice) x ranks + rank, and
+// head slice = (key head x parts + part) x tiles + tile.
 struct Schedule {
-  Divisor ranks, lanes, tiles, parts;  // with offsets `tiles` is 1: the teams walk the tiles too
-  Divisor group;                       // query heads of one key head
-  Divisor teams;
-  int32_t balanced;    // teams get equal shares of the steps; otherwise whole sequences in turn
-  int32_t margin;      // steps charged before and after each sequence, for starting and ending it
-  int32_t leastShare;  // with fewer steps than this for each, some teams stay idle
-  int32_t paired;      // a cluster is two tiles, and each key is loaded for both at once
-  int32_t streams;     // so few lanes share a key that L2 need not keep it
+  // With offsets `tiles` is 1, and the splits share out the tiles of rows too.
+  Divisor ranks, headSlices, tiles, parts;
+  Divisor group;  // query heads of one key head
+  Divisor splits;
+  int32_t streamK;         // splits get equal shares of the KV tiles, not whole sequences
+  int32_t margin;          // KV tiles charged for starting a sequence, and for ending it
+  int32_t leastShare;      // with fewer KV tiles than this for each, some splits stay idle
+  int32_t multicast;       // a cluster is two tiles, and each key is loaded for both at once
+  int32_t streams;         // so few head slices share a key that L2 need not keep it
   int32_t lastOuterIndex;  // of K and V: the last page, or sequence
   uint32_t* counters;      // one for each block
 };
@@ -102,7 +104,7 @@ struct Params {
   AttentionBuffers buffers;
   AttentionShape shape;
   DType qType;
-  int32_t changesScores;  // by a soft cap, a bias or ALiBi
+  int32_t modifiesScores;  // by a soft cap, a bias or ALiBi
 };
 
 // The maps have the axes (column of a panel, token, panel, head, batch or page).

@@ -3,7 +3,7 @@
 // sequence into L2, whichever block will need them.
 #pragma once
 
-#include "kernels/decode/walk.cuh"
+#include "kernels/decode/tile_scheduler.cuh"
 #include "kernels/ptx/cluster.cuh"
 
 namespace fmha::decode {

@@ -1,4 +1,4 @@
-// Where a block receives its own rows from every rank of its team. Sending them costs one trip
+// Where a block receives its own rows from every rank of its split. Sending them costs one trip
 // through the cluster, where reading them would cost two, and two barriers.
 #pragma once
 
@@ -8,15 +8,15 @@
 
 namespace fmha::decode {
 
-// Every thread of the block calls open() and awaitTeam() for each segment.
+// Every thread of the block calls open() and awaitCluster() for each segment.
 class Inbox {
  public:
   __device__ __forceinline__ Inbox(const Schedule& schedule, int rank, const uint64_t& barrier,
-                                   const void* letters)
+                                   const void* messages)
       : ranks_(schedule.ranks),
         rank_(rank),
         barrier_(ptx::sharedAddress(&barrier)),
-        letters_(static_cast<const char*>(letters)) {}
+        messages_(static_cast<const char*>(messages)) {}
 
   // One thread calls this, once.
   __device__ __forceinline__ void prepare() const {
@@ -30,18 +30,18 @@ class Inbox {
     return __CUDA_ARCH__ >= 900 && ranks_.value > 1;
   }
 
-  // Tells the team that this block is ready for a segment's rows.
+  // Tells the split that this block is ready for a segment's rows.
   __device__ __forceinline__ void open([[maybe_unused]] int rows) const {
 #if __CUDA_ARCH__ >= 900
     if (!isUsed()) return;
     const int own = ranks_.divide(rows - rank_ + ranks_.value - 1);
-    if (threadIdx.x == 0) ptx::arriveExpecting(barrier_, own * ranks_.value * kLetterBytes);
+    if (threadIdx.x == 0) ptx::arriveExpecting(barrier_, own * ranks_.value * kMessageBytes);
     __syncwarp();
     ptx::releaseInCluster();
 #endif
   }
 
-  __device__ __forceinline__ void awaitTeam() const {
+  __device__ __forceinline__ void awaitCluster() const {
 #if __CUDA_ARCH__ >= 900
     if (isUsed()) ptx::waitInCluster();
 #endif
@@ -57,19 +57,19 @@ class Inbox {
 #pragma unroll 1
     for (int row = warp; row < rows; row += kWarps) {
       const int first = ranks_.divide(row) * ranks_.value;
-      const uint32_t to = ptx::sharedAddress(letters_) + (first + rank_) * kLetterBytes;
+      const uint32_t to = ptx::sharedAddress(messages_) + (first + rank_) * kMessageBytes;
       partialOf(row).send(ptx::inBlock(to, row - first), ptx::inBlock(barrier_, row - first));
     }
     ptx::wait(barrier_, parity);
 #endif
   }
 
-  // The team's result for one of this block's rows.
+  // The split's result for one of this block's rows.
   template <typename PartialOf>
   __device__ __forceinline__ Partial merge(int row, PartialOf partialOf) const {
     if (!isUsed()) return partialOf(row);
     return Partial::merge(ranks_.value, [&](int rank) {
-      return Partial::receive(letters_ + (row - rank_ + rank) * kLetterBytes);
+      return Partial::receive(messages_ + (row - rank_ + rank) * kMessageBytes);
     });
   }
 
@@ -77,7 +77,7 @@ class Inbox {
   const Divisor ranks_;
   const int rank_;
   const uint32_t barrier_;
-  const char* const letters_;
+  const char* const messages_;
 };
 
 }  // namespace fmha::decode

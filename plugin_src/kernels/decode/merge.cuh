@@ -1,5 +1,5 @@
-// Merges partial results: those of a team through its shared memory, and then those of several
-// teams through the workspace, by whichever finishes last. The order of the terms is fixed.
+// Merges partial results: those of a split through its shared memory, and then those of several
+// splits through the workspace, by whichever finishes last. The order of the terms is fixed.
 #pragma once
 
 #include "kernels/decode/inbox.cuh"
@@ -33,33 +33,33 @@ class Merger {
         if (segment_.resumes) partial = partial.plus(carry);
         if (segment_.pauses) return partial.keep(carry);
       }
-      if (segment_.teams == 1) return partial.finish(params_, role_, segment_, row, outScale_);
-      partial.store(slotOf(role_.team, row), columns());
+      if (segment_.splits == 1) return partial.finish(params_, role_, segment_, row, outScale_);
+      partial.store(slotOf(role_.split, row), columns());
     });
   }
 
   // `sync` is a barrier of the calling warps, and `isLast` a word of shared memory.
   template <typename Sync>
-  __device__ __forceinline__ void mergeTeams(uint32_t& isLast, Sync sync) const {
-    if (segment_.teams == 1 || (kHasCarry && segment_.pauses)) return;
+  __device__ __forceinline__ void mergeSplits(uint32_t& isLast, Sync sync) const {
+    if (segment_.splits == 1 || (kHasCarry && segment_.pauses)) return;
     const Schedule& schedule = params_.schedule;
     sync();
     if (warp_ == 0 && threadIdx.x % 32 == 0) {
-      const int blocksPerTeam = schedule.lanes.value * schedule.ranks.value;
+      const int blocksPerSplit = schedule.headSlices.value * schedule.ranks.value;
       uint32_t* counter =
-          schedule.counters + (blockIdx.x - (role_.team - segment_.firstTeam) * blocksPerTeam);
+          schedule.counters + (blockIdx.x - (role_.split - segment_.firstSplit) * blocksPerSplit);
       uint32_t earlier;  // the last to arrive wraps the counter back to zero
       asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
                    : "=r"(earlier)
-                   : "l"(counter), "r"(segment_.teams - 1)
+                   : "l"(counter), "r"(segment_.splits - 1)
                    : "memory");
-      isLast = earlier == segment_.teams - 1;
+      isLast = earlier == segment_.splits - 1;
     }
     sync();
     if (!isLast) return;
     forRows([&](int row) {
-      Partial::merge(segment_.teams, [&](int n) {
-        return Partial::load(slotOf(segment_.firstTeam + n, row), columns());
+      Partial::merge(segment_.splits, [&](int n) {
+        return Partial::load(slotOf(segment_.firstSplit + n, row), columns());
       }).finish(params_, role_, segment_, row, outScale_);
     });
   }
@@ -78,10 +78,10 @@ class Merger {
     return min(params_.shape.vHeadSize, kTile.vHeadSize);
   }
 
-  // A team shares two sequences at most: one that it starts, and one that another team started.
-  __device__ __forceinline__ float* slotOf(int team, int row) const {
-    const int slot =
-        (team * params_.schedule.lanes.value + role_.lane) * 2 + (team == segment_.firstTeam);
+  // A split shares two sequences at most: one that it starts, and one that another split started.
+  __device__ __forceinline__ float* slotOf(int split, int row) const {
+    const int slot = (split * params_.schedule.headSlices.value + role_.headSlice) * 2 +
+                     (split == segment_.firstSplit);
     return static_cast<float*>(params_.buffers.workspace) +
            (slot * kRows + row) * (columns() + kRowStatistics);
   }

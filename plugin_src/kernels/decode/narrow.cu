@@ -1,12 +1,28 @@
 // Decoding for few rows, on mma.sync with the operands swapped: 16 keys fill the tall side of the
-// product and the rows only its 8 columns. Each warp loads and scores steps of its own through a
-// ring of its own, so no warp waits for another until the segment ends.
+// product and the rows only its 8 columns. All variants without kWide take this loop.
+//
+// Every warp is its own producer and consumer, with KV tiles and a ring of stages of its own, so no
+// warp waits for another until the segment ends.
+//
+// clang-format off
+//   for each segment of this block's split:             tile_scheduler.cuh
+//     load Q into registers, and fill the ring          queries.cuh, slab.cuh
+//     for each of this warp's KV tiles:
+//       wait for its copies
+//       S' = K x Q'                                     a quantised cache is widened on the way
+//       modify and mask S                               score_mod.cuh
+//       P = online softmax of S                         rescales O if a maximum rises
+//       O' += V' x P'
+//       refill the stage
+//     merge the warps, the ranks and the splits         merge.cuh
+//     store the rows                                    output.cuh
+// clang-format on
 #include "kernels/common/softmax.cuh"
 #include "kernels/common/uncovered.cuh"
 #include "kernels/decode/head_start.cuh"
 #include "kernels/decode/merge.cuh"
 #include "kernels/decode/queries.cuh"
-#include "kernels/decode/scoring.cuh"
+#include "kernels/decode/score_mod.cuh"
 #include "kernels/ptx/async_copy.cuh"
 #include "kernels/ptx/launch.cuh"
 #include "kernels/ptx/matrix.cuh"
@@ -24,7 +40,7 @@ static_assert(kKeys == 16 && kRows <= 32 && kRows * kPartialPitch * 4 <= kRingBy
 
 // Of an accumulator, lane n holds the rows 2 * (n % 4) and the next, at n / 4 and 8 further on.
 struct SwappedOrder {
-  static constexpr int kRowStep = 1;
+  static constexpr int kRowStride = 1;
   static __device__ constexpr int half(int i) { return i % 2; }
   static __device__ constexpr int key(int i) { return i / 2 * 8; }
 };
@@ -58,7 +74,7 @@ class Worker {
     const int worker = role.rank * kWarps + warp;
     firstKey_ = segment.firstKey + worker * kKeys;
     keyStride_ = workers * kKeys;
-    steps_ = params.schedule.ranks.divide(segment.steps - worker + workers - 1) / kWarps;
+    kvTiles_ = params.schedule.ranks.divide(segment.kvTiles - worker + workers - 1) / kWarps;
 #pragma unroll
     for (auto& pair : maximum_) pair[0] = pair[1] = kLowest;
   }
@@ -69,12 +85,13 @@ class Worker {
     outer_.start(params_, segment_, *this);
     loadQueries();  // behind the keys, they would arrive only when the whole ring has
 #pragma unroll 1
-    for (int step = 0; step < kStages; ++step) loadStep(step, ring + step * kStageBytes);
+    for (int kvTile = 0; kvTile < kStages; ++kvTile)
+      loadKvTile(kvTile, ring + kvTile * kStageBytes);
     if constexpr (kIsQuantised) convertQueries();
     uint32_t stage = ring;
 #pragma unroll 1
-    for (int step = 0; step < steps_; ++step) {
-      const int key = firstKey_ + step * keyStride_;
+    for (int kvTile = 0; kvTile < kvTiles_; ++kvTile) {
+      const int key = firstKey_ + kvTile * keyStride_;
       const bool masked = isMasked(segment_.clear, key);
       uint32_t visible = ~0u;  // lane n holds the bits of row n
       if (__builtin_expect(masked, false)) {
@@ -85,29 +102,30 @@ class Worker {
       __syncwarp();
       float scores[kOctets][4];
       multiplyKeys(stage, scores);
-      if (__builtin_expect(masked || params_.changesScores, false)) {
+      if (__builtin_expect(masked || params_.modifiesScores, false)) {
 #pragma unroll
         for (int octet = 0; octet < kOctets; ++octet) {
           const int row = octet * 8 + lane_ % 4 * 2;
-          finishScores<SwappedOrder>(params_, role_, segment_, scores[octet], 1, row,
+          modifyScores<SwappedOrder>(params_, role_, segment_, scores[octet], 1, row,
                                      key + lane_ / 4);
           hide(scores[octet], visible, row);
         }
       }
-      uint32_t weights[kOctets][2];
+      uint32_t probs[kOctets][2];
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) weigh(octet, scores[octet], weights[octet]);
-      multiplyValues(stage + kVOffset, weights);
+      for (int octet = 0; octet < kOctets; ++octet)
+        updateSoftmax(octet, scores[octet], probs[octet]);
+      multiplyValues(stage + kVOffset, probs);
       __syncwarp();
-      loadStep(step + kStages, stage);
+      loadKvTile(kvTile + kStages, stage);
       stage = stage + kStageBytes == ring + kRingBytes ? ring : stage + kStageBytes;
     }
     storePartial();
   }
 
-  // A step has two groups of keys.
+  // A KV tile has two groups of keys.
   __device__ __forceinline__ int keyOfGroup(int n) const {
-    return n / 2 < steps_ ? firstKey_ + n / 2 * keyStride_ + n % 2 * kPageUnit : kMaxLength;
+    return n / 2 < kvTiles_ ? firstKey_ + n / 2 * keyStride_ + n % 2 * kPageUnit : kMaxLength;
   }
 
  private:
@@ -132,11 +150,11 @@ class Worker {
   }
 
   // Each half of the warp loads one group of keys.
-  __device__ __forceinline__ void loadStep(int step, uint32_t stage) {
-    if (step < steps_) {
-      outer_.reach(params_, segment_, *this, 2 * step);
-      const int key = firstKey_ + step * keyStride_ + lane_ / 16 * kPageUnit;
-      const int outer = outer_.of(2 * step + lane_ / 16);
+  __device__ __forceinline__ void loadKvTile(int kvTile, uint32_t stage) {
+    if (kvTile < kvTiles_) {
+      outer_.reach(params_, segment_, *this, 2 * kvTile);
+      const int key = firstKey_ + kvTile * keyStride_ + lane_ / 16 * kPageUnit;
+      const int outer = outer_.of(2 * kvTile + lane_ / 16);
       const KeyGroup group(params_, segment_, outer, key);
       movers_.loadK.load(stage, group);
       if (!isLatent(kTile)) movers_.loadV.load(stage + kVOffset, group);
@@ -176,8 +194,9 @@ class Worker {
     }
   }
 
-  // The softmax runs down the columns. Its weights leave as the second operand of V' x P.
-  __device__ __forceinline__ void weigh(int octet, float (&scores)[4], uint32_t (&weights)[2]) {
+  // The softmax runs down the columns. Its probabilities leave as the second operand of V' x P.
+  __device__ __forceinline__ void updateSoftmax(int octet, float (&scores)[4],
+                                                uint32_t (&probs)[2]) {
     float (&maximum)[2] = maximum_[octet];
     const float tops[2] = {fmaxf(scores[0], scores[2]), fmaxf(scores[1], scores[3])};
     if (__any_sync(~0u, tops[0] > maximum[0] || tops[1] > maximum[1])) {
@@ -188,7 +207,7 @@ class Worker {
         for (int distance = 4; distance < 32; distance *= 2) {
           top = fmaxf(top, __shfl_xor_sync(~0u, top, distance));
         }
-        const float rescale = weightOf(maximum[half], top);
+        const float rescale = probOf(maximum[half], top);
         maximum[half] = top;
         sum_[octet][half] *= rescale;
 #pragma unroll
@@ -197,15 +216,14 @@ class Worker {
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      scores[i] = weightOf<kGain>(scores[i], maximum[i % 2]);
+      scores[i] = probOf<kGain>(scores[i], maximum[i % 2]);
       sum_[octet][i % 2] += scores[i];
     }
-    weights[0] = ptx::transposeMatrix(ptx::pack<kType>(scores[0], scores[1]));
-    weights[1] = ptx::transposeMatrix(ptx::pack<kType>(scores[2], scores[3]));
+    probs[0] = ptx::transposeMatrix(ptx::pack<kType>(scores[0], scores[1]));
+    probs[1] = ptx::transposeMatrix(ptx::pack<kType>(scores[2], scores[3]));
   }
 
-  __device__ __forceinline__ void multiplyValues(uint32_t v,
-                                                 const uint32_t (&weights)[kOctets][2]) {
+  __device__ __forceinline__ void multiplyValues(uint32_t v, const uint32_t (&probs)[kOctets][2]) {
 #pragma unroll
     for (int column = 0; column < kTile.vHeadSize; column += kSpan) {
       uint32_t pairs[2][2 * kSpread];
@@ -215,8 +233,8 @@ class Worker {
         const uint32_t values[4] = {pairs[0][n], pairs[0][n + 1], pairs[1][n], pairs[1][n + 1]};
 #pragma unroll
         for (int octet = 0; octet < kOctets; ++octet) {
-          ptx::mma<kType>(output_[octet] + column / 4 + 2 * n, values, weights[octet][0],
-                          weights[octet][1]);
+          ptx::mma<kType>(output_[octet] + column / 4 + 2 * n, values, probs[octet][0],
+                          probs[octet][1]);
         }
       }
     }
@@ -253,7 +271,7 @@ class Worker {
   const Segment& segment_;
   const Movers& movers_;
   const int warp_, lane_;
-  int firstKey_, keyStride_, steps_;
+  int firstKey_, keyStride_, kvTiles_;
   OuterIndices outer_;
   QueryOctet q_[kOctets];
   float scales_[kOctets][2];  // of the scores, over a quantised cache
@@ -262,7 +280,7 @@ class Worker {
   float sum_[kOctets][2] = {};
 };
 
-// After the rings. The inbox's letters follow it.
+// After the rings. The inbox's messages follow it.
 struct Control {
   uint64_t inbox;
   uint32_t isLast;
@@ -287,10 +305,10 @@ __device__ __forceinline__ void endSegment(const Params& params, const Role& rol
                                            Merger<kWarps>::Carries& carries) {
   const Merger<kWarps> merger(params, role, segment, warp);
   __syncthreads();
-  inbox.awaitTeam();
+  inbox.awaitCluster();
   merger.deliver(inbox, parity, carries, [](int row) { return mergeWarps(row); });
   __syncthreads();
-  merger.mergeTeams(control().isLast, [] { __syncthreads(); });
+  merger.mergeSplits(control().isLast, [] { __syncthreads(); });
 }
 
 }  // namespace fmha::decode
@@ -307,11 +325,11 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kWarps * 32, 1)
   const Movers movers(params, role, threadIdx.x % 32);
   const Inbox inbox(params.schedule, role.rank, control().inbox, &control() + 1);
   if (inbox.isUsed() && threadIdx.x == 0) inbox.prepare();
-  Walk walk;
-  walk.start(params, role.team);
+  TileScheduler scheduler;
+  scheduler.start(params, role.split);
   Merger<kWarps>::Carries carries;
   uint32_t parity = 0;
-  for (Segment segment; walk.next(params, role, segment); parity ^= 1) {
+  for (Segment segment; scheduler.next(params, role, segment); parity ^= 1) {
     inbox.open(segment.rows);
     Worker(params, role, segment, movers, warp).run();
     endSegment(params, role, segment, inbox, parity, warp, carries);

@@ -6,8 +6,8 @@
 
 namespace fmha::decode {
 
-// FP8 weights, and so the partial sums of V, are this much too large.
-constexpr float kFp8WeightGain = 256;
+// FP8 probabilities, and so the partial sums of V, are this much too large.
+constexpr float kFp8ProbGain = 256;
 
 __device__ __forceinline__ DType outTypeOf(const Params& params) {
   return kIsQuantised ? params.shape.outType : kType;
@@ -16,7 +16,7 @@ __device__ __forceinline__ DType outTypeOf(const Params& params) {
 __device__ __forceinline__ float outScaleOf(const Params& params) {
   if (!kIsQuantised) return 1;
   return scaleOf(params.shape.outScale, params.buffers.scales.v, params.buffers.scales.out) *
-         (kIsFp8 ? 1 / kFp8WeightGain : kShortfall);
+         (kIsFp8 ? 1 / kFp8ProbGain : kShortfall);
 }
 
 class OutputRow {

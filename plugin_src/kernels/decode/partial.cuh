@@ -9,23 +9,23 @@
 
 namespace fmha::decode {
 
-// A partial row in shared memory: the weighted sums of V, then the maximum and the sum of weights.
+// A partial row in shared memory: the sums of P x V, then the maximum and the sum of probabilities.
 // The padding spreads each kernel's stores over the banks.
 constexpr int kPartialPitch = kTile.vHeadSize + (isWide(kTile) && !kIsFp8 ? 8 : kRowStatistics);
 
 // On its way to another block, a long row is packed: the cluster carries only 16 bytes a clock to
 // each. A lane's values become FP16, in a unit that takes the largest of them to the top of its
 // range. So each keeps 11 bits of its own, down to 2^-28 of that one.
-constexpr bool kPacksLetters = isWide(kTile) && kTile.vHeadSize >= 256;
-constexpr int kLetterValueBytes = kPacksLetters ? kTile.vHeadSize * 2 + 128 : kTile.vHeadSize * 4;
-constexpr int kLetterBytes = kLetterValueBytes + kRowStatistics * 4;
+constexpr bool kPacksMessages = isWide(kTile) && kTile.vHeadSize >= 256;
+constexpr int kMessageValueBytes = kPacksMessages ? kTile.vHeadSize * 2 + 128 : kTile.vHeadSize * 4;
+constexpr int kMessageBytes = kMessageValueBytes + kRowStatistics * 4;
 
 // The maximum of no scores. Less this, a hidden score is -inf, where less -inf it would be NaN.
 constexpr float kLowest = -FLT_MAX;
 
 // Times 2^kExponent. The maximum is at least kLowest.
 template <int kExponent = 0>
-__device__ __forceinline__ float weightOf(float score, float maximum) {
+__device__ __forceinline__ float probOf(float score, float maximum) {
   return ptx::exp2(fmaf(score - maximum, ptx::kLog2e, kExponent));
 }
 
@@ -97,11 +97,11 @@ class Partial {
     return row;
   }
 
-  // To another block of the cluster: kLetterBytes, counted on the barrier.
+  // To another block of the cluster: kMessageBytes, counted on the barrier.
   __device__ __forceinline__ void send(uint32_t to, uint32_t barrier) const {
     const int lane = threadIdx.x % 32;
-    if (lane == 0) ptx::send(to + kLetterValueBytes, float4{maximum_, sum_}, barrier);
-    if constexpr (kPacksLetters) {
+    if (lane == 0) ptx::send(to + kMessageValueBytes, float4{maximum_, sum_}, barrier);
+    if constexpr (kPacksMessages) {
       float largest = 0;
 #pragma unroll
       for (const float4& v : values_) {
@@ -128,23 +128,23 @@ class Partial {
   }
 
   // What send() has left here.
-  static __device__ __forceinline__ Partial receive(const char* letter) {
-    if constexpr (!kPacksLetters) {
-      return load(reinterpret_cast<const float*>(letter), kTile.vHeadSize);
+  static __device__ __forceinline__ Partial receive(const char* message) {
+    if constexpr (!kPacksMessages) {
+      return load(reinterpret_cast<const float*>(message), kTile.vHeadSize);
     } else {
       const int lane = threadIdx.x % 32;
-      const float2 statistics = *reinterpret_cast<const float2*>(letter + kLetterValueBytes);
+      const float2 statistics = *reinterpret_cast<const float2*>(message + kMessageValueBytes);
       Partial row;
       row.maximum_ = statistics.x;
       row.sum_ = statistics.y;
-      row.unit_ = reinterpret_cast<const float*>(letter + kTile.vHeadSize * 2)[lane];
+      row.unit_ = reinterpret_cast<const float*>(message + kTile.vHeadSize * 2)[lane];
       const auto unpack = [](uint32_t first, uint32_t second) {
         return float4{ptx::unpack<DType::kF16>(first, 0), ptx::unpack<DType::kF16>(first, 1),
                       ptx::unpack<DType::kF16>(second, 0), ptx::unpack<DType::kF16>(second, 1)};
       };
 #pragma unroll
       for (int quad = 0; quad < kQuads; quad += 2) {
-        const uint4 words = reinterpret_cast<const uint4*>(letter + quad * 256)[lane];
+        const uint4 words = reinterpret_cast<const uint4*>(message + quad * 256)[lane];
         row.values_[quad] = unpack(words.x, words.y);
         row.values_[quad + 1] = unpack(words.z, words.w);
       }
@@ -169,7 +169,7 @@ class Partial {
       const float sink = __ldg(buffers.sinks + query.head);
       top = fmaxf(top, sink);
       share = sum_ == 0 ? 0.f : ptx::exp2Subnormal((maximum_ - top) * ptx::kLog2e);
-      total = fmaf(total, share, weightOf(sink, top));
+      total = fmaf(total, share, probOf(sink, top));
     }
     const float factor = total == 0 ? 0.f : share * ptx::reciprocal(total) * outScale;
     const OutputRow out(params, segment, query);
@@ -197,14 +197,14 @@ class Partial {
 
   // This row's maximum is at least the term's.
   __device__ __forceinline__ void add(const Partial& term) {
-    const float share = weightOf(term.maximum_, maximum_), weight = share * term.unit_;
+    const float share = probOf(term.maximum_, maximum_), factor = share * term.unit_;
     sum_ = fmaf(term.sum_, share, sum_);
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
       float4& v = values_[quad];
       const float4& t = term.values_[quad];
-      v = {fmaf(t.x, weight, v.x), fmaf(t.y, weight, v.y), fmaf(t.z, weight, v.z),
-           fmaf(t.w, weight, v.w)};
+      v = {fmaf(t.x, factor, v.x), fmaf(t.y, factor, v.y), fmaf(t.z, factor, v.z),
+           fmaf(t.w, factor, v.w)};
     }
   }
 

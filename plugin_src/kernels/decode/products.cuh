@@ -1,11 +1,11 @@
-// P x V in the wide kernel: what one of its two value warpgroups sums, for half of V's columns.
+// P x V in the wide kernel: what one of its two PV warpgroups sums, for half of V's columns.
 #pragma once
 
 #include <type_traits>
 
 #include "kernels/common/mask.cuh"
 #include "kernels/decode/merge.cuh"
-#include "kernels/decode/ring.cuh"
+#include "kernels/decode/pipeline.cuh"
 
 namespace fmha::decode {
 
@@ -17,8 +17,8 @@ template <DType kOperand>
 class PlainProduct {
  public:
   // `v` is the first of the warpgroup's panels.
-  __device__ __forceinline__ void add(Turn turn, uint32_t v, int warp) {
-    const float2 rescale = control().rescale[turn.stage][warp * 8 + ptx::laneNow() / 4];
+  __device__ __forceinline__ void add(Stage state, uint32_t v, int warp) {
+    const float2 rescale = control().rescale[state.stage][warp * 8 + ptx::laneNow() / 4];
     if (__any_sync(~0u, rescale.x != 1 || rescale.y != 1)) {
 #pragma unroll
       for (int i = 0; i < kOwnColumns / 2; ++i) sums_[i] *= halfOf(i) ? rescale.y : rescale.x;
@@ -28,7 +28,7 @@ class PlainProduct {
 #pragma unroll
     for (int key = 0; key < kKeys; key += kDepth) {
       ptx::wgmmaSharedByValues<kOperand>(
-          sums_, describe<kKGroupBytes>(turn.data(), kWeightsOffset + key * 2),
+          sums_, describe<kKGroupBytes>(state.data(), kProbsOffset + key * 2),
           describe<kVGroupBytes>(v, key / kPageUnit * kVGroupBytes), true);
     }
     ptx::wgmmaCommit();
@@ -58,14 +58,15 @@ class PlainProduct {
 
 // In FP8, whose operands cannot be read transposed. So this is V' x P', and V is transposed on its
 // way into registers. There, of each 16 keys, lane n has 2 * (n % 4), the next, and those 8 further
-// on: the order in which the scorers hold them. Its two rows are the columns 2 * (n / 4) and the
-// next. The tensor cores keep few bits of a sum, so each step's is added to the total in FP32.
+// on: the order in which the QK warps hold them. Its two rows are the columns 2 * (n / 4) and the
+// next. The tensor cores keep few bits of a sum, so each KV tile's is added to the total in FP32.
 class TransposedProduct {
  public:
-  __device__ __forceinline__ void add(Turn turn, uint32_t v, int warp) {
+  __device__ __forceinline__ void add(Stage state, uint32_t v, int warp) {
     const int lane = ptx::laneNow();
     v += lane / 8 * kVGroupBytes + placeInPanel(lane % 8, warp);
-    const auto* rescale = reinterpret_cast<const float4*>(control().rescale[turn.stage]) + lane % 4;
+    const auto* rescale =
+        reinterpret_cast<const float4*>(control().rescale[state.stage]) + lane % 4;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       uint32_t values[kKeys / 8];
@@ -78,25 +79,25 @@ class TransposedProduct {
           values[n + i] = __byte_perm(mixed[i & 2], mixed[i | 1], i % 2 ? 0x7531 : 0x6420);
         }
       }
-      float step[kRows / 2];
+      float product[kRows / 2];
       ptx::pin(values);
       ptx::wgmmaFence();
 #pragma unroll
       for (int key = 0; key < kKeys; key += 32) {
         ptx::wgmmaRegistersByKeys<DType::kE4M3>(
-            step, values + key / 8, describe<kKGroupBytes>(turn.data(), kWeightsOffset + key),
+            product, values + key / 8, describe<kKGroupBytes>(state.data(), kProbsOffset + key),
             key > 0);
       }
       ptx::wgmmaCommit();
       ptx::wgmmaWait<0>();
-      ptx::pin(step);
+      ptx::pin(product);
 #pragma unroll
       for (int first = 0; first < kRows / 2; first += 8) {
         const float4 four = rescale[first / 2];
         const float factors[2][2] = {{four.x, four.z}, {four.y, four.w}};
 #pragma unroll
         for (int i = first; i < first + 8; ++i) {
-          sums_[panel][i] = fmaf(sums_[panel][i], factors[i / 4 % 2][i % 2], step[i]);
+          sums_[panel][i] = fmaf(sums_[panel][i], factors[i / 4 % 2][i % 2], product[i]);
         }
       }
       ptx::pin(sums_[panel]);

@@ -1,5 +1,5 @@
-// The 16 keys of a step of the narrow kernel, of K or of V: their way into shared memory, and from
-// there into operands. A quantised cache is widened to FP16 on the second.
+// The 16 keys of a KV tile of the narrow kernel, of K or of V: their way into shared memory, and
+// from there into operands. A quantised cache is widened to FP16 on the second.
 #pragma once
 
 #include "kernels/decode/cache.cuh"
@@ -19,7 +19,7 @@ constexpr int kSpread = kIsFp4 ? 4 : 2 / sizeOf(kTile.kvType);
 // The columns in 32 bytes, which one ldmatrix takes. In FP4 they have one word of scales.
 constexpr int kSpan = 16 * kSpread;
 
-// The compiler would rather compute these again at every step than give them a register.
+// The compiler would rather compute these again at every KV tile than give them a register.
 __device__ __forceinline__ uint32_t kept(uint32_t value) {
   asm volatile("" : "+r"(value));
   return value;

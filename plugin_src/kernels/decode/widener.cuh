@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/decode/cache.cuh"
-#include "kernels/decode/ring.cuh"
+#include "kernels/decode/pipeline.cuh"
 #include "kernels/ptx/async_copy.cuh"
 
 namespace fmha::decode {

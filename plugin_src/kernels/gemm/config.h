@@ -12,8 +12,9 @@
 
 namespace fmha::gemm {
 
-constexpr int kBlock = 128;  // the depth of a step, the channels of a tile, and a scale's block
-constexpr int kMathsWarps = 8;
+// The size of a depth tile, the channels of an output tile, and a scale's block.
+constexpr int kBlock = 128;
+constexpr int kConsumerWarps = 8;
 constexpr int kWarpRows = 16;  // of the left operand
 constexpr int kPanelBytes = 128;
 constexpr int kMaxRanks = 8;
@@ -26,13 +27,13 @@ FMHA_HOST_DEVICE constexpr int rightRowsOf(Tile tile) { return isWide(tile) ? kB
 FMHA_HOST_DEVICE constexpr int stageBytesOf(Tile tile) { return (tile.rows + kBlock) * kBlock; }
 FMHA_HOST_DEVICE constexpr int residentBlocks(Tile tile) { return tile.rows < 64 ? 2 : 1; }
 
-// A wide tile has a whole loading warpgroup, whose registers go to the maths.
+// A wide tile has a whole producer warpgroup, whose registers go to the consumers.
 FMHA_HOST_DEVICE constexpr int threadsOf(Tile tile) {
-  return (kMathsWarps + (isWide(tile) ? 4 : 1)) * 32;
+  return (kConsumerWarps + (isWide(tile) ? 4 : 1)) * 32;
 }
 
 FMHA_HOST_DEVICE constexpr int stagingBytesOf(Tile tile) {
-  return isWide(tile) ? kMathsWarps * kWarpRows * kBlock * 2 : tile.rows * kSumPitch * 4;
+  return isWide(tile) ? kConsumerWarps * kWarpRows * kBlock * 2 : tile.rows * kSumPitch * 4;
 }
 
 FMHA_HOST_DEVICE constexpr int sharedBytesOf(Tile tile) {
@@ -66,14 +67,14 @@ struct Buffers {
   float* outScales = nullptr;
 };
 
-// A team is a cluster, and takes items in turn. An item is one tile, or for a pair two wide tiles
-// of the same tokens. The ranks of a team share out the depth of a narrow tile.
+// A cluster is persistent, and takes items in turn. An item is one tile, or for a pair two wide
+// tiles of the same tokens. The ranks of a cluster share out the depth of a narrow tile.
 struct Schedule {
-  int32_t teams;
+  int32_t clusters;
   int32_t items;  // if the tokens are ragged, an upper bound
   Divisor ranks;
-  int32_t paired;
-  int32_t steps;         // of the whole depth
+  int32_t multicast;
+  int32_t depthTiles;
   Divisor tokenItems;    // in one batch, unless the tokens are ragged
   Divisor channelItems;  // in one batch
   int32_t alignedOut;    // the channels are contiguous, and each token starts at 16 bytes

@@ -3,7 +3,7 @@
 
 #include <cfloat>
 
-#include "kernels/gemm/walk.cuh"
+#include "kernels/gemm/tile_scheduler.cuh"
 #include "kernels/ptx/cluster.cuh"
 #include "kernels/ptx/narrow_floats.cuh"
 #include "kernels/ptx/tma.cuh"
@@ -16,7 +16,7 @@ class Output {
       : params_(params), shape_(params.shape), work_(work), factor_(factor), warp_(warp) {}
 
   // Each warp stages its 16 tokens of a part in the output's type, as swizzled panels. TMA stores
-  // them while the maths goes on, unless the output is not aligned or they end a ragged batch.
+  // them while the consumers go on, unless the output is not aligned or they end a ragged batch.
   template <int kCount>
   __device__ __forceinline__ void storeWide(const float (&sums)[kCount], int part) const {
     const int first = part * kPartRows + warp_ * kWarpRows;
@@ -51,12 +51,12 @@ class Output {
   }
 
   // The block stages its sums by token. If the depth is split, each rank then adds up some tokens
-  // from all ranks, always in the same order; such a team has one item only.
+  // from all ranks, always in the same order; such a cluster has one item only.
   template <int kCount>
   __device__ __forceinline__ void storeNarrow(const float (&sums)[kCount]) const {
     float* staging = stagedFloats();
     const int lane = ptx::laneNow();
-    syncMaths();
+    syncConsumers();
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
       const int token = n / 4 * 8 + lane % 4 * 2 + n % 2;
@@ -64,24 +64,24 @@ class Output {
     }
     const int ranks = params_.schedule.ranks.value;
     if (ranks == 1) {
-      syncMaths();
+      syncConsumers();
     } else {
       ptx::arriveInCluster();
       ptx::waitInCluster();
     }
 
-    // In each turn a warp takes 128 values, of one token if the channels are contiguous.
+    // In each pass a warp takes 128 values, of one token if the channels are contiguous.
     const int first = (ranks == 1 ? 0 : ptx::rankInCluster()) + warp_ * ranks;
-    const int stride = ranks * kMathsWarps;
+    const int stride = ranks * kConsumerWarps;
     if (params_.schedule.alignedOut && work_.channel + kBlock <= shape_.channels && ranks == 1) {
       storeWholeRows(lane);
     } else {
       const bool byToken = shape_.outChannelStride == 1;
-      const int turns = byToken ? min(kTokens, work_.tokens) : kTokens;
+      const int passes = byToken ? min(kTokens, work_.tokens) : kTokens;
 #pragma unroll 1
-      for (int turn = first; turn < turns; turn += stride) {
-        const int token = byToken ? turn : (turn * 32 + lane) % kTokens;
-        const int channel = 4 * (byToken ? lane : (turn * 32 + lane) / kTokens);
+      for (int pass = first; pass < passes; pass += stride) {
+        const int token = byToken ? pass : (pass * 32 + lane) % kTokens;
+        const int channel = 4 * (byToken ? lane : (pass * 32 + lane) / kTokens);
         float4* own = reinterpret_cast<float4*>(staging + token * kSumPitch + channel);
         const float4 four[] = {ranks == 1 ? *own : sumOfRanks(own, ranks)};
         uint2 packed[1];
@@ -182,21 +182,21 @@ class Output {
     return {ptx::pack<kType>(v.x, v.y), ptx::pack<kType>(v.z, v.w)};
   }
 
-  // All of a warp's turns side by side.
+  // All of a warp's passes side by side.
   __device__ __forceinline__ void storeWholeRows(int lane) const {
-    constexpr int kTurns = kTokens / kMathsWarps;
-    float4 sums[kTurns];
-    uint2 packed[kTurns];
+    constexpr int kPasses = kTokens / kConsumerWarps;
+    float4 sums[kPasses];
+    uint2 packed[kPasses];
 #pragma unroll
-    for (int n = 0; n < kTurns; ++n) {
-      sums[n] =
-          reinterpret_cast<float4*>(stagedFloats() + (warp_ + n * kMathsWarps) * kSumPitch)[lane];
+    for (int n = 0; n < kPasses; ++n) {
+      sums[n] = reinterpret_cast<float4*>(stagedFloats() +
+                                          (warp_ + n * kConsumerWarps) * kSumPitch)[lane];
     }
-    convert(packed, sums, warp_, kMathsWarps);
+    convert(packed, sums, warp_, kConsumerWarps);
     unsigned char* to = addressOf(warp_, 4 * lane);
 #pragma unroll
-    for (int n = 0; n < kTurns; ++n, to += kMathsWarps * shape_.out.row * elementBytes()) {
-      if (warp_ + n * kMathsWarps < work_.tokens) storeAligned(to, packed[n]);
+    for (int n = 0; n < kPasses; ++n, to += kConsumerWarps * shape_.out.row * elementBytes()) {
+      if (warp_ + n * kConsumerWarps < work_.tokens) storeAligned(to, packed[n]);
     }
   }
 
@@ -264,13 +264,14 @@ class Output {
     const int rows = min(kWarpRows, work_.tokens - first);
     const int rowBytes = min(kBlock, shape_.channels - work_.channel) * elementBytes();
     const int lanesInRow = shape_.outChannelStride == 1 ? 8 : 2;
-    const int rowStep = shape_.outChannelStride == 1 ? 4 : kWarpRows;
-    const int start = lane % lanesInRow * sizeof(Piece), step = lanesInRow * sizeof(Piece);
+    const int rowStride = shape_.outChannelStride == 1 ? 4 : kWarpRows;
+    const int start = lane % lanesInRow * sizeof(Piece), stride = lanesInRow * sizeof(Piece);
 #pragma unroll 1
-    for (int row = lane / lanesInRow; row < rows; row += rowStep) {
+    for (int row = lane / lanesInRow; row < rows; row += rowStride) {
       unsigned char* to = addressOf(first + row, 0) + start * shape_.outChannelStride;
 #pragma unroll 4
-      for (int byte = start; byte < rowBytes; byte += step, to += step * shape_.outChannelStride) {
+      for (int byte = start; byte < rowBytes;
+           byte += stride, to += stride * shape_.outChannelStride) {
         *reinterpret_cast<Piece*>(to) =
             *reinterpret_cast<const Piece*>(sharedMemory + staging + inPanels(row, byte));
       }

@@ -1,7 +1,7 @@
 // The scales of a tile.
 #pragma once
 
-#include "kernels/gemm/walk.cuh"
+#include "kernels/gemm/tile_scheduler.cuh"
 
 namespace fmha::gemm {
 
@@ -24,9 +24,10 @@ class BatchScales {
   float own_ = 1;
 };
 
-// The product of both block scales, for each token and step. They are fetched one run of steps
-// ahead, each lane taking one step of a few tokens. In a wide tile, the four lanes that share a
-// token exchange them. In a narrow one every warp needs all, so they go through the staging area.
+// The product of both block scales, for each token and depth tile. They are fetched one run of
+// depth tiles ahead, each lane taking one depth tile of a few tokens. In a wide tile, the four
+// lanes that share a token exchange them. In a narrow one every warp needs all, so they go through
+// the staging area.
 class BlockScales {
  public:
   static constexpr int kRun = kWide ? 4 : 32;
@@ -39,40 +40,40 @@ class BlockScales {
     const Shape& shape = params.shape;
     const Buffers& buffers = params.buffers;
     const int lane = ptx::laneNow();
-    const int step = work.firstStep + lane % kRun;
+    const int depthTile = work.firstDepthTile + lane % kRun;
     const int token = kWide ? warp * kWarpRows + lane / kRun : warp;
     weights_ = buffers.weightScales + work.batch * shape.weightScales.batch +
-               work.channel / kBlock * shape.weightScales.row + step;
+               work.channel / kBlock * shape.weightScales.row + depthTile;
     activations_ = buffers.activationScales + work.batch * shape.activationScales.batch +
-                   (work.token + token) * shape.activationScales.row + step;
-    steps_ = work.endStep - step;
+                   (work.token + token) * shape.activationScales.row + depthTile;
+    depthTiles_ = work.endDepthTile - depthTile;
     tokens_ = buffers.activationScales == nullptr ? 0 : work.tokens - token;
     hasWeights_ = buffers.weightScales != nullptr && work.channel < shape.channels;
   }
 
   // Starts to load the next run.
   __device__ __forceinline__ void fetch() {
-    weight_ = hasWeights_ && steps_ > 0 ? __ldg(weights_) : 1.f;
+    weight_ = hasWeights_ && depthTiles_ > 0 ? __ldg(weights_) : 1.f;
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
-      const int later = kWide ? n / 2 * kPartRows + n % 2 * 8 : n * kMathsWarps;
-      fetched_[n] = steps_ > 0 && later < tokens_ ? __ldg(activations_ + later * row_) : 1.f;
+      const int later = kWide ? n / 2 * kPartRows + n % 2 * 8 : n * kConsumerWarps;
+      fetched_[n] = depthTiles_ > 0 && later < tokens_ ? __ldg(activations_ + later * row_) : 1.f;
     }
     weights_ += kRun;
     activations_ += kRun;
-    steps_ -= kRun;
+    depthTiles_ -= kRun;
   }
 
   // Makes the fetched run the current one.
   __device__ __forceinline__ void advance() {
-    if constexpr (!kWide) syncMaths();
+    if constexpr (!kWide) syncConsumers();
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
       float& place =
-          kWide ? held_[n] : stagedFloats()[threadIdx.x % 32 * kPitch + warp_ + n * kMathsWarps];
+          kWide ? held_[n] : stagedFloats()[threadIdx.x % 32 * kPitch + warp_ + n * kConsumerWarps];
       place = fetched_[n] * weight_;
     }
-    if constexpr (!kWide) syncMaths();
+    if constexpr (!kWide) syncConsumers();
   }
 
   __device__ __forceinline__ void get(Factors& factors, int inRun, int part) const {
@@ -92,13 +93,13 @@ class BlockScales {
   }
 
  private:
-  static constexpr int kCount = kWide ? 2 * kParts : kTokens / kMathsWarps;
+  static constexpr int kCount = kWide ? 2 * kParts : kTokens / kConsumerWarps;
   static constexpr int kPitch = kTokens + 2;
 
   int warp_;
   int64_t row_;
   const float *activations_, *weights_;  // this lane's next
-  int steps_, tokens_;                   // that are left from there
+  int depthTiles_, tokens_;              // that are left from there
   bool hasWeights_;
   float held_[kCount], fetched_[kCount], weight_;
 };

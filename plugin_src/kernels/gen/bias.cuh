@@ -1,10 +1,10 @@
 // The additive bias. With kBiasTiles it arrives with K. Otherwise a row may start at any element,
-// which rules out TMA: while Q x K runs, each maths warp copies the 16-byte chunks that cover its
-// own 16 rows to its scratch.
+// which rules out TMA: while Q x K runs, each consumer warp copies the 16-byte chunks that cover
+// its own 16 rows to its scratch.
 #pragma once
 
 #include "kernels/common/mask.cuh"
-#include "kernels/gen/warp.cuh"
+#include "kernels/gen/consumer.cuh"
 #include "kernels/ptx/async_copy.cuh"
 
 namespace fmha::gen {
@@ -32,11 +32,11 @@ __device__ __forceinline__ void addBiasMatrices(Scores& scores, float factor, co
   }
 }
 
-__device__ __forceinline__ void addBiasTile(Scores& scores, float factor, const MathsWarp& warp,
-                                            StepState step) {
+__device__ __forceinline__ void addBiasTile(Scores& scores, float factor, const ConsumerWarp& warp,
+                                            KvTileState kvTile) {
   constexpr Panels kPanels = biasPanels();
   const uint32_t row =
-      sharedAt(kLayout.biasStart + step.stage() * kBiasBytes +
+      sharedAt(kLayout.biasStart + kvTile.stage() * kBiasBytes +
                kPanels.place(warp.slot * kWarpRows + warp.lane % 16, warp.lane / 16));
   addBiasMatrices(scores, factor, warp.params, [&](int key) {
     return (row ^ key * 2 % kPanels.rowBytes) + key * 2 / kPanels.rowBytes * kPanels.panelBytes();
@@ -45,10 +45,10 @@ __device__ __forceinline__ void addBiasTile(Scores& scores, float factor, const 
 
 class Bias {
  public:
-  __device__ __forceinline__ Bias(const MathsWarp& warp, StepState state)
+  __device__ __forceinline__ Bias(const ConsumerWarp& warp, KvTileState state)
       : params_(warp.params),
         queries_(state.queries()),
-        firstKey_(state.step().firstKey),
+        firstKey_(state.record().firstKey),
         firstRow_(warp.firstRow(queries_)),
         scratch_(kLayout.biasStart + warp.index * kLayout.biasPerWarp),
         lane_(warp.lane) {}
@@ -74,7 +74,7 @@ class Bias {
   }
   __device__ __forceinline__ bool hasRows() const { return params_.shape.bias.token != 0; }
 
-  // Of the step's first key. Rows past the end repeat the last one.
+  // Of the KV tile's first key. Rows past the end repeat the last one.
   template <int kBytes>
   __device__ __forceinline__ uintptr_t addressOf(int row) const {
     const AttentionShape& shape = params_.shape;

@@ -9,28 +9,28 @@ namespace fmha::gen {
 
 // Tile::options. cubins/gen_rows.py repeats them.
 enum Option : int {
-  kLagging = 1,      // the maths of lagging.cuh, which gives no lse, rather than of overlapped.cuh
+  kLazyRescale = 1,  // takes mainloop_lazy.cuh, which gives no lse
   kTwoBlocks = 2,    // share a multiprocessor
   kPaged = 4,        // reads K and V from pages; if they have 16 bits, only so
-  kScoresFirst = 8,  // of the lagging maths: Q x K before P x V, for two warpgroups
+  kScoresFirst = 8,  // of the lazy main loop: Q x K before P x V, for two warpgroups
   kBiasTiles = 16,   // has a bias that TMA can load with K: see fitsBiasTiles()
 };
 
 constexpr int kGroupThreads = 128;
 constexpr int kGroupRows = 64;
 constexpr int kWarpRows = 16;
-constexpr int kMaxStepWords = 8;
-constexpr int kOnes = 8;           // columns of them that follow V's, to sum the weights
-constexpr int kFactorBytes = 128;  // see MathsWarp::presetScores()
+constexpr int kMaxKvTileWords = 8;
+constexpr int kOnes = 8;           // columns of them that follow V's, to sum the probabilities
+constexpr int kFactorBytes = 128;  // see ConsumerWarp::presetScores()
 
-// Both products are in 8 bits: the maths of promoted.cuh.
+// Both products are in 8 bits: see mainloop_promoted.cuh.
 FMHA_HOST_DEVICE constexpr bool isPromoted(Tile tile) {
   return sizeOf(tile.type) == 1 && tile.kvType == DType::kE4M3;
 }
 
 // See kScoreOffset, which is too small for wider heads.
 FMHA_HOST_DEVICE constexpr bool offsetsScores(Tile tile) {
-  return isPromoted(tile) && tile.type == DType::kInt8 && !tile.scored && tile.headSize <= 128;
+  return isPromoted(tile) && tile.type == DType::kInt8 && !tile.scoreMod && tile.headSize <= 128;
 }
 
 // 16-bit queries over an FP8 or FP4 cache: see widen.cuh.
@@ -38,14 +38,14 @@ FMHA_HOST_DEVICE constexpr bool widens(Tile tile) {
   return is16Bit(tile.type) && !is16Bit(tile.kvType);
 }
 
-// The lagging maths lets the tensor cores sum its weights, if a product can have more columns.
+// The lazy main loop lets the tensor cores sum P, if a product can have more columns.
 FMHA_HOST_DEVICE constexpr bool sumsByOnes(Tile tile) {
-  return tile.options & kLagging && tile.vHeadSize < 256;
+  return tile.options & kLazyRescale && tile.vHeadSize < 256;
 }
 
-// Warpgroups that have none of a tile's rows do no maths for it.
+// Warpgroups that have none of a tile's rows skip it.
 FMHA_HOST_DEVICE constexpr bool skipsGroups(Tile tile) {
-  return tile.rows > kGroupRows && (tile.options & kLagging || isPromoted(tile));
+  return tile.rows > kGroupRows && (tile.options & kLazyRescale || isPromoted(tile));
 }
 
 FMHA_HOST_DEVICE constexpr int residentBlocks(Tile tile) {
@@ -73,20 +73,20 @@ struct Panels {
   }
 };
 
-// What the steps of one tile of queries share.
+// What the KV tiles of one tile of queries share.
 struct alignas(16) QueryTile {
   int32_t batch, head, firstRow, qLen;
   int32_t qStart, kvStart, kvLen, kvHead;  // with pages, kvStart is the row of their table
 };
 constexpr int kQueryTileRing = 8;
 
-// One tile of queries against one tile of keys, as the planner describes it to the other warps.
-struct alignas(16) Step {
-  uint32_t keyBits[kMaxStepWords];  // from firstKey on: the keys that length and key mask leave
-  uint32_t state;                   // a StepState
+// A KV tile of one query tile, as the tile scheduler describes it to the other warps.
+struct alignas(16) KvTileRecord {
+  uint32_t keyBits[kMaxKvTileWords];  // from firstKey on: the keys that length and key mask leave
+  uint32_t state;                     // a KvTileState
   int32_t firstKey;
-  float scale;         // of the quantised forms: see stepScale()
-  int32_t sharedTile;  // with a KeySplit, which tile of the last wave this is; otherwise -1
+  float scale;         // of the quantised forms: see kvTileScale()
+  int32_t sharedTile;  // with stream-K, which query tile of the last wave this is; otherwise -1
 };
 
 FMHA_HOST_DEVICE constexpr int biasPitch(int keys, int elementBytes) {
@@ -100,16 +100,16 @@ struct SharedLayout {
   Panels bias;                    // of one stage, with kBiasTiles
   int qStages;
   int biasPerWarp;  // otherwise
-  // For the lagging maths, the ones lie in V's last panel if that has room, or else in a further
+  // For the lazy main loop, the ones lie in V's last panel if that has room, or else in a further
   // one. If that is the second, all keys and stages share it.
   bool onesInV;
   int loadedKStart, kStart, loadedVStart, vStart, onesStart, outStart, biasStart;
-  int scalesStart, factorsStart, queryTilesStart, stepsStart, barriersStart, total;
+  int scalesStart, factorsStart, queryTilesStart, recordsStart, barriersStart, total;
 };
 
 FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int outPanels) {
   const int bytes = sizeOf(tile.type);
-  const bool lags = sumsByOnes(tile);
+  const bool hasOnes = sumsByOnes(tile);
   SharedLayout s{};
   s.q = Panels::of(tile.rows, tile.headSize * bytes);
   s.k = Panels::of(tile.keys, tile.headSize * bytes);
@@ -120,15 +120,15 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int
   s.out = {kWarpRows, outPanels, 128};
   s.qStages = qStages;
   s.bias = Panels::of(tile.rows, tile.options & kBiasTiles ? tile.keys * 2 : 0);
-  s.biasPerWarp = tile.scored && s.bias.count == 0 ? kWarpRows * biasPitch(tile.keys, 4) : 0;
-  s.onesInV = lags && tile.vHeadSize * 2 % s.v.rowBytes != 0;
+  s.biasPerWarp = tile.scoreMod && s.bias.count == 0 ? kWarpRows * biasPitch(tile.keys, 4) : 0;
+  s.onesInV = hasOnes && tile.vHeadSize * 2 % s.v.rowBytes != 0;
   s.loadedKStart = qStages * s.q.bytes();
   s.kStart = s.loadedKStart + (widens(tile) ? tile.stages * s.loadedK.bytes() : 0);
   s.loadedVStart = s.kStart + tile.stages * s.k.bytes();
-  if (lags && tile.vHeadSize > 64 && !s.onesInV) ++s.v.count;
+  if (hasOnes && tile.vHeadSize > 64 && !s.onesInV) ++s.v.count;
   s.vStart = s.loadedVStart + (is16Bit(tile.kvType) ? 0 : tile.stages * s.loadedV.bytes());
   s.onesStart = s.vStart + tile.stages * s.v.bytes();
-  s.outStart = s.onesStart + (lags && !s.onesInV && s.v.count == 1 ? 16 * s.v.rowBytes : 0);
+  s.outStart = s.onesStart + (hasOnes && !s.onesInV && s.v.count == 1 ? 16 * s.v.rowBytes : 0);
   s.biasStart = s.outStart + tile.warps * s.out.bytes();
   s.scalesStart = s.biasStart + tile.warps * s.biasPerWarp + tile.stages * s.bias.bytes();
   const int scaleBytes = tile.kvType == DType::kE2M1 ? 2 * tile.headSize / kFp4Block : 0;
@@ -137,8 +137,8 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int
   s.queryTilesStart =
       s.factorsStart +
       (tile.kvType == DType::kInt8 || offsetsScores(tile) ? kFactorBytes + tile.keys * 32 : 0);
-  s.stepsStart = s.queryTilesStart + kQueryTileRing * static_cast<int>(sizeof(QueryTile));
-  s.barriersStart = s.stepsStart + 2 * tile.stages * static_cast<int>(sizeof(Step));
+  s.recordsStart = s.queryTilesStart + kQueryTileRing * static_cast<int>(sizeof(QueryTile));
+  s.barriersStart = s.recordsStart + 2 * tile.stages * static_cast<int>(sizeof(KvTileRecord));
   s.total = s.barriersStart + (7 * tile.stages + qStages) * 8;
   return s;
 }
@@ -157,16 +157,16 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile) {
 
 FMHA_HOST_DEVICE constexpr int threadsOf(Tile tile) { return tile.warps * 32 + kGroupThreads; }
 
-// For the promoted maths, the steps of the last wave's tiles may lie end to end and be dealt to the
-// blocks in equal shares, which are shorter than a tile. pieces.cuh merges what that cuts apart.
-struct KeySplit {
-  int32_t total;         // of the steps; 0 for no split
-  Divisor steps, share;  // of a tile, and of a block
+// In the promoted main loop, the KV tiles of the last wave may lie end to end and be dealt to the
+// blocks in equal shares, which are shorter than a query tile's. stream_k.cuh merges the results.
+struct StreamK {
+  int32_t total;           // of the KV tiles; 0 for no split
+  Divisor kvTiles, share;  // of a query tile, and of a block
   void* partials;
   uint32_t* counters;
 };
 
-// The output of one piece, and the state of its softmax.
+// One block's part of the output, and the state of its softmax.
 FMHA_HOST_DEVICE constexpr int partialBytes(Tile tile) {
   return tile.rows * (tile.vHeadSize + 8) * 4;
 }
@@ -174,7 +174,7 @@ FMHA_HOST_DEVICE constexpr int partialBytes(Tile tile) {
 // Query tiles are numbered section by section. A section is a run of (sequence, head) pairs whose
 // keys fit in L2 together; within it the last, longest tiles of every pair come first.
 // The tiles of a last wave that would leave many blocks idle are cut into parts: of whole
-// warpgroups, or by a KeySplit.
+// warpgroups, or by stream-K.
 struct Schedule {
   int32_t tiles;  // each part counts as one
   int32_t wholeTiles, partRows;
@@ -182,7 +182,7 @@ struct Schedule {
   int32_t lastSection;
   Divisor parts, sectionTiles, sectionPairs, lastSectionPairs, heads, group;
   uint32_t* counter;  // hands out tiles; null if each block strides through them
-  KeySplit keys;
+  StreamK keys;
 };
 
 // The maps have the axes (column or key, token, head, batch).
@@ -191,7 +191,7 @@ struct Params {
   Schedule schedule;
   int32_t ragged;       // a sequence's keys may end before the tensor does
   int32_t biasAligned;  // 16-bit, and every row starts on 16 bytes
-  int32_t takesTurns;   // warpgroups start their products in a fixed order
+  int32_t pingPong;     // warpgroups start their products in a fixed order
   DType sourceOfQ;      // see Problem
   float scaleLog2;
   const char* biasEnd;

@@ -1,4 +1,4 @@
-// The constant matrices in shared memory: ones that sum the weights, and factors that offset
+// The constant matrices in shared memory: ones that sum the probabilities, and factors that offset
 // scores.
 #pragma once
 
@@ -8,9 +8,9 @@
 namespace fmha::gen {
 
 __device__ __forceinline__ uint4 chunkOfOnes() {
-  constexpr uint32_t kWord = kPromotes                    ? 0x38383838
-                             : kWeightType == DType::kF16 ? 0x3c003c00
-                                                          : 0x3f803f80;
+  constexpr uint32_t kWord = kPromotes                  ? 0x38383838
+                             : kProbType == DType::kF16 ? 0x3c003c00
+                                                        : 0x3f803f80;
   return {kWord, kWord, kWord, kWord};
 }
 
@@ -28,7 +28,7 @@ __device__ __forceinline__ int placeOfOnes(int chunk) {
                             : loadedVPanels().bytes() + vPanels().place(n, 0));
 }
 
-// Every thread of the maths calls this, before the block's first barrier.
+// Every consumer thread calls this, before the block's first barrier.
 __device__ __forceinline__ void writeConstants(int thread) {
 #pragma unroll
   for (int first = 0; first < kOnesChunks; first += kTile.warps * 32) {

@@ -1,26 +1,56 @@
-// The gen context kernel: persistent and warp-specialised, on TMA and wgmma. The first warpgroup
-// plans and loads, and gives most of its registers to the others, which do the maths.
+// The gen context kernel: persistent and warp-specialised, on TMA and wgmma. The first warpgroup is
+// the producer. It gives most of its registers to the others, the consumers, of 64 queries each.
+//
+// clang-format off
+//   Warp  Role                                                           File
+//   0     tile scheduler: finds the visible KV tiles, and loads Q and K  tile_scheduler.cuh
+//   1     V producer: loads V                                            v_producer.cuh
+//   2, 3  transform warps: clean, widen or transpose what was loaded     v_producer.cuh
+//   4...  consumers: both products, the softmax and the epilogue         mainloop_*.cuh
+//
+// A consumer does this, with the barriers of pipeline.cuh:
+//
+//   for each query tile:
+//     for each of its KV tiles:
+//       wait for kFull
+//       S = Q x K'                     started in ping-pong order with the other consumers
+//       arrive on kEmpty
+//       modify and mask S              score_mod.cuh
+//       P = 2^(S - reference)          rescales O if the reference moves
+//       wait for vFull
+//       O += P x V
+//       arrive on vEmpty
+//     store O / sum of P               epilogue.cuh, scaled_output.cuh
+//
+// The main loops differ in their softmax, and in which product runs beside it:
+//
+//   Variants                     Main loop                Softmax             Runs beside it
+//   kLazyRescale                 mainloop_lazy.cuh        lazy_softmax.cuh    others' products
+//   kLazyRescale | kScoresFirst  mainloop_lazy.cuh        lazy_softmax.cuh    also its own P x V
+//   8-bit Q with FP8 V           mainloop_promoted.cuh    fp8_softmax.cuh     others' products
+//   all others                   mainloop_overlapped.cuh  common/softmax.cuh  also its own P x V
+// clang-format on
 #include <cstddef>
 #include <type_traits>
 
 #include "kernels/common/uncovered.cuh"
-#include "kernels/gen/lagging.cuh"
-#include "kernels/gen/overlapped.cuh"
-#include "kernels/gen/planner.cuh"
-#include "kernels/gen/promoted.cuh"
-#include "kernels/gen/values.cuh"
+#include "kernels/gen/mainloop_lazy.cuh"
+#include "kernels/gen/mainloop_overlapped.cuh"
+#include "kernels/gen/mainloop_promoted.cuh"
+#include "kernels/gen/tile_scheduler.cuh"
+#include "kernels/gen/v_producer.cuh"
 #include "kernels/ptx/launch.cuh"
 
 namespace fmha::gen {
 
-using Maths = std::conditional_t<kPromotes, PromotedMaths,
-                                 std::conditional_t<kLags, LaggingMaths, OverlappedMaths>>;
+using Mainloop = std::conditional_t<kPromotes, PromotedMainloop,
+                                    std::conditional_t<kIsLazy, LazyMainloop, OverlappedMainloop>>;
 
 constexpr int kBlocks = residentBlocks(kTile);
 constexpr int kLaunchRegisters = 512 / kBlocks / (kGroups + 1) / 8 * 8;
-constexpr int kLoaderRegisters = kGroups * kBlocks == 2 ? 40 : 32;
-constexpr int kMathsRegisters =
-    (kLaunchRegisters * (kGroups + 1) - kLoaderRegisters) / kGroups / 8 * 8;
+constexpr int kProducerRegisters = kGroups * kBlocks == 2 ? 40 : 32;
+constexpr int kConsumerRegisters =
+    (kLaunchRegisters * (kGroups + 1) - kProducerRegisters) / kGroups / 8 * 8;
 constexpr int kArgumentLines = (sizeof(Params) - offsetof(Params, schedule)) / 64;
 constexpr bool kSharesRegisters = kGroups * kBlocks > 1;
 
@@ -48,22 +78,22 @@ extern "C" __global__ void __launch_bounds__(threadsOf(kTile), kBlocks)
   __syncthreads();
 
   if (warp < 4) {
-    if constexpr (kSharesRegisters) ptx::shrinkRegisters<kLoaderRegisters>();
+    if constexpr (kSharesRegisters) ptx::shrinkRegisters<kProducerRegisters>();
     if (warp == 0) {
-      runPlanner(params);
+      runTileScheduler(params);
     } else if (warp == 1) {
-      runValueLoader(params);
+      runVProducer(params);
     } else {
       if (warp == 3 && params.buffers.qOffsets != nullptr) {
         clearUncoveredRows(params.shape, params.buffers, kScaled ? params.shape.outType : kType,
                            lane, 32);
       }
       __syncwarp();  // or ptxas takes the loop that follows for divergent
-      if (warp - 2 < kPreparers && preparesValues(params)) runValuePreparer(warp - 2);
+      if (warp - 2 < kTransformWarps && transformsV(params)) runTransformWarp(warp - 2);
     }
   } else {
-    if constexpr (kSharesRegisters) ptx::growRegisters<kMathsRegisters>();
-    Maths({params, warp - 4, warp - 4, lane}).run();
+    if constexpr (kSharesRegisters) ptx::growRegisters<kConsumerRegisters>();
+    Mainloop({params, warp - 4, warp - 4, lane}).run();
     awaitOutput();
   }
 }

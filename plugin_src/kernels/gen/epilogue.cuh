@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/common/softmax.cuh"
-#include "kernels/gen/warp.cuh"
+#include "kernels/gen/consumer.cuh"
 #include "kernels/ptx/tma.cuh"
 
 namespace fmha::gen {
@@ -10,7 +10,7 @@ namespace fmha::gen {
 // The rounded output, in the accumulator's order.
 using OutputPairs = uint32_t[kTile.vHeadSize / 4];
 
-__device__ __forceinline__ void storeLse(const float (&lse)[2], const MathsWarp& warp,
+__device__ __forceinline__ void storeLse(const float (&lse)[2], const ConsumerWarp& warp,
                                          const QueryTile& queries) {
   const AttentionShape& shape = warp.params.shape;
   const int row = warp.firstRow(queries) + warp.lane / 4 + warp.lane % 2 * 8;
@@ -22,8 +22,8 @@ __device__ __forceinline__ void storeLse(const float (&lse)[2], const MathsWarp&
 
 // Counts the sinks in, stores lse, and gives the factors for the output.
 template <int kGain>
-__device__ __forceinline__ void closeRows(const Softmax<kTile.scored, kGain>& softmax,
-                                          const MathsWarp& warp, const QueryTile& queries,
+__device__ __forceinline__ void closeRows(const Softmax<kTile.scoreMod, kGain>& softmax,
+                                          const ConsumerWarp& warp, const QueryTile& queries,
                                           float (&normalisers)[2]) {
   const float* sinks = warp.params.buffers.sinks;
   const float sink = sinks != nullptr ? __ldg(sinks + queries.head) : -ptx::kInfinity;
@@ -34,7 +34,7 @@ __device__ __forceinline__ void closeRows(const Softmax<kTile.scored, kGain>& so
   normalisers[1] = rows[1].normaliser;
 }
 
-__device__ __forceinline__ char* outputRow(const MathsWarp& warp, const QueryTile& queries,
+__device__ __forceinline__ char* outputRow(const ConsumerWarp& warp, const QueryTile& queries,
                                            int row) {
   return static_cast<char*>(warp.params.buffers.out) +
          warp.offsetOf(warp.params.shape.out, queries, row) * sizeOf(kType);
@@ -46,7 +46,7 @@ __device__ __forceinline__ void awaitOutput() {
 }
 
 // Through the warp's panels, so that whole runs of a row leave together.
-__device__ __forceinline__ void storeStaged(const OutputPairs& pairs, const MathsWarp& warp,
+__device__ __forceinline__ void storeStaged(const OutputPairs& pairs, const ConsumerWarp& warp,
                                             const QueryTile& queries, int rows) {
   constexpr Panels kPanels = kLayout.out;
   const Params& params = warp.params;
@@ -89,7 +89,7 @@ __device__ __forceinline__ void storeStaged(const OutputPairs& pairs, const Math
 
 // See widenRows() for the order of the columns.
 __device__ __forceinline__ void storeInt8(const Output& output, const float (&factors)[2],
-                                          const MathsWarp& warp, const QueryTile& queries,
+                                          const ConsumerWarp& warp, const QueryTile& queries,
                                           int rows) {
   const AttentionShape& shape = warp.params.shape;
   const int column = warp.lane % 4 * 16;
@@ -110,7 +110,7 @@ __device__ __forceinline__ void storeInt8(const Output& output, const float (&fa
 
 // Stores the lane's two rows of `output`, each times its factor.
 __device__ __forceinline__ void storeRows(const Output& output, const float (&factors)[2],
-                                          const MathsWarp& warp, const QueryTile& queries) {
+                                          const ConsumerWarp& warp, const QueryTile& queries) {
   const int rows = queries.qLen - warp.firstRow(queries);
   if constexpr (kInt8) {
     storeInt8(output, factors, warp, queries, rows);

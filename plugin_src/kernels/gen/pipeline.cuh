@@ -1,15 +1,23 @@
 // The variant's constants, and the rings through which its warps hand over work.
 //
-// Step n uses K and V stage n % kStages, and step record n % (2 * kStages).
-//   planned   planner -> V loader   the record is written
-//   kFull     planner -> maths      the record is written, and K has arrived (with bias and Q, if
-//   any) vLanded   V loader -> preparer  V has arrived, and needs preparing vFull     either   ->
-//   maths     V is ready; if in a second buffer, the loader's is free again kEmpty, vEmpty, qEmpty
-//   every maths warp has finished with the buffer
-// A cache that is widened brings K with V, and the preparers too arrive on kFull.
-// When the planner starts on step n, Q x K of step n - 1 - kStages is done. So record n is free,
-// and the query tiles of at most kStages + 2 earlier steps are still to be stored: their ring
-// outlasts them.
+// KV tile n uses K and V stage n % kStages, and record n % (2 * kStages).
+//
+// clang-format off
+//   Barrier    From            To               Says that
+//   scheduled  tile scheduler  V producer       the record is written
+//   kFull      tile scheduler  consumers        so it is, and K, any bias and any Q are in
+//   vLanded    V producer      transform warps  V is in, and needs transforming
+//   vFull      either of them  consumers        V is ready, and any first buffer is free again
+//   kEmpty     consumers       tile scheduler   every consumer warp has finished with this K
+//   qEmpty     consumers       tile scheduler   ... with this Q
+//   vEmpty     consumers       V's writer       ... with this V
+// clang-format on
+//
+// A cache that is widened brings K with V, and the transform warps too arrive on kFull.
+//
+// When the tile scheduler starts on KV tile n, Q x K of KV tile n - 1 - kStages is done. So record
+// n is free, and the query tiles of at most kStages + 2 earlier KV tiles are still to be stored:
+// their ring outlasts them.
 #pragma once
 
 #include "kernels/gen/config.h"
@@ -25,12 +33,12 @@ constexpr int kRows = kTile.rows;
 constexpr int kKeys = kTile.keys;
 constexpr int kStages = kTile.stages;
 constexpr int kGroups = kTile.warps / 4;
-constexpr int kStepWords = ceilDiv(kKeys, kMaskWordBits);
+constexpr int kKvTileWords = ceilDiv(kKeys, kMaskWordBits);
 constexpr int kQBytes = kLayout.q.bytes();
 constexpr int kKBytes = kLayout.k.bytes();
 constexpr int kVBytes = kLayout.v.bytes();
 constexpr int kBiasBytes = kLayout.bias.bytes();
-constexpr bool kLags = kTile.options & kLagging;
+constexpr bool kIsLazy = kTile.options & kLazyRescale;
 constexpr bool kSumsByOnes = sumsByOnes(kTile);
 constexpr bool kSkipsGroups = skipsGroups(kTile);
 constexpr bool kInt8 = kTile.kvType == DType::kInt8;
@@ -39,9 +47,9 @@ constexpr bool kWidens = widens(kTile);
 constexpr bool kBlockScaled = kPromotes && kType == DType::kInt8;
 constexpr bool kOffsetsScores = offsetsScores(kTile);
 constexpr bool kScaled = kTile.kvType == DType::kE4M3 || kTile.kvType == DType::kE2M1;
-constexpr DType kWeightType = kInt8 || kWidens ? DType::kF16 : kType;  // and V's, once prepared
+constexpr DType kProbType = kInt8 || kWidens ? DType::kF16 : kType;  // and V's, once transformed
 constexpr bool kHasCarry = is16Bit(kType);
-constexpr int kPreparers = is16Bit(kTile.kvType) ? 1 : 2;  // warps; see values.cuh
+constexpr int kTransformWarps = is16Bit(kTile.kvType) ? 1 : 2;  // see v_producer.cuh
 
 // Device code may copy a constant, but not call its methods with run-time arguments.
 __device__ constexpr Panels qPanels() { return kLayout.q; }
@@ -54,8 +62,8 @@ static_assert(kRows == kTile.warps * kWarpRows && kTile.warps % 4 == 0);
 static_assert(kStages == 2 || kStages == 4);
 static_assert(kKeys % 16 == 0 && kTile.headSize % 16 == 0 && kTile.vHeadSize % 8 == 0);
 static_assert(kStages + 3 <= kQueryTileRing);
-static_assert(kStepWords <= kMaxStepWords && kLayout.total <= sharedLimit(kTile));
-static_assert(kLags || !kInt8);
+static_assert(kKvTileWords <= kMaxKvTileWords && kLayout.total <= sharedLimit(kTile));
+static_assert(kIsLazy || !kInt8);
 
 extern __shared__ __align__(1024) unsigned char sharedMemory[];
 
@@ -68,39 +76,39 @@ __device__ __forceinline__ T& shared(int offset) {
   return *reinterpret_cast<T*>(sharedMemory + offset);
 }
 
-// A step's flags and its place in every ring. It is all that a maths warp remembers of a step, and
-// being one word it stays in a uniform register, where wgmma needs its addresses.
-struct StepState {
+// A KV tile's flags and its place in every ring. It is all that a consumer warp remembers of it,
+// and being one word it stays in a uniform register, where wgmma needs its addresses.
+struct KvTileState {
   enum Flag : uint32_t {
     kFirst = 1,          // of its query tile
     kLast = 2,           // likewise
     kMasked = 4,         // some scores are hidden
     kByRow = 8,          // ... not alike in every row
     kPacked = 16,        // ... by the packed mask
-    kNothing = 32,       // no step: before the block's first, or after its last
-    kPending = 64,       // only the place is known: the step has yet to be awaited
+    kNothing = 32,       // no KV tile: before the block's first, or after its last
+    kPending = 64,       // only the place is known: the KV tile has yet to be awaited
     kCarries = 1 << 10,  // starts an accumulation interval: the output so far goes to the carry
-    kCarried = 1 << 11   // an earlier step of its query tile did
+    kCarried = 1 << 11   // an earlier KV tile of its query tile did
   };
   static constexpr int kTileShift = 7;
   static constexpr int kGroupsShift = 16;
   static constexpr int kRecordShift = kStages == 2 ? 30 : 29;  // the top bits, so that it wraps
   uint32_t bits;
 
-  static __device__ __forceinline__ StepState beforeFirst() {
+  static __device__ __forceinline__ KvTileState beforeFirst() {
     return {kNothing | ~0u << kRecordShift};
   }
   __device__ __forceinline__ bool is(Flag flag) const { return bits & flag; }
   __device__ __forceinline__ bool leavesCarry() const {
     return kHasCarry && bits & (kCarries | kCarried);
   }
-  __device__ __forceinline__ uint32_t record() const { return bits >> kRecordShift; }
+  __device__ __forceinline__ uint32_t recordIndex() const { return bits >> kRecordShift; }
   __device__ __forceinline__ uint32_t parity() const { return bits >> 31; }
-  __device__ __forceinline__ uint32_t stage() const { return record() % kStages; }
+  __device__ __forceinline__ uint32_t stage() const { return recordIndex() % kStages; }
   __device__ __forceinline__ uint32_t tiles() const {
     return (bits >> kTileShift) % kQueryTileRing;
   }
-  // In a tile's first step: the warpgroups that have any of its rows.
+  // In a query tile's first KV tile: the warpgroups that have any of its rows.
   __device__ __forceinline__ int busyGroups() const { return (bits >> kGroupsShift) % 8; }
   __device__ __forceinline__ uint32_t qStage() const { return tiles() % kLayout.qStages; }
   __device__ __forceinline__ uint32_t qParity() const { return tiles() / kLayout.qStages % 2; }
@@ -114,14 +122,14 @@ struct StepState {
            stage() * (is16Bit(kTile.kvType) ? kVBytes : loadedVPanels().bytes());
   }
 
-  // The place of the following step, with no flags.
-  __device__ __forceinline__ StepState next() const {
+  // The place of the following KV tile, with no flags.
+  __device__ __forceinline__ KvTileState next() const {
     constexpr uint32_t kPlace = ~0u << kRecordShift | (kQueryTileRing - 1) << kTileShift;
     return {(bits + (1u << kRecordShift) + (is(kLast) << kTileShift)) & kPlace};
   }
 
-  __device__ __forceinline__ Step& step() const {
-    return reinterpret_cast<Step*>(sharedMemory + kLayout.stepsStart)[record()];
+  __device__ __forceinline__ KvTileRecord& record() const {
+    return reinterpret_cast<KvTileRecord*>(sharedMemory + kLayout.recordsStart)[recordIndex()];
   }
   __device__ __forceinline__ QueryTile& queries() const {
     return reinterpret_cast<QueryTile*>(sharedMemory + kLayout.queryTilesStart)[tiles()];
@@ -131,7 +139,7 @@ struct StepState {
 __device__ __forceinline__ uint32_t barrierAt(int n) {
   return sharedAt(kLayout.barriersStart + 8 * n);
 }
-__device__ __forceinline__ uint32_t planned(int record) { return barrierAt(record); }
+__device__ __forceinline__ uint32_t scheduled(int record) { return barrierAt(record); }
 __device__ __forceinline__ uint32_t kFull(int stage) { return barrierAt(2 * kStages + stage); }
 __device__ __forceinline__ uint32_t vFull(int stage) { return barrierAt(3 * kStages + stage); }
 __device__ __forceinline__ uint32_t vLanded(int stage) { return barrierAt(4 * kStages + stage); }
@@ -147,7 +155,8 @@ __device__ __forceinline__ void initBarriers() {
   if (!ptx::electOne()) return;
 #pragma unroll
   for (int n = kBegin; n < kEnd; ++n) {
-    const int producers[] = {1, 1, kWidens ? 1 + kPreparers : 1, kPreparers, kWidens ? 2 : 1};
+    const int producers[] = {1, 1, kWidens ? 1 + kTransformWarps : 1, kTransformWarps,
+                             kWidens ? 2 : 1};
     ptx::initBarrier(barrierAt(n), n < 5 * kStages ? producers[n / kStages] : kTile.warps);
   }
   ptx::fenceAsyncProxy();

@@ -1,16 +1,16 @@
-// Block scales on the fly, with one scale for each query: the maths quantises its own rows of Q,
-// which saves writing them to memory and reading them back.
+// Block scales on the fly, with one scale for each query: the consumers quantise their own rows of
+// Q, which saves writing them to memory and reading them back.
 #pragma once
 
 #include "kernels/common/int8_scale.cuh"
+#include "kernels/gen/consumer.cuh"
 #include "kernels/gen/scales.cuh"
-#include "kernels/gen/warp.cuh"
 
 namespace fmha::gen {
 
 // Two lanes share a row, and take its chunks of 16 values in turn.
 template <DType kSource>
-__device__ __forceinline__ float quantiseRow(const MathsWarp& warp, StepState first, int row) {
+__device__ __forceinline__ float quantiseRow(const ConsumerWarp& warp, KvTileState first, int row) {
   constexpr int kChunks = kTile.headSize / 32;
   constexpr Panels kPanels = qPanels();
   const AttentionShape& shape = warp.params.shape;
@@ -49,7 +49,8 @@ __device__ __forceinline__ float quantiseRow(const MathsWarp& warp, StepState fi
 }
 
 // The scale of one of the warp's rows, which the lanes n and n ^ 2 ask for. Afterwards Q is ready.
-__device__ __forceinline__ float prepareQueries(const MathsWarp& warp, StepState first, int row) {
+__device__ __forceinline__ float prepareQueries(const ConsumerWarp& warp, KvTileState first,
+                                                int row) {
   const Params& params = warp.params;
   const AttentionShape& shape = params.shape;
   if (!quantisesQueries(params)) {

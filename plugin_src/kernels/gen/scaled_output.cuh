@@ -14,7 +14,7 @@ __device__ constexpr int indexOf(int block, int half, int column) {
 }
 
 template <DType kOut>
-__device__ __forceinline__ void storeAs(const Output& output, const MathsWarp& warp,
+__device__ __forceinline__ void storeAs(const Output& output, const ConsumerWarp& warp,
                                         const QueryTile& queries) {
   const AttentionShape& shape = warp.params.shape;
 #pragma unroll
@@ -52,7 +52,7 @@ __device__ __forceinline__ void storeAs(const Output& output, const MathsWarp& w
   }
 }
 
-__device__ __forceinline__ void scaleColumns(Output& output, const MathsWarp& warp,
+__device__ __forceinline__ void scaleColumns(Output& output, const ConsumerWarp& warp,
                                              const QueryTile& queries) {
   const AttentionShape& shape = warp.params.shape;
   const float* scales =
@@ -73,7 +73,7 @@ __device__ __forceinline__ void scaleColumns(Output& output, const MathsWarp& wa
 
 // Stores the lane's two rows, each times its normaliser and the scales of V and the output.
 __device__ __forceinline__ void storeScaled(Output& output, const float (&normalisers)[2],
-                                            const MathsWarp& warp, const QueryTile& queries) {
+                                            const ConsumerWarp& warp, const QueryTile& queries) {
   const Params& params = warp.params;
   const ScaleBuffers& scales = params.buffers.scales;
   const float factor = params.shape.outScale * scaleAt(scales.v) * scaleAt(scales.out);

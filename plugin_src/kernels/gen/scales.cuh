@@ -27,14 +27,14 @@ __device__ __forceinline__ const float* keyScalesOf(const Params& params,
                        queries.batch, shape.kvHeads, queries.kvHead);
 }
 
-// What all of a step's dot products lack. Scored kernels apply K's block scales key by key, and
-// the others run only where a step lies within one block.
-__device__ __forceinline__ float stepScale(const Params& params, const QueryTile& queries,
-                                           int firstKey) {
+// What all of a KV tile's dot products lack. Kernels with score modification apply K's block scales
+// key by key, and the others run only where a KV tile lies within one block.
+__device__ __forceinline__ float kvTileScale(const Params& params, const QueryTile& queries,
+                                             int firstKey) {
   const ScaleBuffers& scales = params.buffers.scales;
-  float scale = kTile.scored ? params.shape.scale : params.scaleLog2;
+  float scale = kTile.scoreMod ? params.shape.scale : params.scaleLog2;
   scale *= scaleAt(scales.q) * scaleAt(scales.k);
-  if (kBlockScaled && !kTile.scored && firstKey < queries.kvLen) {
+  if (kBlockScaled && !kTile.scoreMod && firstKey < queries.kvLen) {
     scale *= __ldg(keyScalesOf(params, queries) + (firstKey >> params.shape.blocks.kShift));
   }
   return scale;

@@ -1,19 +1,19 @@
 // Turns a tile of FP8 V, so that the keys are contiguous, as 8-bit wgmma needs them.
 //
-// Within each 16, the keys get the order 0 1 8 9 2 3 10 11 ..., in which a lane already holds its
-// weights, and the even columns come before the odd ones, which leaves it four adjacent outputs.
+// Within each 16, the keys get the order 0 1 8 9 2 3 10 11 ..., in which a lane already holds P,
+// and the even columns come before the odd ones, which leaves it four adjacent outputs.
 #pragma once
 
 #include "kernels/gen/pipeline.cuh"
 
 namespace fmha::gen {
 
-constexpr int kKeysPerPreparer = kKeys / kPreparers;
+constexpr int kKeysPerTransformWarp = kKeys / kTransformWarps;
 
 class Transposer {
  public:
-  __device__ __forceinline__ explicit Transposer(int preparer) {
-    const int lane = ptx::laneNow(), key = preparer * kKeysPerPreparer;
+  __device__ __forceinline__ explicit Transposer(int transformWarp) {
+    const int lane = ptx::laneNow(), key = transformWarp * kKeysPerTransformWarp;
     source_ = sharedAt(loadedVPanels().place(key + lane, 0));
     target_ = sharedAt(vPanels().place(lane % 16, key / 16 + lane / 16));
   }
@@ -21,7 +21,7 @@ class Transposer {
   // Both are offsets of stages.
   __device__ __forceinline__ void run(int from, int to) const {
     constexpr Panels kFrom = loadedVPanels(), kTo = vPanels();
-    constexpr int kGroupsOfKeys = ceilDiv(kKeysPerPreparer, 32);
+    constexpr int kGroupsOfKeys = ceilDiv(kKeysPerTransformWarp, 32);
     constexpr int kTogether = kGroups > 2 ? 2 : 4;  // loads in flight, as registers allow
     const auto keyOf = [](int block) { return block % kGroupsOfKeys * 32; };
     const auto columnOf = [](int block) {

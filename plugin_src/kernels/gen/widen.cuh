@@ -1,9 +1,9 @@
-// Widens a step of an FP8 or FP4 cache: K to the type of Q, and V to FP16. Both are exact. V's even
-// columns come before the odd ones of each 16, as scaled_output.cuh expects.
+// Widens a KV tile of an FP8 or FP4 cache: K to the type of Q, and V to FP16. Both are exact. V's
+// even columns come before the odd ones of each 16, as scaled_output.cuh expects.
 #pragma once
 
 #include "kernels/common/pages.cuh"
-#include "kernels/gen/loader.cuh"
+#include "kernels/gen/load.cuh"
 #include "kernels/ptx/math.cuh"
 #include "kernels/ptx/widening.cuh"
 
@@ -12,7 +12,8 @@ namespace fmha::gen {
 constexpr bool kFp4 = kTile.kvType == DType::kE2M1;
 constexpr int kScaleWordColumns = 4 * kFp4Block;
 constexpr int kScaleWords = ceilDiv(kTile.headSize, kScaleWordColumns);  // of one row
-static_assert(!kWidens || (kTile.headSize == kTile.vHeadSize && kScaleWords % kPreparers == 0));
+static_assert(!kWidens ||
+              (kTile.headSize == kTile.vHeadSize && kScaleWords % kTransformWarps == 0));
 
 __device__ __forceinline__ uint32_t& scaleWord(int stage, bool ofValues, int word, int row) {
   return shared<uint32_t>(kLayout.scalesStart +
@@ -20,10 +21,10 @@ __device__ __forceinline__ uint32_t& scaleWord(int stage, bool ofValues, int wor
 }
 
 // A row of FP4 scales is too short for TMA. Those past the sequence's end become zeros.
-__device__ __forceinline__ void loadFp4Scales(const Params& params, StepState state) {
+__device__ __forceinline__ void loadFp4Scales(const Params& params, KvTileState state) {
   const AttentionShape& shape = params.shape;
   const QueryTile& queries = state.queries();
-  const int first = state.step().firstKey + ptx::laneNow();
+  const int first = state.record().firstKey + ptx::laneNow();
   uint32_t words[kKeys / 32][2][kScaleWords] = {};
 #pragma unroll
   for (int row = 0; row < kKeys; row += 32) {
@@ -89,13 +90,13 @@ __device__ __forceinline__ void widenFp4(const uint2& stored, uint32_t scale,
 
 // A lane takes one panel of one row at a time. Rows past the sequence's end become zeros.
 template <bool kValues>
-__device__ __forceinline__ void widenStep(StepState state, int preparer) {
+__device__ __forceinline__ void widenKvTile(KvTileState state, int transformWarp) {
   constexpr Panels kFrom = loadedVPanels(), kTo = vPanels();
   const int from = kValues ? state.loadedV() : state.loadedK();
   const int to = (kValues ? kLayout.vStart : kLayout.kStart) + state.stage() * kTo.bytes();
-  const int present = state.queries().kvLen - state.step().firstKey;
+  const int present = state.queries().kvLen - state.record().firstKey;
 #pragma unroll 1
-  for (int n = preparer; n < kKeys / 32 * kScaleWords; n += kPreparers) {
+  for (int n = transformWarp; n < kKeys / 32 * kScaleWords; n += kTransformWarps) {
     const int row = n / kScaleWords * 32 + ptx::laneNow(), panel = n % kScaleWords;
     const int byte = panel * rowBytesOf(kTile.kvType, kScaleWordColumns);
     const int source = from + byte / kFrom.rowBytes * kFrom.panelBytes() +

@@ -2,9 +2,9 @@
 //
 // A block takes one tile of tokens of one head. K's means and V's largest magnitudes need a whole
 // head, so their tiles are read twice: first for a survey of the columns, and soon after, from the
-// L2 cache, to be stored. The blocks come in steps, one for each pair of sequence and key head.
+// L2 cache, to be stored. The blocks come in rounds, one for each pair of sequence and key head.
 // Queries that have a scale each are left to the attention kernel.
-// A step surveys its own pair and stores its queries, and stores K and V of the pair `lag` before.
+// A round surveys its own pair and stores its queries, and stores K and V of the pair `lag` before.
 #pragma once
 
 #include "kernels/common/tile.h"
@@ -37,7 +37,7 @@ struct Params {
   uint32_t* counters;
   int32_t pairs, lag;
   Divisor kvHeads;
-  // The blocks of a step that are for its own pair, for the earlier one, and both.
+  // The blocks of a round that are for its own pair, for the earlier one, and both.
   Divisor early, late, whole;
   bool centres;  // K loses its mean
 };

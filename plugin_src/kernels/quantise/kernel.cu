@@ -1,4 +1,14 @@
-// Quantises Q, K and V on the fly; see config.h.
+// Quantises Q, K and V on the fly; config.h has the order of the blocks. There is no main loop, and
+// all warps do the same: a block loads one tile into registers (patch.cuh), and then does one job.
+//
+// clang-format off
+//   Job       Waits for      Does
+//   survey K  nothing        sums its columns                          survey.cuh
+//   survey V  nothing        finds its columns' largest magnitudes     survey.cuh
+//   store Q   nothing        INT8, with scales by token
+//   store K   K's survey     subtracts the means; INT8, with scales by token
+//   store V   V's survey     E4M3, with scales by column
+// clang-format on
 #include "kernels/ptx/launch.cuh"
 #include "kernels/ptx/narrow_floats.cuh"
 #include "kernels/quantise/survey.cuh"
@@ -24,16 +34,16 @@ __device__ __forceinline__ void shareScales(float magnitude, int shift, float ra
   const int index = threadIdx.x, size = min(1 << shift, kCount);
   if (index < kCount) {
 #pragma unroll 1
-    for (int step = 1; step < min(size, 32); step *= 2) {
-      magnitude = ptx::largerMagnitude(magnitude, __shfl_xor_sync(~0u, magnitude, step));
+    for (int distance = 1; distance < min(size, 32); distance *= 2) {
+      magnitude = ptx::largerMagnitude(magnitude, __shfl_xor_sync(~0u, magnitude, distance));
     }
   }
   if (size > 32) {
     if (index % 32 == 0) shared.ofWarps[index / 32] = magnitude;
     __syncthreads();
 #pragma unroll 1
-    for (int step = 1; step < size / 32; ++step) {
-      magnitude = ptx::largerMagnitude(magnitude, shared.ofWarps[index / 32 ^ step]);
+    for (int distance = 1; distance < size / 32; ++distance) {
+      magnitude = ptx::largerMagnitude(magnitude, shared.ofWarps[index / 32 ^ distance]);
     }
   }
   if (index < kCount) {

@@ -25,25 +25,25 @@ struct Work {
 __device__ __forceinline__ Work workOf(const Params& params) {
   const int opening = params.lag * params.early.value;
   const int closing = opening + (params.pairs - params.lag) * params.whole.value;
-  int item = blockIdx.x, step = 0;
+  int item = blockIdx.x, round = 0;
   const auto split = [&](const Divisor& divisor) {
     const int quotient = divisor.divide(item);
     item -= quotient * divisor.value;
     return quotient;
   };
   if (item < opening) {
-    step = split(params.early);
+    round = split(params.early);
   } else if (item < closing) {
     item -= opening;
-    step = params.lag + split(params.whole);
+    round = params.lag + split(params.whole);
   } else {
     item -= closing;
-    step = params.pairs + split(params.late);
+    round = params.pairs + split(params.late);
     item += params.early.value;
   }
   const bool late = item >= params.early.value;
   Work work;
-  work.pair = late ? step - params.lag : step;
+  work.pair = late ? round - params.lag : round;
   work.surveys = item < params.late.value;
   work.batch = params.kvHeads.divide(params.pairs - 1 - work.pair);
   work.head = params.pairs - 1 - work.pair - work.batch * params.kvHeads.value;

@@ -1,7 +1,7 @@
-// Masks and changes of scores, for rows that differ in head as well as in token.
+// Score modification and masks, for rows that differ in head as well as in token.
 #pragma once
 
-#include "kernels/common/scores.cuh"
+#include "kernels/common/score_mod.cuh"
 #include "kernels/decode/cache.cuh"
 
 namespace fmha::decode {
@@ -48,10 +48,10 @@ __device__ __forceinline__ float biasAt(const void* entry, DType type) {
                                                        : ptx::unpack<DType::kF16>(bits, 0);
 }
 
-// Turns dot products into final scores. Score i is of the row `row + Order::kRowStep *
+// Turns dot products into final scores. Score i is of the row `row + Order::kRowStride *
 // Order::half(i)` and of the key `key + Order::key(i)`.
 template <typename Order, int kCount>
-__device__ __forceinline__ void finishScores(const Params& params, const Role& role,
+__device__ __forceinline__ void modifyScores(const Params& params, const Role& role,
                                              const Segment& segment, float (&scores)[kCount],
                                              float scale, int row, int key) {
   const AttentionShape& shape = params.shape;
@@ -62,17 +62,17 @@ __device__ __forceinline__ void finishScores(const Params& params, const Role& r
   if (buffers.bias == nullptr && buffers.alibiSlopes == nullptr) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Query query = queryOf(params, role, segment, row + Order::kRowStep * half);
+    const Query query = queryOf(params, role, segment, row + Order::kRowStride * half);
     if (buffers.bias != nullptr) {
       const int bytes = sizeOf(shape.biasType);
-      const int step = static_cast<int>(shape.biasKeyStride) * bytes;
+      const int stride = static_cast<int>(shape.biasKeyStride) * bytes;
       const char* bias = static_cast<const char*>(buffers.bias) +
-                         offsetOf(shape.bias, segment, query) * bytes + int64_t{key} * step;
+                         offsetOf(shape.bias, segment, query) * bytes + int64_t{key} * stride;
       const int left = segment.sequence.kvLen - key;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         if (Order::half(i) != half || Order::key(i) >= left) continue;
-        scores[i] += biasAt(bias + Order::key(i) * step, shape.biasType);
+        scores[i] += biasAt(bias + Order::key(i) * stride, shape.biasType);
       }
     }
     if (buffers.alibiSlopes != nullptr) {

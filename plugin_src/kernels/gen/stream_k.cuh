@@ -1,24 +1,23 @@
-// Merges the pieces of a tile whose keys several blocks have shared (see KeySplit). Each warp
-// leaves its rows in the workspace, and the last of a tile's to do so adds them up, in a fixed
-// order.
+// Merges the partial results of a query tile whose keys several blocks have shared (see StreamK).
+// Each warp leaves its rows in the workspace, and the last to do so adds them up, in a fixed order.
 #pragma once
 
-#include "kernels/gen/step_softmax.cuh"
+#include "kernels/gen/fp8_softmax.cuh"
 
 namespace fmha::gen {
 
-class Pieces {
+class StreamKMerger {
  public:
   // `tile` counts from the first of the last wave.
-  __device__ __forceinline__ Pieces(const MathsWarp& warp, int tile)
+  __device__ __forceinline__ StreamKMerger(const ConsumerWarp& warp, int tile)
       : warp_(warp),
         split_(warp.params.schedule.keys),
         tile_(tile),
-        first_(split_.share.divide(tile * split_.steps.value)),
-        last_(split_.share.divide((tile + 1) * split_.steps.value - 1)) {}
+        first_(split_.share.divide(tile * split_.kvTiles.value)),
+        last_(split_.share.divide((tile + 1) * split_.kvTiles.value - 1)) {}
 
   // Returns whether this warp is the last, and now has the whole result.
-  __device__ __forceinline__ bool merge(Output& output, StepSoftmax& softmax) const {
+  __device__ __forceinline__ bool merge(Output& output, Fp8Softmax& softmax) const {
     float4* own = partialOf(blockIdx.x);
 #pragma unroll
     for (int n = 0; n < kQuads; ++n) {
@@ -38,7 +37,7 @@ class Pieces {
     for (int block = first_; block <= last_; ++block) {
       const float4* partial = partialOf(block);
       const float factor = softmax.absorb(stateAt(partial));
-      const float factors[2] = {StepSoftmax::ofRow(factor, 0), StepSoftmax::ofRow(factor, 1)};
+      const float factors[2] = {Fp8Softmax::ofRow(factor, 0), Fp8Softmax::ofRow(factor, 1)};
 #pragma unroll
       for (int n = 0; n < kQuads; ++n) {
         // Lets only so many loads be in flight as there are registers for.
@@ -60,7 +59,7 @@ class Pieces {
 
   // This lane's. A block has two slots, the second for a tile that begins within its share.
   __device__ __forceinline__ float4* partialOf(int block) const {
-    const int slot = 2 * block + (block * split_.share.value < tile_ * split_.steps.value);
+    const int slot = 2 * block + (block * split_.share.value < tile_ * split_.kvTiles.value);
     return static_cast<float4*>(split_.partials) +
            (slot * kTile.warps + warp_.index) * (kQuads + 1) * 32 + ptx::laneNow();
   }
@@ -83,8 +82,8 @@ class Pieces {
     return true;
   }
 
-  const MathsWarp& warp_;
-  const KeySplit& split_;
+  const ConsumerWarp& warp_;
+  const StreamK& split_;
   const int tile_, first_, last_;
 };
 

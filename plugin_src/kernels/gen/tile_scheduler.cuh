@@ -1,10 +1,10 @@
-// The warp that decides what its block does. It draws query tiles, finds the key tiles that each
-// can see, publishes them as steps, and loads Q and K. No other warp knows of the schedule.
+// The warp that decides what its block does. It draws query tiles, finds the KV tiles that each can
+// see, publishes a record of each, and loads Q and K. No other warp knows of the schedule.
 #pragma once
 
 #include "kernels/common/carry.cuh"
 #include "kernels/common/sequence.cuh"
-#include "kernels/gen/loader.cuh"
+#include "kernels/gen/load.cuh"
 #include "kernels/gen/scales.cuh"
 
 namespace fmha::gen {
@@ -32,14 +32,14 @@ __device__ __forceinline__ QueryTile locateTile(const Params& params, int tile) 
           sequence.kvLen,  schedule.group.divide(head)};
 }
 
-// A key tile with something to see, unless `firstKey` has reached the end.
-struct KeyTile {
+// A KV tile with something to see, unless `firstKey` has reached the end.
+struct Candidate {
   int firstKey;
   uint32_t flags;
   uint32_t keyWord;  // lane n holds word n of the key mask
 };
 
-// The steps read the key mask one after another, and would each wait for L2.
+// The key mask is read one KV tile after another, and each would wait for L2.
 constexpr int kPrefetchedKeys = 32 * 8;  // a sector for each lane
 
 __device__ __forceinline__ void prefetchKeyMask(const Params& params, const QueryTile& queries,
@@ -51,30 +51,30 @@ __device__ __forceinline__ void prefetchKeyMask(const Params& params, const Quer
 
 // Each of these two says whether its mask leaves any of the tile's keys below `end`.
 __device__ __forceinline__ bool readKeyMask(const Params& params, const QueryTile& queries, int end,
-                                            KeyTile& tile) {
+                                            Candidate& tile) {
   const int lane = ptx::laneNow();
   const int32_t* mask = params.buffers.keyMask + queries.batch * params.shape.keyMaskBatchStride +
                         tile.firstKey + lane;
   const int count = min(end - tile.firstKey, kKeys);
-  int32_t values[kStepWords];
+  int32_t values[kKvTileWords];
 #pragma unroll
-  for (int word = 0; word < kStepWords; ++word) {
+  for (int word = 0; word < kKvTileWords; ++word) {
     values[word] = word * 32 + lane < count ? __ldg(mask + word * 32) : 0;
   }
   prefetchKeyMask(params, queries, tile.firstKey + kKeys);
   int visible = 0;
 #pragma unroll
-  for (int word = 0; word < kStepWords; ++word) {
+  for (int word = 0; word < kKvTileWords; ++word) {
     const uint32_t bits = __ballot_sync(~0u, values[word] != 0);
     visible += __popc(bits);
     if (lane == word) tile.keyWord = bits;
   }
-  if (visible < kKeys) tile.flags |= StepState::kMasked;
+  if (visible < kKeys) tile.flags |= KvTileState::kMasked;
   return visible > 0;
 }
 
 __device__ __forceinline__ bool readMaskTiles(const Params& params, const QueryTile& queries,
-                                              int end, KeyTile& tile) {
+                                              int end, Candidate& tile) {
   static_assert(kRows <= 4 * kMaskTile && kRows % kMaskTile == 0);
   const int lane = ptx::laneNow();
   const Strides& strides = params.shape.maskTiles;
@@ -88,15 +88,15 @@ __device__ __forceinline__ bool readMaskTiles(const Params& params, const QueryT
                   queries.head * strides.head + row * strides.token + column);
   }
   if (__any_sync(~0u, covered && state != kTileVisible)) {
-    tile.flags |= StepState::kMasked | StepState::kByRow | StepState::kPacked;
+    tile.flags |= KvTileState::kMasked | KvTileState::kByRow | KvTileState::kPacked;
   }
   return __any_sync(~0u, state != kTileHidden);
 }
 
-__device__ __forceinline__ KeyTile findKeyTile(const Params& params, const QueryTile& queries,
-                                               int firstKey, int end) {
+__device__ __forceinline__ Candidate findCandidate(const Params& params, const QueryTile& queries,
+                                                   int firstKey, int end) {
   for (;; firstKey += kKeys) {
-    KeyTile tile{firstKey, 0, ~0u};
+    Candidate tile{firstKey, 0, ~0u};
     if (firstKey >= end) return tile;
     if (params.buffers.keyMask != nullptr && !readKeyMask(params, queries, end, tile)) continue;
     if (params.buffers.maskTiles == nullptr || readMaskTiles(params, queries, end, tile)) {
@@ -112,24 +112,25 @@ __device__ __forceinline__ int drawTile(const Schedule& schedule, int tile) {
   return gridDim.x + ptx::uniform(drawn);
 }
 
-__device__ __forceinline__ void publish(const Params& params, StepState state, const KeyTile& tile,
-                                        int sharedTile) {
-  const bool loadsQ = state.is(StepState::kFirst) && !quantisesQueries(params);
+__device__ __forceinline__ void publish(const Params& params, KvTileState state,
+                                        const Candidate& tile, int sharedTile) {
+  const bool loadsQ = state.is(KvTileState::kFirst) && !quantisesQueries(params);
   const uint32_t full = kFull(state.stage());
   PageBox box;
   if (!kWidens) box.find(params, state, tile.firstKey);
-  const float scale = kScaled ? stepScale(params, state.queries(), tile.firstKey) : 0;
-  if (const int lane = ptx::laneNow(); lane < kStepWords) {
-    state.step().keyBits[lane] =
+  const float scale = kScaled ? kvTileScale(params, state.queries(), tile.firstKey) : 0;
+  if (const int lane = ptx::laneNow(); lane < kKvTileWords) {
+    state.record().keyBits[lane] =
         tile.keyWord & rangeBits({0, state.queries().kvLen}, tile.firstKey + lane * kMaskWordBits);
   }
   __syncwarp();
   if (ptx::electOne()) {
-    state.step().state = state.bits;
-    state.step().firstKey = tile.firstKey;
-    if (kPromotes) state.step().sharedTile = sharedTile;
-    if (kScaled) state.step().scale = kTile.scored || kBlockScaled ? scale : keptPositive(scale);
-    ptx::arrive(planned(state.record()));
+    state.record().state = state.bits;
+    state.record().firstKey = tile.firstKey;
+    if (kPromotes) state.record().sharedTile = sharedTile;
+    if (kScaled)
+      state.record().scale = kTile.scoreMod || kBlockScaled ? scale : keptPositive(scale);
+    ptx::arrive(scheduled(state.recordIndex()));
   }
   ptx::wait(kEmpty(state.stage()), state.parity() ^ 1);
   if (ptx::electOne()) {
@@ -145,10 +146,10 @@ __device__ __forceinline__ void publish(const Params& params, StepState state, c
   __syncwarp();
 }
 
-// For the step at `nextKey`, which follows `step` in the same query tile.
-__device__ __forceinline__ uint32_t carryFlags(StepState step, int firstKey, int nextKey) {
-  const bool crosses = kHasCarry && (firstKey ^ nextKey) >= accumulationInterval(kWeightType);
-  return (crosses ? StepState::kCarries : 0) | (step.leavesCarry() ? StepState::kCarried : 0);
+// For the KV tile at `nextKey`, which follows `kvTile` in the same query tile.
+__device__ __forceinline__ uint32_t carryFlags(KvTileState kvTile, int firstKey, int nextKey) {
+  const bool crosses = kHasCarry && (firstKey ^ nextKey) >= accumulationInterval(kProbType);
+  return (crosses ? KvTileState::kCarries : 0) | (kvTile.leavesCarry() ? KvTileState::kCarried : 0);
 }
 
 // What a block takes of a tile.
@@ -158,9 +159,9 @@ struct Part {
   int sharedTile = -1;
 };
 
-// Publishes the steps of the query tile at `place`. Returns the place after them.
-__device__ __forceinline__ StepState planSteps(const Params& params, StepState place,
-                                               const Part& part) {
+// Publishes the KV tiles of the query tile at `place`. Returns the place after them.
+__device__ __forceinline__ KvTileState scheduleKvTiles(const Params& params, KvTileState place,
+                                                       const Part& part) {
   const QueryTile& queries = place.queries();
   const int diagonal = diagonalOf(params.shape, {0, queries.qLen, 0, queries.kvLen});
   const int lastRow = min(queries.firstRow + part.rows, queries.qLen) - 1;
@@ -168,20 +169,20 @@ __device__ __forceinline__ StepState planSteps(const Params& params, StepState p
   KeyRange bottom = visibleKeys(params.shape, lastRow + diagonal, queries.kvLen);
   if (kPromotes) bottom.end = min(bottom.end, part.keys.end);
   // A tile is published once the next one is known, and with it whether this one is the last.
-  // Rows that see nothing still need their zeros: they get one step, of keys past the end.
-  KeyTile tile{(queries.kvLen + 8) & ~7, 0, 0};
+  // Rows that see nothing still need their zeros: they get one KV tile, of keys past the end.
+  Candidate tile{(queries.kvLen + 8) & ~7, 0, 0};
   const uint32_t busyGroups = static_cast<uint32_t>(lastRow - queries.firstRow) / kGroupRows + 1;
-  place.bits |= StepState::kFirst | busyGroups << StepState::kGroupsShift;
-  // Key tiles start so that an aligned bias stays aligned, boxes in pages, and steps in blocks.
+  place.bits |= KvTileState::kFirst | busyGroups << KvTileState::kGroupsShift;
+  // KV tiles start so that an aligned bias stays aligned, boxes in pages, and keys in one scale.
   const int grain = kReadsPages ? params.boxKeys : kBlockScaled ? kKeys : 8;
   for (int from = (top.begin & -grain) + part.keys.begin;; from = tile.firstKey + kKeys) {
-    const KeyTile next = findKeyTile(params, queries, from, bottom.end);
+    const Candidate next = findCandidate(params, queries, from, bottom.end);
     const bool last = next.firstKey >= bottom.end;
     if (last || tile.firstKey < bottom.end) {
-      place.bits |= tile.flags | (last ? StepState::kLast : 0);
-      if (tile.firstKey + kKeys > queries.kvLen) place.bits |= StepState::kMasked;
+      place.bits |= tile.flags | (last ? KvTileState::kLast : 0);
+      if (tile.firstKey + kKeys > queries.kvLen) place.bits |= KvTileState::kMasked;
       if (tile.firstKey < bottom.begin || min(tile.firstKey + kKeys, queries.kvLen) > top.end) {
-        place.bits |= StepState::kMasked | StepState::kByRow;
+        place.bits |= KvTileState::kMasked | KvTileState::kByRow;
       }
       publish(params, place, tile, part.sharedTile);
       place = {place.next().bits | (last ? 0 : carryFlags(place, tile.firstKey, next.firstKey))};
@@ -191,9 +192,9 @@ __device__ __forceinline__ StepState planSteps(const Params& params, StepState p
   }
 }
 
-// Item n of the last wave. Returns its tile; a share of a KeySplit may have a `second` one.
+// Item n of the last wave. Returns its tile; a share of stream-K may have a `second` one.
 __device__ __forceinline__ int findPart(const Schedule& schedule, int n, bool second, Part& part) {
-  const KeySplit& split = schedule.keys;
+  const StreamK& split = schedule.keys;
   if (!kPromotes || split.total == 0) {
     const int tile = schedule.parts.divide(n);
     part.skippedRows = (n - tile * schedule.parts.value) * schedule.partRows;
@@ -201,15 +202,15 @@ __device__ __forceinline__ int findPart(const Schedule& schedule, int n, bool se
     return tile;
   }
   const int begin = n * split.share.value, end = min(begin + split.share.value, split.total);
-  part.sharedTile = split.steps.divide(begin) + second;
-  const int first = part.sharedTile * split.steps.value;
+  part.sharedTile = split.kvTiles.divide(begin) + second;
+  const int first = part.sharedTile * split.kvTiles.value;
   part.keys = {max(begin - first, 0) * kKeys, (end - first) * kKeys};
   return part.sharedTile;
 }
 
-__device__ __forceinline__ void runPlanner(const Params& params) {
+__device__ __forceinline__ void runTileScheduler(const Params& params) {
   const Schedule& schedule = params.schedule;
-  StepState place = StepState::beforeFirst().next();
+  KvTileState place = KvTileState::beforeFirst().next();
   bool second = false;
   for (int item = blockIdx.x; item < schedule.tiles;
        item = second ? item : drawTile(schedule, item)) {
@@ -217,7 +218,7 @@ __device__ __forceinline__ void runPlanner(const Params& params) {
     int tile = item;
     if (kSkipsGroups && item >= schedule.wholeTiles) {
       tile = schedule.wholeTiles + findPart(schedule, item - schedule.wholeTiles, second, part);
-      second = part.sharedTile >= 0 && part.keys.end > schedule.keys.steps.value * kKeys;
+      second = part.sharedTile >= 0 && part.keys.end > schedule.keys.kvTiles.value * kKeys;
     }
     QueryTile queries = locateTile(params, tile);
     queries.firstRow += part.skippedRows;
@@ -227,12 +228,12 @@ __device__ __forceinline__ void runPlanner(const Params& params) {
       if (quantisesQueries(params)) prefetchQueries(params, queries);
     }
     __syncwarp();
-    place = planSteps(params, place, part);
+    place = scheduleKvTiles(params, place, part);
   }
   ptx::wait(kEmpty(place.stage()), place.parity() ^ 1);
   if (ptx::electOne()) {
-    place.step().state = place.bits | StepState::kNothing;
-    ptx::arrive(planned(place.record()));
+    place.record().state = place.bits | KvTileState::kNothing;
+    ptx::arrive(scheduled(place.recordIndex()));
     ptx::arrive(kFull(place.stage()));
   }
 }

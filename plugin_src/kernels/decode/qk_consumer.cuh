@@ -1,78 +1,78 @@
-// The warpgroup of the wide kernel that turns keys into weights. Q stays in its registers, which
-// leaves the shared memory, and its bandwidth, to the keys.
+// The warpgroup of the wide kernel that turns keys into probabilities. Q stays in its registers,
+// which leaves the shared memory, and its bandwidth, to the keys.
 #pragma once
 
-#include "kernels/decode/loader.cuh"
 #include "kernels/decode/merge.cuh"
-#include "kernels/decode/scoring.cuh"
-#include "kernels/decode/weights.cuh"
+#include "kernels/decode/producer.cuh"
+#include "kernels/decode/score_mod.cuh"
+#include "kernels/decode/softmax.cuh"
 #include "kernels/ptx/async_copy.cuh"
 
 namespace fmha::decode {
 
 struct AccumulatorOrder {
-  static constexpr int kRowStep = 8;
+  static constexpr int kRowStride = 8;
   static __device__ constexpr int half(int i) { return halfOf(i); }
   static __device__ constexpr int key(int i) { return columnOf(i); }
 };
 
-class Scorer {
+class QkConsumer {
  public:
-  __device__ __forceinline__ Scorer(const WideParams& params, const Segment& segment, int warp)
-      : params_(params.common), segment_(segment), warp_(warp), loader_(params, segment, warp) {}
+  __device__ __forceinline__ QkConsumer(const WideParams& params, const Segment& segment, int warp)
+      : params_(params.common), segment_(segment), warp_(warp), producer_(params, segment, warp) {}
 
-  __device__ __forceinline__ void run(Turn& turn) {
+  __device__ __forceinline__ void run(Stage& state) {
     float scale = scoreScaleOf(params_);
-    if (kIsQuantised && !kTile.scored) scale = fmaxf(scale, 1e-30f);  // -inf x 0 would be NaN
-    const int steps = stepsOf(params_, segment_);
-    if constexpr (kScorersLoad) loader_.start(steps, turn);
-    requestQueries(turn.data());
-    if constexpr (kScorersLoad) loader_.fillOtherStages(turn);
-    takeQueries(turn.data());
+    if (kIsQuantised && !kTile.scoreMod) scale = fmaxf(scale, 1e-30f);  // -inf x 0 would be NaN
+    const int kvTiles = kvTilesOf(params_, segment_);
+    if constexpr (kQkWarpsProduce) producer_.start(kvTiles, state);
+    requestQueries(state.data());
+    if constexpr (kQkWarpsProduce) producer_.fillOtherStages(state);
+    takeQueries(state.data());
     ptx::fenceAsyncProxy();
     __syncwarp();
-    ptx::arriveIf(ptx::laneNow() == 0, turn.ready());
-    uint32_t unannounced = 0;  // the barrier of the last step's weights
-    turn.advance();
+    ptx::arriveIf(ptx::laneNow() == 0, state.ready());
+    uint32_t unannounced = 0;  // the barrier of the last KV tile's probabilities
+    state.advance();
     // A reduction leaves its result in a uniform register, and the others are all taken.
     int key = __reduce_max_sync(~0u, keyOf(params_, segment_, 0));
     const KeyRange clear{__reduce_max_sync(~0u, segment_.clear.begin),
                          __reduce_max_sync(~0u, segment_.clear.end)};
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, key += params_.schedule.ranks.value * kKeys) {
+    for (int kvTile = 0; kvTile < kvTiles; ++kvTile, key += params_.schedule.ranks.value * kKeys) {
       const bool masked = isMasked(clear, key);
       const uint32_t visible = masked ? findVisible(key, ptx::laneNow()) : 0;
       // Announced late, P x V runs under the next softmax and not against the next Q x K. But if
       // the keys are late, the stage had better be freed at once.
       bool announces = unannounced != 0 && ptx::laneNow() == 0;
-      if (kAnnounceAt == 0 || !__all_sync(~0u, ptx::isComplete(turn.full(), turn.parity))) {
+      if (kAnnounceAt == 0 || !__all_sync(~0u, ptx::isComplete(state.full(), state.parity))) {
         ptx::arriveIf(announces, unannounced);
         announces = false;
-        ptx::wait(turn.full(), turn.parity);
+        ptx::wait(state.full(), state.parity);
       }
       float scores[kKeys / 2];
-      multiply(turn.data(), scores, [&] { ptx::arriveIf(announces, unannounced); });
-      if constexpr (kScorersLoad) loader_.refill<2>(step, turn);
+      multiply(state.data(), scores, [&] { ptx::arriveIf(announces, unannounced); });
+      if constexpr (kQkWarpsProduce) producer_.refill<2>(kvTile, state);
       ptx::wgmmaWait<0>();
       ptx::pin(scores);
       const int lane = ptx::laneNow();
-      if constexpr (kTile.scored) {
-        finishScores<AccumulatorOrder>(params_, control().role, segment_, scores, scale,
+      if constexpr (kTile.scoreMod) {
+        modifyScores<AccumulatorOrder>(params_, control().role, segment_, scores, scale,
                                        warp_ * 16 + lane / 4, key + lane % 4 * 2);
       }
       float rescale[2];
       if (masked) hide(scores, visible, lane);
-      uint32_t words[Weights::kWords];
-      weights_.update(scores, scale * ptx::kLog2e, words, rescale);
+      uint32_t words[WideSoftmax::kWords];
+      softmax_.update(scores, scale * ptx::kLog2e, words, rescale);
       if (lane % 4 == 0) {
-        control().rescale[turn.stage][warp_ * 8 + lane / 4] = {rescale[0], rescale[1]};
+        control().rescale[state.stage][warp_ * 8 + lane / 4] = {rescale[0], rescale[1]};
       }
-      ptx::syncNamed<kScorerWarps * 32>(kScorers);  // no warp still reads K
-      storeWeights(turn.data() + kWeightsOffset, words, lane);
-      if (masked && usesTma(kTile)) scrubValues(turn.stage, segment_.sequence.kvLen - key);
+      ptx::syncNamed<kQkWarps * 32>(kQkGroup);  // no warp still reads K
+      storeProbs(state.data() + kProbsOffset, words, lane);
+      if (masked && usesTma(kTile)) scrubValues(state.stage, segment_.sequence.kvLen - key);
       __syncwarp();
-      unannounced = turn.ready();
-      turn.advance();
+      unannounced = state.ready();
+      state.advance();
     }
     ptx::arriveIf(unannounced != 0 && ptx::laneNow() == 0, unannounced);
   }
@@ -81,7 +81,7 @@ class Scorer {
     const int lane = ptx::laneNow();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      auto [base, sum] = weights_.statistics(half);
+      auto [base, sum] = softmax_.statistics(half);
       sum += __shfl_xor_sync(~0u, sum, 1);
       sum += __shfl_xor_sync(~0u, sum, 2);
       float* row = reinterpret_cast<float*>(sharedMemory) +
@@ -93,7 +93,7 @@ class Scorer {
 
  private:
   static constexpr int kHeld = heldColumns(kTile);
-  // The column of Q x K. For MLA this saves a fifth of a step; smaller heads gain nothing.
+  // The column of Q x K. For MLA this saves a fifth of a KV tile; smaller heads gain nothing.
   static constexpr int kAnnounceAt = isLatent(kTile) && !kIsQuantised ? kTile.headSize * 3 / 4 : 0;
   static constexpr int kTailGroupBytes = 8 * (kTile.headSize - kHeld) * 2;
 
@@ -129,7 +129,7 @@ class Scorer {
     const int lane = ptx::laneNow();
     ptx::waitCopies<0>();
     ptx::fenceAsyncProxy();
-    ptx::syncNamed<kScorerWarps * 32>(kScorers);
+    ptx::syncNamed<kQkWarps * 32>(kQkGroup);
 #pragma unroll
     for (int column = 0; column < kHeld; column += kDepth) {
       ptx::loadMatrices(q_[column / kDepth],
@@ -183,11 +183,11 @@ class Scorer {
     }
   }
 
-  __device__ __forceinline__ void storeWeights(uint32_t panel,
-                                               const uint32_t (&words)[Weights::kWords],
-                                               int lane) const {
+  __device__ __forceinline__ void storeProbs(uint32_t panel,
+                                             const uint32_t (&words)[WideSoftmax::kWords],
+                                             int lane) const {
 #pragma unroll
-    for (int n = 0; n < Weights::kWords; n += 4) {
+    for (int n = 0; n < WideSoftmax::kWords; n += 4) {
       ptx::storeMatrices(panel + placeOf(lane % 16, n / 2 + lane / 16),
                          {words[n], words[n + 1], words[n + 2], words[n + 3]});
     }
@@ -202,16 +202,16 @@ class Scorer {
     auto* chunks = reinterpret_cast<uint4*>(sharedMemory + stage * kStageBytes + kVOffset +
                                             keysLeft / kPageUnit * kVGroupBytes);
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; chunk += kScorerWarps * 32) {
-      if (kChunks >= kScorerWarps * 32 || threadIdx.x < kChunks) chunks[chunk + threadIdx.x] = {};
+    for (int chunk = 0; chunk < kChunks; chunk += kQkWarps * 32) {
+      if (kChunks >= kQkWarps * 32 || threadIdx.x < kChunks) chunks[chunk + threadIdx.x] = {};
     }
   }
 
   const Params& params_;
   const Segment& segment_;
   const int warp_;
-  Loader loader_;
-  Weights weights_;
+  Producer producer_;
+  WideSoftmax softmax_;
   uint32_t q_[kHeld / kDepth][4];
 };
 

@@ -1,8 +1,8 @@
-// From dot products to final scores, in a `scored` variant.
+// Score modification: the scale, the soft cap, the bias and ALiBi.
 #pragma once
 
 #include "kernels/bert/products.cuh"
-#include "kernels/common/scores.cuh"
+#include "kernels/common/score_mod.cuh"
 
 namespace fmha::bert {
 
@@ -51,7 +51,7 @@ __device__ __forceinline__ void addBias(Fragment<kTiles>& scores, float factor,
 }
 
 template <int kTiles>
-__device__ __forceinline__ void finishScores(Fragment<kTiles>& scores, const Params& params,
+__device__ __forceinline__ void modifyScores(Fragment<kTiles>& scores, const Params& params,
                                              const Work& work, int key) {
   const AttentionShape& shape = params.shape;
   if constexpr (kInt8) scores.each([](float& score, int, int) { score -= kRounder; });

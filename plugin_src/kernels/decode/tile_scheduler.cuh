@@ -1,5 +1,5 @@
-// Finds a team's work from the lengths on the device. The steps of all sequences lie end to end on
-// one line, which is cut into equal shares. Every warp that walks it gets the same answer.
+// Finds a split's work from the lengths on the device, as in stream-K: the KV tiles of all
+// sequences lie end to end on one line, cut into equal shares. Every warp gets the same answer.
 #pragma once
 
 #include "kernels/common/carry.cuh"
@@ -12,7 +12,7 @@ constexpr Tile kTile = FMHA_TILE;
 constexpr DType kType = kTile.type;
 constexpr bool kIsQuantised = !is16Bit(kTile.kvType);
 constexpr bool kIsFp8 = kType == DType::kE4M3;  // both products are
-constexpr bool kHasCarry = !kIsFp8;             // which adds each step's product in FP32
+constexpr bool kHasCarry = !kIsFp8;             // FP8 adds each KV tile's product in FP32
 constexpr int kRows = kTile.rows;
 constexpr int kKeys = kTile.keys;
 constexpr int kStages = kTile.stages;
@@ -21,31 +21,31 @@ extern __shared__ __align__(1024) unsigned char sharedMemory[];
 
 // This block's place in the grid.
 struct Role {
-  int team, lane, rank, kvHead, firstColumn, tile;
+  int split, headSlice, rank, kvHead, firstColumn, tile;
 };
 
 __device__ __forceinline__ Role roleOf(const Schedule& schedule) {
   const int cluster = schedule.ranks.divide(blockIdx.x);
-  const int team = schedule.lanes.divide(cluster);
-  const int lane = cluster - team * schedule.lanes.value;
-  const int part = schedule.tiles.divide(lane);
+  const int split = schedule.headSlices.divide(cluster);
+  const int headSlice = cluster - split * schedule.headSlices.value;
+  const int part = schedule.tiles.divide(headSlice);
   const int kvHead = schedule.parts.divide(part);
-  return {team,
-          lane,
+  return {split,
+          headSlice,
           static_cast<int>(blockIdx.x) - cluster * schedule.ranks.value,
           kvHead,
           (part - kvHead * schedule.parts.value) * kTile.vHeadSize,
-          lane - part * schedule.tiles.value};
+          headSlice - part * schedule.tiles.value};
 }
 
-// One tile of rows against the team's share of one sequence's keys.
+// One tile of rows against the split's share of one sequence's keys.
 struct Segment {
   int batch;
   Sequence sequence;
   int firstRow, rows;
-  int firstKey, steps;
-  KeyRange clear;        // keys that every row sees
-  int firstTeam, teams;  // that share the sequence
+  int firstKey, kvTiles;
+  KeyRange clear;          // keys that every row sees
+  int firstSplit, splits;  // that share the sequence
   // The share is longer than an accumulation interval, and has a segment before this one, or after.
   bool resumes, pauses;
 };
@@ -83,21 +83,21 @@ __device__ __forceinline__ float scaleOf(float scale, const float* first, const 
 // order. Each lane looks one up, a whole round of 32 before it is needed.
 class OuterIndices {
  public:
-  // `loader.keyOfGroup(n)` is the first key of group n, or kMaxLength if there is no such group.
-  template <typename Loader>
+  // `producer.keyOfGroup(n)` is the first key of group n, or kMaxLength if there is no such group.
+  template <typename Producer>
   __device__ __forceinline__ void start(const Params& params, const Segment& segment,
-                                        const Loader& loader) {
-    now_ = inPool(params, find(params, segment, loader.keyOfGroup(threadIdx.x % 32)));
-    next_ = find(params, segment, loader.keyOfGroup(threadIdx.x % 32 + 32));
+                                        const Producer& producer) {
+    now_ = inPool(params, find(params, segment, producer.keyOfGroup(threadIdx.x % 32)));
+    next_ = find(params, segment, producer.keyOfGroup(threadIdx.x % 32 + 32));
   }
 
   // Called before group n is read.
-  template <typename Loader>
+  template <typename Producer>
   __device__ __forceinline__ void reach(const Params& params, const Segment& segment,
-                                        const Loader& loader, int n) {
+                                        const Producer& producer, int n) {
     if (n % 32 != 0 || n == 0) return;
     now_ = inPool(params, next_);
-    next_ = find(params, segment, loader.keyOfGroup(n + 32 + threadIdx.x % 32));
+    next_ = find(params, segment, producer.keyOfGroup(n + 32 + threadIdx.x % 32));
   }
 
   __device__ __forceinline__ int of(int n) const { return __shfl_sync(~0u, now_, n); }
@@ -127,14 +127,14 @@ __device__ __forceinline__ int tokenIndexOf(const Params& params, const Segment&
 }
 
 // All lanes of a warp call each method.
-class Walk {
+class TileScheduler {
  public:
-  __device__ __forceinline__ void start(const Params& params, int team) {
+  __device__ __forceinline__ void start(const Params& params, int split) {
     const Schedule& schedule = params.schedule;
-    batch_ = team;
-    tile_ = teams_ = position_ = begin_ = total_ = done_ = 0;
+    batch_ = split;
+    tile_ = splits_ = position_ = begin_ = total_ = done_ = 0;
     end_ = INT32_MAX;
-    if (!schedule.balanced) return;
+    if (!schedule.streamK) return;
 
     const int lane = threadIdx.x % 32;
     int firstSpan = 0;
@@ -144,15 +144,15 @@ class Walk {
       total_ += firstSpan;
     }
     total_ = __reduce_add_sync(~0u, total_);
-    teams_ = schedule.teams.value;
-    if (total_ < teams_ * schedule.leastShare) {
-      teams_ = max(total_ / schedule.leastShare, 1);
-      if (teams_ > params.shape.batch) teams_ -= teams_ % params.shape.batch;
+    splits_ = schedule.splits.value;
+    if (total_ < splits_ * schedule.leastShare) {
+      splits_ = max(total_ / schedule.leastShare, 1);
+      if (splits_ > params.shape.batch) splits_ -= splits_ % params.shape.batch;
     }
-    begin_ = cut(schedule, team);
-    end_ = team < teams_ ? cut(schedule, team + 1) : 0;
+    begin_ = cut(schedule, split);
+    end_ = split < splits_ ? cut(schedule, split + 1) : 0;
     batch_ = 0;
-    if (team >= teams_) return;
+    if (split >= splits_) return;
     for (int through = firstSpan; params.shape.batch > 1 && begin_ > 0;) {
 #pragma unroll
       for (int distance = 1; distance < 32; distance *= 2) {
@@ -168,7 +168,7 @@ class Walk {
     }
   }
 
-  // False when the team has no more work.
+  // False when the split has no more work.
   __device__ __forceinline__ bool next(const Params& params, const Role& role, Segment& segment) {
     const Schedule& schedule = params.schedule;
     while (batch_ < params.shape.batch && position_ < end_) {
@@ -176,11 +176,11 @@ class Walk {
       const Extent extent = extentOf(params, batch);
       if (++tile_ >= extent.tiles) {
         tile_ = 0;
-        batch_ += schedule.balanced ? 1 : schedule.teams.value;
+        batch_ += schedule.streamK ? 1 : schedule.splits.value;
       }
       if (extent.tiles == 0) continue;
-      const int first = position_ + schedule.margin, last = first + extent.steps;
-      if (schedule.balanced) position_ = last + schedule.margin;
+      const int first = position_ + schedule.margin, last = first + extent.kvTiles;
+      if (schedule.streamK) position_ = last + schedule.margin;
       const int from = max(first, begin_), to = min(last, end_);
       if (from >= to) continue;
       segment.batch = batch;
@@ -188,20 +188,20 @@ class Walk {
       segment.firstRow = (role.tile + tile) * kRows;
       segment.rows = min(extent.sequence.qLen * schedule.group.value - segment.firstRow, kRows);
       segment.firstKey = extent.firstKey + (from + done_ - first) * kKeys;
-      segment.steps = to - from - done_;
-      const int most = kIntervalSteps * schedule.ranks.value;
+      segment.kvTiles = to - from - done_;
+      const int most = kIntervalKvTiles * schedule.ranks.value;
       segment.resumes = done_ > 0;
-      segment.pauses = kHasCarry && segment.steps > most;
+      segment.pauses = kHasCarry && segment.kvTiles > most;
       done_ = segment.pauses ? done_ + most : 0;
       if (segment.pauses) {
-        segment.steps = most;
+        segment.kvTiles = most;
         batch_ = batch;
         tile_ = tile;
         position_ = position;
       }
       segment.clear = extent.clear;
-      segment.firstTeam = from > first ? teamAt(first) : role.team;
-      segment.teams = (to < last ? teamAt(last - 1) : role.team) - segment.firstTeam + 1;
+      segment.firstSplit = from > first ? splitAt(first) : role.split;
+      segment.splits = (to < last ? splitAt(last - 1) : role.split) - segment.firstSplit + 1;
       return true;
     }
     return false;
@@ -209,16 +209,16 @@ class Walk {
 
  private:
   // Of one block. The warps of the narrow kernel each have accumulators of their own.
-  static constexpr int kIntervalSteps =
+  static constexpr int kIntervalKvTiles =
       accumulationInterval(kType) / kKeys * (isWide(kTile) ? 1 : kTile.warps);
 
   struct Extent {
     Sequence sequence;
     KeyRange clear;
-    int firstKey, steps, tiles;
+    int firstKey, kvTiles, tiles;
   };
 
-  // Rows that see nothing still need their zeros, so there is always a step.
+  // Rows that see nothing still need their zeros, so there is always a KV tile.
   static __device__ __forceinline__ Extent extentOf(const Params& params, int batch) {
     const AttentionShape& shape = params.shape;
     const AttentionBuffers& buffers = params.buffers;
@@ -238,28 +238,28 @@ class Walk {
   static __device__ __forceinline__ int spanOf(const Params& params, int batch) {
     if (batch >= params.shape.batch) return 0;
     const Extent extent = extentOf(params, batch);
-    return extent.tiles * (extent.steps + 2 * params.schedule.margin);
+    return extent.tiles * (extent.kvTiles + 2 * params.schedule.margin);
   }
 
-  // team x total / teams, rounded down. No share is empty, so the teams of a sequence are all those
-  // between its first and its last.
-  __device__ __forceinline__ int cut(const Schedule& schedule, int team) const {
+  // split x total / splits, rounded down. No share is empty, so the splits of a sequence are all
+  // those between its first and its last.
+  __device__ __forceinline__ int cut(const Schedule& schedule, int split) const {
     const auto divide = [&](uint32_t number) -> int {
-      return teams_ == schedule.teams.value ? schedule.teams.divide(number) : number / teams_;
+      return splits_ == schedule.splits.value ? schedule.splits.divide(number) : number / splits_;
     };
     const int share = divide(total_);
-    return team * share + divide(team * (total_ - share * teams_));
+    return split * share + divide(split * (total_ - share * splits_));
   }
 
-  // The last team whose cut is not past the position. The estimate is off by one at most.
-  __device__ __forceinline__ int teamAt(int position) const {
-    const int64_t bound = int64_t{position + 1} * teams_;
-    const int team = __float2int_rn(__fdividef((position + 1.f) * teams_, total_));
-    return int64_t{team} * total_ < bound ? team : team - 1;
+  // The last split whose cut is not past the position. The estimate is off by one at most.
+  __device__ __forceinline__ int splitAt(int position) const {
+    const int64_t bound = int64_t{position + 1} * splits_;
+    const int split = __float2int_rn(__fdividef((position + 1.f) * splits_, total_));
+    return int64_t{split} * total_ < bound ? split : split - 1;
   }
 
-  int batch_, tile_, teams_, position_, begin_, end_, total_;
-  int done_;  // steps of a paused share
+  int batch_, tile_, splits_, position_, begin_, end_, total_;
+  int done_;  // KV tiles of a paused share
 };
 
 }  // namespace fmha::decode

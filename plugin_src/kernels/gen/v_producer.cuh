@@ -1,37 +1,37 @@
-// The warps that bring V to the maths: one loads it, and others prepare it where that is needed.
+// The warps that bring V to the consumers: one loads it, and others transform it where needed.
 #pragma once
 
 #include "kernels/gen/constants.cuh"
-#include "kernels/gen/loader.cuh"
+#include "kernels/gen/load.cuh"
 #include "kernels/gen/transpose.cuh"
 #include "kernels/gen/widen.cuh"
 #include "kernels/ptx/math.cuh"
 
 namespace fmha::gen {
 
-__device__ __forceinline__ bool preparesValues(const Params& params) {
+__device__ __forceinline__ bool transformsV(const Params& params) {
   return !is16Bit(kTile.kvType) || kLayout.onesInV || params.ragged;
 }
 
 // V has a warp of its own, so that a full ring of V never holds back the next K.
-__device__ __forceinline__ void runValueLoader(const Params& params) {
+__device__ __forceinline__ void runVProducer(const Params& params) {
   uint32_t lap = 1;
-  for (StepState state = StepState::beforeFirst();;) {
+  for (KvTileState state = KvTileState::beforeFirst();;) {
     state = state.next();
-    lap ^= state.record() == 0;
-    ptx::wait(planned(state.record()), lap);
-    state.bits = ptx::uniform(state.step().state);
-    const bool ends = state.is(StepState::kNothing);
-    if (ends && !preparesValues(params)) return;
-    const uint32_t barrier = preparesValues(params) ? vLanded(state.stage()) : vFull(state.stage());
+    lap ^= state.recordIndex() == 0;
+    ptx::wait(scheduled(state.recordIndex()), lap);
+    state.bits = ptx::uniform(state.record().state);
+    const bool ends = state.is(KvTileState::kNothing);
+    if (ends && !transformsV(params)) return;
+    const uint32_t barrier = transformsV(params) ? vLanded(state.stage()) : vFull(state.stage());
     PageBox box;
-    if (!ends) box.find(params, state, state.step().firstKey);
+    if (!ends) box.find(params, state, state.record().firstKey);
     ptx::wait(kScaled ? vFull(state.stage()) : vEmpty(state.stage()), state.parity() ^ 1);
     if (ptx::electOne()) {
       ptx::arriveExpecting(barrier, ends ? 0 : (1 + kWidens) * loadedVPanels().bytes());
       if (kWidens && ends) ptx::arrive(barrier);
       if (!ends) {
-        loadKeyRows(state.loadedV(), loadedVPanels(), params.v, state, state.step().firstKey,
+        loadKeyRows(state.loadedV(), loadedVPanels(), params.v, state, state.record().firstKey,
                     barrier);
       }
     }
@@ -44,13 +44,13 @@ __device__ __forceinline__ void runValueLoader(const Params& params) {
   }
 }
 
-// Zeroes the rows past a sequence's end: they may hold NaN, which a zero weight would keep.
+// Zeroes the rows past a sequence's end: they may hold NaN, which a zero probability would keep.
 // TMA could do so through a map that starts before the tensor, but it then faults on that address.
-__device__ __forceinline__ void scrubRows(int tile, StepState state, int preparer) {
+__device__ __forceinline__ void scrubRows(int tile, KvTileState state, int transformWarp) {
   constexpr Panels kPanels = loadedVPanels();
-  const int end = (preparer + 1) * kKeysPerPreparer;
+  const int end = (transformWarp + 1) * kKeysPerTransformWarp;
   const int kept =
-      min(max(state.queries().kvLen - state.step().firstKey, end - kKeysPerPreparer), end);
+      min(max(state.queries().kvLen - state.record().firstKey, end - kKeysPerTransformWarp), end);
   for (int offset = kept * kPanels.rowBytes + ptx::laneNow() * 16; offset < end * kPanels.rowBytes;
        offset += 32 * 16) {
 #pragma unroll
@@ -73,15 +73,16 @@ __device__ __forceinline__ void appendOnes(int tile) {
 
 // wgmma cannot transpose 8-bit operands, so V becomes FP16: under the exponent of 1024, a byte
 // counts in ones. Its offset must go here, as the tensor cores' sums of it would drift.
-// Column 16t + 2n + e moves to 8n + 2t + e, which leaves each maths lane with 16 adjacent columns.
-__device__ __forceinline__ void widenRows(int from, int to, int preparer) {
-  static_assert(!kInt8 || (kTile.vHeadSize == 64 && kKeys % (kPreparers * 16) == 0));
+// Column 16t + 2n + e moves to 8n + 2t + e, which leaves each consumer lane with 16 adjacent
+// columns.
+__device__ __forceinline__ void widenRows(int from, int to, int transformWarp) {
+  static_assert(!kInt8 || (kTile.vHeadSize == 64 && kKeys % (kTransformWarps * 16) == 0));
   const int lane = ptx::laneNow();
-  const int firstRow = preparer * 16 + lane / 2;
+  const int firstRow = transformWarp * 16 + lane / 2;
   from += loadedVPanels().place(firstRow, 0) + lane % 2 * 8;
   to += vPanels().place(firstRow, lane % 2 * 4);
 #pragma unroll
-  for (int row = 0; row < kKeys; row += kPreparers * 16) {
+  for (int row = 0; row < kKeys; row += kTransformWarps * 16) {
     uint2 parts[4];
 #pragma unroll
     for (int t = 0; t < 4; ++t) {
@@ -106,27 +107,27 @@ __device__ __forceinline__ void announce(uint32_t barrier) {
   ptx::arriveIf(ptx::electOne(), barrier);
 }
 
-__device__ __forceinline__ void runValuePreparer(int preparer) {
-  const Transposer transposer(preparer);
-  for (StepState state = StepState::beforeFirst();;) {
+__device__ __forceinline__ void runTransformWarp(int transformWarp) {
+  const Transposer transposer(transformWarp);
+  for (KvTileState state = KvTileState::beforeFirst();;) {
     state = state.next();
     ptx::wait(vLanded(state.stage()), state.parity());
-    state.bits = ptx::uniform(state.step().state);
+    state.bits = ptx::uniform(state.record().state);
     if constexpr (kWidens) {
       ptx::wait(kEmpty(state.stage()), state.parity() ^ 1);
-      if (!state.is(StepState::kNothing)) widenStep</*kValues=*/false>(state, preparer);
+      if (!state.is(KvTileState::kNothing)) widenKvTile</*kValues=*/false>(state, transformWarp);
       announce(kFull(state.stage()));
     }
-    if (state.is(StepState::kNothing)) return;
+    if (state.is(KvTileState::kNothing)) return;
     const int tile = kLayout.vStart + state.stage() * kVBytes;
     const int loaded = state.loadedV();
     if constexpr (kInt8) {
-      widenRows(loaded, tile, preparer);
+      widenRows(loaded, tile, transformWarp);
     } else if constexpr (kWidens) {
       ptx::wait(vEmpty(state.stage()), state.parity() ^ 1);
-      widenStep</*kValues=*/true>(state, preparer);
+      widenKvTile</*kValues=*/true>(state, transformWarp);
     } else if constexpr (kPromotes) {
-      if (state.is(StepState::kMasked)) scrubRows(loaded, state, preparer);
+      if (state.is(KvTileState::kMasked)) scrubRows(loaded, state, transformWarp);
       __syncwarp();
       ptx::wait(vEmpty(state.stage()), state.parity() ^ 1);
       transposer.run(loaded, tile);

@@ -1,7 +1,7 @@
 // The tiles of one block. Every warp works them out for itself.
 #pragma once
 
-#include "kernels/gemm/ring.cuh"
+#include "kernels/gemm/pipeline.cuh"
 #include "kernels/ptx/multicast.cuh"
 
 namespace fmha::gemm {
@@ -10,14 +10,14 @@ struct Work {
   int batch;
   int token, channel;  // the first of each; a pair's second block may have no channels
   int tokens;          // from `token` to the end of the batch
-  int firstStep, endStep;
+  int firstDepthTile, endDepthTile;
 };
 
-class Walk {
+class TileScheduler {
  public:
-  __device__ __forceinline__ explicit Walk(const Params& params)
+  __device__ __forceinline__ explicit TileScheduler(const Params& params)
       : params_(params),
-        item_(isPaired(params) ? blockIdx.x / 2 : params.schedule.ranks.divide(blockIdx.x)) {}
+        item_(multicasts(params) ? blockIdx.x / 2 : params.schedule.ranks.divide(blockIdx.x)) {}
 
   // The whole warp calls this. False at the end.
   __device__ __forceinline__ bool next(Work& work) {
@@ -41,12 +41,12 @@ class Walk {
     const int rank = ptx::rankInCluster();
     work.batch = max(min(batch.index, params_.shape.batch - 1), 0);
     work.token = batch.begin + tokenTile * kTokens;
-    work.channel = (isPaired(params_) ? 2 * channelItem + rank : channelItem) * kBlock;
+    work.channel = (multicasts(params_) ? 2 * channelItem + rank : channelItem) * kBlock;
     work.tokens = batch.end - work.token;
-    const int steps = work.batch == batch.index ? schedule.steps : 0;
-    work.firstStep = kWide ? 0 : schedule.ranks.divide(steps * rank);
-    work.endStep = kWide ? steps : schedule.ranks.divide(steps * (rank + 1));
-    item_ += schedule.teams;
+    const int depthTiles = work.batch == batch.index ? schedule.depthTiles : 0;
+    work.firstDepthTile = kWide ? 0 : schedule.ranks.divide(depthTiles * rank);
+    work.endDepthTile = kWide ? depthTiles : schedule.ranks.divide(depthTiles * (rank + 1));
+    item_ += schedule.clusters;
     return true;
   }
 
@@ -68,7 +68,7 @@ class Walk {
   }
 
   // Searches 32 batches at a time, onwards from the last find. The tokens before the first offset
-  // and after the last count as the batches -1 and `batch`, which have no steps and so give zeros.
+  // and after the last count as the batches -1 and `batch`, which have no depth and so give zeros.
   __device__ __forceinline__ bool findRagged(int slot, Batch& batch) {
     const int lane = ptx::laneNow();
     for (; firstBatch_ <= params_.shape.batch; firstBatch_ += 32) {

@@ -1,5 +1,5 @@
-// The softmax for FP8 weights, which have little range. Each step gets a reference of its own, so
-// that its largest weight is 448 in every row, even far below the row's largest score.
+// The softmax for FP8 probabilities, which have little range. Each KV tile gets a reference of its
+// own, so that its largest probability is 448 in every row, even far below the row's largest score.
 //
 // A lane has scores of two rows, but keeps the state of only one: its `own` half.
 #pragma once
@@ -9,35 +9,35 @@
 #include "kernels/common/softmax.cuh"
 #include "kernels/gen/epilogue.cuh"
 #include "kernels/gen/queries.cuh"
-#include "kernels/gen/scoring.cuh"
+#include "kernels/gen/score_mod.cuh"
 #include "kernels/ptx/narrow_floats.cuh"
 
 namespace fmha::gen {
 
-using Fp8Weights = uint32_t[kKeys / 8];
+using Fp8Probs = uint32_t[kKeys / 8];
 
-class StepSoftmax {
+class Fp8Softmax {
  public:
   // Comes before the tile's first Q x K.
-  __device__ __forceinline__ StepSoftmax(const MathsWarp& warp, StepState first) : warp_(warp) {
+  __device__ __forceinline__ Fp8Softmax(const ConsumerWarp& warp, KvTileState first) : warp_(warp) {
     if constexpr (kBlockScaled) rowScale_ = prepareQueries(warp, first, warp.lane / 4 + 8 * own());
   }
 
-  // Turns dot products into weights. Does what it can before it calls `awaitScores`. Returns the
-  // factor for the own row's output so far.
+  // Turns dot products into probabilities. Does what it can before it calls `awaitScores`. Returns
+  // the factor for the own row's output so far.
   template <typename AwaitScores>
-  __device__ __forceinline__ float weigh(Scores& scores, StepState step, Fp8Weights& weights,
-                                         AwaitScores awaitScores) {
+  __device__ __forceinline__ float update(Scores& scores, KvTileState kvTile, Fp8Probs& probs,
+                                          AwaitScores awaitScores) {
     const float before = reference_;
-    if constexpr (kTile.scored) {
+    if constexpr (kTile.scoreMod) {
       awaitScores();
-      if constexpr (kBlockScaled) dequantise(scores, step);
-      changeScores(scores, warp_, step);
+      if constexpr (kBlockScaled) dequantise(scores, kvTile);
+      modifyScores(scores, warp_, kvTile);
     } else {
-      const float scale = scaleOf(step), floor = lowestReference();
+      const float scale = scaleOf(kvTile), floor = lowestReference();
       // Up to this dot product, the FMA of encode() loses less than a tenth of a code.
       const float limit =
-          step.is(StepState::kMasked) ? 0 : 16 * kLargestFused * ptx::reciprocal(scale);
+          kvTile.is(KvTileState::kMasked) ? 0 : 16 * kLargestFused * ptx::reciprocal(scale);
       const bool isSmall = kBlockScaled && __all_sync(~0u, kTile.headSize * 128 * 128 < limit);
       awaitScores();
       // Hopper compares three integers in one instruction, but only two floats. As integers, floats
@@ -45,7 +45,7 @@ class StepSoftmax {
       const int bits = reduceBits(scores, [](int a, int b) { return max(a, b); });
       const auto encodeFrom = [&](float top) {
         moveReference(top, scale, floor);
-        encode(scores, scale, weights);
+        encode(scores, scale, probs);
         return ptx::exp2(before - reference_);
       };
       if constexpr (kBlockScaled) {
@@ -55,18 +55,18 @@ class StepSoftmax {
         const float top = __int_as_float(bits);
         if (__builtin_expect(__all_sync(~0u, bits >= 0 && top < limit), true))
           return encodeFrom(top);
-        if (!step.is(StepState::kMasked)) {
+        if (!kvTile.is(KvTileState::kMasked)) {
           const int nearestZero = reduceBits(scores, [](int a, int b) { return min(a, b); });
           const float best = bits < 0 ? __int_as_float(nearestZero) : top;
           if (__all_sync(~0u, fabsf(best) < limit)) return encodeFrom(best);
         }
       }
     }
-    exponentiate(scores, step, weights);
+    exponentiate(scores, kvTile, probs);
     return ptx::exp2((before - reference_) * kToLog2);
   }
 
-  // Takes the sums of a step's weights, for both rows.
+  // Takes the sums of a KV tile's probabilities, for both rows.
   __device__ __forceinline__ void add(float rescale, float first, float second) {
     sum_ = fmaf(sum_, rescale, own() ? second : first);
   }
@@ -86,8 +86,8 @@ class StepSoftmax {
   }
 
   __device__ __forceinline__ void finish(const QueryTile& queries, float (&normalisers)[2]) const {
-    constexpr float kUnit = kTile.scored ? 1 / ptx::kLargestE4M3 : 1.f;
-    Softmax<kTile.scored> softmax;
+    constexpr float kUnit = kTile.scoreMod ? 1 / ptx::kLargestE4M3 : 1.f;
+    Softmax<kTile.scoreMod> softmax;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       softmax.maximum[half] = ofRow(sum_ == 0 ? -ptx::kInfinity : reference_, half);
@@ -103,17 +103,17 @@ class StepSoftmax {
   }
 
  private:
-  static constexpr float kTopExponent = 8.8073549f;  // of 448, the largest weight
+  static constexpr float kTopExponent = 8.8073549f;  // of 448, the largest probability
   // References are in units of log2, except for final scores, which that factor could overflow.
-  static constexpr float kToLog2 = kTile.scored ? ptx::kLog2e : 1.f;
-  static constexpr float kLowest = kTile.scored ? -FLT_MAX : -1e38f;
+  static constexpr float kToLog2 = kTile.scoreMod ? ptx::kLog2e : 1.f;
+  static constexpr float kLowest = kTile.scoreMod ? -FLT_MAX : -1e38f;
   // The reference follows the scores down only until the sum so far is 2 to this power.
   static constexpr float kLargestSum = 40;
 
   __device__ __forceinline__ int own() const { return warp_.lane % 2; }
 
-  __device__ __forceinline__ float scaleOf(StepState step) const {
-    return kBlockScaled ? keptPositive(step.step().scale * rowScale_) : step.step().scale;
+  __device__ __forceinline__ float scaleOf(KvTileState kvTile) const {
+    return kBlockScaled ? keptPositive(kvTile.record().scale * rowScale_) : kvTile.record().scale;
   }
 
   static __device__ __forceinline__ void convert(Scores& scores) {
@@ -121,11 +121,11 @@ class StepSoftmax {
     for (float& score : scores) score = __int2float_rn(__float_as_int(score) - kScoreOffset);
   }
 
-  __device__ __forceinline__ void dequantise(Scores& scores, StepState step) const {
-    const QueryTile& queries = step.queries();
+  __device__ __forceinline__ void dequantise(Scores& scores, KvTileState kvTile) const {
+    const QueryTile& queries = kvTile.queries();
     const float* scales = keyScalesOf(warp_.params, queries);
     const float rowScales[2] = {ofRow(rowScale_, 0), ofRow(rowScale_, 1)};
-    const int first = step.step().firstKey + warp_.lane % 4 * 2;
+    const int first = kvTile.record().firstKey + warp_.lane % 4 * 2;
     convert(scores);
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
@@ -160,15 +160,15 @@ class StepSoftmax {
   }
 
   __device__ __forceinline__ void moveReference(float top, float scale, float floor) {
-    // Rounded down, so that however large the scores, the largest weight never vanishes.
-    if constexpr (!kTile.scored) top = __fmaf_rd(top, scale, -kTopExponent);
+    // Rounded down, so that however large the scores, the largest probability never vanishes.
+    if constexpr (!kTile.scoreMod) top = __fmaf_rd(top, scale, -kTopExponent);
     reference_ = fmaxf(top, floor);
   }
 
-  // The bits of an FP8 number are eight times its logarithm, plus kCodeOfOne, to within half a
-  // step. So a weight needs no exponential, only that line rounded to an integer and kept from
+  // The bits of an FP8 number are eight times its logarithm, plus kCodeOfOne, to within half an
+  // ULP. So a probability needs no exponential, only that line rounded to an integer and kept from
   // going negative, which a conversion to subnormal FP16 does. Its error is 3.2% rather than 2.7%.
-  __device__ __forceinline__ void encode(Scores& scores, float scale, Fp8Weights& weights) const {
+  __device__ __forceinline__ void encode(Scores& scores, float scale, Fp8Probs& probs) const {
     constexpr float kUnit = 0x1p-24f, kCodeOfOne = 126 - 8 * kTopExponent;
     float intercept = fmaf(reference_, -8 * kUnit, kCodeOfOne * kUnit);
     float slope = scale * (8 * kUnit);
@@ -183,33 +183,35 @@ class StepSoftmax {
       const auto code = [&](int n) {
         return fmaf(scores[keyOf(i, n)], slopes[i % 2], intercepts[i % 2]);
       };
-      weights[i] = packPositive(code(0), code(2)) + packPositive(code(1), code(3)) * 256;
+      probs[i] = packPositive(code(0), code(2)) + packPositive(code(1), code(3)) * 256;
     }
   }
 
-  __device__ __forceinline__ void exponentiate(Scores& scores, StepState step,
-                                               Fp8Weights& weights) {
+  __device__ __forceinline__ void exponentiate(Scores& scores, KvTileState kvTile,
+                                               Fp8Probs& probs) {
     if constexpr (kOffsetsScores) convert(scores);
-    const uint32_t live = step.is(StepState::kMasked) ? hideKeys(scores, warp_, step) : kAllWords;
+    const uint32_t live =
+        kvTile.is(KvTileState::kMasked) ? hideKeys(scores, warp_, kvTile) : kAllWords;
     float tops[2];
     findMaxima(scores, live, tops);
-    const float scale = scaleOf(step);
+    const float scale = scaleOf(kvTile);
     moveReference(own() ? tops[1] : tops[0], scale, lowestReference());
     const float references[2] = {ofRow(reference_, 0), ofRow(reference_, 1)};
     const float scales[2] = {scaleOfRow(scale, 0), scaleOfRow(scale, 1)};
     forLiveScores<kKeys / 2>(live, [&](int i) {
       const int half = halfOf(i);
-      scores[i] = ptx::exp2(kTile.scored ? fmaf(scores[i] - references[half], kToLog2, kTopExponent)
-                                         : fmaf(scores[i], scales[half], -references[half]));
+      scores[i] =
+          ptx::exp2(kTile.scoreMod ? fmaf(scores[i] - references[half], kToLog2, kTopExponent)
+                                   : fmaf(scores[i], scales[half], -references[half]));
     });
 #pragma unroll
     for (int i = 0; i < kKeys / 8; ++i) {
-      weights[i] = ptx::packE4M3(scores[keyOf(i, 0)], scores[keyOf(i, 1)], scores[keyOf(i, 2)],
-                                 scores[keyOf(i, 3)]);
+      probs[i] = ptx::packE4M3(scores[keyOf(i, 0)], scores[keyOf(i, 1)], scores[keyOf(i, 2)],
+                               scores[keyOf(i, 3)]);
     }
   }
 
-  // The score for byte n of a word of weights. See transpose.cuh for the order.
+  // The score for byte n of a word of probabilities. See transpose.cuh for the order.
   static __device__ constexpr int keyOf(int word, int n) {
     return word / 2 * 8 + word % 2 * 2 + n / 2 * 4 + n % 2;
   }
@@ -230,8 +232,9 @@ class StepSoftmax {
     return pair;
   }
 
-  const MathsWarp& warp_;
-  float reference_ = kLowest;  // a weight is 2^(score - reference); of a final score, 448 times it
+  const ConsumerWarp& warp_;
+  float reference_ =
+      kLowest;  // a probability is 2^(score - reference); of a final score, 448 times it
   float sum_ = 0;
   float rowScale_ = 1;  // of Q's block
 };

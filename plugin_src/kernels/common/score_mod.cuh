@@ -1,4 +1,4 @@
-// Changes to scores, in the layout of mask.cuh.
+// Score modification, in the layout of mask.cuh.
 #pragma once
 
 #include "kernels/common/mask.cuh"

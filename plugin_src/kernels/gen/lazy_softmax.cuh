@@ -1,19 +1,20 @@
-// The softmax with the fewest instructions.
+// Online softmax with lazy rescaling, which takes the fewest instructions.
 //
-// Any reference near a row's largest score serves for its exponentials. So a step uses the one it
-// inherits (the first takes a sample), looks for no maximum, and afterwards checks that no weight
-// is too large; if one is, it raises the reference and weighs its scores again. It is the rounded
-// weights that are summed, so a row's weights add up to exactly one wherever its reference lies.
+// Any reference near a row's largest score serves for its exponentials. So a KV tile uses the one
+// that it inherits (the first takes a sample), looks for no maximum, and afterwards checks that no
+// probability is too large. If one is, it raises the reference, rescales the output and takes its
+// exponentials again. The sum is that of the rounded probabilities, so they add up to exactly one
+// wherever its reference lies.
 #pragma once
 
 #include <cfloat>
 
 #include "kernels/common/softmax.cuh"
-#include "kernels/gen/scoring.cuh"
+#include "kernels/gen/score_mod.cuh"
 
 namespace fmha::gen {
 
-class LaggingSoftmax {
+class LazySoftmax {
  public:
   __device__ __forceinline__ void useCarry(OutputCarry& carry) { carry_ = &carry; }
 
@@ -22,39 +23,42 @@ class LaggingSoftmax {
     carry_->give(output, reference_, sum_);
   }
 
-  __device__ __forceinline__ void startTile() {
+  __device__ __forceinline__ void startQueryTile() {
     reference_[0] = reference_[1] = -FLT_MAX;
     sum_[0] = sum_[1] = 0;
   }
 
-  // Turns dot products into weights. Calls `awaitOutput` once, before it could change the output.
+  // Turns dot products into probabilities. Calls `awaitOutput` once, before it changes the output.
   template <bool kMayBeFirst, typename AwaitOutput>
-  __device__ __forceinline__ void weighStep(const MathsWarp& warp, StepState step, Scores& scores,
-                                            Weights& weights, Output& output,
-                                            AwaitOutput awaitOutput) {
+  __device__ __forceinline__ void update(const ConsumerWarp& warp, KvTileState kvTile,
+                                         Scores& scores, Probs& probs, Output& output,
+                                         AwaitOutput awaitOutput) {
     const float toLog2 = toLog2Of(warp.params);
-    changeScores(scores, warp, step);
-    bool direct = !(step.bits & detours_);
+    modifyScores(scores, warp, kvTile);
+    bool direct = !(kvTile.bits & slowFlags_);
     if (kMayBeFirst && __builtin_expect(!direct, false) &&
-        (step.bits & kUsualDetours) == StepState::kFirst) {
+        (kvTile.bits & kUsualSlowFlags) == KvTileState::kFirst) {
       raise(scores, kSampledWords, toLog2);
       direct = !isLarge();
     }
-    if (__builtin_expect(direct && weigh(scores, kAllWords, reference_, toLog2, weights), true)) {
+    if (__builtin_expect(direct && exponentiate(scores, kAllWords, reference_, toLog2, probs),
+                         true)) {
       awaitOutput();
     } else {
       awaitOutput();
-      if (kHasCarry && __builtin_expect(step.is(StepState::kCarries), false)) {
-        moveToCarry(step.is(StepState::kCarried), warp.params, output);
-        startTile();
+      if (kHasCarry && __builtin_expect(kvTile.is(KvTileState::kCarries), false)) {
+        moveToCarry(kvTile.is(KvTileState::kCarried), warp.params, output);
+        startQueryTile();
       }
-      const uint32_t live = step.is(StepState::kMasked) ? hideKeys(scores, warp, step) : kAllWords;
+      const uint32_t live =
+          kvTile.is(KvTileState::kMasked) ? hideKeys(scores, warp, kvTile) : kAllWords;
       // With the true maximum, only a NaN can fail the check.
-      const bool exact = isLarge() || (step.bits & kUsualDetours) != StepState::kMasked;
-      weighWithCare(scores, live, exact, step.is(StepState::kFirst), toLog2, weights, output);
+      const bool exact = isLarge() || (kvTile.bits & kUsualSlowFlags) != KvTileState::kMasked;
+      rescaleAndExponentiate(scores, live, exact, kvTile.is(KvTileState::kFirst), toLog2, probs,
+                             output);
     }
-    sum_[0] += stepSum_[0];
-    sum_[1] += stepSum_[1];
+    sum_[0] += kvTileSum_[0];
+    sum_[1] += kvTileSum_[1];
   }
 
   // The factor for one row of the output.
@@ -70,7 +74,7 @@ class LaggingSoftmax {
     float factor = ptx::reciprocal(sum);
     if (params.buffers.sinks != nullptr) {
       const float reference = reference_[half] - (kInt8 ? ptx::kRounder : 0.f);
-      const float sink = fmaf(-reference, kTile.scored ? 1.f : params.shape.scale,
+      const float sink = fmaf(-reference, kTile.scoreMod ? 1.f : params.shape.scale,
                               __ldg(params.buffers.sinks + queries.head));
       factor = inverseWithSink(sum, sink * ptx::kLog2e);
     }
@@ -78,17 +82,17 @@ class LaggingSoftmax {
   }
 
  private:
-  // 2^15, which FP16 can still hold. Weights are not negative, so they compare as integers.
-  static constexpr uint32_t kHeaviest = kWeightType == DType::kF16 ? 0x7800 : 0x4700;
+  // 2^15, which FP16 can still hold. Probabilities are not negative, so they compare as integers.
+  static constexpr uint32_t kLargestProb = kProbType == DType::kF16 ? 0x7800 : 0x4700;
   // INT8 needs less precision, and its scores all lie near kRounder.
   static constexpr float kLargest = kLargestFused * (kInt8 ? 16 : 1);
-  static constexpr uint32_t kUsualDetours =
-      StepState::kFirst | StepState::kMasked | (kHasCarry ? StepState::kCarries : 0);
+  static constexpr uint32_t kUsualSlowFlags =
+      KvTileState::kFirst | KvTileState::kMasked | (kHasCarry ? KvTileState::kCarries : 0);
   static constexpr bool kGuardsTail = kType == DType::kF16;  // see findReferences()
-  static constexpr uint32_t kSampledWords = 1 | kGuardsTail << (kStepWords - 1);
+  static constexpr uint32_t kSampledWords = 1 | kGuardsTail << (kKvTileWords - 1);
 
   static __device__ __forceinline__ float toLog2Of(const Params& params) {
-    return kTile.scored ? ptx::kLog2e : params.scaleLog2;
+    return kTile.scoreMod ? ptx::kLog2e : params.scaleLog2;
   }
 
   __device__ __forceinline__ void moveToCarry(bool isFilled, const Params& params, Output& output) {
@@ -97,7 +101,7 @@ class LaggingSoftmax {
   }
 
   // FP16 has 30 binades for both the scores to come and the tail, and a fixed gain would make
-  // peaked rows redo many steps. So the reference is the row's maximum, unless that leaves its
+  // peaked rows redo many KV tiles. So the reference is the row's maximum, unless that leaves its
   // usual scores more than 2^6 below: then it moves towards them, by up to 2^14. The usual score is
   // the lowest of the four lanes' maxima in the last live word.
   static __device__ __forceinline__ void findReferences(const Scores& scores, uint32_t live,
@@ -124,11 +128,11 @@ class LaggingSoftmax {
     }
   }
 
-  __device__ __forceinline__ bool isLarge() const { return detours_ != kUsualDetours; }
+  __device__ __forceinline__ bool isLarge() const { return slowFlags_ != kUsualSlowFlags; }
 
-  __device__ __forceinline__ void weighWithCare(Scores& scores, uint32_t live, bool exact,
-                                                bool isFirst, float toLog2, Weights& weights,
-                                                Output& output) {
+  __device__ __forceinline__ void rescaleAndExponentiate(Scores& scores, uint32_t live, bool exact,
+                                                         bool isFirst, float toLog2, Probs& probs,
+                                                         Output& output) {
     for (;; exact = true) {
       if (exact) {
         const float before[2] = {reference_[0], reference_[1]};
@@ -147,7 +151,7 @@ class LaggingSoftmax {
         for (int i = 0; i < kKeys / 2; ++i) scores[i] -= reference_[halfOf(i)];
         subtrahend[0] = subtrahend[1] = 0;
       }
-      if (weigh(scores, live, subtrahend, toLog2, weights) || exact) return;
+      if (exponentiate(scores, live, subtrahend, toLog2, probs) || exact) return;
     }
   }
 
@@ -157,49 +161,47 @@ class LaggingSoftmax {
     reference_[0] = fmaxf(reference_[0], tops[0]);
     reference_[1] = fmaxf(reference_[1], tops[1]);
     const float size = fmaxf(fabsf(reference_[0]), fabsf(reference_[1])) * toLog2;
-    detours_ = __any_sync(~0u, size > kLargest) ? ~0u : kUsualDetours;
+    slowFlags_ = __any_sync(~0u, size > kLargest) ? ~0u : kUsualSlowFlags;
   }
 
-  // Returns whether all of the warp's weights are light enough.
-  __device__ __forceinline__ bool weigh(const Scores& scores, uint32_t live,
-                                        const float (&subtrahend)[2], float toLog2,
-                                        Weights& weights) {
+  // Returns whether all of the warp's probabilities are small enough.
+  __device__ __forceinline__ bool exponentiate(const Scores& scores, uint32_t live,
+                                               const float (&subtrahend)[2], float toLog2,
+                                               Probs& probs) {
     constexpr int kPairs = kScoresPerWord / 2;
-    constexpr uint32_t kBoth = kHeaviest * 0x10001;
+    constexpr uint32_t kBoth = kLargestProb * 0x10001;
     const float offset[2] = {-subtrahend[0] * toLog2, -subtrahend[1] * toLog2};
-    const auto weight = [&](int i) {
-      return ptx::exp2(fmaf(scores[i], toLog2, offset[halfOf(i)]));
-    };
-    uint32_t heaviest = kBoth;
-    stepSum_[0] = stepSum_[1] = 0;
+    const auto prob = [&](int i) { return ptx::exp2(fmaf(scores[i], toLog2, offset[halfOf(i)])); };
+    uint32_t largest = kBoth;
+    kvTileSum_[0] = kvTileSum_[1] = 0;
 #pragma unroll
-    for (int word = 0; word < kStepWords; ++word) {
+    for (int word = 0; word < kKvTileWords; ++word) {
       const int end = min((word + 1) * kPairs, kKeys / 4);
       if (live >> word & 1) {
 #pragma unroll
         for (int i = word * kPairs; i < end; ++i) {
-          weights[i] = ptx::pack<kWeightType>(weight(2 * i), weight(2 * i + 1));
+          probs[i] = ptx::pack<kProbType>(prob(2 * i), prob(2 * i + 1));
           if constexpr (!kSumsByOnes) {
-            stepSum_[i % 2] += ptx::unpack<kWeightType>(weights[i], 0);
-            stepSum_[i % 2] += ptx::unpack<kWeightType>(weights[i], 1);
+            kvTileSum_[i % 2] += ptx::unpack<kProbType>(probs[i], 0);
+            kvTileSum_[i % 2] += ptx::unpack<kProbType>(probs[i], 1);
           } else if (i % 2 == 1) {
-            heaviest = __vimax3_u16x2(heaviest, weights[i - 1], weights[i]);
+            largest = __vimax3_u16x2(largest, probs[i - 1], probs[i]);
           }
         }
       } else {
 #pragma unroll
-        for (int i = word * kPairs; i < end; ++i) weights[i] = 0;
+        for (int i = word * kPairs; i < end; ++i) probs[i] = 0;
       }
     }
     return __all_sync(~0u,
-                      kSumsByOnes ? heaviest == kBoth : stepSum_[0] + stepSum_[1] <= 0x1.8p15f);
+                      kSumsByOnes ? largest == kBoth : kvTileSum_[0] + kvTileSum_[1] <= 0x1.8p15f);
   }
 
   OutputCarry* carry_;
   float reference_[2];  // a score of each of the lane's rows; finite, so no difference is NaN
-  // The flags of steps that cannot go straight to weigh(): all, while a reference exceeds kLargest.
-  uint32_t detours_ = kUsualDetours;
-  float sum_[2], stepSum_[2];  // of this lane's weights, unless the tensor cores sum them
+  // The flags that keep a KV tile off the fast path: all, while a reference exceeds kLargest.
+  uint32_t slowFlags_ = kUsualSlowFlags;
+  float sum_[2], kvTileSum_[2];  // of this lane's probabilities, unless the tensor cores sum them
 };
 
 }  // namespace fmha::gen

@@ -1,4 +1,4 @@
-// The variant's traits, and the ring of stages through which the operands reach the maths.
+// The variant's traits, and the ring of stages through which the operands reach the consumers.
 #pragma once
 
 #include "kernels/common/pipeline_state.cuh"
@@ -14,15 +14,15 @@ constexpr int kTokens = kTile.rows;
 constexpr int kStages = kTile.stages;
 constexpr int kStageBytes = stageBytesOf(kTile);
 constexpr int kLeftRows = leftRowsOf(kTile);
-constexpr int kMathsThreads = kMathsWarps * 32;
+constexpr int kConsumerThreads = kConsumerWarps * 32;
 
-// A part is what the maths warps multiply at once: kPartRows of the left operand by the right one.
-constexpr int kPartRows = kMathsWarps * kWarpRows;
+// A part is what the consumers multiply at once: kPartRows of the left operand by the right one.
+constexpr int kPartRows = kConsumerWarps * kWarpRows;
 constexpr int kParts = kLeftRows / kPartRows;
 using Sums = float[rightRowsOf(kTile) / 2];
 
-__device__ __forceinline__ bool isPaired(const Params& params) {
-  return kWide && params.schedule.paired;
+__device__ __forceinline__ bool multicasts(const Params& params) {
+  return kWide && params.schedule.multicast;
 }
 
 extern __shared__ __align__(1024) unsigned char sharedMemory[];
@@ -38,11 +38,11 @@ __device__ __forceinline__ float* stagedFloats() {
   return reinterpret_cast<float*>(sharedMemory + kStagingOffset);
 }
 
-__device__ __forceinline__ void syncMaths() { ptx::syncNamed<kMathsThreads>(1); }
+__device__ __forceinline__ void syncConsumers() { ptx::syncNamed<kConsumerThreads>(1); }
 
-// A stage is `full` once its bytes are there, and `empty` once every maths warp has read them: in a
-// pair, those of both blocks, as each loader writes half of the activations to both.
-struct Ring : PipelineState<Ring, kStages> {
+// A stage is `full` once its bytes are there, and `empty` once every consumer warp has read them:
+// in a pair, those of both blocks, as each producer writes half of the activations to both.
+struct Stage : PipelineState<Stage, kStages> {
   __device__ __forceinline__ uint32_t left() const { return sharedAt(stage * kStageBytes); }
   __device__ __forceinline__ uint32_t right() const { return left() + kLeftRows * kBlock; }
   __device__ __forceinline__ uint32_t full() const {

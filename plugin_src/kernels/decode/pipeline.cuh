@@ -1,15 +1,19 @@
 // The shared memory of the wide kernel.
 //
-// A stage holds K and then V, each as groups of eight keys, and each group as swizzled panels of
-// 64 columns: one TMA box, which never crosses a page. Once Q x K is done, the weights take the
-// place of K's last panel, which is no part of a latent V. A segment's first stage carries Q.
-//   full    loaders -> all      K and V have arrived
-//   ready   scorers -> values   the weights and their rescale factors are written, or Q is taken
-//   empty   values  -> loaders  P x V is done, in both blocks of a pair
+// A stage holds K and then V, each as groups of eight keys, and each group as swizzled panels of 64
+// columns: one TMA box, which never crosses a page. Once Q x K is done, P takes the place of K's
+// last panel, which is no part of a latent V. A segment's first stage carries Q.
+//
+// clang-format off
+//   Barrier  From       To         Says that
+//   full     producers  all        K and V have arrived
+//   ready    QK warps   PV warps   P and the rescale factors are written, or Q is taken
+//   empty    PV warps   producers  P x V is done; with multicast, in both blocks
+// clang-format on
 #pragma once
 
 #include "kernels/common/pipeline_state.cuh"
-#include "kernels/decode/walk.cuh"
+#include "kernels/decode/tile_scheduler.cuh"
 #include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/cluster.cuh"
 #include "kernels/ptx/matrix.cuh"
@@ -17,11 +21,11 @@
 
 namespace fmha::decode {
 
-constexpr int kScorerWarps = 4;
-constexpr int kValueWarps = 8;
-// For a latent head in FP8 the value warps have the most to do.
-constexpr bool kScorersLoad = kIsFp8 && isLatent(kTile);
-constexpr int kLoaderWarps = kScorersLoad ? kScorerWarps : kValueWarps;
+constexpr int kQkWarps = 4;
+constexpr int kPvWarps = 8;
+// For a latent head in FP8 the PV warps have the most to do.
+constexpr bool kQkWarpsProduce = kIsFp8 && isLatent(kTile);
+constexpr int kProducerWarps = kQkWarpsProduce ? kQkWarps : kPvWarps;
 constexpr int kValueBytes = sizeOf(kType);
 constexpr int kDepth = 32 / kValueBytes;  // of one wgmma
 constexpr int kPanelChunks = kPanel * kValueBytes / 16;
@@ -30,20 +34,20 @@ constexpr int kKGroupBytes = kTile.headSize / kPanel * kPanelBytes;
 constexpr int kVGroupBytes =
     isLatent(kTile) ? kKGroupBytes : kTile.vHeadSize / kPanel * kPanelBytes;
 constexpr int kVOffset = isLatent(kTile) ? 0 : kKeys / kPageUnit * kKGroupBytes;
-constexpr int kWeightsOffset = kKGroupBytes - kPanelBytes;
+constexpr int kProbsOffset = kKGroupBytes - kPanelBytes;
 constexpr int kStageBytes = stageBytes(kTile);
 constexpr int kQTailOffset = kStages * kStageBytes;
-static_assert(kRows == 64 && kKeys == kValueWarps * kPageUnit);
-static_assert(kTile.warps == kScorerWarps + kValueWarps);
+static_assert(kRows == 64 && kKeys == kPvWarps * kPageUnit);
+static_assert(kTile.warps == kQkWarps + kPvWarps);
 
-enum NamedBarrier { kWholeBlock = 1, kScorers, kValueGroups };
+enum NamedBarrier { kWholeBlock = 1, kQkGroup, kPvGroups };
 
 struct Control {
   float2 rescale[kStages][kRows / 2];  // of the rows n and n + 8 of each 16
   uint64_t full[kStages], ready[kStages], empty[kStages], inbox;
-  Walk walk;
+  TileScheduler scheduler;
   Role role;
-  Segment segments[2];  // the next is found while this one is merged; no steps: none is left
+  Segment segments[2];  // the next is found while this one is merged; no KV tiles: none is left
   uint32_t isLast;
 };
 static_assert(sizeof(Control) <= controlBytes(kTile));
@@ -52,7 +56,7 @@ __device__ __forceinline__ Control& control() {
   return *reinterpret_cast<Control*>(sharedMemory + sharedBytesOf(kTile) - controlBytes(kTile));
 }
 
-struct Turn : PipelineState<Turn, kStages> {
+struct Stage : PipelineState<Stage, kStages> {
   __device__ __forceinline__ uint32_t data() const {
     return ptx::sharedAddress(sharedMemory) + stage * kStageBytes;
   }
@@ -66,15 +70,15 @@ struct Turn : PipelineState<Turn, kStages> {
   }
 };
 
-// This block's steps of a segment, and the first key of one.
-__device__ __forceinline__ int stepsOf(const Params& params, const Segment& segment) {
+// This block's KV tiles of a segment, and the first key of one.
+__device__ __forceinline__ int kvTilesOf(const Params& params, const Segment& segment) {
   const Divisor& ranks = params.schedule.ranks;
   return __reduce_max_sync(~0u,
-                           ranks.divide(segment.steps - control().role.rank + ranks.value - 1));
+                           ranks.divide(segment.kvTiles - control().role.rank + ranks.value - 1));
 }
 
-__device__ __forceinline__ int keyOf(const Params& params, const Segment& segment, int step) {
-  return segment.firstKey + (step * params.schedule.ranks.value + control().role.rank) * kKeys;
+__device__ __forceinline__ int keyOf(const Params& params, const Segment& segment, int kvTile) {
+  return segment.firstKey + (kvTile * params.schedule.ranks.value + control().role.rank) * kKeys;
 }
 
 // The byte of a 16-byte chunk of one of a panel's eight rows.

@@ -35,13 +35,13 @@ __device__ __forceinline__ void loadTile(int offset, Panels panels, const Tensor
   }
 }
 
-__device__ __forceinline__ void loadQueries(const Params& params, StepState state) {
+__device__ __forceinline__ void loadQueries(const Params& params, KvTileState state) {
   const QueryTile& queries = state.queries();
   loadTile<kType>(state.qStage() * kQBytes, qPanels(), params.q, kFull(state.stage()),
                   queries.qStart + queries.firstRow, queries.head, queries.batch);
 }
 
-// For the maths, which reads 16-bit queries itself if it has to quantise them.
+// For the consumers, which read 16-bit queries themselves if they have to quantise them.
 __device__ __forceinline__ void prefetchQueries(const Params& params, const QueryTile& queries) {
 #pragma unroll
   for (int column = 0; column < kTile.headSize; column += qPanels().rowBytes / 2) {
@@ -49,7 +49,7 @@ __device__ __forceinline__ void prefetchQueries(const Params& params, const Quer
   }
 }
 
-__device__ __forceinline__ void loadBias(const Params& params, StepState state, int firstKey) {
+__device__ __forceinline__ void loadBias(const Params& params, KvTileState state, int firstKey) {
   constexpr Panels kPanels = biasPanels();
   const QueryTile& queries = state.queries();
   const Strides& strides = params.shape.bias;
@@ -65,7 +65,7 @@ __device__ __forceinline__ void loadBias(const Params& params, StepState state, 
 
 // `stage` is the offset of the buffer. With pages, PageBox takes its place.
 __device__ __forceinline__ void loadKeyRows(int stage, Panels panels, const TensorMap& map,
-                                            StepState state, int firstKey, uint32_t barrier) {
+                                            KvTileState state, int firstKey, uint32_t barrier) {
   if constexpr (!kReadsPages) {
     const QueryTile& queries = state.queries();
     loadTile(stage, panels, map, barrier, queries.kvStart + firstKey, queries.kvHead,
@@ -73,10 +73,10 @@ __device__ __forceinline__ void loadKeyRows(int stage, Panels panels, const Tens
   }
 }
 
-// With pages each lane copies one box of a step's keys. It finds it while the stage is still busy.
+// With pages each lane copies one box of a KV tile. It finds it while the stage is still busy.
 class PageBox {
  public:
-  __device__ __forceinline__ void find(const Params& params, StepState state, int firstKey) {
+  __device__ __forceinline__ void find(const Params& params, KvTileState state, int firstKey) {
     if constexpr (kReadsPages) {
       const QueryTile& queries = state.queries();
       row_ = ptx::laneNow() * params.boxKeys;
@@ -88,7 +88,7 @@ class PageBox {
 
   // The whole warp calls this, once the barrier expects the bytes.
   __device__ __forceinline__ void load(int stage, Panels panels, const TensorMap& map,
-                                       StepState state, uint32_t barrier) const {
+                                       KvTileState state, uint32_t barrier) const {
     if constexpr (kReadsPages) {
       __syncwarp();
       if (row_ < kKeys) {

@@ -1,4 +1,4 @@
-// What a maths warp does under either schedule: its hand-overs, and its share of the two products.
+// What a consumer warp does in every main loop: its barriers, and its share of the two products.
 #pragma once
 
 #include "kernels/common/carry.cuh"
@@ -8,7 +8,7 @@
 namespace fmha::gen {
 
 using Scores = float[kKeys / 2];
-using Weights = uint32_t[kKeys / 4];
+using Probs = uint32_t[kKeys / 4];
 using Output = float[kTile.vHeadSize / 2 + (kSumsByOnes ? kOnes / 2 : 0)];
 using OutputCarry = Carry<sizeof(Output) / sizeof(float)>;
 
@@ -17,7 +17,7 @@ using OutputCarry = Carry<sizeof(Output) / sizeof(float)>;
 constexpr int kScoreOffset = kOffsetsScores ? 32 * 255 * 255 : 0;
 static_assert(!kOffsetsScores || kScoreOffset >= kTile.headSize * 128 * 127);
 
-struct MathsWarp {
+struct ConsumerWarp {
   const Params& params;
   int index;
   int slot;  // which 16 rows of the tile it takes
@@ -34,47 +34,47 @@ struct MathsWarp {
            (queries.qStart + firstRow(queries) + row) * strides.token;
   }
 
-  __device__ __forceinline__ void awaitKeys(StepState place) const {
+  __device__ __forceinline__ void awaitKeys(KvTileState place) const {
     ptx::wait(kFull(place.stage()), place.parity());
   }
-  __device__ __forceinline__ StepState flagsOf(StepState place) const {
-    return {ptx::uniform(place.step().state)};
+  __device__ __forceinline__ KvTileState flagsOf(KvTileState place) const {
+    return {ptx::uniform(place.record().state)};
   }
-  __device__ __forceinline__ StepState awaitStep(StepState place) const {
+  __device__ __forceinline__ KvTileState awaitKvTile(KvTileState place) const {
     awaitKeys(place);
     return flagsOf(place);
   }
-  // The step after `step`, if it and the V of `step` are both ready; otherwise a pending one.
-  // Called while the products run, it takes two waits out of the softmax's way. With
+  // The KV tile after `kvTile`, if it and the V of `kvTile` are both ready; otherwise a pending
+  // one. Called while the products run, it takes two waits out of the softmax's way. With
   // kScoresFirst, V is not asked for: it has until Q x K has started.
-  __device__ __forceinline__ StepState peek(StepState step) const {
-    const StepState place = step.next();
+  __device__ __forceinline__ KvTileState peek(KvTileState kvTile) const {
+    const KvTileState place = kvTile.next();
     const bool hasValues =
-        kTile.options & kScoresFirst || ptx::isComplete(vFull(step.stage()), step.parity());
+        kTile.options & kScoresFirst || ptx::isComplete(vFull(kvTile.stage()), kvTile.parity());
     const bool hasKeys = ptx::isComplete(kFull(place.stage()), place.parity());
-    return {
-        ptx::uniform(hasValues && hasKeys ? place.step().state : place.bits | StepState::kPending)};
+    return {ptx::uniform(hasValues && hasKeys ? place.record().state
+                                              : place.bits | KvTileState::kPending)};
   }
-  __device__ __forceinline__ void awaitValues(StepState step) const {
-    ptx::wait(vFull(step.stage()), step.parity());
+  __device__ __forceinline__ void awaitValues(KvTileState kvTile) const {
+    ptx::wait(vFull(kvTile.stage()), kvTile.parity());
   }
-  __device__ __forceinline__ void releaseKeys(StepState step) const {
-    ptx::arriveIf(lane == 0, kEmpty(step.stage()));
-    ptx::arriveIf(lane == 0 && step.is(StepState::kLast), qEmpty(step.qStage()));
+  __device__ __forceinline__ void releaseKeys(KvTileState kvTile) const {
+    ptx::arriveIf(lane == 0, kEmpty(kvTile.stage()));
+    ptx::arriveIf(lane == 0 && kvTile.is(KvTileState::kLast), qEmpty(kvTile.qStage()));
   }
-  __device__ __forceinline__ void releaseValues(StepState step) const {
-    ptx::arriveIf(lane == 0, vEmpty(step.stage()));
+  __device__ __forceinline__ void releaseValues(KvTileState kvTile) const {
+    ptx::arriveIf(lane == 0, vEmpty(kvTile.stage()));
   }
 
   // Group g waits on named barrier g + 1, at which the group before it arrives.
-  __device__ __forceinline__ void openTurns() const {
-    if (group() == kGroups - 1) passTurn();
+  __device__ __forceinline__ void startPingPong() const {
+    if (group() == kGroups - 1) pingPongArrive();
   }
-  __device__ __forceinline__ void awaitTurn() const {
-    if (kGroups > 1 && params.takesTurns) ptx::syncNamed<2 * kGroupThreads>(group() + 1);
+  __device__ __forceinline__ void pingPongWait() const {
+    if (kGroups > 1 && params.pingPong) ptx::syncNamed<2 * kGroupThreads>(group() + 1);
   }
-  __device__ __forceinline__ void passTurn() const {
-    if (kGroups > 1 && params.takesTurns) {
+  __device__ __forceinline__ void pingPongArrive() const {
+    if (kGroups > 1 && params.pingPong) {
       ptx::arriveNamed<2 * kGroupThreads>(group() == kGroups - 1 ? 1 : group() + 2);
     }
   }
@@ -92,11 +92,11 @@ struct MathsWarp {
   }
 
   // scores = Q x K'
-  __device__ __forceinline__ void startScores(Scores& scores, StepState step) const {
+  __device__ __forceinline__ void startScores(Scores& scores, KvTileState kvTile) const {
     constexpr int kRowBytes = kLayout.q.rowBytes;
-    const uint32_t q = sharedAt(0) / 16 + step.qStage() * (kQBytes / 16) +
+    const uint32_t q = sharedAt(0) / 16 + kvTile.qStage() * (kQBytes / 16) +
                        slot / 4 * (kGroupRows * kRowBytes / 16);
-    const uint32_t k = sharedAt(kLayout.kStart) / 16 + step.stage() * (kKBytes / 16);
+    const uint32_t k = sharedAt(kLayout.kStart) / 16 + kvTile.stage() * (kKBytes / 16);
     ptx::wgmmaFence();
     if constexpr (kOffsetsScores) {
       const uint64_t bytes = ptx::constantMatrix(sharedAt(kLayout.factorsStart) / 16);
@@ -114,11 +114,11 @@ struct MathsWarp {
     ptx::wgmmaCommit();
   }
 
-  // output += weights x V, or = in a tile's first step
-  __device__ __forceinline__ void startOutput(Output& output, const Weights& weights,
-                                              StepState step) const {
+  // output += P x V, or = in a query tile's first KV tile
+  __device__ __forceinline__ void startOutput(Output& output, const Probs& probs,
+                                              KvTileState kvTile) const {
     constexpr int kRowBytes = kLayout.v.rowBytes;
-    const uint32_t v = sharedAt(kLayout.vStart) / 16 + step.stage() * (kVBytes / 16);
+    const uint32_t v = sharedAt(kLayout.vStart) / 16 + kvTile.stage() * (kVBytes / 16);
     // The shared ones stay where they are, so the stride to them shrinks as the keys advance.
     const uint32_t stride =
         kSharedOnes ? sharedAt(kLayout.onesStart) / 16 - v : kKeys * kRowBytes / 16;
@@ -128,9 +128,9 @@ struct MathsWarp {
     for (int key = 0; key < kKeys; key += 16) {
       const uint32_t moved = key * kRowBytes / 16;
       const uint32_t matrix = first + ptx::matrixAt(moved, kSharedOnes ? -moved : 0);
-      ptx::wgmmaRegisters<kWeightType>(output, weights + key / 4,
-                                       ptx::matrixDescriptor<kRowBytes>(matrix),
-                                       key > 0 || !step.is(StepState::kFirst));
+      ptx::wgmmaRegisters<kProbType>(output, probs + key / 4,
+                                     ptx::matrixDescriptor<kRowBytes>(matrix),
+                                     key > 0 || !kvTile.is(KvTileState::kFirst));
     }
     ptx::wgmmaCommit();
   }

@@ -1,0 +1,103 @@
+// Score modification and masks: from a KV tile's dot products to the scores that the softmax takes.
+#pragma once
+
+#include "kernels/common/score_mod.cuh"
+#include "kernels/common/sequence.cuh"
+#include "kernels/gen/bias.cuh"
+
+namespace fmha::gen {
+
+// Of the first of this lane's two rows.
+__device__ __forceinline__ int positionOf(const ConsumerWarp& warp, const QueryTile& queries) {
+  return warp.firstRow(queries) + warp.lane / 4 +
+         diagonalOf(warp.params.shape, {0, queries.qLen, 0, queries.kvLen});
+}
+
+// Starts to fetch what modifyScores() will need.
+__device__ __forceinline__ void prepareScores(const ConsumerWarp& warp, KvTileState kvTile) {
+  if (kLayout.biasPerWarp > 0 && warp.params.buffers.bias != nullptr)
+    Bias(warp, kvTile).startCopy();
+}
+
+__device__ __forceinline__ void modifyScores(Scores& scores, const ConsumerWarp& warp,
+                                             KvTileState kvTile) {
+  static_assert(!(kInt8 && kTile.scoreMod));
+  if constexpr (kTile.scoreMod) {
+    const Params& params = warp.params;
+    const float factor = capScores(scores, kScaled ? kvTile.record().scale : params.shape.scale,
+                                   params.shape.softcap);
+    if constexpr (kBiasBytes > 0) {
+      addBiasTile(scores, factor, warp, kvTile);
+      __syncwarp();
+      warp.releaseKeys(kvTile);
+    } else if (params.buffers.bias != nullptr) {
+      Bias(warp, kvTile).add(scores, factor);
+    } else {
+#pragma unroll
+      for (float& score : scores) score *= factor;
+    }
+    if (params.buffers.alibiSlopes != nullptr) {
+      addAlibi(scores, __ldg(params.buffers.alibiSlopes + kvTile.queries().head),
+               positionOf(warp, kvTile.queries()) - kvTile.record().firstKey - warp.lane % 4 * 2);
+    }
+  }
+}
+
+// The four lanes of a row share the work: each finds every fourth word of visible keys.
+__device__ __forceinline__ uint32_t hideByRow(Scores& scores, const ConsumerWarp& warp,
+                                              KvTileState kvTile) {
+  constexpr int kRounds = ceilDiv(kKvTileWords, 4);
+  const AttentionShape& shape = warp.params.shape;
+  const QueryTile& queries = kvTile.queries();
+  const int firstKey = kvTile.record().firstKey + warp.lane % 4 * kMaskWordBits;
+  uint32_t bits[2][kRounds];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const KeyRange range = visibleKeys(shape, positionOf(warp, queries) + 8 * half, queries.kvLen);
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      bits[half][round] = kvTile.record().keyBits[round * 4 + warp.lane % 4] &
+                          rangeBits(range, firstKey + round * 128);
+    }
+  }
+  if (kvTile.is(KvTileState::kPacked)) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Strides& strides = shape.maskBits;
+      const int row = min(warp.firstRow(queries) + warp.lane / 4 + 8 * half, queries.qLen - 1);
+      const uint32_t* words = warp.params.buffers.maskBits + queries.batch * strides.batch +
+                              queries.head * strides.head + row * strides.token;
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        bits[half][round] &= packedBits(words, firstKey + round * 128, queries.kvLen);
+      }
+    }
+  }
+  return hideScores(scores, warp.lane, [&](int half, int word) {
+    return __shfl_sync(~0u, bits[half][word / 4], word % 4, 4);
+  });
+}
+
+// Padding hides the same keys from every row, and seldom cuts more than one word.
+__device__ __forceinline__ uint32_t hideByKey(Scores& scores, const ConsumerWarp& warp,
+                                              KvTileState kvTile) {
+  uint32_t live = 0;
+#pragma unroll
+  for (int word = 0; word < kKvTileWords; ++word) {
+    const uint32_t bits = kvTile.record().keyBits[word];
+    live |= uint32_t{bits != 0} << word;
+    if (__all_sync(~0u, bits == ~0u || (kIsLazy && bits == 0))) continue;
+    const uint32_t mine = bits >> warp.lane % 4 * 2;
+    hideWord(scores, word, {mine, mine}, bits != 0);
+  }
+  return ptx::uniform(live);
+}
+
+// For a masked KV tile. Returns the live words, as hideScores() does.
+__device__ __forceinline__ uint32_t hideKeys(Scores& scores, const ConsumerWarp& warp,
+                                             KvTileState kvTile) {
+  return kvTile.is(KvTileState::kByRow) ? hideByRow(scores, warp, kvTile)
+                                        : hideByKey(scores, warp, kvTile);
+}
+
+}  // namespace fmha::gen
