@@ -25,6 +25,9 @@ bool hasFeatures(const Tile& tile, const Problem& problem) {
   const bool paddingOnly = !problem.packedMask && !problem.offsets && !problem.sinks &&
                            shape.windowLeft < 0 && shape.windowRight < 0 && shape.chunkSize == 0;
   if (problem.paged && !hasPages(tile)) return false;
+  if (is16Bit(tile.type) && !hasCarry(tile) && shape.kvLen > accumulationInterval(tile.type)) {
+    return false;
+  }
   return (!problem.lse || hasExactSum(tile)) &&
          (!fixedProbScale || (tile.options & kFixedProbScale)) &&
          (paddingOnly || !(tile.options & kPaddingOnly)) &&

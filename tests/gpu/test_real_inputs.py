@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import pytest
 
+from cubins.config import constant
 from trt_fmha_plugin import attention
+from trt_fmha_plugin.errors import FmhaError
 from trt_fmha_plugin.runtime import support
 
 from .device import torch
@@ -20,8 +22,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 TIMES_SDPA = 3
 LONG = 131_072 + 512  # past two accumulation intervals in every type
 PAGE = 16
-# The options of kernels/gen/config.h and kernels/decode/config.h that ask for inputs.
-GEN_PAGED, GEN_BIAS_TILES, DECODE_LATENT = 4, 16, 2
+INTERVALS = {"float16": 1 << 14, "bfloat16": 1 << 16}
+GEN_PAGED, GEN_BIAS_TILES = constant("gen", "kPaged"), constant("gen", "kBiasTiles")
+DECODE_LATENT, BERT_PADDING_ONLY = constant("decode", "kLatent"), constant("bert", "kPaddingOnly")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +126,8 @@ def _attend(variant, q, k, v):
     """One head, with the inputs that the variant cannot do without."""
     keys, options = len(k), {}
     k, v = k[None, :, None], v[None, :, None]
+    if v.data_ptr() == k.data_ptr():
+        v = k[..., : v.shape[-1]]
     if variant.family == "gen" and variant.options & GEN_PAGED:
         k, v = (x.view(-1, PAGE, 1, x.shape[-1]) for x in (k, v))
         options["page_table"] = torch.arange(keys // PAGE, dtype=torch.int32, device="cuda")[None]
@@ -155,9 +160,15 @@ def test_near_the_error_of_sdpa(open_route, record_property, name, variant, spli
     latent = variant.family == "decode" and bool(variant.options & DECODE_LATENT)
     rows = 64 if variant.family == "decode" else 256
     shape = (rows, variant.head_size, 512 if latent else variant.v_head_size, latent)
+    encodes = variant.family == "bert" and variant.options & BERT_PADDING_ONLY
+    short_only = encodes and variant.head_size == 64
     too_far = []
     for label, inputs in INPUTS.items():
         q, k, v, wanted, sdpa = _case(inputs, getattr(torch, variant.dtype), *shape)
+        if short_only and inputs.keys > INTERVALS[variant.dtype]:
+            with route.environment(), pytest.raises(FmhaError, match=variant.name):
+                _attend(variant, q, k, v)
+            continue
         with route.environment():
             ours = _worst(_attend(variant, q, k, v), wanted, inputs.by_column)
         record_property(label, f"{ours:.3g} {sdpa:.3g}")
@@ -178,6 +189,13 @@ long_rows = cases(
 @long_rows
 def test_rows_of_several_accumulation_intervals(route, problem):
     route.check(problem).repeat(times=1)
+
+
+def test_interval_that_starts_with_hidden_keys(route):
+    problem = LONG_ROWS.but(batch=1, queries=128, key_mask="holes", scale=1.0)
+    tensors = route.tensors(problem)
+    tensors["key_mask"][:, 65_536:65_836] = 0
+    route.check(problem, tensors)
 
 
 @pytest.mark.parametrize(

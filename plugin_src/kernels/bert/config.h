@@ -67,6 +67,13 @@ FMHA_HOST_DEVICE constexpr bool hasExactSum(const Tile& tile) {
 // below 4 GiB, which halves their address arithmetic.
 FMHA_HOST_DEVICE constexpr bool hasWideStrides(const Tile& tile) { return tile.scoreMod; }
 
+// Whether the variant has common/carry.cuh. Without it, one of 16 bits takes rows of one
+// accumulation interval only. The encoder variants for heads of 64 would lose 2 to 14% on an H100,
+// and others of that size take the long rows.
+FMHA_HOST_DEVICE constexpr bool hasCarry(const Tile& tile) {
+  return is16Bit(tile.type) && !(tile.options & kPaddingOnly && tile.headSize == 64);
+}
+
 // Whether the variant reads paged caches.
 FMHA_HOST_DEVICE constexpr bool hasPages(const Tile& tile) {
   return tile.scoreMod && tile.type != DType::kInt8;

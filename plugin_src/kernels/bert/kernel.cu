@@ -71,6 +71,7 @@ class Attention {
       softmax_.sumOf(2 * m) = sums[0];
       softmax_.sumOf(2 * m + 1) = sums[1];
     });
+    softmax_.subtractFirst = true;  // as at the start: a fused product with -FLT_MAX may overflow
   }
 
   __device__ __forceinline__ void sweep(bool sumsOnly) {
@@ -96,7 +97,7 @@ class Attention {
         }
         key += kTile.keys;
         if (key >= end) break;
-        if (!kInt8 && __builtin_expect(key % kInterval < kTile.keys, false)) {
+        if (hasCarry(kTile) && __builtin_expect(key % kInterval < kTile.keys, false)) {
           endInterval(carries, carried, /*isLast=*/false);
           carried = true;
         }

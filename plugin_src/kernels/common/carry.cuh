@@ -12,11 +12,6 @@
 
 namespace fmha {
 
-// In keys, for an output of this type. The loss stays within the output's own rounding.
-__device__ constexpr int accumulationInterval(DType type) {
-  return type == DType::kBF16 ? 1 << 16 : 1 << 14;
-}
-
 // A lane's two rows, in the layout of mask.cuh. A row's `output` and `sum` are those of the
 // probabilities 2^((score - reference) x toLog2). It must be a variable of its own: as a member it
 // would take the whole object to local memory.

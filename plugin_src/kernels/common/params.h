@@ -46,6 +46,11 @@ struct Strides {
 // Lengths and window sizes stay below this, so sums of a few of them fit in 32 bits.
 constexpr int32_t kMaxLength = 1 << 29;
 
+// In keys, for probabilities of this type: see carry.cuh. It keeps the loss near their rounding.
+FMHA_HOST_DEVICE constexpr int accumulationInterval(DType type) {
+  return type == DType::kBF16 ? 1 << 16 : 1 << 14;
+}
+
 // FmhaPackMask's format.
 constexpr int kMaskWordBits = 32;
 constexpr int kMaskTile = 64;

@@ -90,6 +90,18 @@ struct Softmax {
     });
   }
 
+  // What the output must be multiplied by after removeGain().
+  static constexpr float kUngained = 1.f / (1 << kGain);
+
+  // For an output with FP32's range: beside a large sink, the normaliser would be subnormal.
+  __device__ __forceinline__ void removeGain() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      maximum[half] -= kLowered;
+      sum[half] *= kUngained;
+    }
+  }
+
   struct Row {
     float normaliser;  // the factor for the output: 0 if the row saw no key
     float lse;

@@ -9,6 +9,9 @@ namespace fmha::decode {
 // FP8 probabilities, and so the partial sums of V, are this much too large.
 constexpr float kFp8ProbGain = 256;
 
+// The wide kernel's FP16 probabilities have a gain, and over a quantised cache it may write BF16.
+constexpr bool kRemovesGain = kIsQuantised && kType == DType::kF16;
+
 __device__ __forceinline__ DType outTypeOf(const Params& params) {
   return kIsQuantised ? params.shape.outType : kType;
 }

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "kernels/common/mask.cuh"
+#include "kernels/common/softmax.cuh"
 #include "kernels/decode/merge.cuh"
 #include "kernels/decode/pipeline.cuh"
 
@@ -45,10 +45,11 @@ class PlainProduct {
     if (warp * 16 >= rows) return;
     const int lane = ptx::laneNow();
     to += (warp * 16 + lane / 4) * kPartialPitch + lane % 4 * 2;
+    constexpr float kFactor = kRemovesGain ? 1.f / (1 << gainOf(kType)) : 1;
 #pragma unroll
     for (int i = 0; i < kOwnColumns / 2; i += 2) {
-      *reinterpret_cast<float2*>(to + halfOf(i) * 8 * kPartialPitch + columnOf(i)) = {sums_[i],
-                                                                                      sums_[i + 1]};
+      *reinterpret_cast<float2*>(to + halfOf(i) * 8 * kPartialPitch + columnOf(i)) = {
+          sums_[i] * kFactor, sums_[i + 1] * kFactor};
     }
   }
 

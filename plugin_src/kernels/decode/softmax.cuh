@@ -24,7 +24,9 @@ class HalfSoftmax {
 
   // The score of a probability of 1, and this lane's sum of probabilities.
   __device__ __forceinline__ float2 statistics(int half) const {
-    return {softmax_.maximum[half] * (kTile.scoreMod ? 1.f : ptx::kLn2), softmax_.sum[half]};
+    auto softmax = softmax_;
+    if constexpr (kRemovesGain) softmax.removeGain();
+    return {softmax.maximum[half] * (kTile.scoreMod ? 1.f : ptx::kLn2), softmax.sum[half]};
   }
 
  private:

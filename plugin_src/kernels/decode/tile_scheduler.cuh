@@ -2,7 +2,6 @@
 // sequences lie end to end on one line, cut into equal shares. Every warp gets the same answer.
 #pragma once
 
-#include "kernels/common/carry.cuh"
 #include "kernels/common/pages.cuh"
 #include "kernels/decode/config.h"
 

@@ -18,11 +18,6 @@ class LazySoftmax {
  public:
   __device__ __forceinline__ void useCarry(OutputCarry& carry) { carry_ = &carry; }
 
-  __device__ __forceinline__ void addCarry(const Params& params, Output& output) {
-    moveToCarry(/*isFilled=*/true, params, output);
-    carry_->give(output, reference_, sum_);
-  }
-
   __device__ __forceinline__ void startQueryTile() {
     reference_[0] = reference_[1] = -FLT_MAX;
     sum_[0] = sum_[1] = 0;
@@ -33,12 +28,12 @@ class LazySoftmax {
   __device__ __forceinline__ void update(const ConsumerWarp& warp, KvTileState kvTile,
                                          Scores& scores, Probs& probs, Output& output,
                                          AwaitOutput awaitOutput) {
-    const float toLog2 = toLog2Of(warp.params);
+    const float toLog2 = kTile.scoreMod ? ptx::kLog2e : warp.params.scaleLog2;
     modifyScores(scores, warp, kvTile);
     bool direct = !(kvTile.bits & slowFlags_);
     if (kMayBeFirst && __builtin_expect(!direct, false) &&
         (kvTile.bits & kUsualSlowFlags) == KvTileState::kFirst) {
-      raise(scores, kSampledWords, toLog2);
+      raise</*kSample=*/true>(scores, kAllWords, toLog2);
       direct = !isLarge();
     }
     if (__builtin_expect(direct && exponentiate(scores, kAllWords, reference_, toLog2, probs),
@@ -47,8 +42,7 @@ class LazySoftmax {
     } else {
       awaitOutput();
       if (kHasCarry && __builtin_expect(kvTile.is(KvTileState::kCarries), false)) {
-        moveToCarry(kvTile.is(KvTileState::kCarried), warp.params, output);
-        startQueryTile();
+        endInterval(kvTile, toLog2, output);
       }
       const uint32_t live =
           kvTile.is(KvTileState::kMasked) ? hideKeys(scores, warp, kvTile) : kAllWords;
@@ -88,31 +82,29 @@ class LazySoftmax {
   static constexpr float kLargest = kLargestFused * (kInt8 ? 16 : 1);
   static constexpr uint32_t kUsualSlowFlags =
       KvTileState::kFirst | KvTileState::kMasked | (kHasCarry ? KvTileState::kCarries : 0);
-  static constexpr bool kGuardsTail = kType == DType::kF16;  // see findReferences()
-  static constexpr uint32_t kSampledWords = 1 | kGuardsTail << (kKvTileWords - 1);
 
-  static __device__ __forceinline__ float toLog2Of(const Params& params) {
-    return kTile.scoreMod ? ptx::kLog2e : params.scaleLog2;
-  }
-
-  __device__ __forceinline__ void moveToCarry(bool isFilled, const Params& params, Output& output) {
+  // The last KV tile is added to the total, which spares the epilogue any look at the carry.
+  __device__ __forceinline__ void endInterval(KvTileState next, float toLog2, Output& output) {
     float sum[2] = {kSumsByOnes ? 0 : sum_[0], kSumsByOnes ? 0 : sum_[1]};
-    carry_->take(isFilled, output, reference_, sum, toLog2Of(params));
+    carry_->take(next.is(KvTileState::kCarried), output, reference_, sum, toLog2);
+    startQueryTile();
+    if (next.is(KvTileState::kLast)) carry_->give(output, reference_, sum_);
   }
 
   // FP16 has 30 binades for both the scores to come and the tail, and a fixed gain would make
   // peaked rows redo many KV tiles. So the reference is the row's maximum, unless that leaves its
-  // usual scores more than 2^6 below: then it moves towards them, by up to 2^14. The usual score is
-  // the lowest of the four lanes' maxima in the last live word.
+  // usual scores more than 2^7 below. Then it moves towards them by up to 14 whole binades, which
+  // keeps the largest probability exact. The usual score is the lowest of the four lanes' maxima
+  // over the last 16 live keys. A sample is of those and the first 16.
+  template <bool kSample>
   static __device__ __forceinline__ void findReferences(const Scores& scores, uint32_t live,
                                                         float toLog2, float (&references)[2]) {
     float tops[2] = {-ptx::kInfinity, -ptx::kInfinity}, usual[2] = {};
     forLiveScores<kKeys / 2>(live, [&](int i) {
+      if (kSample && i >= 8 && i < kKeys / 2 - 8) return;
       const int half = halfOf(i);
-      usual[half] = i % kScoresPerWord == 2 * half ? scores[i] : fmaxf(usual[half], scores[i]);
-      if (i % kScoresPerWord == kScoresPerWord - 3 + 2 * half || i == kKeys / 2 - 3 + 2 * half) {
-        tops[half] = fmaxf(tops[half], usual[half]);
-      }
+      usual[half] = i % 8 == 2 * half ? scores[i] : fmaxf(usual[half], scores[i]);
+      if (i % 8 == 5 + 2 * half) tops[half] = i < 8 ? usual[half] : fmaxf(tops[half], usual[half]);
     });
     const float binade = ptx::reciprocal(toLog2);
 #pragma unroll
@@ -122,9 +114,9 @@ class LazySoftmax {
         tops[half] = fmaxf(tops[half], __shfl_xor_sync(~0u, tops[half], distance));
         usual[half] = fminf(usual[half], __shfl_xor_sync(~0u, usual[half], distance));
       }
+      const float gain = fmaf(tops[half] - usual[half], toLog2, ptx::kRounder - 7) - ptx::kRounder;
       // Rounded up, so that however large the scores, no probability overflows.
-      references[half] = fmaxf(fminf(tops[half], fmaf(binade, 6, usual[half])),
-                               __fmaf_ru(binade, -14, tops[half]));
+      references[half] = fminf(__fmaf_ru(-binade, fminf(gain, 14), tops[half]), tops[half]);
     }
   }
 
@@ -136,7 +128,7 @@ class LazySoftmax {
     for (;; exact = true) {
       if (exact) {
         const float before[2] = {reference_[0], reference_[1]};
-        raise(scores, live, toLog2);
+        raise</*kSample=*/false>(scores, live, toLog2);
         if (!isFirst) {
           const float factors[2] = {ptx::exp2((before[0] - reference_[0]) * toLog2),
                                     ptx::exp2((before[1] - reference_[1]) * toLog2)};
@@ -155,9 +147,14 @@ class LazySoftmax {
     }
   }
 
+  template <bool kSample>
   __device__ __forceinline__ void raise(const Scores& scores, uint32_t live, float toLog2) {
     float tops[2];
-    kGuardsTail ? findReferences(scores, live, toLog2, tops) : findMaxima(scores, live, tops);
+    if constexpr (kType == DType::kF16) {
+      findReferences<kSample>(scores, live, toLog2, tops);
+    } else {
+      findMaxima(scores, kSample ? 1 : live, tops);
+    }
     reference_[0] = fmaxf(reference_[0], tops[0]);
     reference_[1] = fmaxf(reference_[1], tops[1]);
     const float size = fmaxf(fabsf(reference_[0]), fabsf(reference_[1])) * toLog2;

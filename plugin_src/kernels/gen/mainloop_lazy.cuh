@@ -100,7 +100,6 @@ class LazyMainloop {
       ptx::pin(probs_);
       const QueryTile queries = kvTile.queries();
       warp_.releaseValues(kvTile);
-      if (__builtin_expect(kvTile.leavesCarry(), false)) softmax_.addCarry(warp_.params, output_);
       storeRows(output_,
                 {softmax_.normaliser(warp_.params, queries, output_, 0),
                  softmax_.normaliser(warp_.params, queries, output_, 1)},

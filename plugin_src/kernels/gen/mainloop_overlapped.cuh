@@ -92,6 +92,10 @@ class OverlappedMainloop {
       carry.take(/*isFilled=*/true, output_, softmax.maximum, softmax.sum, softmax.kToLog2);
       carry.give(output_, softmax.maximum, softmax.sum);
     }
+    if constexpr (kScaled) {
+      softmax.removeGain();
+      scaleRows(output_, {softmax.kUngained, softmax.kUngained});
+    }
     float normalisers[2];
     closeRows(softmax, warp_, last.queries(), normalisers);
     if constexpr (kScaled) {

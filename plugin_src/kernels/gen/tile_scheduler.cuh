@@ -2,7 +2,6 @@
 // see, publishes a record of each, and loads Q and K. No other warp knows of the schedule.
 #pragma once
 
-#include "kernels/common/carry.cuh"
 #include "kernels/common/sequence.cuh"
 #include "kernels/gen/load.cuh"
 #include "kernels/gen/scales.cuh"
@@ -180,6 +179,9 @@ __device__ __forceinline__ KvTileState scheduleKvTiles(const Params& params, KvT
     const bool last = next.firstKey >= bottom.end;
     if (last || tile.firstKey < bottom.end) {
       place.bits |= tile.flags | (last ? KvTileState::kLast : 0);
+      if (kHasCarry && kIsLazy && last && place.is(KvTileState::kCarried)) {
+        place.bits |= KvTileState::kCarries;
+      }
       if (tile.firstKey + kKeys > queries.kvLen) place.bits |= KvTileState::kMasked;
       if (tile.firstKey < bottom.begin || min(tile.firstKey + kKeys, queries.kvLen) > top.end) {
         place.bits |= KvTileState::kMasked | KvTileState::kByRow;
