@@ -76,7 +76,7 @@ def test_split(open_route, name, variant, split):
 
 @pytest.mark.parametrize("gain", [1e-30, 1.0, 1e30])
 def test_ranks_exchange_values_of_any_size(open_route, gain):
-    """They travel as 16-bit steps, of which a large column must leave the others enough."""
+    """They travel as FP16 with a shared scale, and a large column must spare the others."""
     if device_sm() != 90:
         pytest.skip("ranks need a Hopper GPU")
     route = open_route("via_decode-bf16", "fmha_decode_bf16_d256_64x64_w12s3o1_scored", "1,8")
