@@ -124,10 +124,10 @@ class Problem:
         lse = np.full((batch, heads, queries), -np.inf)
         if "sinks" in self.extras:
             lse[:] = self.extras["sinks"][:, None]
-        for b, rows, columns in self._sequences():
+        for b, sequence, rows, columns in self._sequences():
             for h in range(heads):
                 for i in rows:
-                    out[b, h, i], lse[b, h, i] = self._row(b, h, i, rows, columns)
+                    out[b, h, i], lse[b, h, i] = self._row(b, sequence, h, i, rows, columns)
         if self.q.dtype == np.int8:
             out = np.clip(out * self.spec.out_scale, -128, 127)
         return lay_out([out], self.spec.out_layout), lse
@@ -138,13 +138,16 @@ class Problem:
             rows = self.extras["q_offsets"].clip(0, queries)
             columns = self.extras.get("kv_offsets", self.extras["q_offsets"]).clip(0, keys)
             for n in range(len(rows) - 1):
-                yield 0, range(rows[n], rows[n + 1]), range(columns[n], columns[n + 1])
+                spans = range(rows[n], rows[n + 1]), range(columns[n], columns[n + 1])
+                room = self.extras["bias"].shape[2:] if "bias" in self.extras else (1, 1)
+                if all(size == 1 or len(x) <= size for x, size in zip(spans, room, strict=True)):
+                    yield 0, n, *spans
             return
         lengths = self.extras.get("kv_lengths", np.full(len(self.q), keys))
         for b, length in enumerate(lengths.clip(0, keys)):
-            yield b, range(queries), range(length)
+            yield b, b, range(queries), range(length)
 
-    def _row(self, b, h, i, rows, columns):
+    def _row(self, b, sequence, h, i, rows, columns):
         spec, extras = self.spec, self.extras
         key_head = h // (spec.num_heads // spec.num_kv_heads)
         pos = i - rows.start + (len(columns) - len(rows) if spec.alignment == "bottom_right" else 0)
@@ -161,7 +164,7 @@ class Problem:
                 or 0 <= spec.window_left < pos - j
                 or 0 <= spec.window_right < j - pos
                 or (spec.chunk_size and j // spec.chunk_size != pos // spec.chunk_size)
-                or ("key_mask" in extras and not entry("key_mask", b, j))
+                or ("key_mask" in extras and not entry("key_mask", b, column))
                 or ("mask" in extras and not entry("mask", b, h, i, j))
             ):
                 continue
@@ -171,7 +174,7 @@ class Problem:
             if spec.softcap:
                 x = spec.softcap * math.tanh(x / spec.softcap)
             if "bias" in extras:
-                x += float(entry("bias", b, h, i, j))
+                x += float(entry("bias", sequence, h, i - rows.start, j))
             if "alibi_slopes" in extras:
                 x -= float(extras["alibi_slopes"][h]) * abs(pos - j)
             if x > -math.inf:
@@ -235,7 +238,7 @@ def random_problem(seed):
         return np.sort(rng.integers(-1, total + 3, 4)).astype(np.int32)
 
     def broadcast():
-        return [pick(1, size) for size in (batch, heads, queries)]
+        return [pick(1, size) for size in (3 if ragged else batch, heads, queries)]
 
     bias = rng.standard_normal((*broadcast(), pick(1, keys, keys))).astype(pick("f", "f", "e"))
     bias[rng.random(bias.shape) < 0.1] = -np.inf

@@ -64,6 +64,31 @@ def test_nan_stays_in_its_own_packed_sequence(rng):
     assert not out[6:].any()
 
 
+@pytest.mark.parametrize(
+    ("shape", "blind"),
+    [
+        ((3, 4, 5, 6), []),
+        ((3, 1, 20, 1), []),
+        ((1, 4, 1, 30), []),
+        ((3, 4, 4, 6), [2]),
+        ((1, 1, 5, 5), [0]),
+        ((1, 4, 0, 0), [0, 2]),
+    ],
+)
+def test_packed_sequences_read_the_bias_from_its_corner(rng, shape, blind):
+    layouts = {f"{name}_layout": "shd" for name in ("q", "k", "v", "out")}
+    offsets = [1, 4, 4, 9]
+    extras = {
+        "q_offsets": np.array(offsets, np.int32),
+        "kv_offsets": np.array([0, 6, 8, 12], np.int32),
+        "key_mask": np.array([np.arange(13) % 5], np.int32),
+        "bias": rng.standard_normal(shape, np.float32),
+    }
+    problem = make_problem(rng, batch=1, queries=10, keys=13, extras=extras, **layouts)
+    out = assert_expands_to_answer(problem, problem.model())
+    assert [n for n in (0, 2) if not out[offsets[n] : offsets[n + 1]].any()] == blind
+
+
 def test_lowest_finite_bias_gives_the_mean_of_v(rng):
     bias = np.full((1, 1, 1, 7), np.finfo(np.float32).min)
     problem = make_problem(rng, num_kv_heads=4, out_layout="bhsd", extras={"bias": bias})

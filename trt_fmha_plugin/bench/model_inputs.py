@@ -13,7 +13,7 @@ from torch import Tensor
 from trt_fmha_plugin.bench import quantised
 from trt_fmha_plugin.bench.inputs import Inputs
 from trt_fmha_plugin.bench.node_tensors import for_peers, split_parts, with_unpacked_mask
-from trt_fmha_plugin.bench.reference import Expected, attend
+from trt_fmha_plugin.bench.reference import Expected, attend, sequence_masks
 from trt_fmha_plugin.bench.tracing import Call
 from trt_fmha_plugin.ops.forms import FORMS, FP4
 from trt_fmha_plugin.ops.operators import (
@@ -127,8 +127,9 @@ class ModelInputs(Inputs):
         filled = [n for n, span in enumerate(queries) if span.start < span.stop]
         checks = []
         for n in filled[:: math.ceil(len(filled) / _CHECKED_SEQUENCES) or 1]:
-            own = (slice(n, n + 1),) if "page_table" in masks else (slice(None), keys[n])
-            tensors = masks | {name: x[own] for name, x in cache.items()}
+            span, own_masks = sequence_masks(masks, n, queries[n], keys[n])
+            own = (slice(n, n + 1),) if "page_table" in masks else (slice(None), span)
+            tensors = masks | own_masks | {name: x[own] for name, x in cache.items()}
             tensors["q"] = self.q[:, queries[n]]
             if "kv_lengths" in masks:
                 tensors["kv_lengths"] = masks["kv_lengths"][n : n + 1]

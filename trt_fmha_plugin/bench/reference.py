@@ -117,6 +117,25 @@ def attend(
     return Expected(out, lse[..., 0].transpose(1, 2), allowance)
 
 
+def sequence_masks(
+    tensors: Mapping[str, Tensor], index: int, queries: slice, keys: slice
+) -> tuple[slice, dict[str, Tensor]]:
+    """The keys of one packed sequence, and its part of the key mask and of the bias.
+
+    `queries` and `keys` lie within the tensors. A sequence longer than the bias has no keys.
+    """
+    own = {}
+    if (bias := tensors.get("bias")) is not None:
+        rows, columns = (max(span.stop - span.start, 0) for span in (queries, keys))
+        if any(1 != size < n for size, n in zip(bias.shape[2:], (rows, columns), strict=True)):
+            keys, own["bias"] = slice(0), bias.new_zeros(1, 1, 1, 1)
+        else:
+            own["bias"] = bias[None, index if len(bias) > 1 else 0, :, :rows, :columns]
+    if "key_mask" in tensors:
+        own["key_mask"] = tensors["key_mask"][:, keys]
+    return keys, own
+
+
 def additive_mask(
     spec: AttentionSpec,
     tensors: Mapping[str, Tensor],

@@ -44,6 +44,8 @@ class _Places:
     keys: Value  # how many the sequence has
     # Whether the key belongs to the query's sequence; None if all do.
     belongs: Value | None
+    # With offsets: the query's sequence, and its index in that.
+    packed: tuple[Value, Value] | None
 
 
 def expand_attention(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
@@ -96,12 +98,10 @@ def _check(spec: AttentionSpec) -> None:
     if "kv_offsets" in roles and "q_offsets" not in roles:
         raise InputError("kv_offsets needs q_offsets")
     paged = "page_table" in roles
-    if "q_offsets" in roles and (
-        roles & {"key_mask", "mask_bits", "tree_mask", "bias"}
-        or ("kv_lengths" in roles and not paged)
-    ):
+    refused = {"mask_bits", "tree_mask", *(("key_mask", "bias") if paged else ("kv_lengths",))}
+    if "q_offsets" in roles and (clash := roles & refused):
         raise InputError(
-            "offsets do not combine with masks or bias, nor without pages with lengths"
+            f"offsets {'with' if paged else 'without'} pages do not combine with {min(clash)}"
         )
     if paged and roles & {"qkv", "kv_offsets"}:
         raise InputError("page_table does not combine with qkv or kv_offsets")
@@ -135,7 +135,7 @@ def _end_to_end(sequences: Value) -> Value:
 
 def _places(spec: AttentionSpec, inputs: Inputs, queries: Value, keys: Value) -> _Places:
     query, key = queries.indices().unsqueeze(0, 1, 3), keys.indices().unsqueeze(0, 1, 2)
-    belongs = None
+    belongs = packed = None
     if "q_offsets" in inputs:
         q_offsets = inputs["q_offsets"].cast(TensorProto.INT64).clamp(0, queries)
         batch = q_offsets.size(0) - 1
@@ -153,12 +153,39 @@ def _places(spec: AttentionSpec, inputs: Inputs, queries: Value, keys: Value) ->
             offsets = inputs.get("kv_offsets", inputs["q_offsets"])
             offsets = offsets.cast(TensorProto.INT64).clamp(0, keys)
             key, keys = key - offsets.take(first), offsets.take(last) - offsets.take(first)
-        belongs = (key > -1) & (key < keys)
+            if "bias" in inputs:
+                bias = inputs["bias"]
+                keys = _exceeds(queries, bias.size(2)).where(0, keys)
+                keys = _exceeds(keys, bias.size(3)).where(0, keys)
+        belongs, packed = (key > -1) & (key < keys), (first, query)
     elif "kv_lengths" in inputs:
         keys = inputs["kv_lengths"].cast(TensorProto.INT64).clamp(0, keys).unsqueeze(1, 2, 3)
         belongs = key < keys
     position = query + (keys - queries) if spec.alignment == "bottom_right" else query
-    return _Places(position, key, keys, belongs)
+    return _Places(position, key, keys, belongs, packed)
+
+
+def _exceeds(length: Value, axis: Value) -> Value:
+    """Whether a sequence is too long for an axis of the bias. One that broadcasts takes any."""
+    return (length > axis) & ~axis.equals(1)
+
+
+def _bias_of(bias: Value, places: _Places) -> Value:
+    """With offsets, each pair of tokens looks its entry up."""
+    if places.packed is None or places.belongs is None:
+        return bias
+    batch, heads, rows, columns = map(bias.size, range(4))
+    sequence, query = places.packed
+    sequence, query, key = (
+        size.equals(1).where(0, index)
+        for size, index in ((batch, sequence), (rows, query), (columns, places.key))
+    )
+    # Tokens of different sequences get an added entry, which even an empty bias then has.
+    count = batch * rows * columns
+    entries = bias.transpose([1, 0, 2, 3]).reshape([heads, count])
+    entries = bias.builder.op("Pad", entries, [0, 0, 0, 1])
+    index = places.belongs.where((sequence * rows + query) * columns + key, count)
+    return entries.take(index.squeeze(0), axis=1).transpose([1, 0, 2, 3])
 
 
 def _scores(spec: AttentionSpec, inputs: Inputs, products: Value, places: _Places) -> Value:
@@ -166,7 +193,7 @@ def _scores(spec: AttentionSpec, inputs: Inputs, products: Value, places: _Place
     if spec.softcap > 0:
         scores = (scores / spec.softcap).apply("Tanh") * spec.softcap
     if "bias" in inputs:
-        scores += inputs["bias"].cast()
+        scores += _bias_of(inputs["bias"].cast(), places)
     if "alibi_slopes" in inputs:
         distance = (places.position - places.key).cast().apply("Abs")
         scores -= inputs["alibi_slopes"].unsqueeze(0, 2, 3) * distance
