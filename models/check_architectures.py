@@ -39,12 +39,15 @@ def exported(name: str, options: argparse.Namespace) -> Path:
     return folder / "model.onnx"
 
 
-def checked(path: Path) -> tuple[str, bool]:
+def checked(path: Path, unpad: bool = False) -> tuple[str, bool]:
     """The table's cells for one file, and whether its result differs."""
     fused = path.with_name("fused.onnx")
-    blocks = [block for block in rewrite(path, fused).blocks if block.status != "other"]
+    report = rewrite(path, fused, unpad=unpad)
+    blocks = [block for block in report.blocks if block.status != "other"]
     kinds = collections.Counter(block.mask or f"unfused: {block.reason}" for block in blocks)
     cell = "; ".join(f"{count} x {kind}" for kind, count in kinds.items())
+    if done := report.unpadding:
+        cell += f"; {done.share:.0%} packed" if done.done else f"; {done.refusal}"
     try:
         failure = verify(path, fused, backend="cpu").failure
     except InputError as error:
@@ -65,6 +68,7 @@ def main() -> int:
     parser.add_argument("--opset", type=int, help="17 for TorchScript and 18 for dynamo by default")
     parser.add_argument("--past", action="store_true", help="give decoders past keys and values")
     parser.add_argument("--fp16", action="store_true", help="export in FP16")
+    parser.add_argument("--unpad", action="store_true", help="rewrite with --unpad")
     options = parser.parse_args()
     if unknown := set(options.names) - set(ARCHITECTURES):
         parser.error(f"unknown model {min(unknown)}: choose from {', '.join(ARCHITECTURES)}")
@@ -76,7 +80,7 @@ def main() -> int:
         except Exception as error:  # The exporters raise errors of every kind.
             rows.append(f"| {name} | | not exported: {_brief(error.__cause__ or error)} |")
             continue
-        cells, failed = checked(path)
+        cells, failed = checked(path, options.unpad)
         rows.append(f"| {name} | {cells} |")
         differs |= failed
     # The table comes last, as the exporters print a great deal.

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from trt_fmha_plugin import FmhaError, rewrite
+from trt_fmha_plugin import FmhaError, rewrite, token_indices
 from trt_fmha_plugin.graph.onnx_io import load_model
 from trt_fmha_plugin.rewrite.emit.precision import EIGHT_BITS
 from trt_fmha_plugin.runtime.backends import BACKENDS, open_runner
@@ -65,19 +65,22 @@ def pool(states: NDArray[Any], mask: NDArray[np.int64]) -> NDArray[np.float64]:
     return np.asarray(sums / np.linalg.norm(sums, axis=1, keepdims=True))
 
 
-def compare(folder: Path, backend: str, precision: str | None) -> float:
+def compare(folder: Path, backend: str, precision: str | None, unpad: bool = False) -> float:
     """Prints each sentence's cosine, and returns the lowest."""
     typical = tokenize(folder, CALIBRATION) if precision in ("int8", "fp8") else None
-    report = rewrite(folder / "model.onnx", precision=precision, calibration=typical, strict=True)
+    report = rewrite(
+        folder / "model.onnx", precision=precision, calibration=typical, strict=True, unpad=unpad
+    )
     print(f"{sum(block.fused for block in report.blocks)} of {len(report.blocks)} blocks fused")
     fused = open_runner(report.model, folder, backend)
     print(f"Back end: {fused.backend} ({BACKENDS[fused.backend]})")
     original = open_runner(load_model(folder / "model.onnx"), folder, "cpu")
 
     feed = tokenize(folder, SENTENCES)
+    indices = {"token_indices": token_indices(feed["attention_mask"])} if unpad else {}
     ours, theirs = (
-        pool(runner.run(feed)["last_hidden_state"], feed["attention_mask"])
-        for runner in (fused, original)
+        pool(results["last_hidden_state"], feed["attention_mask"])
+        for results in (fused.run(feed | indices), original.run(feed))
     )
     cosines = (ours * theirs).sum(axis=1)
     for cosine, length, text in zip(cosines, feed["attention_mask"].sum(1), SENTENCES, strict=True):
@@ -91,9 +94,10 @@ def main() -> int:
     parser.add_argument("--backend", choices=["auto", *BACKENDS], default="auto")
     parser.add_argument("--precision", choices=["fp16", "bf16", *EIGHT_BITS])
     parser.add_argument("--min-cosine", type=float, help="by default 0.9999, and 0.99 in 8 bits")
+    parser.add_argument("--unpad", action="store_true", help="do no work on padding")
     arguments = parser.parse_args()
     try:
-        lowest = compare(arguments.folder, arguments.backend, arguments.precision)
+        lowest = compare(arguments.folder, arguments.backend, arguments.precision, arguments.unpad)
     except FmhaError as error:
         parser.exit(2, f"error: {error}\n")
     print(f"Lowest cosine to ONNX Runtime on the original: {lowest:.7f}")

@@ -14,6 +14,7 @@ from trt_fmha_plugin import _aliases
 from trt_fmha_plugin.errors import CheckError, FmhaError, InputError, UnavailableError
 
 if TYPE_CHECKING:
+    from trt_fmha_plugin.graph.unpadded import token_indices
     from trt_fmha_plugin.rewrite import rewrite
     from trt_fmha_plugin.runtime.attention import attention
     from trt_fmha_plugin.runtime.engine import build_engine
@@ -38,6 +39,7 @@ __all__ = [
     "library_path",
     "register",
     "rewrite",
+    "token_indices",
     "verify",
 ]
 
@@ -51,6 +53,7 @@ _HOMES = {
     "library_path": "runtime.library",
     "register": "runtime.library",
     "rewrite": "rewrite",
+    "token_indices": "graph.unpadded",
     "verify": "verification",
 }
 

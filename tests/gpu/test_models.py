@@ -11,6 +11,7 @@ from .device import torch  # noqa: F401 (skips this file without a GPU)
 
 # isort: split
 import trt_fmha_plugin
+from tests.rewrite.test_unpad import HEADS_THAT_WORK, POSITIONAL, TEXT, Encoder, causal
 from tests.runtime.torch_backend.test_model import DATA_DEPENDENT, assert_close, parse
 from tests.runtime.torch_backend.test_operators import NAMES, check_cases
 from trt_fmha_plugin.runtime.backends import open_runner
@@ -32,6 +33,27 @@ def test_model(name, backend, tmp_path):
     expected = "host" if backend == "host" or "_ort" in name else "torch"
     assert result.backend in (expected, "tensorrt")
     assert not any("CUDA graph" in note for note in result.notes)
+    assert result.passed, result.failure
+
+
+@pytest.mark.parametrize("form", ["unpad", "unpad_in_graph"])
+@pytest.mark.parametrize("name", TEXT)
+def test_unpadded_model(name, form):
+    fused = trt_fmha_plugin.rewrite(corpus.path(name), strict=True, **{form: True}).model
+    result = trt_fmha_plugin.verify(corpus.path(name), fused, inputs=corpus.feeds(name))
+    assert result.backend != "cpu"
+    assert result.passed, result.failure
+
+
+@pytest.mark.parametrize("right_padded", [False, True])
+@pytest.mark.parametrize("scores", [*POSITIONAL, "causal"])
+@pytest.mark.parametrize("head", ["none", "cls", "token by count"])
+def test_unpadded_model_with_a_head(head, scores, right_padded):
+    g = Encoder()
+    x = g.block(g.block(g.x), POSITIONAL.get(scores, causal))
+    model = g.model(HEADS_THAT_WORK[head](g, x))
+    fused = trt_fmha_plugin.rewrite(model, strict=True, unpad=True, right_padded=right_padded).model
+    result = trt_fmha_plugin.verify(model, fused, right_padded=right_padded, backend="torch")
     assert result.passed, result.failure
 
 

@@ -73,7 +73,7 @@ def test_a_built_in_model_has_its_share_of_real_tokens(workload):
 
 
 def test_a_built_in_model_gets_weights_and_runs(tmp_path):
-    workload = models.ModelWorkload("small", "minilm", 3, 20, real=0.5)
+    workload = models.ModelWorkload("small", "minilm", 3, 20, real=0.5, unpad=True)
     trial = models.measure(workload, tmp_path, "cpu")
     trial.check()
     assert trial.shapes["input_ids"] == (3, 20)

@@ -170,7 +170,7 @@ def _bench_models(groups: Sequence[str], only: str | None, json_file: Path | Non
         check_output(json_file)
     typer.echo(_device_name())
     typer.echo("Whole models in PyTorch, which stands in for TensorRT; microseconds")
-    line = "{:28} {:>9} {:>9} {:>7} {:>12} {:>8}  {}".format
+    line = "{:32} {:>9} {:>9} {:>7} {:>12} {:>8}  {}".format
     typer.echo(line("Model", "Original", "Fused", "Ratio", "Attention", "Error", "Peer"))
     results = []
     for workload in chosen:

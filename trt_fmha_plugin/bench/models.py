@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import lzma
 import statistics
 from dataclasses import dataclass
@@ -41,10 +42,11 @@ class ModelWorkload:
     past: int = 0
     real: float = 1.0
     even: bool = False  # lengths spread evenly up to the full one; otherwise log-normally
+    unpad: bool = False
 
     @property
     def group(self) -> str:
-        return "decode" if self.past else "encoder"
+        return "decode" if self.past else "unpad" if self.unpad else "encoder"
 
     def lengths(self) -> NDArray[np.int64]:
         """The real tokens of each sequence, in a shuffled order."""
@@ -59,7 +61,7 @@ class ModelWorkload:
         return np.random.default_rng(0).permutation(counts)
 
 
-MODELS = (
+_FUSED = (
     ModelWorkload("bert_base_b1_s128", "bert_base", 1, 128),
     ModelWorkload("bert_base_b32_s384", "bert_base", 32, 384),
     ModelWorkload("bert_base_b32_s384_padded", "bert_base", 32, 384, real=0.625, even=True),
@@ -72,6 +74,14 @@ MODELS = (
     ModelWorkload("smollm2_135m_b16_kv2048", "smollm2_135m", 16, past=2048),
     ModelWorkload("llama_1b_b1_kv2048", "llama_1b", 1, past=2048),
     ModelWorkload("llama_1b_b16_kv4096", "llama_1b", 16, past=4096),
+)
+MODELS = (
+    *_FUSED,
+    *(
+        dataclasses.replace(w, name=f"{w.name}_unpad", unpad=True)
+        for w in _FUSED
+        if w.graph in ("bert_base", "minilm") and w.batch > 1
+    ),
 )
 
 
@@ -108,12 +118,14 @@ def make_feed(workload: ModelWorkload, model: ModelProto) -> Arrays:
 
 
 def measure(workload: ModelWorkload, folder: Path, device: str = "cuda") -> Trial:
-    """Rewrites the model as `rewrite` does by default, and compares it as `compare` does."""
+    """Rewrites the model and compares it as `compare` does."""
     from trt_fmha_plugin.rewrite import rewrite
     from trt_fmha_plugin.verification.stand_in import compare_in_torch
 
     original = load_graph(workload.graph, folder)
-    fused = LoadedModel(rewrite(copy.deepcopy(original), strict=True).model, folder)
+    fused = LoadedModel(
+        rewrite(copy.deepcopy(original), strict=True, unpad=workload.unpad).model, folder
+    )
     return compare_in_torch(original, fused, make_feed(workload, original.model), device=device)
 
 

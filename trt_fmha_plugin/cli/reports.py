@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from trt_fmha_plugin.cli.output import count, say, table
 
 if TYPE_CHECKING:
-    from trt_fmha_plugin.rewrite.report import Block, Report
+    from trt_fmha_plugin.rewrite.report import Block, Report, Unpadding
 
 
 def show_blocks(report: Report) -> None:
@@ -29,6 +29,28 @@ def show_blocks(report: Report) -> None:
     total = sum(block.status != "other" for block in report.blocks)
     fused = sum(block.fused for block in report.blocks)
     say(f"{fused} of {count(total, 'attention block')} fused." if total else "No attention found.")
+    if report.unpadding:
+        _show_unpadding(report.unpadding)
+    for hint in report.hints:
+        say(f"Hint: {hint}.")
+
+
+def _show_unpadding(unpadding: Unpadding) -> None:
+    if not unpadding.done:
+        say(f"Warning: {unpadding.refusal}")
+        return
+    if unpadding.share is None:
+        say("The model was unpadded already.")
+        return
+    say(
+        f"Unpadded: {unpadding.share:.0%} of the weights' products skip the tokens where "
+        f"{unpadding.mask} is {unpadding.padding_value}."
+    )
+    if blocks := unpadding.padded_blocks:
+        say(
+            f"Note: the attention of {count(len(blocks), 'block')} still runs on padding, as it "
+            "needs true positions or a mask of its own; --right-padded may lift that"
+        )
 
 
 def _block_row(block: Block) -> tuple[object, ...]:

@@ -2,7 +2,7 @@
 
 import enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -44,7 +44,7 @@ Strict = Annotated[
     typer.Option(
         "--strict",
         help="Exit with 1, writing no model, if a block stays unfused or does not get the "
-        "--precision, or none is found.",
+        "--precision, if none is found, or if --unpad is refused.",
     ),
 ]
 ReportFile = Annotated[Path | None, typer.Option("--report", help="Also write the table as JSON.")]
@@ -57,6 +57,17 @@ PackQkv = Annotated[bool, typer.Option(help="Join the three projections into one
 
 RightPadded = Annotated[
     bool, typer.Option("--right-padded", help="Promise that masks hide only trailing keys.")
+]
+Unpad = Annotated[
+    bool,
+    typer.Option("--unpad", help="Do no work on padding. The model gains the input token_indices."),
+]
+UnpadInGraph = Annotated[
+    bool,
+    typer.Option(
+        "--unpad-in-graph",
+        help="The same without that input, at the price of a shape that depends on data.",
+    ),
 ]
 
 
@@ -71,10 +82,23 @@ def rewrite(
     skip: Skip = None,
     pack_qkv: PackQkv = True,
     right_padded: RightPadded = False,
+    unpad: Unpad = False,
+    unpad_in_graph: UnpadInGraph = False,
 ) -> None:
     """Replace a model's attention by plugin nodes, and list each block."""
     _rewrite(
-        model, output, precision, calibration, strict, report, only, skip, pack_qkv, right_padded
+        model,
+        output,
+        precision,
+        calibration,
+        strict,
+        report,
+        only,
+        skip,
+        pack_qkv=pack_qkv,
+        right_padded=right_padded,
+        unpad=unpad,
+        unpad_in_graph=unpad_in_graph,
     )
 
 
@@ -88,10 +112,23 @@ def inspect(
     skip: Skip = None,
     pack_qkv: PackQkv = True,
     right_padded: RightPadded = False,
+    unpad: Unpad = False,
+    unpad_in_graph: UnpadInGraph = False,
 ) -> None:
     """List what rewrite would do with each block, and write no model."""
     _rewrite(
-        model, None, precision, calibration, strict, report, only, skip, pack_qkv, right_padded
+        model,
+        None,
+        precision,
+        calibration,
+        strict,
+        report,
+        only,
+        skip,
+        pack_qkv=pack_qkv,
+        right_padded=right_padded,
+        unpad=unpad,
+        unpad_in_graph=unpad_in_graph,
     )
 
 
@@ -112,8 +149,7 @@ def _rewrite(
     report_file: Path | None,
     only: list[str] | None,
     skip: list[str] | None,
-    pack_qkv: bool,
-    right_padded: bool,
+    **flags: Any,
 ) -> None:
     from trt_fmha_plugin.graph.onnx_io import LoadedModel, load_model, model_files
     from trt_fmha_plugin.rewrite import check_strict
@@ -132,11 +168,10 @@ def _rewrite(
             LoadedModel(loaded, model.parent),
             precision=precision.value if precision else None,
             calibration=calibration or None,
-            pack_qkv=pack_qkv,
-            right_padded=right_padded,
             only=_blocks(only),
             skip=_blocks(skip),
             progress=progress,
+            **flags,
         )
     show_blocks(report)
     if report_file:

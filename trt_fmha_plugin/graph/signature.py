@@ -20,6 +20,7 @@ from onnx import ModelProto
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays, StrPath, load_arrays
 from trt_fmha_plugin.graph.symbolic.poly import Poly, Symbol
+from trt_fmha_plugin.graph.unpadded import TOKEN_INDICES, Unpadded, read_unpadded
 
 Shapes = dict[str, tuple[int, ...]]
 # trtexec's syntax, such as "input_ids:8x128,attention_mask:8x128", or the same as a mapping.
@@ -81,6 +82,8 @@ class Input:
     # What `traced_inputs` has read from the graph. Without it, names decide.
     use: Use | None = field(default=None, compare=False)
     traced: Mapping[int, Axis] = field(default_factory=dict, compare=False)
+    # Set for `token_indices` of an unpadded model, which follow from another input.
+    unpadded: Unpadded | None = field(default=None, compare=False)
 
     @functools.cached_property
     def dynamic_axes(self) -> dict[int, Axis]:
@@ -138,13 +141,20 @@ def model_inputs(model: ModelProto) -> list[Input]:
             for axis in tensor.shape.dim
         )
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        inputs.append(Input(value.name, dtype, axes if tensor.HasField("shape") else None))
+        derived = read_unpadded(model) if value.name == TOKEN_INDICES else None
+        shape = axes if tensor.HasField("shape") else None
+        inputs.append(Input(value.name, dtype, shape, unpadded=derived))
     return inputs
+
+
+def complete_feed(inputs: Sequence[Input], feed: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The feed with the inputs that follow from its others."""
+    return next((entry.unpadded.complete(feed) for entry in inputs if entry.unpadded), feed)
 
 
 def check_feed(inputs: Sequence[Input], feed: Mapping[str, Any]) -> Arrays:
     """The feed in the inputs' own types. Raises InputError if it does not fit them."""
-    names = [entry.name for entry in inputs]
+    names, feed = [entry.name for entry in inputs], complete_feed(inputs, feed)
     faults = [
         f"{fault} {min(wrong, key=str)!r}"
         for fault, wrong in (
@@ -215,6 +225,8 @@ def parse_shapes(given: ShapesLike, inputs: Sequence[Input]) -> Shapes:
         shape = _sizes(pattern, given[pattern])
         literal = re.sub(r"([\[?])", r"[\1]", pattern)
         matches = [entry for entry in inputs if fnmatch.fnmatchcase(entry.name, literal)]
+        if len(matches) > 1:
+            matches = [entry for entry in matches if not entry.unpadded]
         if not matches:
             names = ", ".join(entry.name for entry in inputs)
             raise InputError(f"the model has no input {pattern!r}: its inputs are {names}")

@@ -2,37 +2,23 @@
 
 from __future__ import annotations
 
-import fnmatch
-import numbers
-import re
+import copy
 from collections.abc import Iterable
-
-from onnx import ModelProto, NodeProto
 
 from trt_fmha_plugin.errors import CheckError, InputError
 from trt_fmha_plugin.files import StrPath
-from trt_fmha_plugin.graph import protos
-from trt_fmha_plugin.graph.element_types import declare_plugin_outputs
 from trt_fmha_plugin.graph.onnx_io import ModelSource, open_model, save_model
-from trt_fmha_plugin.graph.scope import Document
-from trt_fmha_plugin.graph.small_floats import TRT_DOMAIN
-from trt_fmha_plugin.ops import operators
-from trt_fmha_plugin.progress import Progress, begin
-from trt_fmha_plugin.rewrite import migrate
-from trt_fmha_plugin.rewrite.blocks import Rewriter, may_be_candidate
-from trt_fmha_plugin.rewrite.calibration import Calibration, measure_ranges
+from trt_fmha_plugin.progress import Progress
+from trt_fmha_plugin.rewrite.calibration import Calibration
 from trt_fmha_plugin.rewrite.emit.block import Options
 from trt_fmha_plugin.rewrite.emit.precision import EIGHT_BITS, HALF_PRECISIONS
-from trt_fmha_plugin.rewrite.report import Block, Report
+from trt_fmha_plugin.rewrite.passes import PASSES, STATIC, Job
+from trt_fmha_plugin.rewrite.report import Block, Report, Unpadding
+from trt_fmha_plugin.rewrite.selection import Selection, Selector
 
-__all__ = ["Block", "Report", "rewrite"]
+__all__ = ["Block", "Report", "Unpadding", "rewrite"]
 
 _PRECISIONS = (*HALF_PRECISIONS, *EIGHT_BITS)
-# Those that need scales.
-_STATIC = ("int8", "fp8")
-_TENSORRTS_OWN = re.compile("^TRT_|_TRT$|^Custom.*Plugin")
-_SCALED = ("DequantizeLinear", migrate.OPERATOR, operators.ATTENTION)
-Selector = int | str
 
 
 def rewrite(
@@ -46,6 +32,8 @@ def rewrite(
     only: Iterable[Selector] = (),
     skip: Iterable[Selector] = (),
     right_padded: bool = False,
+    unpad: bool = False,
+    unpad_in_graph: bool = False,
     progress: Progress | None = None,
 ) -> Report:
     """Fuses every attention block that can be proved equal to a plugin node.
@@ -59,62 +47,40 @@ def rewrite(
         calibration: Typical inputs on which to measure the scales for "int8" or "fp8": an .npz
             file, arrays by input name, or several of either.
         strict: Raise CheckError, and save nothing, if a block stays unfused or does not get the
-            `precision`, or none is found.
+            `precision`, if none is found, or if the model cannot be unpadded as asked.
         pack_qkv: Merge projections of one input into one MatMul.
         only: Fuse just these blocks, each given by its index or by a name with wildcards.
         skip: Leave these blocks alone.
         right_padded: Promise that key masks hide only trailing keys, so they become lengths.
+        unpad: Run the whole model on the real tokens alone. It gains the input `token_indices`.
+        unpad_in_graph: The same without that input, at the price of a shape that depends on data.
         progress: Called with the name of a phase, its finished steps and all its steps.
     """
     if precision not in (None, *_PRECISIONS):
         choices = ", ".join(map(repr, _PRECISIONS))
         raise InputError(f"precision is {precision!r}: choose one of {choices}")
-    if calibration is not None and precision not in _STATIC:
+    if calibration is not None and precision not in STATIC:
         raise InputError("calibration measures scales: choose the precision int8 or fp8 as well")
-    picked, left_out = _selectors(only), _selectors(skip)
+    selection = Selection(only, skip)
     original, folder = open_model(source)
-    model = _inlined(original)
-    is_inlined = model is not original
-    if model is source:
-        model = _copy(original)
-    protos.sort_graph(model.graph)
-
-    def wanted(index: int, name: str) -> bool:
-        chosen = not picked or any(_matches(selector, index, name) for selector in picked)
-        return chosen and not any(_matches(selector, index, name) for selector in left_out)
-
-    options = Options(precision, pack_qkv, right_padded)
-    ranges = {}
-    if calibration is not None:
-        begin(progress, "Calibrating")
-        ranges = measure_ranges(_copy(model), folder, options, calibration)
-    elif precision in _STATIC and not any(map(_holds_scales, protos.all_nodes(model))):
-        raise InputError(
-            f"the model has no Q/DQ nodes to take {EIGHT_BITS[precision]} scales from: give "
-            "calibration inputs, or choose the precision block8, which needs none"
-        )
-    begin(progress, "Analysing the graph")
-    document = Document(model, folder)
-    rewriter = Rewriter(options, wanted, ranges)
-    rewriter.run(document.root, progress=progress)
-    for selector in (*picked, *left_out):
-        if not any(_matches(selector, block.index, block.name) for block in rewriter.blocks):
-            raise InputError(
-                f"no block matches {selector!r}: give an index or a name from 'trt-fmha inspect'"
-            )
-    if rewriter.changed:
-        document.root.write()
-        # Before version 4, every initializer had to be an input as well.
-        model.ir_version = max(model.ir_version, 4)
-        missing = {node.domain for node in protos.all_nodes(model)}
-        missing -= {opset.domain for opset in model.opset_import}
-        for domain, version in ((operators.DOMAIN, operators.DOMAIN_VERSION), (TRT_DOMAIN, 1)):
-            if domain in missing:
-                model.opset_import.add(domain=domain, version=version)
-        declare_plugin_outputs(model)
-    elif is_inlined:
-        model = _copy(original)
-    report = Report(model, tuple(rewriter.blocks), tuple(_foreign_operators(model)), precision)
+    # A model that was read from its file just now is the passes' own.
+    own = copy.deepcopy(original) if original is source else original
+    job = Job(
+        model=own,
+        folder=folder,
+        options=Options(precision, pack_qkv, right_padded),
+        selection=selection,
+        calibration=calibration,
+        unpad=unpad or unpad_in_graph,
+        unpad_in_graph=unpad_in_graph,
+        progress=progress,
+    )
+    for rewriting_pass in PASSES:
+        rewriting_pass(job)
+    model = job.model if job.changed else own
+    report = Report(
+        model, tuple(job.blocks), tuple(job.warnings), precision, job.unpadding, tuple(job.hints)
+    )
     if strict:
         check_strict(report)
     if output is not None:
@@ -130,57 +96,3 @@ def check_strict(report: Report) -> None:
             "no attention was found in the model: check the export, or rewrite without the "
             "strict option"
         )
-
-
-def _holds_scales(node: NodeProto) -> bool:
-    return node.op_type.endswith(_SCALED)
-
-
-def _selectors(given: Iterable[Selector]) -> list[Selector]:
-    selectors = (
-        list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    )
-    if not all(isinstance(selector, numbers.Integral | str) for selector in selectors):
-        raise InputError(f"blocks are chosen by {given!r}: give numbers or names")
-    return selectors  # type: ignore[return-value]
-
-
-def _matches(selector: Selector, index: int, name: str) -> bool:
-    text = str(selector)
-    return (
-        text == str(index) if text.isdecimal() else text == name or fnmatch.fnmatchcase(name, text)
-    )
-
-
-def _copy(model: ModelProto) -> ModelProto:
-    copy = ModelProto()
-    copy.CopyFrom(model)
-    return copy
-
-
-def _inlined(model: ModelProto) -> ModelProto:
-    """A block may span functions, and its sizes are known only where they are called.
-
-    Bodies lose the names that hide outer ones, since a block in a body reads outer tensors too.
-    """
-    if not model.functions and len(protos.all_graphs(model)) == 1:
-        return model
-    holds_blocks = any(may_be_candidate(node.op_type) for node in protos.all_nodes(model))
-    return protos.inline_functions(model, lambda _: holds_blocks)
-
-
-def _foreign_operators(model: ModelProto) -> list[str]:
-    local = {(function.domain, function.name) for function in model.functions}
-    names = {
-        f"{node.domain}.{node.op_type}"
-        for node in protos.all_nodes(model)
-        if node.domain not in (*protos.STANDARD_DOMAINS, operators.DOMAIN, TRT_DOMAIN)
-        and (node.domain, node.op_type) not in local
-        and not _TENSORRTS_OWN.search(node.op_type)
-    }
-    if not names:
-        return []
-    return [
-        f"TensorRT lacks {', '.join(sorted(names))}: an engine needs plugins for them, "
-        "or an export with standard operators only"
-    ]

@@ -54,6 +54,29 @@ class Block:
         return self.fused and precision not in (None, _PRECISIONS.get(self.form or self.dtype))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Unpadding:
+    """What became of the request to unpad a model."""
+
+    done: bool = False
+    # The input that marks padding, and what it holds there.
+    mask: str | None = None
+    padding_value: int = 0
+    # Of the weights that products read, the part that meets packed tokens. None if not counted.
+    share: float | None = None
+    # The attention nodes that need true positions, and so run in the padded form.
+    padded_blocks: tuple[str, ...] = ()
+
+    blocking_node: str | None = None
+    reason: str | None = None
+
+    @property
+    def refusal(self) -> str:
+        """Why it was not done, as a sentence without its full stop."""
+        place = f", at node {self.blocking_node}" if self.blocking_node else ""
+        return f"the model was not unpadded{place}: {self.reason}"
+
+
 @dataclass(frozen=True)
 class Report:
     """The rewritten model, its blocks in running order, and warnings about the whole."""
@@ -63,9 +86,14 @@ class Report:
     warnings: tuple[str, ...]
     # The one that was asked for.
     precision: str | None = None
+    # None unless it was asked for.
+    unpadding: Unpadding | None = None
+    # What else could be done for the model.
+    hints: tuple[str, ...] = ()
 
     def check(self) -> None:
-        """Raises CheckError if a block that was not skipped is unfused or misses the precision."""
+        """Raises CheckError if a block that was not skipped is unfused or misses the precision,
+        or if the model was to be unpadded and is not."""
         left = [block for block in self.blocks if block.status == "unfused"]
         if left:
             raise CheckError(
@@ -78,8 +106,11 @@ class Report:
                 f"{len(missed)} attention block(s) did not get the precision {self.precision}; the "
                 f"first is {missed[0].index} ({missed[0].name}): {'; '.join(missed[0].notes)}"
             )
+        if self.unpadding and not self.unpadding.done:
+            raise CheckError(self.unpadding.refusal)
 
     def to_json(self) -> str:
         """The blocks and the warnings as JSON text."""
         blocks = [{**dataclasses.asdict(block), "fused": block.fused} for block in self.blocks]
-        return json.dumps({"blocks": blocks, "warnings": self.warnings}, indent=2)
+        passes = {"unpadding": dataclasses.asdict(self.unpadding)} if self.unpadding else {}
+        return json.dumps({"blocks": blocks, "warnings": self.warnings, **passes}, indent=2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -47,6 +48,10 @@ def make_profile(
         parse_shapes(given, inputs) if given else {}
         for given in (min_shapes, opt_shapes, max_shapes)
     )
+    stated = [low, best, high]
+    derived = [entry for entry in inputs if entry.unpadded]
+    inputs = [entry for entry in inputs if not entry.unpadded]
+    low, best, high = ({e.name: own[e.name] for e in inputs if e.name in own} for own in stated)
     fixed = {name: shape for name, shape in best.items() if name not in low | high}
     given = [fixed | low, _past_suggestion(inputs, low, high | best) | high | best, fixed | high]
     dynamic = [entry.name for entry in inputs if entry.is_dynamic]
@@ -58,13 +63,35 @@ def make_profile(
     low, best, high = complete([_within_caches(inputs, sizes) for sizes in SUGGESTED_SIZES])
     # A shape is a guess if other suggestions would have changed it.
     suggested = [low, best, high] != complete([Sizes(batch=3, length=5, past=7, side=9)] * 3)
-    for name in dynamic:
+    for entry in derived:
+        _add_token_indices(entry, inputs, stated, (low, best, high))
+        suggested |= entry.name not in stated[1]
+    for name in low:
         if not all(a <= b <= c for a, b, c in zip(low[name], best[name], high[name], strict=False)):
             raise InputError(
                 f"input {name!r} has the shapes min {list(low[name])}, opt {list(best[name])} and "
                 f"max {list(high[name])}: give all three, with min <= opt <= max on every axis"
             )
     return Profile(low, best, high, suggested)
+
+
+def _add_token_indices(
+    entry: Input, inputs: Sequence[Input], stated: Sequence[Shapes], points: Sequence[Shapes]
+) -> None:
+    """From one token to a whole batch, and by default half of the usual batch."""
+    assert entry.unpadded
+    mask = next((other for other in inputs if other.name == entry.unpadded.mask), None)
+    if mask is None:
+        raise InputError(f"the model lacks its mask {entry.unpadded.mask!r}: rewrite it again")
+    fixed = [size for size in mask.axes or () if isinstance(size, int)]
+    _, usual, most = (math.prod(point.get(mask.name, fixed)) for point in points)
+    least, best, largest = (own.get(entry.name, ()) for own in stated)
+    if not (least or largest):
+        least = largest = best
+    least, largest = least or (1,), largest or (most,)
+    best = best or min(max(least, (usual // 2,)), largest)
+    for point, shape in zip(points, (least, best, largest), strict=True):
+        point[entry.name] = shape
 
 
 def _within_caches(inputs: Sequence[Input], sizes: Sizes) -> Sizes:

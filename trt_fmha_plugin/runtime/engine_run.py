@@ -20,6 +20,7 @@ from polygraphy.exception import PolygraphyException
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays, StrPath, check_input
 from trt_fmha_plugin.graph.signature import Input, Shapes, check_feed
+from trt_fmha_plugin.graph.unpadded import TOKEN_INDICES, UnpaddedEngine
 from trt_fmha_plugin.runtime import cuda, gpu
 from trt_fmha_plugin.runtime.engine_api import explained, tensorrt, uses_rtx
 from trt_fmha_plugin.runtime.library import register
@@ -52,6 +53,7 @@ class Engine:
                 name,
                 _dtype(engine, name),
                 tuple("" if size < 0 else size for size in engine.get_tensor_shape(name)),
+                unpadded=UnpaddedEngine() if name == TOKEN_INDICES else None,
             )
             for name in _names(engine, trt.TensorIOMode.INPUT)
         ]

@@ -22,6 +22,7 @@ from trt_fmha_plugin.graph.signature import (
     parse_shapes,
     read_feed,
 )
+from trt_fmha_plugin.graph.unpadded import read_unpadded
 from trt_fmha_plugin.ops.operators import AttentionSpec
 from trt_fmha_plugin.progress import Progress, begin, steps
 from trt_fmha_plugin.runtime.backends import open_runner
@@ -110,7 +111,7 @@ def verify(
         try:
             results = runner.run(case.feed)
         except InputError as error:
-            if case.may_be_refused:
+            if case.may_be_refused or (case.broadcasts and judge.unpadded):
                 unlike.append(case.name)
             else:
                 output = next(iter(case.expected))
@@ -144,7 +145,7 @@ def verify(
 def check_interfaces(original: ModelProto, fused: ModelProto) -> None:
     """Raises InputError unless the two can be fed and compared alike."""
     for kind, names in (
-        ("input", lambda model: {entry.name for entry in model_inputs(model)}),
+        ("input", lambda model: {e.name for e in model_inputs(model) if not e.unpadded}),
         ("output", lambda model: {value.name for value in model.graph.output}),
     ):
         if different := names(original) ^ names(fused):
@@ -183,6 +184,9 @@ def _notes(original: ModelProto, fused: ModelProto, unlike: Sequence[str]) -> It
             "this ONNX Runtime may compute the original's Attention operator wrongly: if the "
             "models differ, check again with onnxruntime 1.30 or later (it needs Python 3.11)"
         )
+    if (unpadded := read_unpadded(fused)) and unpadded.outputs:
+        names = ", ".join(map(repr, unpadded.outputs))
+        yield f"the model is unpadded, so the padded positions of {names} need only be finite"
     if not any(map(protos.is_attention, protos.all_nodes(fused))):
         yield "the fused model has no FmhaAttention node"
 

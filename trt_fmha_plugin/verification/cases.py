@@ -64,6 +64,8 @@ class Case:
     may_be_refused: bool = False
     # The same for another result: the model declares axes equal that are not, in this feed.
     may_differ: bool = False
+    # Whether one input has a single entry where the others have several.
+    broadcasts: bool = False
 
 
 def make_cases(
@@ -154,7 +156,10 @@ class _CaseMaker:
                 entry = next(entry for entry in self._inputs if entry.name == name)
                 is_tied = _has_namesake(self._inputs, entry, index)
                 yield dataclasses.replace(
-                    case, may_be_refused=is_tied or not _is_mask(entry), may_differ=is_tied
+                    case,
+                    may_be_refused=is_tied or not _is_mask(entry),
+                    may_differ=is_tied,
+                    broadcasts=True,
                 )
 
     def _broadcasts(self, case: Case, usual: Case) -> bool:

@@ -9,14 +9,15 @@ from typing import Any
 
 from trt_fmha_plugin.files import StrPath
 from trt_fmha_plugin.graph.onnx_io import load_model
-from trt_fmha_plugin.graph.signature import Feed, ShapesLike
+from trt_fmha_plugin.graph.signature import Feed, ShapesLike, model_inputs
 from trt_fmha_plugin.progress import Progress
 from trt_fmha_plugin.runtime import engine_api, gpu
 from trt_fmha_plugin.runtime.engine import build_for
 from trt_fmha_plugin.runtime.engine_run import Engine
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.verification import verify
-from trt_fmha_plugin.verification.trial import Measurement, Trial, choose_feed, judge
+from trt_fmha_plugin.verification.feeds import adapt_feed
+from trt_fmha_plugin.verification.trial import Measurement, Trial, choose_feed, comparable, judge
 
 ROUNDS, RUNS = 20, 10
 
@@ -42,29 +43,25 @@ def compare_engines(
 
     `conversion` holds further options of `convert_precision`.
     """
-    load_model(fused)  # A bad file is named before a missing TensorRT.
-    model = load_model(original)
+    # A bad file is named before a missing TensorRT.
+    changed, model = load_model(fused), load_model(original)
     feed = choose_feed(model, inputs, shapes)
     require_engines()
     rewrite = verify(original, fused, inputs=feed, backend="cpu")
     rewrite.check()
     expected = CpuSession(model, Path(original).parent).run(feed)
 
+    feeds = [feed, adapt_feed(feed, model_inputs(changed))]
+    options: dict[str, Any] = {"progress": progress, "precision": precision, **conversion}
     with tempfile.TemporaryDirectory(prefix="trt-fmha-") as scratch:
         paths = [
-            build_for(
-                feed,
-                source,
-                Path(scratch, name),
-                progress=progress,
-                precision=precision,
-                **conversion,
-            )
-            for source, name in ((original, "original.engine"), (fused, "fused.engine"))
+            build_for(feeds[0], original, Path(scratch, "original.engine"), **options),
+            build_for(feeds[1], fused, Path(scratch, "fused.engine"), **options),
         ]
         engines = [Engine(path) for path in paths]
-    with engines[0].bound_to(feed) as first, engines[1].bound_to(feed) as second:
-        errors, limits = judge(rewrite, expected, [first.run(), second.run()])
+    with engines[0].bound_to(feed) as first, engines[1].bound_to(feeds[1]) as second:
+        results = [first.run(), comparable(changed, feed, second.run(), expected)]
+        errors, limits = judge(rewrite, expected, results)
         times = [(first.milliseconds(RUNS), second.milliseconds(RUNS)) for _ in range(ROUNDS)]
     before, after = map(Measurement, map(statistics.median, zip(*times, strict=True)), errors)
     return Trial({name: array.shape for name, array in feed.items()}, before, after, limits)

@@ -14,7 +14,14 @@ from onnx import ModelProto
 
 from trt_fmha_plugin.files import Arrays
 from trt_fmha_plugin.graph.inputs import traced_inputs
-from trt_fmha_plugin.graph.signature import Input, Shapes, Use, axis_lengths, evaluate
+from trt_fmha_plugin.graph.signature import (
+    Input,
+    Shapes,
+    Use,
+    axis_lengths,
+    complete_feed,
+    evaluate,
+)
 from trt_fmha_plugin.verification.rows import is_float
 
 _SMALL_VOCABULARY = 32
@@ -23,6 +30,7 @@ _ADDITIVE_FILL = 1e4
 
 def adapt_feed(feed: Arrays, inputs: Sequence[Input]) -> Arrays:
     """The feed of an original model, for the `inputs` of its fused or converted form."""
+    feed = dict(complete_feed(inputs, feed))
     with np.errstate(over="ignore"):
         return {
             entry.name: array.astype(entry.dtype, copy=False)
@@ -74,12 +82,14 @@ class FeedMaker:
         lengths = axis_lengths(self._inputs, shapes)
         rng = np.random.default_rng(seed)
         draw = _Draw(rng, padding, seed, lengths, *self._tokens(shapes, lengths))
-        return {
+        feed = {
             entry.name: np.asarray(self._values(entry, shapes[entry.name], draw), order="C").astype(
                 entry.dtype
             )
             for entry in self._inputs
+            if not entry.unpadded
         }
+        return dict(complete_feed(self._inputs, feed))
 
     def _tokens(self, shapes: Shapes, lengths: dict[str, int]) -> tuple[int, int]:
         """The past tokens, and all. A static cache is filled to its end."""

@@ -30,7 +30,14 @@ from trt_fmha_plugin.runtime.torch_backend.model import Execution, TorchModel
 from trt_fmha_plugin.runtime.torch_backend.recording import Binder
 from trt_fmha_plugin.verification import NOISE_FACTOR, check_interfaces, verify
 from trt_fmha_plugin.verification.feeds import adapt_feed
-from trt_fmha_plugin.verification.trial import ONNX_RUNTIME, Measurement, Trial, judge, worst_rows
+from trt_fmha_plugin.verification.trial import (
+    ONNX_RUNTIME,
+    Measurement,
+    Trial,
+    comparable,
+    judge,
+    worst_rows,
+)
 
 ROUNDS = 20
 _ROUND_MICROSECONDS = 5000
@@ -107,6 +114,7 @@ def compare_in_torch(
     results = [execution.run() for execution in contest.executions]
     begin(progress, "Checking and timing")
     reference, expected = _reference(original, feed, device) or ("the original's run", results[0])
+    results[1] = comparable(fused.model, feed, results[1], expected)
     errors = [worst_rows(own, expected, {}) for own in results]
     limits = {
         name: NOISE_FACTOR * error + _FLOOR_STEPS * contest.step

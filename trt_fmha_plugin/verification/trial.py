@@ -12,15 +12,16 @@ from onnx import ModelProto
 
 from trt_fmha_plugin.errors import CheckError, InputError
 from trt_fmha_plugin.files import Arrays
+from trt_fmha_plugin.graph.inputs import traced_inputs
 from trt_fmha_plugin.graph.signature import (
     Feed,
     Shapes,
     ShapesLike,
     Sizes,
     choose_shapes,
-    model_inputs,
     read_feed,
 )
+from trt_fmha_plugin.graph.unpadded import read_unpadded
 from trt_fmha_plugin.runtime.engine_profile import make_profile
 from trt_fmha_plugin.verification import MAX_TOLERANCE, NOISE_FACTOR, Verification, rows
 from trt_fmha_plugin.verification.feeds import FeedMaker
@@ -101,13 +102,21 @@ class Trial:
 
 def choose_feed(model: ModelProto, inputs: Feed | None, shapes: ShapesLike | None) -> Arrays:
     """The given inputs, or else unpadded ones of `shapes`, or of those that `build` tunes for."""
-    signature = model_inputs(model)
+    signature = traced_inputs(model)
     if inputs is not None and shapes:
         raise InputError("--inputs have shapes of their own: give --inputs or --shapes, not both")
     if inputs is not None:
         return read_feed(signature, inputs)
     chosen = choose_shapes(signature, Sizes(1, 1), make_profile(signature, opt_shapes=shapes).opt)
     return FeedMaker(signature, model).make(chosen)
+
+
+def comparable(
+    fused: ModelProto, feed: Arrays, results: Arrays, expected: Mapping[str, Any]
+) -> Arrays:
+    """The fused model's results, with the expected values wherever it is free to differ."""
+    unpadded = read_unpadded(fused)
+    return unpadded.aligned(feed, results, expected) if unpadded else results
 
 
 def worst_rows(

@@ -78,7 +78,8 @@ class Analysis:
 
     def call(self, node: Node) -> Call:
         """The node with the Info of its inputs."""
-        return Call(node, [self[tensor.name] for tensor in node.inputs], self.lengths)
+        inputs = [self[tensor.name] for tensor in node.inputs]
+        return Call(node, inputs, self.lengths, self.scope.document.opset)
 
     def source(self, symbol: Symbol) -> Source | None:
         """The earliest place that holds a symbol."""

@@ -234,6 +234,7 @@ class Call:
     node: Node
     inputs: Sequence[Info]
     lengths: Lengths
+    opset: int = 18
 
     def has(self, position: int) -> bool:
         """Whether an optional input is present."""

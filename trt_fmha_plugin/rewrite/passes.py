@@ -1,0 +1,153 @@
+"""The passes of `rewrite`, in their order.
+
+Each takes the job's model as the passes before it left it, and may change any part of it, its
+inputs and outputs too. It proves that it keeps the result, or changes nothing and says why.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onnx import ModelProto
+
+from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.element_types import declare_plugin_outputs
+from trt_fmha_plugin.graph.scope import Document
+from trt_fmha_plugin.graph.small_floats import TRT_DOMAIN
+from trt_fmha_plugin.ops import operators
+from trt_fmha_plugin.progress import Progress, begin
+from trt_fmha_plugin.rewrite import migrate, unpad
+from trt_fmha_plugin.rewrite.blocks import Rewriter, may_be_candidate
+from trt_fmha_plugin.rewrite.calibration import Calibration, measure_ranges
+from trt_fmha_plugin.rewrite.emit.block import Options
+from trt_fmha_plugin.rewrite.emit.precision import EIGHT_BITS, Ranges
+from trt_fmha_plugin.rewrite.report import Block, Unpadding
+from trt_fmha_plugin.rewrite.selection import Selection
+
+# The precisions that need scales.
+STATIC = ("int8", "fp8")
+_SCALED = ("DequantizeLinear", migrate.OPERATOR, operators.ATTENTION)
+_TENSORRTS_OWN = re.compile("^TRT_|_TRT$|^Custom.*Plugin")
+
+
+@dataclass(kw_only=True)
+class Job:
+    """One model, what was asked for it, and what the passes have found so far."""
+
+    model: ModelProto
+    folder: Path | None
+    options: Options
+    selection: Selection
+    calibration: Calibration | None
+    unpad: bool
+    unpad_in_graph: bool
+    progress: Progress | None
+
+    # Whether a pass has changed what the model computes with, and not just its spelling.
+    changed: bool = False
+    ranges: dict[int, Ranges] = field(default_factory=dict)
+    blocks: list[Block] = field(default_factory=list)
+    unpadding: Unpadding | None = None
+    warnings: list[str] = field(default_factory=list)
+    hints: list[str] = field(default_factory=list)
+
+
+def normalise(job: Job) -> None:
+    """Inlines functions: a block may span them, and its sizes are known only at their calls.
+
+    Bodies lose the names that hide outer ones, since a block in a body reads outer tensors too.
+    """
+    if job.model.functions or len(protos.all_graphs(job.model)) > 1:
+        holds_blocks = any(may_be_candidate(node.op_type) for node in protos.all_nodes(job.model))
+        job.model = protos.inline_functions(job.model, lambda _: holds_blocks)
+    protos.sort_graph(job.model.graph)
+
+
+def calibrate(job: Job) -> None:
+    """Measures the ranges from which 8-bit nodes get their scales."""
+    precision = job.options.precision
+    if job.calibration is not None:
+        begin(job.progress, "Calibrating")
+        own = copy.deepcopy(job.model)
+        job.ranges = dict(measure_ranges(own, job.folder, job.options, job.calibration))
+    elif precision in STATIC and not any(
+        node.op_type.endswith(_SCALED) for node in protos.all_nodes(job.model)
+    ):
+        raise InputError(
+            f"the model has no Q/DQ nodes to take {EIGHT_BITS[precision]} scales from: give "
+            "calibration inputs, or choose the precision block8, which needs none"
+        )
+
+
+def fuse(job: Job) -> None:
+    """Replaces each attention block by a plugin node."""
+    begin(job.progress, "Analysing the graph")
+    document = Document(job.model, job.folder)
+    rewriter = Rewriter(job.options, job.selection.wants, job.ranges)
+    rewriter.run(document.root, progress=job.progress)
+    job.selection.check(rewriter.blocks)
+    job.blocks = rewriter.blocks
+    if rewriter.changed:
+        document.root.write()
+        job.changed = True
+
+
+def drop_padding(job: Job) -> None:
+    """Packs the real tokens if that was asked for, and otherwise says whether it could."""
+    begin(job.progress, "Following the padding")
+    if job.unpad:
+        job.unpadding = unpad.unpad(
+            job.model,
+            job.folder,
+            right_padded=job.options.right_padded,
+            in_graph=job.unpad_in_graph,
+        )
+        job.changed |= job.unpadding.done
+    elif unpad.can_unpad(job.model, job.folder):
+        job.hints.append("with --unpad, the whole model would do no work on padding")
+
+
+def declare(job: Job) -> None:
+    """Declares the domains and the outputs of the new nodes."""
+    if not job.changed:
+        return
+    # Before version 4, every initializer had to be an input as well.
+    job.model.ir_version = max(job.model.ir_version, 4)
+    missing = {node.domain for node in protos.all_nodes(job.model)}
+    missing -= {opset.domain for opset in job.model.opset_import}
+    for domain, version in ((operators.DOMAIN, operators.DOMAIN_VERSION), (TRT_DOMAIN, 1)):
+        if domain in missing:
+            job.model.opset_import.add(domain=domain, version=version)
+    declare_plugin_outputs(job.model)
+
+
+def warn_of_foreign_operators(job: Job) -> None:
+    """Names the operators that TensorRT would refuse."""
+    local = {(function.domain, function.name) for function in job.model.functions}
+    names = {
+        f"{node.domain}.{node.op_type}"
+        for node in protos.all_nodes(job.model)
+        if node.domain not in (*protos.STANDARD_DOMAINS, operators.DOMAIN, TRT_DOMAIN)
+        and (node.domain, node.op_type) not in local
+        and not _TENSORRTS_OWN.search(node.op_type)
+    }
+    if names:
+        job.warnings.append(
+            f"TensorRT lacks {', '.join(sorted(names))}: an engine needs plugins for them, "
+            "or an export with standard operators only"
+        )
+
+
+PASSES: tuple[Callable[[Job], None], ...] = (
+    normalise,
+    calibrate,
+    fuse,
+    drop_padding,
+    declare,
+    warn_of_foreign_operators,
+)

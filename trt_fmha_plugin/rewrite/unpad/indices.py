@@ -1,0 +1,148 @@
+"""Builds the tensors that say where each kept token lies, packed and padded."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from onnx import TensorProto
+
+from trt_fmha_plugin.graph.builder import Builder, Value
+from trt_fmha_plugin.graph.scope import arg, kind
+from trt_fmha_plugin.graph.symbolic.facts import FLOATS, Unknown
+from trt_fmha_plugin.graph.symbolic.poly import Poly
+from trt_fmha_plugin.graph.unpadded import TOKEN_INDICES
+from trt_fmha_plugin.rewrite.unpad.padding import Padding
+from trt_fmha_plugin.rewrite.unpad.picks import Pick
+
+INT32, INT64, BOOL = TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL
+
+
+class Indices:
+    """The kept tokens are the real ones and the picked ones, in their order.
+
+    They all follow from the mask. Of the input `token_indices` only the length is read, so no
+    value in it can lead outside a tensor or change a result. Packed rows past the kept tokens
+    repeat padding, and belong to no sequence.
+    """
+
+    def __init__(
+        self, build: Builder, padding: Padding, picks: Sequence[Pick], *, in_graph: bool
+    ) -> None:
+        self._build, self._tokens, self._mask = build, padding.tokens, padding.mask
+        self._in_graph = in_graph
+        self.batch, self.length = build.dim(padding.mask, 0), build.dim(padding.mask, 1)
+        self._shape = build.vector([self.batch, self.length])
+        self._numbers = self._narrow(build.range(build.op("Mul", self.batch, self.length)))
+
+        dtype = self._tokens.analysis[padding.mask].dtype
+        wide = TensorProto.FLOAT if dtype in FLOATS else INT64
+        value = build.constant(padding.value, wide)
+        is_padding = build.op("Equal", build.cast(padding.mask, dtype, wide), value)
+        self._real = build.reshape(build.cast(build.op("Not", is_padding), BOOL, INT32), [-1])
+        self._picked = [self._numbers_picked_by(pick) for pick in picks]
+        self._kept = self._real
+        for picked in self._picked:
+            ones = build.op("Expand", self._int(1), build.op("Shape", picked))
+            self._kept = build.op("ScatterElements", self._kept, picked, ones)
+
+        grid = build.op("Reshape", self._kept, self._shape)
+        counts = build.reduce_sum(grid, 1)
+        self._ends = build.op("CumSum", counts, 0)
+        starts = build.unsqueeze(build.op("Sub", self._ends, counts), [1])
+        # For each token, how many kept ones there are up to it.
+        self._running = build.op("Add", build.op("CumSum", grid, 1), starts)
+
+    @property
+    def keeps_padding(self) -> bool:
+        return bool(self._picked)
+
+    @functools.cached_property
+    def offsets(self) -> str:
+        """[batch + 1]: where each sequence starts among the packed tokens."""
+        return self._build.op("Concat", self._int([0]), self._ends, axis=0)
+
+    @functools.cached_property
+    def sources(self) -> str:
+        """[tokens]: the number of each packed token among the padded ones. It is never empty."""
+        build = self._build
+        if self._in_graph:
+            marks = build.op("Concat", self._kept, self._int([1]), axis=0)
+            found = build.reshape(build.op("NonZero", build.cast(marks, INT32, BOOL)), [-1])
+            last = build.op("Sub", build.dim(self._kept, 0), 1)
+            return self._narrow(self._least(found, last))
+        running = build.reshape(self._running, [-1])
+        total = build.slice(self._ends, 0, -1, 2**31 - 1)
+        places = build.op(
+            "Where",
+            build.cast(self._kept, INT32, BOOL),
+            build.op("Sub", running, self._int(1)),
+            build.op("Add", total, build.op("Sub", self._numbers, running)),
+        )
+        order = build.op("ScatterElements", self._numbers, places, self._numbers)
+        count = build.dim(TOKEN_INDICES, 0)
+        for picked in self._picked:
+            count = build.op("Add", count, build.dim(picked, 0))
+        return build.slice(order, 0, 0, self._most(count, build.constant([1])))
+
+    @functools.cached_property
+    def count(self) -> str:
+        """The number of packed tokens, as a one-element vector."""
+        return self._build.dim(self.sources, 0)
+
+    @functools.cached_property
+    def positions(self) -> str:
+        """[tokens]: the position of each packed token in its padded sequence."""
+        return self._build.op("Mod", self.sources, self._narrow(self.length))
+
+    @functools.cached_property
+    def targets(self) -> str:
+        """[batch, length]: the packed token for each padded one. Padding repeats a neighbour."""
+        build, one = self._build, self._int(1)
+        inside = self._most(self._least(self._running, self._narrow(self.count)), one)
+        return build.op("Sub", inside, one)
+
+    @functools.cached_property
+    def key_mask(self) -> str:
+        """[1, tokens]: 0 for a packed token that is padding."""
+        return self._build.reshape(self._build.op("Gather", self._real, self.sources), [1, -1])
+
+    def size(self, poly: Poly) -> Value:
+        """A length that is a multiple of the batch's sizes. Raises Unknown for any other."""
+        factors: list[Value] = []
+        for extent, name in ((self._tokens.batch, self.batch), (self._tokens.length, self.length)):
+            while extent.size is None and (rest := poly.divide(extent)) and rest != 0:
+                poly = rest
+                factors.append(name)
+        if poly.size is None:
+            raise Unknown
+        if poly != 1 or not factors:
+            factors.append(poly.size)
+        return functools.reduce(functools.partial(self._build.op, "Mul"), factors)
+
+    def _numbers_picked_by(self, pick: Pick) -> str:
+        build, node = self._build, pick.node
+        grid = build.op("Reshape", self._numbers, self._shape)
+        dims = self._tokens.analysis[arg(node)].dims
+        sequence, position = self._tokens.flat_strides(pick.axes, dims)
+        if sequence and position and position.divide(sequence * self._tokens.batch):
+            grid = build.transpose(grid, [1, 0])
+        shape = [1 if axis in pick.features else self.size(dim) for axis, dim in enumerate(dims)]
+        others = [tensor.name for tensor in node.inputs[1:]]
+        for axis in pick.features if kind(node) == "GatherElements" else ():
+            others[0] = build.slice(others[0], axis, 0, 1)
+        picked = build.op(node.op, build.reshape(grid, shape), *others, **node.attrs)
+        return build.reshape(picked, [-1])
+
+    def _int(self, value: int | list[int]) -> str:
+        return self._build.constant(value, INT32)
+
+    def _narrow(self, name: str) -> str:
+        return self._build.cast(name, INT64, INT32)
+
+    # Min and Max take no integers before opset 12.
+    def _least(self, a: str, b: str) -> str:
+        return self._build.op("Where", self._build.op("Less", a, b), a, b)
+
+    def _most(self, a: str, b: str) -> str:
+        return self._build.op("Where", self._build.op("Less", a, b), b, a)

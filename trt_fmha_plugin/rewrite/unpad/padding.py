@@ -1,0 +1,244 @@
+"""Finds the input that marks padding, and what other tensors hold at padded positions."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from trt_fmha_plugin.graph.scope import Node, arg, kind
+from trt_fmha_plugin.graph.symbolic.analysis import Analysis
+from trt_fmha_plugin.graph.symbolic.cases import Cases, Literal, compare, only, symbols_of
+from trt_fmha_plugin.graph.symbolic.elements import Evaluator, Memory
+from trt_fmha_plugin.graph.symbolic.facts import Unknown
+from trt_fmha_plugin.graph.symbolic.indexing import PERMUTATIONS, Element, Indexer, extent
+from trt_fmha_plugin.graph.symbolic.poly import ONE, ZERO, Index, Load, Poly, Symbol, variables_of
+from trt_fmha_plugin.ops import operators
+from trt_fmha_plugin.ops.operators import AttentionSpec
+from trt_fmha_plugin.rewrite.tokens.axes import Digit, TokenAxes, Tokens
+
+# As in the masks of attention, a fill of this or less hides a score.
+_FILL = -1e4
+_COPIES = (*PERMUTATIONS, "Cast", "Expand")
+_PACK_MASK = f"{operators.DOMAIN}.{operators.PACK_MASK}"
+
+
+def roles_of(node: Node) -> dict[str, str]:
+    """The inputs of an FmhaAttention node by their names in docs/operators.md."""
+    names = AttentionSpec.from_attributes(node.attrs).inputs
+    return {role: arg(node, place) for place, role in enumerate(names)}
+
+
+@dataclass(frozen=True)
+class Padding:
+    """A token is padding where the graph's input `mask`, of [batch, length], equals `value`."""
+
+    tokens: Tokens
+    mask: str
+    value: int
+
+    @classmethod
+    def of(cls, analysis: Analysis, node: Node) -> Padding | None:
+        """The padding that an attention node hides, if an input of the graph shows it."""
+        _equate_lengths(analysis, node)
+        for load, root in _mask_entries(analysis, node):
+            # Exporters cut the mask to the tokens' shape. The unpadded model needs them equal.
+            for entry, dim in zip(load.index, analysis[load.tensor].dims, strict=True):
+                analysis.lengths.require(dim, extent(tuple(entry.variables)))
+            tokens = Tokens(analysis, *analysis[load.tensor].dims)
+            for value in (0, 1, root):
+                if (padding := cls(tokens, load.tensor, value)).hides(node):
+                    return padding
+        return None
+
+    def hides(self, node: Node) -> bool:
+        """Whether no query of an attention node sees a padded key."""
+        masks = dict(_key_masks(self.tokens.analysis, node))
+        bias = masks.pop("bias", None)
+        if masks or bias is None:
+            return any(map(self._is_zero_for_keys, masks.values()))
+        return "kv_lengths" not in roles_of(node) and self._is_filled_for_keys(bias)
+
+    def hides_only_padding(self, node: Node) -> bool:
+        """Whether the node's masks, apart from its bias, leave every real key visible."""
+        masks = dict(_key_masks(self.tokens.analysis, node))
+        roles = roles_of(node).keys() & {"key_mask", "kv_lengths", "mask_bits"}
+        return all(role in masks and self._is_the_mask(masks[role]) for role in roles)
+
+    def values(self, name: str, axes: TokenAxes, opaque: set[str]) -> list[Poly]:
+        """What a tensor may hold at a padded position. Those in `opaque` stay as Loads."""
+        return self._given(_formula(self.tokens, name, axes, opaque), self.value)
+
+    def is_zero(self, name: str, axes: TokenAxes, opaque: set[str]) -> bool:
+        """Whether a tensor is 0 at every padded position, if its inputs are finite there."""
+        if name in opaque:
+            return False
+        with contextlib.suppress(Unknown):
+            if all(value == 0 for value in self.values(name, axes, opaque)):
+                return True
+            if (node := self.tokens.analysis.scope.producer(name)) is None:
+                return False
+            if kind(node) == "Softmax":
+                return self.is_filled(arg(node), axes, opaque) and self.spans_positions(node, axes)
+            count = 2 if kind(node) == "Mul" else kind(node) in (*_COPIES, "Div")
+            operands = list(enumerate(self.tokens.backward(node, axes)))[:count]
+            return any(
+                self.tokens.is_whole(own) and self.is_zero(arg(node, place), own, opaque)
+                for place, own in operands
+            )
+        return False
+
+    def is_filled(self, name: str, axes: TokenAxes, opaque: set[str]) -> bool:
+        """Whether a tensor is so low at every padded position that no maximum lies there."""
+        with contextlib.suppress(Unknown):
+            cases = _formula(self.tokens, name, axes, opaque - {name})
+            padded, real = (
+                [value.terms.get((), 0) for value in self._given(cases, number)]
+                for number in (self.value, self._real_value)
+            )
+            return max(padded) - min(real) <= _FILL
+        return False
+
+    def spans_positions(self, node: Node, axes: TokenAxes) -> bool:
+        """Whether a Softmax or a reduction runs along each sequence's positions, and no more."""
+        call = self.tokens.analysis.call(node)
+        rank = len(call.dims())
+        if kind(node) == "Softmax":
+            along = list(range(call.axis(1), rank)) if call.opset < 13 else [call.axis(-1)]
+        else:
+            along = call.integers(1, "axes") or []
+        return (
+            axes.position is not None
+            and [axis % rank for axis in along] == [axes.position.axis]
+            and call.dims()[axes.position.axis] == self.tokens.length
+        )
+
+    @property
+    def _real_value(self) -> int:
+        return self.value - 1 if self.value else 1
+
+    def _is_zero_for_keys(self, name: str) -> bool:
+        with contextlib.suppress(Unknown):
+            return all(value == 0 for value in self._given(_of_keys(self.tokens, name), self.value))
+        return False
+
+    def _is_the_mask(self, name: str) -> bool:
+        """Whether a tensor of keys is 0 for padding, and 1 for every real token."""
+        if not self._is_zero_for_keys(name):
+            return False
+        cases = _of_keys(self.tokens, name)
+        tests = {frozenset((x, ~x)) for cube, _ in cases for x in cube}
+        # A test such as `mask == 1` or `mask > 0` will do, since a mask holds only 0 and 1.
+        is_simple = all(self.value == 0 or min(test).relation in ("==", "!=") for test in tests)
+        return len(tests) <= 1 and is_simple and self._given(cases, self._real_value) == [ONE]
+
+    def _is_filled_for_keys(self, bias: str) -> bool:
+        """Whether a bias has a fill at padded keys, and none between real tokens.
+
+        A row of nothing but fills would see the padded keys as well as the others.
+        """
+        with contextlib.suppress(Unknown):
+            cases = _of_keys(self.tokens, bias)
+            loads = [x for x in symbols_of(cases) if isinstance(x, Load) and x.tensor == self.mask]
+            real = _possible(cases, dict.fromkeys(loads, Poly(self._real_value)))
+            return all(map(_is_fill, self._given(cases, self.value))) and not any(
+                map(_is_fill, real)
+            )
+        return False
+
+    def _given(self, cases: Cases, number: int) -> list[Poly]:
+        """The values of the cases that can hold where the token's entry in the mask is `number`."""
+        return _possible(cases, {Load(self.mask, _entry(self.tokens), integral=True): Poly(number)})
+
+
+def _is_fill(value: Poly) -> bool:
+    return value.terms.get((), 0) <= _FILL
+
+
+def _possible(cases: Cases, known: Mapping[Symbol, Poly]) -> list[Poly]:
+    """The values of the cases that can hold if some symbols are known."""
+
+    def is_false(literal: Literal) -> bool:
+        poly = literal.poly.substitute(known)
+        if poly.number is None:
+            return False
+        holds = only(compare(poly, literal.relation.replace("!=", "=="))) == 1
+        return holds == (literal.relation == "!=")
+
+    return [value.substitute(known) for cube, value in cases if not any(map(is_false, cube))]
+
+
+def _mask_entries(analysis: Analysis, node: Node) -> Iterator[tuple[Load, int]]:
+    """Each entry of an input on which a key's visibility depends, and what it is compared with."""
+    inputs = {value.name for value in analysis.scope.proto.input} - analysis.scope.defaults
+    for _, name in _key_masks(analysis, node):
+        with contextlib.suppress(Unknown):
+            dims = analysis[name].dims
+            tokens = Tokens(analysis, dims[0], dims[-1])
+            cases = _of_keys(tokens, name)
+            for literal in sorted({literal for cube, _ in cases for literal in cube}):
+                load = literal.poly.symbols[0]
+                if (
+                    isinstance(load, Load)
+                    and load.tensor in inputs
+                    and load.index == _entry(tokens)
+                ):
+                    slope, rest = literal.poly.split(load)
+                    yield load, (-rest * slope).size or 0
+
+
+def _entry(tokens: Tokens) -> Index:
+    """A token's index in the mask."""
+    return ZERO if tokens.batch == 1 else Poly(tokens.sequence), Poly(tokens.position)
+
+
+def _equate_lengths(analysis: Analysis, node: Node) -> None:
+    """Tells the analysis that an attention node's masks and bias meet its sequences and keys."""
+    spec, roles = AttentionSpec.from_attributes(node.attrs), roles_of(node)
+    holder = next(role for role in roles if role in operators.HOLDERS and "k" in role)
+    [(heads, size), *others] = spec.stored_parts_of(holder)
+    fixed = {"p": 1 + len(others), "h": heads, "d": size}
+    names = [name for _, name in _key_masks(analysis, node)]
+    with contextlib.suppress(Unknown):
+        for group, dim in zip(
+            spec.layout_of(holder).groups, analysis[roles[holder]].dims, strict=True
+        ):
+            for letter in set(group) & set("bs"):
+                own = dim.divide(Poly(math.prod(fixed[x] for x in group if x != letter)))
+                for name in names if own else ():
+                    analysis.lengths.broadcast(own or dim, analysis[name].dims[-(letter == "s")])
+
+
+def _key_masks(analysis: Analysis, node: Node) -> Iterator[tuple[str, str]]:
+    """The role and the name of each tensor that may hide keys."""
+    for role, name in roles_of(node).items():
+        source = analysis.scope.producer(name)
+        if role in ("key_mask", "bias"):
+            yield role, name
+        elif source is None:
+            continue
+        elif (role == "mask_bits" and kind(source) == _PACK_MASK) or (
+            role == "kv_lengths" and _sums_rows(analysis, source)
+        ):
+            yield role, arg(source)
+
+
+def _sums_rows(analysis: Analysis, node: Node) -> bool:
+    """This is how `rewrite` makes lengths of a mask that is promised to hide only trailing keys."""
+    return kind(node) == "ReduceSum" and analysis.call(node).integers(1, "axes") == [1]
+
+
+def _of_keys(tokens: Tokens, mask: str) -> Cases:
+    """The formula of a tensor of [batch, ..., keys], at a token's key."""
+    dims = tokens.analysis[mask].dims
+    if len(dims) < 2 or (dims[0], dims[-1]) != (tokens.batch, tokens.length):
+        raise Unknown
+    axes = TokenAxes(None if tokens.batch == 1 else Digit(0, ONE), Digit(len(dims) - 1, ONE))
+    return _formula(tokens, mask, axes, set())
+
+
+def _formula(tokens: Tokens, name: str, axes: TokenAxes, opaque: set[str]) -> Cases:
+    index = tokens.index(axes, tokens.analysis[name].dims)
+    indexer = Indexer(tokens.analysis, variables_of(index))
+    return Evaluator(indexer, Memory(opaque))(Element(name, index))

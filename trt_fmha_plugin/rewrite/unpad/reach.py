@@ -1,0 +1,231 @@
+"""Proves that what is computed at padded positions reaches no real result.
+
+A tensor is *loose* if the unpadded model may give it other values at padded positions. That starts
+at the output of self-attention, and spreads through every node that treats each token alone. It
+ends where the graph hides or zeroes those positions, or picks single tokens, which are then kept
+even if they are padding. Any other reader of a loose tensor is in the way.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.scope import Blocked, Node, arg, kind, result
+from trt_fmha_plugin.graph.symbolic.facts import Unknown
+from trt_fmha_plugin.graph.symbolic.poly import ONE
+from trt_fmha_plugin.graph.symbolic.products import PRODUCTS, Contraction
+from trt_fmha_plugin.ops import operators
+from trt_fmha_plugin.ops.operators import HOLDERS, AttentionSpec
+from trt_fmha_plugin.rewrite.tokens.axes import Digit, TokenAxes, Tokens
+from trt_fmha_plugin.rewrite.unpad.padding import Padding, roles_of
+from trt_fmha_plugin.rewrite.unpad.picks import Pick, pick_of
+
+ATTENTION = f"{operators.DOMAIN}.{operators.ATTENTION}"
+_MIXES = "padded positions reach its result: mask them first, or export a model that ends before it"
+
+
+@dataclass
+class Reach:
+    """`loose` has the axes along which each such tensor is so; a bias may have two sets."""
+
+    loose: dict[str, frozenset[TokenAxes]] = field(default_factory=dict)
+    picks: list[Pick] = field(default_factory=list)
+    # Loose tensors to which a fill was added at padded positions. Packing would lose it.
+    filled: set[str] = field(default_factory=set)
+
+
+def trace(padding: Padding) -> Reach:
+    """Raises Blocked if a padded position can change a real result."""
+    return _Tracer(padding).reach
+
+
+def axes_of(tokens: Tokens, node: Node, holder: str) -> TokenAxes | None:
+    """Those of an attention node's input with Q, K or V, or of "out", if it holds our tokens."""
+    spec = AttentionSpec.from_attributes(node.attrs)
+    name = result(node) if holder == "out" else roles_of(node)[holder]
+    parts = spec.stored_parts_of(holder)
+    sizes = {"p": len(parts), "h": parts[0][0], "d": parts[0][1]}
+    with contextlib.suppress(Unknown):
+        return tokens.in_layout(spec.layout_of(holder), tokens.analysis[name].dims, sizes)
+    return None
+
+
+def reads_only_form(node: Node, place: int) -> bool:
+    """Whether the node reads just the shape or the type of this input."""
+    return kind(node) in ("Shape", "Size") or (kind(node) == "CastLike" and place == 1)
+
+
+def weight_of(tokens: Tokens, node: Node) -> str | None:
+    """The weight matrix of a product, if it has one."""
+    if kind(node) not in (*PRODUCTS, "Conv", "com.microsoft.MatMulNBits"):
+        return None
+    stored = [arg(node, place) for place in (0, 1) if tokens.analysis[arg(node, place)].weight]
+    return stored[0] if len(stored) == 1 else None
+
+
+class _Tracer:
+    def __init__(self, padding: Padding) -> None:
+        self._padding, self._tokens = padding, padding.tokens
+        self._analysis = padding.tokens.analysis
+        self.reach = Reach()
+        self._loose = self.reach.loose
+        self._opaque: set[str] = set()
+        # What depends on the values of a loose tensor, and so cannot say which tokens are kept.
+        self._late: set[str] = set()
+        for node in self._analysis.scope.nodes:
+            self._visit(node)
+
+    def _visit(self, node: Node) -> None:
+        read = [(p, x.name) for p, x in enumerate(node.inputs) if not reads_only_form(node, p)]
+        if id(node) in self._analysis.scope.bodies:
+            read = list(enumerate(protos.reads(self._analysis.scope.proto_of(node))))
+        loose = [(place, axes) for place, name in read for axes in self._loose.get(name, ())]
+        if kind(node) == ATTENTION:
+            found = self._attention(node)
+        else:
+            found = frozenset(x for place, axes in loose for x in self._follow(node, place, axes))
+        outputs = [tensor.name for tensor in node.outputs if tensor.name]
+        if found:
+            self._loose.update(dict.fromkeys(outputs, found))
+            self._opaque.update(outputs)
+        if found or any(name in self._late for _, name in read):
+            self._late.update(outputs)
+
+    def _follow(self, node: Node, place: int, axes: TokenAxes) -> Iterator[TokenAxes]:
+        """Nothing if the looseness ends here."""
+        try:
+            after = self._tokens.forward(node, place, axes)
+        except Unknown:
+            if not self._ignores_padding(node, place, axes):
+                raise Blocked(node, self._reason(node)) from None
+            return
+        if kind(node) in ("Add", "Sub") and self._padding.is_filled(
+            result(node), after, self._opaque
+        ):
+            self.reach.filled.add(result(node))
+        if not self._overwrites_padding(node, after):
+            yield after
+
+    def _reason(self, node: Node) -> str:
+        if all(self._analysis[tensor.name].shape is not None for tensor in node.outputs[:1]):
+            return _MIXES
+        return "it is not known to treat each token alone: export the model with standard operators"
+
+    def _overwrites_padding(self, node: Node, axes: TokenAxes) -> bool:
+        """Whether a node that treats each token alone multiplies by the mask, or selects by it."""
+        if kind(node) not in ("Mul", "And", "Where"):
+            return False
+        with contextlib.suppress(Unknown):
+            masks = [
+                (arg(node, place), own)
+                for place, own in enumerate(self._tokens.backward(node, axes))
+                if self._tokens.is_whole(own) and own not in self._loose.get(arg(node, place), ())
+            ]
+            if kind(node) != "Where":
+                return any(self._padding.is_zero(*mask, self._opaque) for mask in masks)
+            if masks and masks[0][0] == arg(node):
+                truths = self._padding.values(*masks[0], self._opaque)
+                chosen = {1 if truth == 1 else 2 if truth == 0 else 0 for truth in truths}
+                return 0 not in chosen and not any(arg(node, p) in self._loose for p in chosen)
+        return False
+
+    def _ignores_padding(self, node: Node, place: int, axes: TokenAxes) -> bool:
+        """Whether a node that reads across tokens does not depend on padded ones, or keeps them."""
+        name, padding = arg(node, place), self._padding
+        with contextlib.suppress(Unknown):
+            if kind(node) in PRODUCTS and place < 2:
+                other = _contracted(self._tokens, node, place, axes)
+                return padding.is_zero(arg(node, 1 - place), other, self._opaque)
+            if place or len(self._loose[name]) > 1:
+                return False
+            if kind(node) in ("Softmax", "ReduceMax"):
+                return name in self.reach.filled and padding.spans_positions(node, axes)
+            if not any(tensor.name in self._late for tensor in node.inputs[1:]):
+                self.reach.picks.append(pick_of(self._tokens, node, axes))
+                return True
+        return False
+
+    def _attention(self, node: Node) -> frozenset[TokenAxes]:
+        roles, tokens = roles_of(node), self._tokens
+        holders = {role: axes_of(tokens, node, role) for role in roles if role in HOLDERS}
+        q, k = (next(role for role in holders if part in role) for part in "qk")
+        hides = holders[k] is not None and self._padding.hides(node)
+        sequence = None if tokens.batch == 1 else Digit(0, ONE)
+        # Where looseness does no harm, and where it makes the output loose.
+        of_keys = {role: holders[role] for role in holders if role != "q"}
+        of_keys["bias"] = TokenAxes(sequence, Digit(3, ONE))
+        of_queries = {q: holders[q], "bias": TokenAxes(sequence, Digit(2, ONE))}
+        is_loose = hides and self._share_tokens(roles[q], holders[q], roles[k], holders[k])
+        for role, name in roles.items():
+            for axes in self._loose.get(name, ()):
+                is_key, is_query = axes == of_keys.get(role), axes == of_queries.get(role)
+                if (is_key and not hides) or not (is_key or is_query):
+                    raise Blocked(node, "its queries can see padded keys: give it the same mask")
+                is_loose |= is_query
+        if not is_loose:
+            return frozenset()
+        out = axes_of(tokens, node, "out")
+        if out is None or len(node.outputs) > 1 or roles.keys() & {"q_offsets", "page_table"}:
+            raise Blocked(node, "it has offsets, pages or a second output: use a plain export")
+        return frozenset([out])
+
+    def _share_tokens(
+        self, q: str, q_axes: TokenAxes | None, k: str, k_axes: TokenAxes | None
+    ) -> bool:
+        """Whether it is self-attention. Equal lengths alone do not show that."""
+        if q_axes is None or k_axes is None:
+            return False
+        return q in self._loose or not self._projected(q, q_axes).isdisjoint(
+            self._projected(k, k_axes)
+        )
+
+    def _projected(self, name: str, axes: TokenAxes) -> set[tuple[str, TokenAxes]]:
+        """The tensors whose product with a weight gives this one, token by token."""
+        found, seen, pending = set(), {(name, axes)}, [(name, axes)]
+        while pending:
+            name, axes = pending.pop()
+            if (node := self._analysis.scope.producer(name)) is None:
+                continue
+            with contextlib.suppress(Unknown):
+                inputs = {
+                    (arg(node, place), own)
+                    for place, own in enumerate(self._tokens.backward(node, axes))
+                    if self._tokens.is_whole(own)
+                }
+                if weight_of(self._tokens, node):
+                    found |= {self._unviewed(*entry) for entry in inputs}
+                else:
+                    pending += inputs - seen
+                    seen |= inputs
+        return found
+
+    def _unviewed(self, name: str, axes: TokenAxes) -> tuple[str, TokenAxes]:
+        """The tensor from before the casts, views and Q/DQ nodes that each projection may have."""
+        views = ("Cast", "Transpose", "QuantizeLinear", "DequantizeLinear")
+        while (node := self._analysis.scope.producer(name)) is not None and (
+            kind(node) in views or self._tokens.reshapes(node)
+        ):
+            name, axes = arg(node), self._tokens.backward(node, axes)[0]
+        return name, axes
+
+
+def _contracted(tokens: Tokens, node: Node, place: int, axes: TokenAxes) -> TokenAxes:
+    """The axes of a product's other operand, in which the same tokens meet those of this one."""
+    shapes = [tokens.analysis[arg(node, side)].dims for side in (0, 1)]
+    operands = Contraction.of(node, list(map(len, shapes))).operands
+
+    def met(digit: Digit) -> Digit:
+        label = operands[place][digit.axis]
+        if label not in operands[1 - place]:
+            raise Unknown
+        axis = operands[1 - place].index(label)
+        if shapes[1 - place][axis] != shapes[place][digit.axis]:
+            raise Unknown
+        return Digit(axis, digit.stride)
+
+    if len(node.inputs) > 2 and kind(node) == "Einsum":
+        raise Unknown
+    return TokenAxes(*(digit and met(digit) for digit in axes))
