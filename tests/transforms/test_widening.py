@@ -8,9 +8,9 @@ from onnx import TensorProto
 from tests import problems
 from tests.problems import FP8
 from tests.rewrite.building import HALF, Graph
-from trt_fmha_plugin.graph.node_builder import Value
 from trt_fmha_plugin.graph.node_replacement import replace_nodes
 from trt_fmha_plugin.graph.small_floats import round_to_fp4, round_to_fp8
+from trt_fmha_plugin.graph.value import Value
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 
 

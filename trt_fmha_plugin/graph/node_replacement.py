@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from onnx import GraphProto, ModelProto, NodeProto
+from onnx import ModelProto, NodeProto
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.graph import protos
-from trt_fmha_plugin.graph.element_types import ElementTypes, Types
-from trt_fmha_plugin.graph.node_builder import Builder, Value
+from trt_fmha_plugin.graph.builder import MIN_OPSET, Builder
+from trt_fmha_plugin.graph.element_types import Types
+from trt_fmha_plugin.graph.scope import Document, Scope
+from trt_fmha_plugin.graph.value import Value
+from trt_fmha_plugin.graph.writing import keep
 
-MIN_OPSET = 11
 _DEFAULT_OPSET = 17
 
 # Writes the nodes that stand for a node, and returns a value for each of its outputs.
@@ -23,40 +25,38 @@ def replace_nodes(model: ModelProto, wanted: Callable[[NodeProto], bool], rule: 
     model = protos.inline_functions(model, wanted)
     if not any(map(wanted, protos.all_nodes(model))):
         return model
-    opset = protos.standard_opset(model)
-    opset = opset or int(model.opset_import.add(domain="", version=_DEFAULT_OPSET).version)
-    if opset < MIN_OPSET:
+    document = sorted_document(model)
+    if (opset := document.opset) < MIN_OPSET:
         raise InputError(f"the model has opset {opset}: convert it to {MIN_OPSET} or later")
-    protos.sort_graph(model.graph)
-    element_types, taken = ElementTypes(model), protos.all_names(model)
-
-    def replacement(node: NodeProto, types: Types) -> list[NodeProto]:
-        builder = Builder(opset, protos.fresh_names(f"{node.name or node.op_type}/expanded", taken))
-        try:
-            results = rule(builder, node, types)
-            if len(results) != len(node.output):
-                raise InputError(f"it has {len(node.output)} outputs and needs {len(results)}")
-        except InputError as error:
-            raise InputError(f"cannot expand {protos.label(node)}: {error}") from error
-        for result, name in zip(results, node.output, strict=True):
-            if name:
-                builder.name(result, name)
-        return builder.nodes
-
-    def visit(graph: GraphProto, outer: Types) -> None:
-        types = element_types.of(graph, outer)
-        nodes: list[NodeProto] = []
-        for node in graph.node:
-            for body in protos.subgraphs(node):
-                visit(body, types)
-            nodes += replacement(node, types) if wanted(node) else [node]
-        # Standard operators need no declared types.
-        inferred = {name for node in graph.node if protos.is_plugin(node) for name in node.output}
-        inferred -= {name for node in nodes if protos.is_plugin(node) for name in node.output}
-        values = [value for value in graph.value_info if value.name not in inferred]
-        del graph.node[:], graph.value_info[:]
-        graph.value_info.extend(values)
-        graph.node.extend(nodes)
-
-    visit(model.graph, {})
+    for scope in document.scopes:
+        _replace_in(scope, wanted, rule)
+    document.root.write(prune=False)
     return model
+
+
+def sorted_document(model: ModelProto) -> Document:
+    """Sorts the model, and lets it have standard operators if it has only others."""
+    if protos.standard_opset(model) is None:
+        model.opset_import.add(domain="", version=_DEFAULT_OPSET)
+    protos.sort_graph(model.graph)
+    return Document(model)
+
+
+def _replace_in(scope: Scope, wanted: Callable[[NodeProto], bool], rule: Rule) -> None:
+    inferred: set[str] = set()
+    for node in filter(wanted, scope.visit()):
+        _replace(scope, node, rule)
+        inferred.update(node.output if protos.is_plugin(node) else ())
+    # Standard operators need no declared types.
+    keep(scope.proto.value_info, lambda value: value.name not in inferred)
+
+
+def _replace(scope: Scope, node: NodeProto, rule: Rule) -> None:
+    try:
+        results = rule(Builder(scope, f"{node.name or node.op_type}/expanded"), node, scope.types)
+        if len(results) != len(node.output):
+            raise InputError(f"it has {len(node.output)} outputs and needs {len(results)}")
+    except InputError as error:
+        raise InputError(f"cannot expand {protos.label(node)}: {error}") from error
+    scope.replace({old: new.name for old, new in zip(node.output, results, strict=True) if old})
+    scope.remove(node)

@@ -10,12 +10,13 @@ from typing import Any
 
 import onnx
 import onnx.inliner
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.ops import operators
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+_GRAPHS = AttributeProto.GRAPHS
 # A domain, a name and an overload.
 FunctionId = tuple[str, str, str]
 
@@ -56,10 +57,11 @@ def is_attention(node: NodeProto) -> bool:
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     """The bodies of one node."""
-    for attribute in node.attribute:
+    for attribute in node.attribute or ():
         if attribute.HasField("g"):
             yield attribute.g
-        yield from attribute.graphs
+        elif attribute.type == _GRAPHS:
+            yield from attribute.graphs
 
 
 def walk(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
@@ -137,7 +139,10 @@ def reads(node: NodeProto) -> set[str]:
 
 
 def sort_graph(graph: GraphProto | FunctionProto, outer: Container[str] = ()) -> None:
-    """Puts nodes in running order, in place. Raises InputError for a cycle or a missing value."""
+    """Puts nodes in running order, in place. Raises InputError for a cycle or a missing value.
+
+    onnx-ir's sort names no node of a cycle, allows a missing value, and exports copied weights.
+    """
     nodes = list(graph.node)
     given = given_names(graph)
     producers: dict[str, int] = {}
@@ -175,8 +180,8 @@ def sort_graph(graph: GraphProto | FunctionProto, outer: Container[str] = ()) ->
         stuck = next(node for node, count in zip(nodes, waiting, strict=True) if count)
         raise InputError(f"the graph has a cycle, which {label(stuck)} waits on")
     if order != sorted(order):
-        del graph.node[:]
-        graph.node.extend(nodes[index] for index in order)
+        rank = {id(nodes[index]): place for place, index in enumerate(order)}
+        graph.node.sort(key=lambda node: rank[id(node)])
 
 
 def defined_names(graph: GraphProto | FunctionProto) -> set[str]:
@@ -190,6 +195,8 @@ def rename_shadowing(model: ModelProto, *, siblings: bool = False) -> None:
     Afterwards a name means the same value in a graph and in all its bodies. With `siblings`, two
     bodies share no name either.
     """
+    if len(all_graphs(model)) == 1:
+        return
     taken, seen = all_names(model), set[str]()
 
     def visit(graph: GraphProto | FunctionProto, outer: Mapping[str, str]) -> None:
@@ -226,7 +233,8 @@ def callee(node: NodeProto) -> FunctionId:
 def inline_functions(model: ModelProto, wanted: Callable[[NodeProto], bool]) -> ModelProto:
     """A copy in which no local function holds or reaches a wanted node, and no name hides another.
 
-    Only at a call site are a node's types and attribute references known.
+    Only at a call site are a node's types and attribute references known. ONNX's inliner does the
+    work; onnx-ir's would keep the defaults, but refuses a graph that is passed as an attribute.
     """
     copy = ModelProto()
     copy.CopyFrom(model)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 
-import ml_dtypes
 import numpy as np
 from onnx import TensorProto, helper
 
-from trt_fmha_plugin.graph.node_builder import Value
+from trt_fmha_plugin.graph.value import Value
 
 FP8 = int(TensorProto.FLOAT8E4M3FN)
 FP8_MAX = 448.0
@@ -17,7 +16,6 @@ FP4_MAX = 6.0
 FP8_OPSET = 19
 TRT_DOMAIN = "trt"
 TRT_PREFIX = "TRT_FP8"
-FP8_ZERO = np.zeros((), ml_dtypes.float8_e4m3fn)
 
 
 def round_to_fp8(value: Value) -> Value:
@@ -35,28 +33,24 @@ def _round(value: Value, largest: float, smallest_normal: float, fraction_bits: 
     size = value.apply("Abs").clamp(smallest_normal, largest)
     # Log may misplace a number next to a power of two, which both steps round to that power.
     exponent = (size.apply("Log") / math.log(2)).apply("Floor")
-    step = value.builder.op("Pow", 2.0, exponent - float(fraction_bits))
+    step = value.builder.value(2.0).apply("Pow", exponent - float(fraction_bits))
     return (value / step).apply("Round") * step
 
 
 def widened(value: Value, element_type: int) -> Value:
     """A tensor of that type as FP32. TensorRT has no Cast from or to FP8."""
-    return _convert(value, "DequantizeLinear") if element_type == FP8 else value.cast()
+    if element_type == FP8:
+        return value.builder.value(value.builder.dequantise(value.name, 1, FP8, TensorProto.FLOAT))
+    return value.cast()
 
 
 def narrowed(value: Value, element_type: int) -> Value:
     """An FP32 tensor in that type. The 8-bit types round to nearest, and saturate."""
     if element_type == FP8:
-        return _convert(value, "QuantizeLinear")
+        return value.builder.value(value.builder.quantise(value.name, TensorProto.FLOAT, 1, FP8))
     if element_type == TensorProto.INT8:
         value = value.apply("Round").clamp(-128.0, 127.0)
     return value.cast(element_type)
-
-
-def _convert(value: Value, op_type: str) -> Value:
-    if value.builder.opset < FP8_OPSET:
-        return value.builder.op(TRT_PREFIX + op_type, value, 1.0, domain=TRT_DOMAIN)
-    return value.builder.op(op_type, value, 1.0, FP8_ZERO)
 
 
 def held(number: float, dtype: int) -> float:

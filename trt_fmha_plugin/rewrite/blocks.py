@@ -207,9 +207,10 @@ class _ScopeWork:
         if isinstance(lowered, Blocked):
             raise lowered
         try:
-            if lowered not in self._scope.positions:
+            softmax = self._scope.producer(lowered)
+            if softmax is None or lowered not in self._scope.positions:
                 raise Blocked(node, "nothing reads its result")
-            return _guarded(self._scope.producer(lowered), attempt)
+            return _guarded(softmax, attempt)
         except Blocked:
             self._scope.restore(node)
             raise

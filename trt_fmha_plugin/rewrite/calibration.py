@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, TensorProto
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.graph.builder import Builder
@@ -50,16 +50,12 @@ def _add_probes(
     build, probes = Builder(scope), {}
     for index, core in traced_blocks(scope, options):
         for part, element in {"q": core.q, "k": core.k, "v": core.v, "out": core.out}.items():
-            size = build.op("Abs", build.op("Cast", element.tensor, to=TensorProto.FLOAT))
+            size = build.value(element.tensor).cast().apply("Abs")
             # A query that sees no key may give NaN.
-            zero = build.constant(0, TensorProto.FLOAT)
-            size = build.op("Where", build.op("IsNaN", size), zero, size)
-            probes[index, part] = build.op("ReduceMax", size, keepdims=0)
-    scope.outputs = list(dict.fromkeys(probes.values()))
+            probes[index, part] = size.apply("IsNaN").where(0.0, size).max(keep=False).name
+    for name in scope.outputs:
+        scope.remove_output(name)
+    for name in dict.fromkeys(probes.values()):
+        scope.add_output(name, TensorProto.FLOAT, [])
     scope.write()
-    del model.graph.output[:]
-    model.graph.output.extend(
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, []) for name in scope.outputs
-    )
-    model.ir_version = max(model.ir_version, 4)
     return probes

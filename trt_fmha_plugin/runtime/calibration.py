@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays, load_arrays
-from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.builder import Builder
 from trt_fmha_plugin.graph.dataflow import MOVES, Dataflow
+from trt_fmha_plugin.graph.element_types import Types
 from trt_fmha_plugin.graph.signature import Feed, Input, check_feed, list_feeds
+from trt_fmha_plugin.graph.taps import READINGS, Taps
+from trt_fmha_plugin.graph.value import Value
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.transforms.expand import expand_model
 
@@ -59,80 +63,25 @@ def measure_peaks(
 
     It is 0 in a body that never ran. No two values of the model may share a name.
     """
-    probed = ModelProto()
-    probed.CopyFrom(model)
-    probes = _Probes(probed).add(probed.graph)
-    if not probes:
+    flow = Dataflow(model)
+
+    def peaks(value: Value) -> Iterator[tuple[str, Value]]:
+        if flow.varying([value.name]):
+            wide = value if flow.types[value.name] == TensorProto.FLOAT else value.cast()
+            size = wide.apply("Abs")
+            # Masks hold infinities, and a query that sees no key may give NaN.
+            yield value.name, (size < math.inf).where(size, 0.0).max(keep=False)
+
+    def rule(builder: Builder, node: NodeProto, types: Types) -> Iterator[tuple[str, Value]]:
+        # A move is measured if it takes its elements from integers or from a table.
+        if node.op_type != "If" and not (node.op_type in MOVES and flow.varying(node.input)):
+            for name in node.output:
+                yield from peaks(Value(builder, name))
+
+    taps = Taps(model, rule, Value.max, peaks)
+    if not taps.labels:
         return {}
-    del probed.graph.output[:]
-    _add_outputs(probed.graph, list(probes.values()))
-    session = CpuSession(expand_model(probed), folder)
-    results = [session.run(feed) for feed in feeds]
-    return {
-        name: max(0.0, *(float(result[probe]) for result in results))
-        for name, probe in probes.items()
-    }
-
-
-class _Probes:
-    """Adds the nodes that reduce each value to its peak, and brings the peaks out of bodies."""
-
-    def __init__(self, model: ModelProto) -> None:
-        self._flow = Dataflow(model)
-        self._names = protos.fresh_names("peak", protos.all_names(model))
-        self._zero, self._infinity = next(self._names), next(self._names)
-        model.ir_version = max(model.ir_version, 4)
-        for name, number in ((self._zero, 0), (self._infinity, np.inf)):
-            model.graph.initializer.append(numpy_helper.from_array(np.array(number, "f"), name))
-
-    def add(self, graph: GraphProto) -> dict[str, str]:
-        """By value, the scalar in the graph that holds its peak."""
-        nodes: list[NodeProto] = []
-        probes = {x: self._peak(nodes, x) for x in self._flow.varying(v.name for v in graph.input)}
-        for node in graph.node:
-            nodes.append(node)
-            if node.op_type not in (*MOVES, "If") or self._makes_floats(node):
-                probes |= {x: self._peak(nodes, x) for x in self._flow.varying(node.output)}
-            if node.op_type in ("If", "Loop", "Scan"):
-                probes |= self._from_bodies(nodes, node)
-        del graph.node[:]
-        graph.node.extend(nodes)
-        return probes
-
-    def _makes_floats(self, node: NodeProto) -> bool:
-        """Whether a move takes its elements from integers or from a table."""
-        return node.op_type != "If" and not self._flow.varying(node.input)
-
-    def _op(self, nodes: list[NodeProto], op_type: str, *inputs: str, **attributes: int) -> str:
-        result = next(self._names)
-        nodes.append(helper.make_node(op_type, inputs, [result]))
-        nodes[-1].attribute.extend(map(helper.make_attribute, attributes, attributes.values()))
-        return result
-
-    def _peak(self, nodes: list[NodeProto], name: str) -> str:
-        if self._flow.types[name] != TensorProto.FLOAT:
-            name = self._op(nodes, "Cast", name, to=TensorProto.FLOAT)
-        size = self._op(nodes, "Abs", name)
-        # Masks hold infinities, and a query that sees no key may give NaN.
-        is_finite = self._op(nodes, "Less", size, self._infinity)
-        finite = self._op(nodes, "Where", is_finite, size, self._zero)
-        return self._op(nodes, "ReduceMax", finite, keepdims=0)
-
-    def _from_bodies(self, nodes: list[NodeProto], node: NodeProto) -> dict[str, str]:
-        """Each peak becomes an output of the node: of a loop, one with an element for each turn."""
-        bodies = [(body, self.add(body)) for body in protos.subgraphs(node)]
-        outputs = {name: next(self._names) for _, probes in bodies for name in probes}
-        for body, probes in bodies:
-            added: list[NodeProto] = []
-            peaks = [self._op(added, "Identity", probes.get(name, self._zero)) for name in outputs]
-            body.node.extend(added)
-            _add_outputs(body, peaks)
-        node.output.extend(outputs.values())
-        for attribute in node.attribute:
-            if attribute.name.startswith("scan_output_"):
-                attribute.ints.extend([0] * len(outputs))
-        return {name: self._op(nodes, "ReduceMax", x, keepdims=0) for name, x in outputs.items()}
-
-
-def _add_outputs(graph: GraphProto, scalars: Sequence[str]) -> None:
-    graph.output.extend(helper.make_tensor_value_info(x, TensorProto.FLOAT, []) for x in scalars)
+    del taps.model.graph.output[:-1]
+    session = CpuSession(expand_model(taps.model), folder)
+    largest = np.max([session.run(feed)[READINGS] for feed in feeds], axis=0, initial=0)
+    return dict(zip(taps.labels, largest.tolist(), strict=True))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto
 
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.builder import Builder
 from trt_fmha_plugin.graph.dataflow import MOVES
-from trt_fmha_plugin.graph.element_types import UNKNOWN, ElementTypes, Types
+from trt_fmha_plugin.graph.element_types import UNKNOWN, Types
+from trt_fmha_plugin.graph.scope import Document
 from trt_fmha_plugin.graph.symbolic.facts import HALVES
 
 
@@ -22,34 +22,23 @@ def round_halves(model: ModelProto) -> ModelProto:
         return model
     if model.functions:
         model = protos.inline_functions(model, lambda _: True)
-    element_types = ElementTypes(model)
-    names = protos.fresh_names("unrounded", protos.all_names(model))
-
-    def rounded(node: NodeProto, types: Types) -> Iterator[NodeProto]:
-        after = []
-        for position, name in enumerate(node.input):
-            if types.get(name) in HALVES:
-                node.input[position] = wide = next(names)
-                yield helper.make_node("Cast", [name], [wide], to=TensorProto.FLOAT)
-        for position, name in enumerate(node.output):
-            if types.get(name) in HALVES:
-                node.output[position] = wide = next(names)
-                after.append(helper.make_node("Cast", [wide], [name], to=types[name]))
-        yield from (node, *after)
-
-    def visit(graph: GraphProto, outer: Types) -> None:
-        types, nodes = element_types.of(graph, outer), list[NodeProto]()
-        given = protos.given_names(graph)
-        for node in graph.node:
-            for body in protos.subgraphs(node):
-                visit(body, types)
-            nodes += rounded(node, types) if _needs_casts(node, types, given) else [node]
-        if len(nodes) > len(graph.node):
-            del graph.node[:]
-            graph.node.extend(nodes)
-
-    visit(model.graph, {})
+    document = Document(model)
+    for scope in document.scopes:
+        types, given = scope.types, protos.given_names(scope.proto)
+        for node in scope.visit():
+            if _needs_casts(node, types, given):
+                _add_casts(Builder(scope, "unrounded"), node, types)
+    document.root.write(prune=False)
     return model
+
+
+def _add_casts(builder: Builder, node: NodeProto, types: Types) -> None:
+    for position, name in enumerate(node.input):
+        if types.get(name) in HALVES:
+            node.input[position] = builder.cast(name, types[name], TensorProto.FLOAT)
+    for position, name in enumerate(node.output):
+        if types.get(name) in HALVES:
+            builder.cast_result(node, position, types[name])
 
 
 def _needs_casts(node: NodeProto, types: Types, given: set[str]) -> bool:

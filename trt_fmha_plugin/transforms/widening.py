@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.builder import Builder
 from trt_fmha_plugin.graph.element_types import Types
-from trt_fmha_plugin.graph.node_builder import Builder, Value
 from trt_fmha_plugin.graph.node_replacement import replace_nodes
 from trt_fmha_plugin.graph.onnx_io import read_tensor
+from trt_fmha_plugin.graph.scope import Document
 from trt_fmha_plugin.graph.small_floats import FP8, FP8_OPSET, TRT_PREFIX, round_to_fp8
 from trt_fmha_plugin.graph.symbolic.facts import HALVES
+from trt_fmha_plugin.graph.value import Value
 
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast", "CastLike")
 
@@ -36,7 +37,7 @@ def widen_halves(model: ModelProto, folder: Path | None) -> None:
 
 def widen_fp8(model: ModelProto, folder: Path | None) -> ModelProto:
     """The model, or a copy that rounds to FP8 by arithmetic, also for TensorRT's Q/DQ nodes."""
-    if not _holds_fp8(model):
+    if not _holds(model, FP8):
         return model
     model = replace_nodes(model, lambda node: _plain_name(node) in _CONVERSIONS, _convert)
     for graph in protos.all_graphs(model):
@@ -50,13 +51,13 @@ def _plain_name(node: NodeProto) -> str:
     return str(node.op_type.removeprefix(TRT_PREFIX))
 
 
-def _holds_fp8(model: ModelProto) -> bool:
+def _holds(model: ModelProto, narrow: int) -> bool:
     return (
-        any(value.type.tensor_type.elem_type == FP8 for value in model.graph.input)
-        or any(tensor.data_type == FP8 for tensor in protos.all_tensors(model))
+        any(value.type.tensor_type.elem_type == narrow for value in model.graph.input)
+        or any(tensor.data_type == narrow for tensor in protos.all_tensors(model))
         or any(
-            node.op_type.startswith(TRT_PREFIX)
-            or any(a.name in ("to", "output_dtype") and a.i == FP8 for a in node.attribute)
+            (narrow == FP8 and node.op_type.startswith(TRT_PREFIX))
+            or any(a.name in ("to", "output_dtype") and a.i == narrow for a in node.attribute)
             for node in protos.all_nodes(model)
         )
     )
@@ -76,56 +77,40 @@ def _convert(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
 
 def _scales(node: NodeProto, data: Value, scales: Value) -> Value:
     """Those of a Q or DQ node, in a shape that broadcasts to its data."""
-    attributes, builder, scales = protos.attributes(node), data.builder, scales.cast()
+    attributes, scales = protos.attributes(node), scales.cast()
     axis = attributes.get("axis", 1)
     if block := attributes.get("block_size"):
         return scales.take(data.size(axis).indices() / block, axis)
     rank = data.apply("Shape").size(0)
     is_axis = rank.indices().equals(rank + axis if axis < 0 else axis)
-    return builder.op("Reshape", scales, is_axis.where(-1, 1))
+    return scales.apply("Reshape", is_axis.where(-1, 1))
 
 
 def _widen(model: ModelProto, folder: Path | None, narrow: int, *, casts: bool) -> None:
     """Without `casts`, the opset has no Cast from `narrow`, so the weights are loaded."""
-    names = protos.fresh_names("narrow", protos.all_names(model))
-
-    def cast(source: str, result: str) -> NodeProto:
-        return helper.make_node("Cast", [source], [result], to=TensorProto.FLOAT)
 
     def convert(tensor: TensorProto) -> None:
         wide = read_tensor(tensor, folder).astype(np.float32)
         tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))
 
-    def weights(graph: GraphProto) -> Iterator[NodeProto]:
-        inputs = {value.name for value in graph.input}
-        for tensor in graph.initializer:
+    if model.functions and _holds(model, narrow):
+        model.CopyFrom(protos.inline_functions(model, lambda _: True))
+    document = Document(model)
+    for scope in document.scopes:
+        builder, inputs = Builder(scope, "narrow"), {value.name for value in scope.proto.input}
+        for tensor in scope.proto.initializer:
             if tensor.data_type == narrow and (tensor.name in inputs or not casts):
                 convert(tensor)
             elif tensor.data_type == narrow:
-                name, tensor.name = tensor.name, next(names)
-                yield cast(tensor.name, name)
-
-    def visit(graph: GraphProto | FunctionProto) -> None:
-        nodes, values = list[NodeProto](), list(graph.value_info)
-        if isinstance(graph, GraphProto):
-            values += [*graph.input, *graph.output]
-            nodes += weights(graph)
-        for value in values:
+                name, tensor.name = tensor.name, builder.fresh_name("weight")
+                scope.replace({name: builder.cast(tensor.name, narrow, TensorProto.FLOAT)})
+        for value in (*scope.proto.input, *scope.proto.output, *scope.proto.value_info):
             if value.type.tensor_type.elem_type == narrow:
                 value.type.tensor_type.elem_type = TensorProto.FLOAT
-        for node in graph.node:
-            nodes.append(node)
-            for body in protos.subgraphs(node):
-                visit(body)
+        for node in scope.visit():
             for attribute in node.attribute:
                 if attribute.t.data_type == narrow:
                     convert(attribute.t)
                 elif attribute.name == "to" and attribute.i == narrow:
-                    name, node.output[0] = node.output[0], next(names)
-                    nodes.append(cast(node.output[0], name))
-        if len(nodes) > len(graph.node):
-            del graph.node[:]
-            graph.node.extend(nodes)
-
-    for graph in (model.graph, *model.functions):
-        visit(graph)
+                    builder.cast_result(node, 0, TensorProto.FLOAT)
+    document.root.write(prune=False)

@@ -14,16 +14,17 @@ from onnx import ModelProto, NodeProto, TensorProto
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.builder import Builder
 from trt_fmha_plugin.graph.element_types import Types
-from trt_fmha_plugin.graph.node_builder import Builder, Value
 from trt_fmha_plugin.graph.signature import model_inputs
+from trt_fmha_plugin.graph.taps import READINGS, Taps
+from trt_fmha_plugin.graph.value import Value
 from trt_fmha_plugin.ops.operators import AttentionSpec
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.transforms.expand import expand_model
 from trt_fmha_plugin.transforms.expand.operands import Inputs, read_qkv
 from trt_fmha_plugin.transforms.expand.packed_mask import unpack_mask
 from trt_fmha_plugin.verification.feeds import adapt_feed
-from trt_fmha_plugin.verification.taps import READINGS, Taps
 
 # Inputs are enlarged until each block has this many keys: an image then has 3 x 3 patches.
 ENOUGH_KEYS = 8

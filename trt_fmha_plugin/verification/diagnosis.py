@@ -16,13 +16,14 @@ from onnx import ModelProto, NodeProto, TensorProto
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.builder import Builder
 from trt_fmha_plugin.graph.element_types import FLOATS, Types
-from trt_fmha_plugin.graph.node_builder import Builder, Value
+from trt_fmha_plugin.graph.taps import READINGS, Taps
+from trt_fmha_plugin.graph.value import Value
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.transforms.expand import expand_model
 from trt_fmha_plugin.transforms.widening import widen_halves
 from trt_fmha_plugin.verification.result import FIND_THE_BLOCK, Comparison
-from trt_fmha_plugin.verification.taps import READINGS, Taps
 
 _CONVERSION = (
     "The conversion to 16 bits is at fault, not the fusion: use 'build --precision bf16', or add "
@@ -94,7 +95,7 @@ def _sums(
     for name in node.output:
         if types.get(name) in FLOATS and not node.op_type.startswith("Constant"):
             shrunk = Value(builder, name).cast() * _SHRINK
-            yield (name, node), builder.op("ReduceSum", shrunk, keepdims=0)
+            yield (name, node), shrunk.sum(keep=False)
 
 
 def _badness(results: Mapping[str, Any]) -> NDArray[Any]:

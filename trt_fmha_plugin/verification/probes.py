@@ -18,12 +18,13 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.builder import Builder
 from trt_fmha_plugin.graph.dataflow import PRODUCTS
 from trt_fmha_plugin.graph.element_types import UNKNOWN, Types
-from trt_fmha_plugin.graph.node_builder import Builder, Value
 from trt_fmha_plugin.graph.node_replacement import Rule, replace_nodes
 from trt_fmha_plugin.graph.protos import is_attention
 from trt_fmha_plugin.graph.small_floats import FP8, narrowed, widened
+from trt_fmha_plugin.graph.value import Value
 from trt_fmha_plugin.ops.operators import (
     ATTENTION,
     BATCHED_GEMM,
@@ -76,9 +77,9 @@ def rounding_noise(
     def shake(value: Value, element_type: int, least: float = 0.0) -> Value:
         builder, wide = value.builder, widened(value, element_type)
         start = (Value(builder, _SETTING) + 1) * int(rng.integers(1, _NOISE_PERIOD))
-        places = builder.op("Range", start, start + wide.apply("Size"), 1)
-        noise = builder.op("Gather", table, builder.op("Mod", places, _NOISE_PERIOD))
-        noise = builder.op("Reshape", noise, wide.apply("Shape"))
+        places = start.apply("Range", start + wide.apply("Size"), 1)
+        noise = builder.value(table).take(places.apply("Mod", _NOISE_PERIOD))
+        noise = noise.apply("Reshape", wide.apply("Shape"))
         if element_type != TensorProto.INT8:
             own = _FP8_NOISE if element_type == FP8 else EPSILON.get(element_type, 0.0)
             noise = wide * noise * max(own, least)
@@ -123,7 +124,7 @@ def hidden_rows(original: ModelProto, folder: Path | None, cases: Iterable[Case]
     sources = _sources(original)
 
     def rule(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
-        (weights,) = builder.copy(node, [Value(builder, node.input[0])])
+        (weights,) = builder.copy(node, node.input)
         scores = Value(builder, _before_centring(node.input[0], sources))
         is_hidden = scores.cast().max(protos.attributes(node).get("axis", -1)) < _HIDDEN_BELOW
         return [(is_hidden & (Value(builder, _SETTING) > 0)).where(weights.apply("Neg"), weights)]
@@ -161,11 +162,11 @@ def empty_rows(fused: ModelProto, folder: Path | None, cases: Iterable[Case]) ->
 
     def rule(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
         [(_, size)] = AttentionSpec.from_attributes(protos.attributes(node)).stored_parts_of("out")
-        output, *others = builder.copy(node, [Value(builder, name) for name in node.input])
+        output, *others = builder.copy(node, node.input)
         element_type = types.get(node.output[0], UNKNOWN)
         rows = widened(output, element_type).reshape([-1, size])
         rows = rows.apply("Abs").max(1).equals(0.0).where(Value(builder, _SETTING).cast(), rows)
-        changed = builder.op("Reshape", rows, output.apply("Shape"))
+        changed = rows.apply("Reshape", output.apply("Shape"))
         return [narrowed(changed, element_type), *others]
 
     return list(_measure(fused, folder, cases, is_attention, rule))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from trt_fmha_plugin.graph.builder import Builder, Value
+from trt_fmha_plugin.graph.builder import Builder, Length
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.cases import Formula, Literal
 from trt_fmha_plugin.graph.symbolic.facts import Unknown
@@ -30,7 +30,7 @@ class Materializer:
         self._anchors = anchors
         self._limit = limit
 
-    def length(self, poly: Poly) -> Value:
+    def length(self, poly: Poly) -> Length:
         """A number, or a one-element INT64 vector. Raises Unknown if the graph holds it nowhere."""
         build = self._build
         if poly.size is not None:

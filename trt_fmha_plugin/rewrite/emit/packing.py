@@ -114,7 +114,8 @@ class Packer:
         node, bias = scope.producer(name), ""
         if node is not None and kind(node) == "Add":
             side = int(self._analysis[arg(node, 1)].weight)
-            node, bias = scope.producer(arg(node, 1 - side)), arg(node, side)
+            bias = arg(node, side)
+            node = scope.producer(arg(node, 1 - side))
         if node is None or kind(node) not in ("MatMul", "Gemm") or (bias and arg(node, 2)):
             return None
         plain = {"alpha": 1, "beta": 1, "transA": 0}

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from onnx import TensorProto
 
-from trt_fmha_plugin.graph.builder import Builder, Value
+from trt_fmha_plugin.graph.builder import Builder, Length
 from trt_fmha_plugin.graph.scope import Blocked, Node, arg, result
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.facts import Unknown, sizes
@@ -123,7 +123,7 @@ class Lowering:
         self.keep(self.build.op("Less", self.build.range(self.tokens(k)), limit), fill)
         return limit
 
-    def keep_window(self, q: Heads, k: Heads, shift: Value, left: int, right: int) -> None:
+    def keep_window(self, q: Heads, k: Heads, shift: Length, left: int, right: int) -> None:
         """Query i sees so many keys on each side of key i + shift; -1 is no limit."""
         build = self.build
         rows = build.op("Add", build.unsqueeze(build.range(self.tokens(q)), [1]), shift)
@@ -177,7 +177,7 @@ def lower_standard(it: Lowering) -> None:
         for name, count in zip((arg(node, place) for place in range(3)), counts, strict=True)
     )
     k, v = it.after(arg(node, 4), k), it.after(arg(node, 5), v)
-    shift: Value = build.dim(arg(node, 4), 2) if arg(node, 4) else 0
+    shift: Length = build.dim(arg(node, 4), 2) if arg(node, 4) else 0
     if arg(node, 6):
         it.refuse(arg(node, 4), "both a past and valid lengths")
         shift = build.op("Sub", it.keep_first(arg(node, 6), k), it.tokens(q))

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, TensorProto
 
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.builder import Builder
@@ -61,9 +61,7 @@ def unpad(
     packer = Packer(build, padding, found, indices, right_padded)
     packed = {id(node): _elements(tokens.analysis, weight) for node, weight in packer.products}
     if not in_graph:
-        model.graph.input.append(
-            helper.make_tensor_value_info(TOKEN_INDICES, TensorProto.INT32, ["tokens"])
-        )
+        scope.add_input(TOKEN_INDICES, TensorProto.INT32, ["tokens"])
     scope.write()
     mark_unpadded(model, Unpadded(padding.mask, padding.value, outputs))
     return Unpadding(
@@ -107,7 +105,7 @@ def _outputs(padding: Padding, found: reach.Reach) -> dict[str, OutputTokens]:
             memory = Memory.of(padding.tokens, name, axes)
         except (Unknown, ValueError):
             reason = f"the output {name!r} has a second dynamic or token axis: leave it out"
-            raise Blocked(scope.producer(name), reason) from None
+            raise Blocked(scope.nodes[scope.positions[name]], reason) from None
         outputs[name] = OutputTokens(memory.between, memory.inner, memory.is_length_first)
     return outputs
 

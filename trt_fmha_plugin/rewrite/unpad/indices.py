@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from trt_fmha_plugin.graph.builder import Builder, Value
+from trt_fmha_plugin.graph.builder import Builder, Length
 from trt_fmha_plugin.graph.scope import arg, kind
 from trt_fmha_plugin.graph.symbolic.facts import FLOATS, Unknown
 from trt_fmha_plugin.graph.symbolic.poly import Poly
@@ -107,9 +107,9 @@ class Indices:
         """[1, tokens]: 0 for a packed token that is padding."""
         return self._build.reshape(self._build.op("Gather", self._real, self.sources), [1, -1])
 
-    def size(self, poly: Poly) -> Value:
+    def size(self, poly: Poly) -> Length:
         """A length that is a multiple of the batch's sizes. Raises Unknown for any other."""
-        factors: list[Value] = []
+        factors: list[Length] = []
         for extent, name in ((self._tokens.batch, self.batch), (self._tokens.length, self.length)):
             while extent.size is None and (rest := poly.divide(extent)) and rest != 0:
                 poly = rest

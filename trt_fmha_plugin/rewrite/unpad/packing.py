@@ -11,7 +11,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from trt_fmha_plugin.graph.builder import Builder, Value
+from trt_fmha_plugin.graph.builder import Builder, Length
 from trt_fmha_plugin.graph.scope import Node, arg, kind, result, title
 from trt_fmha_plugin.graph.symbolic.facts import Unknown, sizes
 from trt_fmha_plugin.graph.symbolic.poly import ONE, Poly, product
@@ -213,7 +213,7 @@ class Packer:
         shape[axes.position.axis] = -1
         return shape
 
-    def _length(self, node: Node, axes: TokenAxes) -> Value:
+    def _length(self, node: Node, axes: TokenAxes) -> Length:
         """The length of the token axis of a node's packed output."""
         assert axes.position is not None
         rest = self._tokens.without_tokens(axes, self._analysis[result(node)].dims)
@@ -229,7 +229,7 @@ class Packer:
             # An axis of 1 is broadcast, as it was where it met the tokens.
             padded = build.op("Expand", padded, self._vector(dims))
         first, last = memory.around
-        view: list[Value]
+        view: list[Length]
         if axes.sequence is None:
             rows = build.reshape(padded, [first, indices.length, last])
             places = indices.sources if self._tokens.batch == 1 else indices.positions
@@ -246,7 +246,7 @@ class Packer:
     def _unpack(self, packed: str, like: str, axes: TokenAxes) -> str:
         build, indices, memory = self._build, self._indices, Memory.of(self._tokens, like, axes)
         first, last = memory.around
-        view: list[Value]
+        view: list[Length]
         padded = build.op(
             "Gather", build.reshape(packed, [first, -1, last]), indices.targets, axis=1
         )

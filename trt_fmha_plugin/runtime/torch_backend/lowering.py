@@ -11,10 +11,11 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, 
 
 from trt_fmha_plugin.errors import UnavailableError
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.builder import Builder
 from trt_fmha_plugin.graph.element_types import UNKNOWN, ElementTypes, Types
-from trt_fmha_plugin.graph.node_builder import Builder, Value
 from trt_fmha_plugin.graph.node_replacement import replace_nodes
 from trt_fmha_plugin.graph.small_floats import TRT_DOMAIN, TRT_PREFIX
+from trt_fmha_plugin.graph.value import Value
 from trt_fmha_plugin.runtime.torch_backend.operators import OPERATORS
 from trt_fmha_plugin.runtime.torch_backend.tensors import DTYPES
 
@@ -73,7 +74,7 @@ def _inline(builder: Builder, node: NodeProto, types: Types) -> Sequence[Value]:
                 name = attribute.name
                 attribute.CopyFrom(attributes[attribute.ref_attr_name])
                 attribute.name = name
-        outputs = builder.copy(inner, [Value(builder, names.get(n, "")) for n in inner.input])
+        outputs = builder.copy(inner, [names.get(name, "") for name in inner.input])
         names.update((old, new.name) for old, new in zip(inner.output, outputs, strict=True) if old)
     return [Value(builder, names.get(name, "")) for name in body.output[: len(node.output)]]
 

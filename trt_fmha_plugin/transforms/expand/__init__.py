@@ -7,11 +7,12 @@ from onnx import ModelProto, NodeProto
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import StrPath
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.builder import Builder
 from trt_fmha_plugin.graph.element_types import Types
-from trt_fmha_plugin.graph.node_builder import Builder, Value
 from trt_fmha_plugin.graph.node_replacement import replace_nodes
 from trt_fmha_plugin.graph.onnx_io import ModelSource, open_model, save_model
 from trt_fmha_plugin.graph.small_floats import FP8_OPSET
+from trt_fmha_plugin.graph.value import Value
 from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.transforms.expand.attention import expand_attention
 from trt_fmha_plugin.transforms.expand.gemm import expand_gemm

@@ -16,9 +16,10 @@ from onnx import NodeProto, TensorProto
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.builder import Builder
 from trt_fmha_plugin.graph.element_types import Types
-from trt_fmha_plugin.graph.node_builder import Builder, Value
 from trt_fmha_plugin.graph.small_floats import FP8, round_to_fp8
+from trt_fmha_plugin.graph.value import Value
 from trt_fmha_plugin.ops.operators import (
     ATTENTION_INPUTS,
     BLOCK_SCALES,
@@ -183,7 +184,7 @@ def _bias_of(bias: Value, places: _Places) -> Value:
     # Tokens of different sequences get an added entry, which even an empty bias then has.
     count = batch * rows * columns
     entries = bias.transpose([1, 0, 2, 3]).reshape([heads, count])
-    entries = bias.builder.op("Pad", entries, [0, 0, 0, 1])
+    entries = entries.apply("Pad", [0, 0, 0, 1])
     index = places.belongs.where((sequence * rows + query) * columns + key, count)
     return entries.take(index.squeeze(0), axis=1).transpose([1, 0, 2, 3])
 

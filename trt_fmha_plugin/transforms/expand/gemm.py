@@ -6,9 +6,10 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.builder import Builder
 from trt_fmha_plugin.graph.element_types import Types, gemm_outputs
-from trt_fmha_plugin.graph.node_builder import Builder, Value
 from trt_fmha_plugin.graph.small_floats import FP8, FP8_MAX, narrowed
+from trt_fmha_plugin.graph.value import Value
 from trt_fmha_plugin.ops.operators import GEMM_BLOCK, GEMM_SCALES, BatchedGemmSpec
 from trt_fmha_plugin.transforms.expand.operands import Inputs
 
@@ -67,12 +68,11 @@ def _spread(scales: Value, values: Value, axis: int) -> Value:
 
 
 def _block_scales(result: Value) -> Value:
-    builder, channels = result.builder, result.size(2)
+    channels = result.size(2)
     count = (channels + (GEMM_BLOCK - 1)) / GEMM_BLOCK
-    padding = builder.vector([*[0] * 5, count * GEMM_BLOCK - channels])
-    sizes = builder.op("Pad", result.apply("Abs"), padding)
+    sizes = result.apply("Abs").apply("Pad", [*[0] * 5, count * GEMM_BLOCK - channels])
     blocks = sizes.reshape([result.size(0), result.size(1), count, GEMM_BLOCK])
-    return builder.op("Max", blocks.max(3, keep=False) * (1 / FP8_MAX), _SMALLEST_SCALE)
+    return (blocks.max(3, keep=False) * (1 / FP8_MAX)).apply("Max", _SMALLEST_SCALE)
 
 
 class _RaggedBatches:
@@ -87,7 +87,7 @@ class _RaggedBatches:
     def padded(self, packed: Value) -> Value:
         """Each batch runs on into its neighbours, and at the end into a row of zeros."""
         rows = (self._begins.unsqueeze(1) + self._longest.indices()).clamp(0, self._tokens)
-        return packed.builder.op("Pad", packed.squeeze(0), [0, 0, 1, 0]).take(rows)
+        return packed.squeeze(0).apply("Pad", [0, 0, 1, 0]).take(rows)
 
     def packed(self, padded: Value) -> Value:
         """A token of no batch gets zeros."""
@@ -95,7 +95,7 @@ class _RaggedBatches:
         column = tokens.unsqueeze(1)
         inside = ~(column < self._begins) & (column < self._ends)
         flags = inside.cast()
-        batch = flags.builder.op("ArgMax", flags, axis=1, keepdims=0)
+        batch = flags.apply("ArgMax", axis=1, keepdims=0)
         row = (tokens - self._begins.take(batch)).clamp(0, self._longest - 1)
         rows = padded.reshape([padded.size(0) * self._longest, padded.size(2)])
         picked = rows.take(batch * self._longest + row)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.graph.node_builder import Size, Value
+from trt_fmha_plugin.graph.value import Size, Value
 from trt_fmha_plugin.ops.layout import Layout
 
 # The head count and head size of Q, K or V.
@@ -18,8 +18,8 @@ def write(tensors: Sequence[Value], layout: Layout, parts: Sequence[Part]) -> Va
     first = tensors[0]
     if layout.concatenates:
         single = Layout((*layout.groups[:-1], "hd"))
-        columns = (write([t], single, [part]) for t, part in zip(tensors, parts, strict=True))
-        return first.builder.op("Concat", *columns, axis=-1)
+        columns = [write([t], single, [part]) for t, part in zip(tensors, parts, strict=True)]
+        return columns[0].apply("Concat", *columns[1:], axis=-1)
 
     _check(layout, parts)
     known = {"p": len(parts), "h": parts[0][0], "d": parts[0][1]}
@@ -30,7 +30,7 @@ def write(tensors: Sequence[Value], layout: Layout, parts: Sequence[Part]) -> Va
         shape.append(factor if axis is None else first.size(axis) * factor)
     stacked, axes = first, "bhsd"
     if len(parts) > 1:
-        stacked = first.builder.op("Concat", *(t.unsqueeze(0) for t in tensors), axis=0)
+        stacked = first.unsqueeze(0).apply("Concat", *(t.unsqueeze(0) for t in tensors[1:]), axis=0)
         axes = "pbhsd"
     order = [axes.index(letter) for letter in _completed(layout) if letter in axes]
     return stacked.transpose(order).reshape(shape)

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from onnx import NodeProto, TensorProto
 
 from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.graph.builder import Builder
 from trt_fmha_plugin.graph.element_types import UNKNOWN, Types, attention_outputs
-from trt_fmha_plugin.graph.node_builder import Builder, Value
 from trt_fmha_plugin.graph.small_floats import FP8, narrowed, widened
+from trt_fmha_plugin.graph.value import Value
 from trt_fmha_plugin.ops.operators import HOLDERS, AttentionSpec
 from trt_fmha_plugin.transforms.expand.layouts import read, write
 from trt_fmha_plugin.transforms.expand.quantised import pack_fp4, scale_of, scaled, unpack_fp4

@@ -6,8 +6,9 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.graph.builder import Builder
 from trt_fmha_plugin.graph.element_types import Types
-from trt_fmha_plugin.graph.node_builder import Builder, Size, Value
+from trt_fmha_plugin.graph.value import Size, Value
 from trt_fmha_plugin.ops.operators import MASK_TILE, MASK_WORD_BITS
 
 _POWERS = 1 << np.arange(MASK_WORD_BITS, dtype=np.int64)
@@ -33,7 +34,7 @@ def unpack_mask(bits: Value, keys: Value) -> Value:
     """Which of the first `keys` keys the words of `bits` show."""
     key = keys.indices()
     word = key / MASK_WORD_BITS
-    power = bits.builder.op("Gather", _POWERS, key - word * MASK_WORD_BITS)
+    power = bits.builder.value(_POWERS).take(key - word * MASK_WORD_BITS)
     unsigned = bits.cast(TensorProto.INT64) + (1 << MASK_WORD_BITS)
     shifted = unsigned.take(word, axis=3) / power
     return shifted > shifted / 2 * 2
@@ -47,4 +48,4 @@ def _blocks(flags: Value, rows: int, columns: int) -> Value:
         count = (flags.size(axis) + (block - 1)) / block
         shape += [count, block]
         padding.append(count * block - flags.size(axis))
-    return flags.builder.op("Pad", flags, flags.builder.vector(padding)).reshape(shape)
+    return flags.apply("Pad", padding).reshape(shape)

@@ -8,9 +8,10 @@ from onnx import NodeProto, TensorProto
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.builder import Builder
 from trt_fmha_plugin.graph.element_types import Types
-from trt_fmha_plugin.graph.node_builder import Builder, Value
 from trt_fmha_plugin.graph.small_floats import narrowed
+from trt_fmha_plugin.graph.value import Value
 from trt_fmha_plugin.ops.layout import Layout
 from trt_fmha_plugin.ops.operators import FP4_BLOCK, KvAppendSpec, check_kv_append_inputs
 from trt_fmha_plugin.transforms.expand.layouts import read, write
@@ -64,14 +65,13 @@ def expand_kv_append(builder: Builder, node: NodeProto, types: Types) -> list[Va
 
 def _append(cache: Value, fresh: Value, inputs: Mapping[str, Value]) -> Value:
     """Both are [outer, H, tokens, D]. A token without a place goes to a spare row."""
-    op = cache.builder.op
     outer, heads, tokens, size = map(cache.size, range(4))
     count, slots = fresh.size(0) * fresh.size(2), outer * tokens
     rows = cache.transpose([0, 2, 1, 3]).reshape([slots, heads, size])
-    rows = op("Pad", rows, [0, 0, 0, 1, 0, 0])
+    rows = rows.apply("Pad", [0, 0, 0, 1, 0, 0])
     places = _slots(inputs, fresh.size(0), fresh.size(2), outer, tokens).reshape([count, 1])
-    rows = op(
-        "ScatterND", rows, places, fresh.transpose([0, 2, 1, 3]).reshape([count, heads, size])
+    rows = rows.apply(
+        "ScatterND", places, fresh.transpose([0, 2, 1, 3]).reshape([count, heads, size])
     )
     rows = rows.slice(0, -1, 0)
     return rows.reshape([outer, tokens, heads, size]).transpose([0, 2, 1, 3])

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import TensorProto
 
-from trt_fmha_plugin.graph.node_builder import Value
 from trt_fmha_plugin.graph.small_floats import FP4_MAX, FP8_MAX, round_to_fp4, round_to_fp8
+from trt_fmha_plugin.graph.value import Value
 from trt_fmha_plugin.ops.operators import FP4_BLOCK, AttentionSpec, Spec
 
 _FP4_SIZES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
@@ -35,7 +35,7 @@ def scaled(value: Value, scale: Value | float) -> Value:
 
 def unpack_fp4(packed: Value, block_scales: Value) -> Value:
     """The values that the bytes stand for."""
-    pairs = packed.builder.op("Gather", _FP4_PAIRS, packed.cast(TensorProto.INT64) + 128)
+    pairs = packed.builder.value(_FP4_PAIRS).take(packed.cast(TensorProto.INT64) + 128)
     blocks = pairs.reshape([*map(block_scales.size, range(4)), FP4_BLOCK])
     return _joined(blocks * block_scales.unsqueeze(4))
 
@@ -96,8 +96,7 @@ def _block_peaks(sizes: Value, block: int) -> Value:
         return sizes
     length = sizes.size(2)
     count = (length + (block - 1)) / block
-    padding = sizes.builder.vector([*[0] * 6, count * block - length, 0])
-    blocks = sizes.builder.op("Pad", sizes, padding)
+    blocks = sizes.apply("Pad", [*[0] * 6, count * block - length, 0])
     blocks = blocks.reshape([sizes.size(0), sizes.size(1), count, block])
     return blocks.max(3).take(length.indices() / block, axis=2)
 
