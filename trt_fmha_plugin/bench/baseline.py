@@ -171,6 +171,8 @@ def _flex_attention(problem: _Problem) -> Contender:
             scale=problem.spec.scale,
             enable_gqa=True,
             return_lse=True,
+            # Its decoding kernel fails to compile if the rows of a key head pass one block.
+            kernel_options={"FORCE_USE_FLEX_ATTENTION": w.q_len * w.q_heads > 64 * w.kv_heads},
         )
         if sinks is not None:
             out = (out * torch.sigmoid(lse - sinks[:, None])[..., None]).to(out.dtype)

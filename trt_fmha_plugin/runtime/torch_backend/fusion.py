@@ -20,12 +20,15 @@ _Readers = Mapping[Value, Sequence[Step]]
 _VIEWS = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 # The rows of one merged product, in elements, that keep each part aligned for the tensor cores.
 _ALIGNMENT = 8
+# Equal regions share their code: the layers of a model, and the two sides of a comparison, which
+# the compiler might otherwise tune differently.
+_compiled: dict[Hashable, Callable[..., Any]] = {}
 
 
 def fuse(recorded: Plan) -> Plan:
     """The plan with each run of steps between two opaque ones as one compiled region."""
     steps = _merge_products(_add_biases(recorded.steps, recorded), recorded)
-    readers, compiled = _readers(steps), dict[Hashable, Callable[..., Any]]()
+    readers = _readers(steps)
     outputs = set(recorded.outputs.values())
     fused: list[Step] = []
     for is_opaque, group in itertools.groupby(steps, lambda step: step.opaque):
@@ -38,7 +41,7 @@ def fuse(recorded: Plan) -> Plan:
         outer = read.keys() - made
         inputs = [v for v in read if v in outer and _literal(v) is None]
         results = [v for v in made if v in outputs or not inside.issuperset(readers[v])]
-        region = _Region(members, inputs, results, compiled)
+        region = _Region(members, inputs, results)
         fused.append(Step(REGION, region, tuple(inputs), tuple(results)))
     return dataclasses.replace(recorded, steps=fused)
 
@@ -128,16 +131,15 @@ def _literal(value: Value) -> Any:
 
 
 class _Region:
-    """Steps as one function, compiled at its first call. A model's layers share the code."""
+    """Steps as one function, compiled at its first call."""
 
     def __init__(
         self,
         steps: Sequence[Step],
         inputs: Sequence[Value],
         outputs: Sequence[Value],
-        compiled: dict[Hashable, Callable[..., Any]],
     ) -> None:
-        self._steps, self._inputs, self._outputs, self._compiled = steps, inputs, outputs, compiled
+        self._steps, self._inputs, self._outputs = steps, inputs, outputs
         read = {value for step in steps for value in step.inputs}
         self._literals = {
             value: number for value in read if (number := _literal(value)) is not None
@@ -157,12 +159,12 @@ class _Region:
         )
 
     def __call__(self, *tensors: Tensor) -> Any:
-        key = (self._structure, *((x.shape, x.stride(), x.dtype) for x in tensors))
-        if key not in self._compiled:
+        key = (self._structure, *((x.shape, x.stride(), x.dtype, x.device) for x in tensors))
+        if key not in _compiled:
             # One tensor for two inputs would be traced as one input.
             traced = make_fx(self._run, tracing_mode="fake")(*(x.detach() for x in tensors))
-            self._compiled[key] = torch.compile(traced, dynamic=False, fullgraph=True)
-        return self._compiled[key](*tensors)
+            _compiled[key] = torch.compile(traced, dynamic=False, fullgraph=True)
+        return _compiled[key](*tensors)
 
     def _run(self, *tensors: Tensor) -> list[Tensor]:
         given = dict(zip(self._inputs, tensors, strict=True))
