@@ -6,7 +6,7 @@
 
 namespace fmha::bert {
 
-// Tile::options. cubins/bert_rows.py has the same values.
+// Tile::options. The build reads these values, so that the rows in cubins/ can name them.
 enum Option : int {
   kTallWarps = 1,    // a warp takes 32 queries rather than 16, and so reads K and V half as often
   kHeldQueries = 2,  // Q stays in registers

@@ -12,7 +12,7 @@
 
 namespace fmha::decode {
 
-// Tile::options. cubins/decode_rows.py repeats them.
+// Tile::options. The build reads these values, so that the rows in cubins/ can name them.
 constexpr int kWide = 1;    // wide.cu, for many rows; otherwise narrow.cu
 constexpr int kLatent = 2;  // V is the start of K, and is not loaded
 

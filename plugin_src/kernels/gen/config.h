@@ -7,7 +7,7 @@
 
 namespace fmha::gen {
 
-// Tile::options. cubins/gen_rows.py repeats them.
+// Tile::options. The build reads these values, so that the rows in cubins/ can name them.
 enum Option : int {
   kLazyRescale = 1,  // takes mainloop_lazy.cuh, which gives no lse
   kTwoBlocks = 2,    // share a multiprocessor

@@ -139,9 +139,15 @@ class LazySoftmax {
       }
       float subtrahend[2] = {reference_[0], reference_[1]};
       if (isLarge()) {
+        // Only the large rows change their rounding: one may be garbage of the next sequence.
 #pragma unroll
-        for (int i = 0; i < kKeys / 2; ++i) scores[i] -= reference_[halfOf(i)];
-        subtrahend[0] = subtrahend[1] = 0;
+        for (int half = 0; half < 2; ++half) {
+          if (fabsf(reference_[half]) * toLog2 > kLargest) subtrahend[half] = 0;
+        }
+#pragma unroll
+        for (int i = 0; i < kKeys / 2; ++i) {
+          if (subtrahend[halfOf(i)] == 0) scores[i] -= reference_[halfOf(i)];
+        }
       }
       if (exponentiate(scores, live, subtrahend, toLog2, probs) || exact) return;
     }
