@@ -49,3 +49,9 @@ def test_links_lead_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall("^#+ (.*)", path.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_example_of_token_indices_holds():
+    [example] = blocks("docs/unpadding.md", "python")
+    assert "assert " in example
+    exec(example, {})
