@@ -31,6 +31,10 @@ def show_blocks(report: Report) -> None:
     say(f"{fused} of {count(total, 'attention block')} fused." if total else "No attention found.")
     if report.unpadding:
         _show_unpadding(report.unpadding)
+    if (paging := report.paging) and paging.done:
+        say(f"Paged: {count(paging.pools, 'pool')} with pages of {paging.page_size} tokens.")
+    elif paging:
+        say(f"Warning: {paging.refusal}")
     for hint in report.hints:
         say(f"Hint: {hint}.")
 

@@ -24,6 +24,10 @@ class Precision(str, enum.Enum):
     block8 = "block8"
 
 
+class Cache(str, enum.Enum):
+    paged = "paged"
+
+
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")]
 PrecisionOption = Annotated[
@@ -44,7 +48,7 @@ Strict = Annotated[
     typer.Option(
         "--strict",
         help="Exit with 1, writing no model, if a block stays unfused or does not get the "
-        "--precision, if none is found, or if --unpad is refused.",
+        "--precision, if none is found, or if --unpad or --cache is refused.",
     ),
 ]
 ReportFile = Annotated[Path | None, typer.Option("--report", help="Also write the table as JSON.")]
@@ -70,6 +74,12 @@ UnpadInGraph = Annotated[
     ),
 ]
 
+CacheOption = Annotated[
+    Cache | None,
+    typer.Option(help="Give a decoder a paged cache and a packed batch, for trt-fmha generate."),
+]
+PageSize = Annotated[int, typer.Option(help="The tokens of a page, a multiple of 8.")]
+
 
 def rewrite(
     model: Model,
@@ -84,6 +94,8 @@ def rewrite(
     right_padded: RightPadded = False,
     unpad: Unpad = False,
     unpad_in_graph: UnpadInGraph = False,
+    cache: CacheOption = None,
+    page_size: PageSize = 64,
 ) -> None:
     """Replace a model's attention by plugin nodes, and list each block."""
     _rewrite(
@@ -99,6 +111,8 @@ def rewrite(
         right_padded=right_padded,
         unpad=unpad,
         unpad_in_graph=unpad_in_graph,
+        cache=cache and cache.value,
+        page_size=page_size,
     )
 
 
@@ -114,6 +128,8 @@ def inspect(
     right_padded: RightPadded = False,
     unpad: Unpad = False,
     unpad_in_graph: UnpadInGraph = False,
+    cache: CacheOption = None,
+    page_size: PageSize = 64,
 ) -> None:
     """List what rewrite would do with each block, and write no model."""
     _rewrite(
@@ -129,6 +145,8 @@ def inspect(
         right_padded=right_padded,
         unpad=unpad,
         unpad_in_graph=unpad_in_graph,
+        cache=cache and cache.value,
+        page_size=page_size,
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import numbers
 from collections.abc import Iterable
 
 from trt_fmha_plugin.errors import CheckError, InputError
@@ -34,6 +35,8 @@ def rewrite(
     right_padded: bool = False,
     unpad: bool = False,
     unpad_in_graph: bool = False,
+    cache: str | None = None,
+    page_size: int = 64,
     progress: Progress | None = None,
 ) -> Report:
     """Fuses every attention block that can be proved equal to a plugin node.
@@ -47,13 +50,15 @@ def rewrite(
         calibration: Typical inputs on which to measure the scales for "int8" or "fp8": an .npz
             file, arrays by input name, or several of either.
         strict: Raise CheckError, and save nothing, if a block stays unfused or does not get the
-            `precision`, if none is found, or if the model cannot be unpadded as asked.
+            `precision`, if none is found, or if the model cannot be unpadded or paged as asked.
         pack_qkv: Merge projections of one input into one MatMul.
         only: Fuse just these blocks, each given by its index or by a name with wildcards.
         skip: Leave these blocks alone.
         right_padded: Promise that key masks hide only trailing keys, so they become lengths.
         unpad: Run the whole model on the real tokens alone. It gains the input `token_indices`.
         unpad_in_graph: The same without that input, at the price of a shape that depends on data.
+        cache: "paged" turns a decoder's caches into pools of pages, and packs its batch.
+        page_size: The tokens of such a page, a multiple of 8.
         progress: Called with the name of a phase, its finished steps and all its steps.
     """
     if precision not in (None, *_PRECISIONS):
@@ -61,6 +66,12 @@ def rewrite(
         raise InputError(f"precision is {precision!r}: choose one of {choices}")
     if calibration is not None and precision not in STATIC:
         raise InputError("calibration measures scales: choose the precision int8 or fp8 as well")
+    if cache not in (None, "paged"):
+        raise InputError(f"cache is {cache!r}: choose 'paged', or leave it out")
+    if not isinstance(page_size, numbers.Integral) or page_size < 8 or page_size % 8:
+        raise InputError(f"the page size is {page_size!r}: give a multiple of 8, such as 64")
+    if cache and (unpad or unpad_in_graph or right_padded):
+        raise InputError("a paged model has no padding: leave out the options about it")
     selection = Selection(only, skip)
     original, folder = open_model(source)
     # A model that was read from its file just now is the passes' own.
@@ -73,13 +84,20 @@ def rewrite(
         calibration=calibration,
         unpad=unpad or unpad_in_graph,
         unpad_in_graph=unpad_in_graph,
+        page_size=int(page_size) if cache else None,
         progress=progress,
     )
     for rewriting_pass in PASSES:
         rewriting_pass(job)
     model = job.model if job.changed else own
     report = Report(
-        model, tuple(job.blocks), tuple(job.warnings), precision, job.unpadding, tuple(job.hints)
+        model,
+        tuple(job.blocks),
+        tuple(job.warnings),
+        precision,
+        job.unpadding,
+        tuple(job.hints),
+        job.paging,
     )
     if strict:
         check_strict(report)

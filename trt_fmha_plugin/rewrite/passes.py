@@ -21,12 +21,12 @@ from trt_fmha_plugin.graph.scope import Document
 from trt_fmha_plugin.graph.small_floats import TRT_DOMAIN
 from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.progress import Progress, begin
-from trt_fmha_plugin.rewrite import migrate, unpad
+from trt_fmha_plugin.rewrite import cache, migrate, unpad
 from trt_fmha_plugin.rewrite.blocks import Rewriter, may_be_candidate
 from trt_fmha_plugin.rewrite.calibration import Calibration, measure_ranges
 from trt_fmha_plugin.rewrite.emit.block import Options
 from trt_fmha_plugin.rewrite.emit.precision import EIGHT_BITS, Ranges
-from trt_fmha_plugin.rewrite.report import Block, Unpadding
+from trt_fmha_plugin.rewrite.report import Block, Paging, Unpadding
 from trt_fmha_plugin.rewrite.selection import Selection
 
 # The precisions that need scales.
@@ -46,6 +46,8 @@ class Job:
     calibration: Calibration | None
     unpad: bool
     unpad_in_graph: bool
+    # The tokens of a page, if the cache is to be paged.
+    page_size: int | None
     progress: Progress | None
 
     # Whether a pass has changed what the model computes with, and not just its spelling.
@@ -53,6 +55,7 @@ class Job:
     ranges: dict[int, Ranges] = field(default_factory=dict)
     blocks: list[Block] = field(default_factory=list)
     unpadding: Unpadding | None = None
+    paging: Paging | None = None
     warnings: list[str] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)
 
@@ -108,8 +111,16 @@ def drop_padding(job: Job) -> None:
             in_graph=job.unpad_in_graph,
         )
         job.changed |= job.unpadding.done
-    elif unpad.can_unpad(job.model, job.folder):
+    elif not job.page_size and unpad.can_unpad(job.model, job.folder):
         job.hints.append("with --unpad, the whole model would do no work on padding")
+
+
+def page_cache(job: Job) -> None:
+    """Gives a decoder pools of pages and a packed batch, if that was asked for."""
+    if job.page_size:
+        begin(job.progress, "Paging the cache")
+        job.paging = cache.page(job.model, job.folder, job.page_size)
+        job.changed |= job.paging.done
 
 
 def declare(job: Job) -> None:
@@ -148,6 +159,7 @@ PASSES: tuple[Callable[[Job], None], ...] = (
     calibrate,
     fuse,
     drop_padding,
+    page_cache,
     declare,
     warn_of_foreign_operators,
 )

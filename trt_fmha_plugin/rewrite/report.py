@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from dataclasses import dataclass
+from typing import ClassVar
 
 from onnx import ModelProto
 
@@ -55,18 +56,11 @@ class Block:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Unpadding:
-    """What became of the request to unpad a model."""
+class Outcome:
+    """What became of a pass over the whole model that was asked for."""
 
+    participle: ClassVar[str]
     done: bool = False
-    # The input that marks padding, and what it holds there.
-    mask: str | None = None
-    padding_value: int = 0
-    # Of the weights that products read, the part that meets packed tokens. None if not counted.
-    share: float | None = None
-    # The attention nodes that need true positions, and so run in the padded form.
-    padded_blocks: tuple[str, ...] = ()
-
     blocking_node: str | None = None
     reason: str | None = None
 
@@ -74,7 +68,30 @@ class Unpadding:
     def refusal(self) -> str:
         """Why it was not done, as a sentence without its full stop."""
         place = f", at node {self.blocking_node}" if self.blocking_node else ""
-        return f"the model was not unpadded{place}: {self.reason}"
+        return f"the model was not {self.participle}{place}: {self.reason}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Paging(Outcome):
+    """Of `cache="paged"`. A layer has two pools, for its keys and its values."""
+
+    participle = "paged"
+    pools: int = 0
+    page_size: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unpadding(Outcome):
+    """Of `unpad`."""
+
+    participle = "unpadded"
+    # The input that marks padding, and what it holds there.
+    mask: str | None = None
+    padding_value: int = 0
+    # Of the weights that products read, the part that meets packed tokens. None if not counted.
+    share: float | None = None
+    # The attention nodes that need true positions, and so run in the padded form.
+    padded_blocks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -90,10 +107,11 @@ class Report:
     unpadding: Unpadding | None = None
     # What else could be done for the model.
     hints: tuple[str, ...] = ()
+    paging: Paging | None = None
 
     def check(self) -> None:
         """Raises CheckError if a block that was not skipped is unfused or misses the precision,
-        or if the model was to be unpadded and is not."""
+        or if the model was to be unpadded or paged and is not."""
         left = [block for block in self.blocks if block.status == "unfused"]
         if left:
             raise CheckError(
@@ -106,11 +124,16 @@ class Report:
                 f"{len(missed)} attention block(s) did not get the precision {self.precision}; the "
                 f"first is {missed[0].index} ({missed[0].name}): {'; '.join(missed[0].notes)}"
             )
-        if self.unpadding and not self.unpadding.done:
-            raise CheckError(self.unpadding.refusal)
+        for outcome in (self.unpadding, self.paging):
+            if outcome and not outcome.done:
+                raise CheckError(outcome.refusal)
 
     def to_json(self) -> str:
         """The blocks and the warnings as JSON text."""
         blocks = [{**dataclasses.asdict(block), "fused": block.fused} for block in self.blocks]
-        passes = {"unpadding": dataclasses.asdict(self.unpadding)} if self.unpadding else {}
+        passes = {
+            name: dataclasses.asdict(own)
+            for name in ("unpadding", "paging")
+            if (own := getattr(self, name))
+        }
         return json.dumps({"blocks": blocks, "warnings": self.warnings, **passes}, indent=2)

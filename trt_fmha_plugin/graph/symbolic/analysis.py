@@ -52,6 +52,10 @@ class Analysis:
         self.scope = scope
         self._outer = outer
         self.lengths: Lengths = Lengths(outer.lengths if outer else None, strict=strict)
+        self.settle(passes)
+
+    def settle(self, passes: int = _MAX_PASSES) -> None:
+        """Runs the rules until they find no new equality. Call it again after adding some."""
         for _ in range(passes):
             known = len(self.lengths.equal), len(self.lengths.nonempty)
             self._infos: dict[str, tuple[int, Info]] = {}

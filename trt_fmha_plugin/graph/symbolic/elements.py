@@ -62,6 +62,8 @@ class Memory:
     def __init__(self, opaque: set[str]) -> None:
         self.elements: dict[Element, Cases | None] = {}
         self.tables: dict[str, tables.Reader | None] = {}
+        # Inputs whose elements a pass assumes, as formulas of their indices.
+        self.given: dict[str, Callable[[Index], Cases]] = {}
         # Tensors to take as they are.
         self.opaque = opaque
         # The variables along which some tensor may be broadcast from a dynamic length of 1.
@@ -186,6 +188,8 @@ class Evaluator:
         info = self.analysis[name]
         if self._depth > _MAX_DEPTH or name in self.memory.opaque:
             raise Unknown
+        if name in self.memory.given:
+            return self.memory.given[name](index)
         if (number := info.number) is not None:
             return just(Poly(number))
         fixed = all(entry.size is not None for entry in index)

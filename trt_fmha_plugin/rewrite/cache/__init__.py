@@ -1,0 +1,36 @@
+"""Private. The pass that gives a decoder a paged cache and a packed batch (docs/generation.md).
+
+Each sequence of the result computes what the original does for it alone: with its own past, a mask
+of ones, and positions that count on from that past. `decoder` finds the parts of the original,
+`positions` what depends on positions alone, and `paging` rebuilds the graph on packed tokens.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from onnx import ModelProto
+
+from trt_fmha_plugin.graph.paged import mark_paged, read_paged
+from trt_fmha_plugin.graph.scope import Blocked, Document, title
+from trt_fmha_plugin.graph.symbolic.analysis import Analysis
+from trt_fmha_plugin.rewrite.cache.decoder import NoDecoder, find_decoder
+from trt_fmha_plugin.rewrite.cache.paging import Pager
+from trt_fmha_plugin.rewrite.report import Paging
+
+
+def page(model: ModelProto, folder: Path | None, page_size: int) -> Paging:
+    """Edits a fused model in place, or changes nothing and says why."""
+    if known := read_paged(model):
+        if known.page_size == page_size:
+            return Paging(done=True, pools=len(known.pools), page_size=page_size)
+        return Paging(reason=f"it has pages of {known.page_size}: rewrite the original instead")
+    try:
+        pager = Pager(find_decoder(Analysis(Document(model, folder).root)), page_size)
+    except Blocked as blocked:
+        return Paging(blocking_node=title(blocked.node), reason=str(blocked))
+    except NoDecoder as error:
+        return Paging(reason=str(error))
+    paged = pager.write()
+    mark_paged(model, paged)
+    return Paging(done=True, pools=len(paged.pools), page_size=page_size)

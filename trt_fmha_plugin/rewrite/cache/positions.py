@@ -1,0 +1,120 @@
+"""Reads masks, biases and position tables as they are for one sequence without padding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from trt_fmha_plugin.graph.symbolic.cases import just, only
+from trt_fmha_plugin.graph.symbolic.elements import Evaluator, Memory
+from trt_fmha_plugin.graph.symbolic.facts import Unknown, sizes
+from trt_fmha_plugin.graph.symbolic.indexing import Element, Indexer
+from trt_fmha_plugin.graph.symbolic.poly import ONE, ZERO, Index, Load, Poly, Var, variables_of
+from trt_fmha_plugin.rewrite.cache.decoder import Decoder
+from trt_fmha_plugin.rewrite.tokens.axes import TokenAxes, Tokens
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`factor * position + offset`, where the position counts from the sequence's first token."""
+
+    factor: float
+    offset: float
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """The whole entries of a stored table along one axis, at `position + offset`."""
+
+    table: str
+    axis: int
+    offset: int
+
+
+class Positions:
+    """Each method raises Unknown if the tensor depends on more than it asks about."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self._analysis = decoder, decoder.tokens.analysis
+        self._memory = Memory(set())
+        if decoder.mask:
+            self._memory.given[decoder.mask] = lambda _: just(ONE)
+        if decoder.positions:
+            self._memory.given[decoder.positions] = lambda index: just(decoder.past + index[-1])
+
+    def of(self, tokens: Tokens, name: str, axes: TokenAxes) -> Linear | Lookup:
+        """What a tensor holds for each of `tokens`, which are the new ones or the keys."""
+        index = tokens.index(axes, self._analysis[name].dims)
+        value = self._formula(name, index)
+        if not isinstance(load := value.symbol, Load):
+            return self._linear(tokens, value)
+        table = self._analysis[load.tensor]
+        places = [a for a, entry in enumerate(load.index) if tokens.position in entry.variables]
+        if not table.weight or len(places) != 1 or axes.position is None:
+            raise Unknown
+        row = self._linear(tokens, load.index[places[0]])
+        own = [x if a != axes.position.axis else None for a, x in enumerate(index)]
+        stored = [x if a != places[0] else None for a, x in enumerate(load.index)]
+        entries = [
+            [x for x in side if x not in (ZERO, Poly(tokens.sequence))] for side in (own, stored)
+        ]
+        whole = all(
+            x is None or dim == (x.symbol.extent if isinstance(x.symbol, Var) else ONE)
+            for x, dim in zip(stored, table.dims, strict=True)
+        )
+        is_plain = index[axes.position.axis] == Poly(tokens.position)
+        if (
+            row.factor != 1
+            or row.offset < 0
+            or entries[0] != entries[1]
+            or not (whole and is_plain)
+        ):
+            raise Unknown
+        return Lookup(load.tensor, places[0], int(row.offset))
+
+    def shows_all(self, mask: str) -> bool:
+        """Whether a mask input of an attention node hides nothing."""
+        try:
+            return bool(self._formula(mask, self._any_element(mask)).number)
+        except Unknown:
+            return False
+
+    def slopes(self, bias: str) -> tuple[float, Load | None]:
+        """A factor and an element for each head, whose product a bias adds for each further key.
+
+        Whatever else it adds is the same for all keys of a query, and so changes nothing.
+        """
+        index = self._any_element(bias)
+        if not isinstance(key := index[3].symbol, Var):
+            raise Unknown
+        slope, rest = self._formula(bias, index).split(key)
+        heads = variables_of(index[1:2])
+        if key in rest.variables or not slope.variables <= heads or len(slope.terms) > 1:
+            raise Unknown
+        if slope.number is not None:
+            return slope.number, None
+        [(symbols, factor)] = slope.terms.items()
+        load = symbols[0]
+        if len(symbols) > 1 or not isinstance(load, Load):
+            raise Unknown
+        lengths = [size for size in sizes(self._analysis[load.tensor].dims) if size != 1]
+        if [x for x in load.index if x != 0] != [index[1]] or lengths != [
+            *sizes([next(iter(heads)).extent])
+        ]:
+            raise Unknown
+        return factor, load
+
+    def _linear(self, tokens: Tokens, value: Poly) -> Linear:
+        slope, rest = value.split(tokens.position)
+        if tokens is self._decoder.tokens:
+            rest -= slope * self._decoder.past
+        if slope.number is None or rest.number is None:
+            raise Unknown
+        return Linear(slope.number, rest.number)
+
+    def _any_element(self, name: str) -> Index:
+        axes = enumerate(self._analysis[name].dims)
+        return tuple(ZERO if dim == 1 else Poly(Var(f"axis{axis}", dim)) for axis, dim in axes)
+
+    def _formula(self, name: str, index: Index) -> Poly:
+        evaluator = Evaluator(Indexer(self._analysis, variables_of(index)), self._memory)
+        return only(evaluator(Element(name, index)))
