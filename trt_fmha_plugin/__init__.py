@@ -1,6 +1,7 @@
 """Fused attention for TensorRT: a plugin library, and the tools that put it into ONNX models.
 
-Each name is imported on first use, so that `attention` needs none of the ONNX tooling.
+Each name is imported on first use, so that `attention` needs none of the ONNX tooling. Only the
+names in a module's `__all__` are public, here and in all the modules below.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The exceptions that the package raises on purpose. Each message names a cause and a remedy."""
+"""Private. The exceptions, which the package itself exports. Each names a cause and a remedy."""
 
 
 class FmhaError(Exception):

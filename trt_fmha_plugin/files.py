@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and ``.npz`` files of named tensors."""
+"""Private. Files that appear whole or not at all, and ``.npz`` files of named tensors."""
 
 from __future__ import annotations
 

@@ -15,6 +15,8 @@ from trt_fmha_plugin.ops.node_specs import attention_spec, gemm_spec, input_type
 from trt_fmha_plugin.runtime import support
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 
+__all__ = ["attention", "batched_gemm", "kv_append", "pack_mask"]
+
 
 def attention(
     graph: gs.Graph,

@@ -1,4 +1,4 @@
-"""How long work says where it is."""
+"""Private. How long work says where it is."""
 
 from __future__ import annotations
 

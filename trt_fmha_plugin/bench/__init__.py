@@ -1,1 +1,1 @@
-"""Times the plugin beside other attention libraries. Only the measuring modules need torch."""
+"""Private. Times the plugin beside other attention libraries. Only measuring needs torch."""

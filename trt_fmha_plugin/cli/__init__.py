@@ -1,4 +1,4 @@
-"""The ``trt-fmha`` command. Each subcommand imports what it needs when it runs."""
+"""Private. The ``trt-fmha`` command. Each subcommand imports what it needs when it runs."""
 
 from __future__ import annotations
 

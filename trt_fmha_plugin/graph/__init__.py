@@ -1,1 +1,1 @@
-"""Reading, writing, editing and analysing ONNX graphs."""
+"""Private. Reading, writing, editing and analysing ONNX graphs."""

@@ -12,8 +12,6 @@ from trt_fmha_plugin.graph.element_types import Types
 from trt_fmha_plugin.graph.scope import Document
 from trt_fmha_plugin.graph.value import Operand, Value
 
-__all__ = ["Builder", "Value", "replace_nodes"]
-
 
 class Builder(builder.Builder):
     """Collects `nodes` for the caller to place, constants among them, and returns Values."""

@@ -1,1 +1,1 @@
-"""The operators: their inputs, attributes, layouts and type combinations."""
+"""Private. The operators: their inputs, attributes, layouts and type combinations."""

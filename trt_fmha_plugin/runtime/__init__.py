@@ -1,1 +1,1 @@
-"""Loading the compiled libraries, and running plugin nodes, models and engines."""
+"""Private. Loading the compiled libraries, and running plugin nodes, models and engines."""

@@ -1,1 +1,1 @@
-"""Changes of a model that keep its structure: expansion, half precision and widening."""
+"""Private. Changes of a model that keep its structure: expansion, half precision and widening."""

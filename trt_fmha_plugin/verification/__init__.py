@@ -34,25 +34,14 @@ from trt_fmha_plugin.verification.coverage import Coverage
 from trt_fmha_plugin.verification.diagnosis import diagnose
 from trt_fmha_plugin.verification.feeds import adapt_feed
 from trt_fmha_plugin.verification.result import Comparison, Verification
-from trt_fmha_plugin.verification.tolerance import (
-    FLOOR_STEPS,
-    FP32_FLOOR,
-    MAX_TOLERANCE,
-    NOISE_FACTOR,
-    ROW_NOISE_FACTOR,
-    Judge,
-)
+from trt_fmha_plugin.verification.tolerance import FLOOR_STEPS as FLOOR_STEPS
+from trt_fmha_plugin.verification.tolerance import FP32_FLOOR as FP32_FLOOR
+from trt_fmha_plugin.verification.tolerance import MAX_TOLERANCE as MAX_TOLERANCE
+from trt_fmha_plugin.verification.tolerance import NOISE_FACTOR as NOISE_FACTOR
+from trt_fmha_plugin.verification.tolerance import ROW_NOISE_FACTOR as ROW_NOISE_FACTOR
+from trt_fmha_plugin.verification.tolerance import Judge
 
-__all__ = [
-    "FLOOR_STEPS",
-    "FP32_FLOOR",
-    "MAX_TOLERANCE",
-    "NOISE_FACTOR",
-    "ROW_NOISE_FACTOR",
-    "Comparison",
-    "Verification",
-    "verify",
-]
+__all__ = ["Comparison", "Verification", "verify"]
 
 
 def verify(

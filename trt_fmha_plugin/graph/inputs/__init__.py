@@ -1,4 +1,4 @@
-"""What a graph does with its inputs, which says more about them than their names do."""
+"""Private. What a graph does with its inputs, which says more about them than their names do."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""What can be proved about a graph for every input shape: shapes, small values and elements."""
+"""Private. What can be proved about a graph for every input shape: shapes and elements."""

@@ -1,4 +1,4 @@
-"""Writes the plugin node of a matched block, and the nodes that feed it."""
+"""Private. Writes the plugin node of a matched block, and the nodes that feed it."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""Turns what a block does to its scores into masks and biases."""
+"""Private. Turns what a block does to its scores into masks and biases."""
 
 import functools
 

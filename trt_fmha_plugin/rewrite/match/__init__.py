@@ -1,4 +1,4 @@
-"""Finds the attention block around a Softmax."""
+"""Private. Finds the attention block around a Softmax."""
 
 import functools
 

@@ -1,1 +1,1 @@
-"""Spells attention operators and unusual Softmaxes in the plain nodes that the matcher reads."""
+"""Private. Spells attention operators and unusual Softmaxes in plain nodes for the matcher."""

@@ -1,1 +1,1 @@
-"""Which tensors have a token axis, and which nodes treat each token alone."""
+"""Private. Which tensors have a token axis, and which nodes treat each token alone."""

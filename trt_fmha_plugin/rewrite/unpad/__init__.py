@@ -1,4 +1,4 @@
-"""The pass that makes a model do no work on padding (see docs/unpadding.md).
+"""Private. The pass that makes a model do no work on padding (see docs/unpadding.md).
 
 `padding` finds the mask, `reach` proves that padded positions change no real result, and `packing`
 rebuilds the nodes on the packed tokens that `indices` lists.

@@ -1,4 +1,4 @@
-"""Turns plugin nodes back into standard ONNX, from their attributes and inputs alone."""
+"""Private. Turns plugin nodes back into standard ONNX, from their attributes and inputs alone."""
 
 from __future__ import annotations
 

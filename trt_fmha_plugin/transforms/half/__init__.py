@@ -1,4 +1,4 @@
-"""Converts an FP32 model to FP16 or BF16, which a strongly typed builder does not do itself.
+"""Private. Converts an FP32 model to FP16 or BF16, which a strongly typed builder does not do.
 
 `sensitivity` says which values 16 bits would spoil, `selection` chooses each node's type, and
 `casts` changes the model.
