@@ -36,6 +36,21 @@ def cpu_tensors_on_the_gpu():
         yield
 
 
+def inputs_of_latent_attention():
+    cache, seen = random(40, 576), []
+    k, v = (x[None, :, None] for x in (cache, cache[:, :512]))
+    with (
+        cpu_tensors_on_the_gpu(),
+        mock.patch.object(host.Context, "enqueue", lambda _, shapes, *__: seen.extend(shapes)),
+    ):
+        trt_fmha_plugin.attention(random(1, 1, 16, 576), k, v)
+    return [shape[-1] for shape in seen]
+
+
+def test_v_is_found_inside_k_whatever_the_strides_of_single_entries(on_fake_gpu):
+    assert on_fake_gpu(inputs_of_latent_attention) == [576, 576]
+
+
 def arguments_of(function):
     if function == "attention":
         return {"q": random(*SHAPE), "k": random(*SHAPE) + 1, "v": random(*SHAPE) + 2}

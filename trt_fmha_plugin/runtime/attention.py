@@ -16,7 +16,7 @@ from trt_fmha_plugin.runtime._dlpack import View
 from trt_fmha_plugin.runtime._frameworks import Framework, framework_of
 from trt_fmha_plugin.runtime._inputs import cache_view, fp4_scales, optional_input, sort_scales
 from trt_fmha_plugin.runtime._launch import launch
-from trt_fmha_plugin.runtime._views import find_source
+from trt_fmha_plugin.runtime._views import find_source, same_elements
 from trt_fmha_plugin.runtime.host import TensorDesc
 
 _PLAIN = (int, float, str)
@@ -196,7 +196,9 @@ def _check_shapes(parts: list[View], k_values: int, *, ragged: bool, paged: bool
 
 def _starts(part: View, whole: View) -> bool:
     """Whether `part` is the first columns of `whole`."""
-    same_rows = (part.pointer, part.strides) == (whole.pointer, whole.strides)
+    if part.pointer != whole.pointer or len(part.shape) != len(whole.shape):
+        return False
+    same_rows = same_elements(part.shape, part.strides, whole.strides)
     return same_rows and (0,) < part.shape[-1:] < whole.shape[-1:]
 
 
