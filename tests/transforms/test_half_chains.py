@@ -45,6 +45,36 @@ CHAINS = {
         300,
         5,
     ),
+    "scaled dot product": (
+        "a = Relu(y) b = Mul(a, y) c = Div(b, two) d = ReduceSum(c, last) e = Add(d, one) "
+        "z = Div(y, e)",
+        300,
+        5,
+    ),
+    "gain over a norm": (NORM + "g = Sigmoid(y) h = Div(g, floor) z = Mul(h, y)", 300, 5),
+    "gain times a reciprocal": (
+        NORM + "r = Reciprocal(floor) g = Sigmoid(y) h = Mul(r, g) z = Mul(h, y)",
+        300,
+        5,
+    ),
+    "computed fill": (
+        "k = Constant<value_float = -1e4>() f = Mul(k, k) n = Neg(f) c = Less(y, one) "
+        "a = Where(c, n, y) z = Softmax(a)",
+        1,
+        5,
+    ),
+    "integer fill": (
+        "k = Constant<value_int = -1000000>() f = Cast<to = 1>(k) c = Less(y, one) "
+        "a = Where(c, f, y) z = Softmax(a)",
+        1,
+        5,
+    ),
+    "computed factor": (
+        "k = Constant<value_float = 1e-4>() f = Mul(k, k) a = Mul(y, f) z = Div(a, f)",
+        1,
+        5,
+    ),
+    "hyperbolic functions": ("a = Cosh(y) b = Sinh(y) z = Div(b, a)", 5, 5),
     "scores": (SCORES + "half = Div(scores, two) p = Softmax(half) z = MatMul(p, y)", 300, 5),
     "spelt softmax": (
         "e = Exp(y) sum = ReduceSum(e, last) r = Reciprocal(sum) z = Mul(e, r)",

@@ -47,8 +47,6 @@ _EXACT = {
     *("Log", "LogSoftmax", "ReduceLogSum", "ReduceLogSumExp", "ReduceMean", "Softmax", "TopK"),
     *("GlobalLpPool", "LRN", "LpNormalization", "LpPool", "MeanVarianceNormalization", "Pow"),
 }
-# The terms of a dot product, and the sum with a mask that is an input and may hold any fill value.
-_EXACT_BEFORE = {"Mul": ("ReduceMean", "ReduceSum"), "Add": ("LogSoftmax", "Softmax")}
 # Their results are in range whatever they read, and so are those of normalisations and attention.
 _BOUNDED = {
     *("Cos", "Erf", "HardSigmoid", "Log", "LogSoftmax", "Sigmoid"),
@@ -71,6 +69,7 @@ class Sensitivity:
         self.hazards: dict[str, Hazard] = defaultdict(lambda: Hazard.NONE)
         self._tiny: set[str] = set()  # stored values that lie wholly under the normal range
         self._single: set[str] = set()  # stored values of one element
+        self._peaks: dict[str, float] = {}  # the largest magnitudes of stored values, where known
         self._probabilities: set[str] = set()
         self._spoilt: set[str] = set()  # the results of the nodes that must be FP32
         self._steep = self._steep_inputs()
@@ -106,12 +105,33 @@ class Sensitivity:
         peak = max(float(values.max(initial=0)), -float(values.min(initial=0)))
         if not np.isfinite(peak):
             peak = float(np.abs(values[np.isfinite(values)]).max(initial=0))
+        self._note_peak(name, peak)
+        if values.size == 1:
+            self._single.add(name)
+
+    def _note_peak(self, name: str, peak: float) -> None:
+        self._peaks[name] = peak
         if peak > self.largest:
             self.hazards[name] = Hazard.HUGE
         elif 0 < peak < self.smallest:
             self._tiny.add(name)
-        if values.size == 1:
-            self._single.add(name)
+
+    def _computed_peak(self, node: NodeProto, inputs: list[str]) -> float | None:
+        """That of a constant which is cast from an integer, copied, or scaled by a number."""
+        if node.op_type == "Cast" and not self._flow.floats(inputs):
+            values = self._values(inputs[0])
+            is_number = values is not None and values.size == 1 and values.dtype.kind in "iu"
+            return abs(float(np.asarray(values).item())) if is_number else None
+        if not inputs or not self._peaks.keys() >= set(inputs):
+            return None
+        peaks = [self._peaks[name] for name in inputs]
+        if node.op_type in (*MOVES, "Neg"):
+            return max(peaks)
+        if node.op_type == "Mul" and self._single.intersection(inputs):
+            return peaks[0] * peaks[1]
+        if node.op_type == "Div" and inputs[1] in self._single and peaks[1]:
+            return peaks[0] / peaks[1]
+        return None
 
     def _exponents(self, node: NodeProto) -> NDArray[Any]:
         """Those of a Pow, or NaN if they are not constant."""
@@ -183,11 +203,13 @@ class Sensitivity:
 
     def _of_stored(self, node: NodeProto, inputs: list[str]) -> tuple[Hazard, bool]:
         """The hazard of a computed constant, and whether its node must be FP32."""
+        if (peak := self._computed_peak(node, inputs)) is not None:
+            self._note_peak(node.output[0], peak)
         for known in (self._tiny, self._single):
             if node.op_type in MOVES and inputs and known.issuperset(inputs):
                 known.update(node.output)
         grows = node.op_type in (*_SUMS, "Exp", "Pow", "Reciprocal")
-        hazard = max([Hazard(grows), *(self.hazards[name] for name in inputs)])
+        hazard = max([Hazard(grows), *(self.hazards[x] for x in (*inputs, *node.output))])
         hazard = Hazard.NONE if _is_bounded(node) else hazard
         return hazard, bool(hazard)
 
@@ -229,16 +251,40 @@ class Sensitivity:
         if op_type == "Div" and node.input[1] in varying:
             # A normalisation, unless it only scales what is huge, such as masked scores.
             above, below = (self.hazards[name] for name in node.input)
-            return above if above > Hazard.WIDE and not below else Hazard.NONE
-        if op_type == "Mul" and [self.hazards[x] == Hazard.INVERSE for x in varying] in (
-            [True, False],
-            [False, True],
-        ):
-            return Hazard.NONE
-        if op_type == "Exp":
+            return above if above > Hazard.WIDE and not below else self._of_quotient(node, 1)
+        inverse = [self.hazards[name] == Hazard.INVERSE for name in varying]
+        if op_type == "Mul" and sorted(inverse) == [False, True]:
+            return self._of_quotient(node, inverse.index(True))
+        if op_type in ("Cosh", "Exp", "Sinh"):
             return Hazard.HUGE
         grows = op_type == "Pow" and not (self._exponents(node) <= 1).all()
+        grows |= op_type == "Mul" and len(varying) > 1 and self._is_summed(node.output[0])
         return max(read, Hazard(grows or op_type in _SUMS or self._is_square(node)))
+
+    def _of_quotient(self, node: NodeProto, below: int) -> Hazard:
+        """In `gain / norm(x) * x`, only the second product is back in range."""
+        flow = self._flow
+        products = [x for x in flow.readers[node.output[0]] if x.op_type == "Mul"]
+        factors = flow.varying(name for product in products for name in product.input)
+
+        def earlier(name: str) -> list[str]:
+            inputs = flow.varying(data_inputs(flow.producers[name])) if flow.op_type(name) else []
+            return inputs if len(set(inputs)) == 1 or name in self._steep else []
+
+        sources = reach([node.input[below]], earlier)
+        is_gain = node.input[1 - below] not in sources and not sources.isdisjoint(factors)
+        return Hazard.INVERSE if is_gain else Hazard.NONE
+
+    def _is_summed(self, name: str) -> bool:
+        """Whether a value holds the terms of a dot product, which may be moved and scaled first."""
+        flow = self._flow
+
+        def later(name: str) -> list[str]:
+            steps = [x for x in flow.readers[name] if x.op_type in (*MOVES, "Div", "Mul")]
+            return [x.output[0] for x in steps if flow.varying(data_inputs(x)) == [name]]
+
+        readers = (reader for x in reach([name], later) for reader in flow.readers[x])
+        return any(reader.op_type in ("ReduceMean", "ReduceSum") for reader in readers)
 
     def _is_exact(self, node: NodeProto, varying: list[str]) -> bool:
         """Whether the node needs FP32 though its inputs and its result fit in 16 bits."""
@@ -247,7 +293,8 @@ class Sensitivity:
             return node.input[1] not in self._single
         if node.op_type == "Sub":
             return flow.op_type(node.input[1]) == "ReduceMean"
-        if node.op_type in _EXACT_BEFORE and len(varying) > 1:
+        # A mask that is an input may hold any fill value.
+        if node.op_type == "Add" and len(varying) > 1:
             readers = flow.readers[node.output[0]]
-            return any(reader.op_type in _EXACT_BEFORE[node.op_type] for reader in readers)
+            return any(reader.op_type in ("LogSoftmax", "Softmax") for reader in readers)
         return node.op_type in _EXACT
