@@ -250,8 +250,8 @@ def _mask(pattern, shape, generator):
 
 def pack_mask(mask):
     """FmhaPackMask, from its description."""
-    keys = mask.shape[3]
-    visible = (mask != 0).int()
+    keys = MASK_WORD_BITS if mask.shape[3] == 1 else mask.shape[3]
+    visible = (mask != 0).int().expand(-1, -1, -1, keys)
     pad = torch.nn.functional.pad
 
     words = pad(visible, (0, -keys % MASK_WORD_BITS)).unflatten(-1, (-1, MASK_WORD_BITS))

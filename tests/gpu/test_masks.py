@@ -129,6 +129,7 @@ def test_garbage_mask_tiles_stay_inside_the_tensors(route):
         pytest.param((2, 3, 65, 129), marks=pytest.mark.sanitizer),
         (3, 1, 1, 77),
         (1, 2, 64, 64),
+        (2, 1, 70, 1),
         (1, 1, 63, 31),
         (1, 1, 200, 33),
         (2, 1, 128, 96),

@@ -120,7 +120,7 @@ def test_int8(rng, opset, prob_scale):
 
 
 @pytest.mark.parametrize("opset", [11, 13, 18, 24])
-@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 1, 1, 64), (2, 3, 130, 161)])
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 1, 70, 1), (2, 1, 1, 64), (2, 3, 130, 161)])
 def test_pack_mask(rng, opset, shape):
     mask = rng.integers(-1, 2, shape, np.int32)
     mask[..., :64, 128:] = 7
@@ -130,7 +130,9 @@ def test_pack_mask(rng, opset, shape):
     skip_unless_reliable(model)
     bits, tiles = run(expand_model(model), {"mask": mask})
 
-    padded = np.pad(mask != 0, [(0, 0)] * 3 + [(0, -shape[3] % 32)])
+    padded = np.pad(
+        mask != 0, [(0, 0)] * 3 + [(0, -shape[3] % 32)], "edge" if shape[3] == 1 else "constant"
+    )
     np.testing.assert_array_equal(bits, np.packbits(padded, -1, "little").view(np.int32))
     assert tiles.shape == (*shape[:2], -(-shape[2] // 64), -(-shape[3] // 64))
     for b, h, i, j in np.ndindex(tiles.shape):

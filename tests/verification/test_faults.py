@@ -59,7 +59,7 @@ def test_an_overflow_is_named(name, tmp_path):
         assert "build --precision bf16" in failure and "--calibration" in failure
 
 
-def test_a_mask_of_one_key_that_is_packed_unexpanded_fails():
+def test_a_mask_of_one_key_that_is_packed_unexpanded_broadcasts_or_is_refused():
     original = onnx.load(faults.path("mask_of_one_key"))
     spec = operators.AttentionSpec(
         inputs=("q", "k", "v", "mask_bits", "mask_tiles"),
@@ -82,8 +82,13 @@ def test_a_mask_of_one_key_that_is_packed_unexpanded_fails():
             helper.make_node("Cast", ["y"], [fused.graph.output[0].name], to=TensorProto.FLOAT),
         ]
     )
-    failed = [entry.case for entry in verify(original, fused).comparisons if not entry.passed]
-    assert failed == ["mask:2x1x7x1, left padding and holes"]
+    for keys, passes in ((7, True), (32, True), (33, False)):
+        shapes = {"q": (2, 2, keys, 16), "mask": (2, 1, keys, 1)}
+        shapes |= dict.fromkeys("kv", shapes["q"])
+        (entry, *_) = verify(original, fused, shapes=shapes).comparisons
+        assert (entry.passed, not entry.mismatch) == (passes, passes)
+    (failed,) = [entry for entry in verify(original, fused).comparisons if not entry.passed]
+    assert failed.case.startswith("mask:") and failed.mismatch
 
 
 def test_the_suggested_profile_keeps_the_head_size_of_a_cache(tmp_path):

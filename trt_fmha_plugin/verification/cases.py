@@ -42,7 +42,8 @@ _PLANS = (
     (Sizes(batch=2, length=1, past=67, stagger=6), "right"),
     (Sizes(batch=1, length=261, past=3, side=64, stagger=-130), "none"),
 )
-_BEFORE_BROADCAST = Sizes(batch=2, length=7, past=3, stagger=4)
+# More keys than one word of a packed mask holds.
+_BEFORE_BROADCAST = Sizes(batch=2, length=35, past=3, stagger=4)
 _MAX_BROADCASTS = 16
 _NAMED_INPUTS = 3
 # Two runs of one model on equal numbers differ by less, even in BF16.
@@ -158,7 +159,7 @@ class _CaseMaker:
                 yield dataclasses.replace(
                     case,
                     may_be_refused=is_tied or not _is_mask(entry),
-                    may_differ=is_tied,
+                    may_differ=is_tied and not _is_mask(entry),
                     broadcasts=True,
                 )
 

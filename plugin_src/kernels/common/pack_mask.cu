@@ -37,7 +37,8 @@ extern "C" __global__ void __launch_bounds__(fmha::kPackMaskThreads)
       const int word = firstWord + i % kWordsPerTile;
       const uint32_t bits = __ballot_sync(~0u, visible[i]);
       if (lane == 0 && row < params.rows && word < words) {
-        params.bits[(matrix * params.rows + row) * words + word] = bits;
+        // One key fills its word, and so broadcasts where attention cannot tell that it is short.
+        params.bits[(matrix * params.rows + row) * words + word] = params.keys == 1 ? -bits : bits;
       }
     }
     anyVisible = __syncthreads_or(anyVisible);

@@ -19,6 +19,9 @@ def expand_pack_mask(builder: Builder, node: NodeProto, types: Types) -> list[Va
     if len(node.input) != 1:
         raise InputError(f"it has {len(node.input)} inputs and needs 1")
     hidden = Value(builder, node.input[0]).cast(TensorProto.INT64).equals(0)
+    # One key fills its word.
+    columns = hidden.size(3).equals(1).where(MASK_WORD_BITS, 1)
+    hidden = hidden.apply("Expand", builder.vector([columns]))
     visible = (~hidden).cast()
     # As INT32 the last power is negative, which is the sign bit's worth.
     bits = _blocks(visible, 1, MASK_WORD_BITS).cast(TensorProto.INT32) * _POWERS.astype(np.int32)
