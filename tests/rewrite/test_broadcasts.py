@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from trt_fmha_plugin import InputError, rewrite
+from trt_fmha_plugin.runtime.model import build_layer
 
 from .building import BOOL, FLOAT, HEADS, INF, INT64, SIZE, Graph
-from .checks import assert_accepted, fused_alike, operators
+from .checks import fused_alike, operators, plugin_nodes, run
 
 WHOLE = {"B": 3, "S": 5, "T": 7, "b": 3, "h": HEADS, "s": 5, "t": 7}
 
@@ -49,6 +50,7 @@ MASKS = {
     "causal or keys": ("bt", lambda g, q, k: g.Or(tokens(g), causal(g, q, k))),
     "expanded": ("bt", lambda g, q, k: to_scores(g, tokens(g), q, k)),
     "triangle": ("st", lambda g, q, k: g.Trilu(square(g), upper=0)),
+    "triangle of all heads": ("st", lambda g, q, k: g.Trilu(g.mask("m", "st", BOOL), upper=0)),
     "its own positions": ("st", lambda g, q, k: own_positions(g)),
     "sliced": ("t", lambda g, q, k: g.Slice(tokens(g), [0], g.Gather(g.Shape(k), [2]), [3])),
     "one row": ("st", lambda g, q, k: g.Slice(to_scores(g, square(g), q, k), [2], [3], [2])),
@@ -66,6 +68,24 @@ MASKS = {
         ),
     ),
 }
+
+
+def with_shared_names(model):
+    """The axes of masks take the names of those of Q and K."""
+    for value in model.graph.input:
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_param in ("b", "s", "t"):
+                dim.dim_param = dim.dim_param.upper()
+    return model
+
+
+@pytest.mark.parametrize("name", sorted(MASKS.keys() - {"merged heads"}))
+def test_a_mask_whose_axes_have_the_names_of_the_operands(name):
+    g, (axes, condition) = Graph(), MASKS[name]
+    q, k, v = g.qkv("S", "T")
+    model = g.model(g.weigh(g.Where(condition(g, q, k), g.scores(q, k), -INF), v))
+    (block,) = fused_alike(with_shared_names(model), each_one(g, axes)).blocks
+    assert not any("copies" in note for note in block.notes)
 
 
 @pytest.mark.parametrize("adds", [False, True])
@@ -181,5 +201,24 @@ def test_the_plugin_refuses_a_short_mask_in_which_the_keys_are_counted():
     j, (i, _) = g.Range(0, g.length(mask, 3), 1), g.positions(q, k)
     model = g.model(g.weigh(g.Where(g.And(mask, g.Not(g.Greater(j, i))), g.scores(q, k), -INF), v))
     assert fused_alike(model, each_one(g, "b")).blocks[0].mask == "causal (top left), key mask"
+    (node,) = plugin_nodes(rewrite(model).model)
+    feed = g.feed(**WHOLE | {"t": 1})
+    arrays = [*(feed[name].astype(np.float16) for name in "qkv"), feed["mask"].astype(np.int32)]
     with pytest.raises(InputError, match="'key_mask' has the shape"):
-        assert_accepted(rewrite(model).model, [g.feed(**WHOLE | {"t": 1})])
+        build_layer(node, arrays).create_context().set_shapes([array.shape for array in arrays])
+
+
+@pytest.mark.parametrize("rename", [with_shared_names, lambda model: model])
+@pytest.mark.parametrize("form", ["key mask", "lengths", "packed mask", "two masks"])
+def test_every_form_refuses_a_short_mask_in_which_the_keys_are_counted(form, rename):
+    g = Graph()
+    q, k, v = g.qkv("S", "T")
+    mask = g.per_key(g.input("mask", ["b", "t"], BOOL, np.ones))
+    j, (i, _) = g.Range(0, g.length(mask, 3), 1), g.positions(q, k)
+    seen = (g.Or if form == "packed mask" else g.And)(mask, g.Not(g.Greater(j, i)))
+    if form == "two masks":
+        seen = g.And(seen, g.per_key(g.mask("other", ["B", "T"], BOOL)))
+    model = rename(g.model(g.weigh(g.Where(seen, g.scores(q, k), -INF), v)))
+    fused = fused_alike(model, each_one(g, "b"), right_padded=form == "lengths").model
+    with pytest.raises(InputError, match="Reshape"):
+        run(fused, g.feed(**WHOLE | {"t": 1}))

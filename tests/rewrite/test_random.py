@@ -217,7 +217,7 @@ class RandomBlock:
         return self.scaled(g.Add(g.input(f"bias_{len(g.inputs)}", shape), scores))
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", sorted({*range(SEEDS), 392}))
 def test_no_result_changes(seed):
     block = RandomBlock(seed)
     model = block.build()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import onnx
 
+from trt_fmha_plugin.graph.dataflow import PRODUCTS
 from trt_fmha_plugin.graph.scope import Node, Scope, arg, kind
 from trt_fmha_plugin.graph.symbolic import shapes, values
 from trt_fmha_plugin.graph.symbolic.facts import (
@@ -25,6 +26,7 @@ from trt_fmha_plugin.graph.symbolic.poly import Poly, Symbol
 
 # An equality found late can settle a Slice or Reshape met earlier, so the pass is repeated.
 _MAX_PASSES = 4
+_MASK_ENDS = ("CumSum", "Exp", "LogSoftmax", "Shape", "Size", "Softmax")
 # What a rule raises on a node that is malformed, or beyond it.
 _RULE_ERRORS = (Unknown, LookupError, ValueError, ArithmeticError, onnx.checker.ValidationError)
 
@@ -121,13 +123,32 @@ class Analysis:
             if self._outer is None or holder is None or kind(holder) != "Loop" or position < 2:
                 return Info(tensor.elem_type)
             return self._of_rank(self._outer[arg(holder, position)], value.name)
+        is_mask = self.lengths.strict and self._only_masks(value.name)
         dims = tuple(
             Poly(dim.dim_value)
             if dim.HasField("dim_value") and dim.dim_value >= 0
-            else self.lengths.input_axis((id(self.scope), value.name, axis), dim.dim_param)
+            else self.lengths.input_axis(
+                (id(self.scope), value.name, axis), dim.dim_param, of_mask=is_mask
+            )
             for axis, dim in enumerate(tensor.shape.dim)
         )
         return Info(tensor.elem_type, dims, weight=value.name in self.scope.defaults)
+
+    def _only_masks(self, name: str) -> bool:
+        """Whether an input's values reach no product but through a Softmax, or as positions."""
+        pending, seen = [name], {name}
+        while pending:
+            source = pending.pop()
+            for node in self.scope.readers.get(source, ()):
+                is_fused = "Attention" in node.op
+                is_operand = is_fused and source in [x.name for x in node.inputs[:3]]
+                if node.op in PRODUCTS or is_operand or id(node) in self.scope.bodies:
+                    return False
+                if not is_fused and node.op not in _MASK_ENDS:
+                    new = {tensor.name for tensor in node.outputs} - seen
+                    seen |= new
+                    pending += new
+        return True
 
     def _of_rank(self, first: Info, name: str) -> Info:
         """A value that a Loop carries keeps its type and rank, while its lengths may change."""

@@ -63,7 +63,8 @@ class Lengths:
     are taken to be equal, which lets the axes be followed through any export.
 
     `strict` lengths tell where that may be untrue. There, axes of one name share a symbol, and
-    any other input axis may be 1 until a node rules that out.
+    any other input axis may be 1 until a node rules that out. An axis of a mask is either as long
+    as the others of its name, or 1.
     """
 
     def __init__(self, outer: Lengths | None = None, *, strict: bool = False) -> None:
@@ -72,6 +73,8 @@ class Lengths:
         self._origins: dict[Symbol, tuple[Poly, ...]] = outer._origins if outer else {}
         # The lengths that are broadcast against each other to give a symbol.
         self.broadcasts: dict[Symbol, tuple[Poly, ...]] = outer.broadcasts if outer else {}
+        # The lengths that are either 1 or equal to another.
+        self._full: dict[Symbol, Poly] = outer._full if outer else {}
         self._symbols: dict[Hashable, Symbol] = outer._symbols if outer else {}
         self._names: dict[Symbol, str] = outer._names if outer else {}
         # What a body enforces holds only while it runs.
@@ -91,11 +94,14 @@ class Lengths:
             self._symbols[origin] = (Data if data else Symbol)(key, signed=signed or data)
         return self.resolve(Poly(self._symbols[origin]))
 
-    def input_axis(self, origin: Hashable, name: str) -> Poly:
+    def input_axis(self, origin: Hashable, name: str, *, of_mask: bool = False) -> Poly:
         """The length of a dynamic input axis, whose declared name may be empty."""
-        if self.strict and name not in ("", "?"):
+        is_named = self.strict and name not in ("", "?")
+        if is_named and not of_mask:
             origin = name
         length = self.symbol(origin)
+        if is_named and of_mask:
+            self._full[self._symbols[origin,]] = self.input_axis(name, name)
         self._names[self._symbols[origin,]] = name
         if self.strict:
             self._origins[self._symbols[origin,]] = ()
@@ -109,6 +115,8 @@ class Lengths:
         length = self.symbol(*origin)
         if self.follows_inputs(dim) and set(unclamped.symbols) <= self._origins.keys():
             self._origins[self._symbols[origin]] = (dim, unclamped)
+            if start == 0 and self._at_most(dim) == unclamped:
+                self._full[self._symbols[origin]] = unclamped
         return length
 
     def follows_inputs(self, length: Poly) -> bool:
@@ -141,7 +149,10 @@ class Lengths:
                 difference = smaller
         common = math.gcd(*(int(factor) for factor in difference.terms.values()))
         difference = difference.divide(Poly(common)) or difference
-        ranked = [(s not in self._names, s not in self._origins, s) for s in difference.symbols]
+        ranked = [
+            (s not in self._names, s not in self._origins, s in self._full, s)
+            for s in difference.symbols
+        ]
         for *_, symbol in sorted(ranked, reverse=True):
             slope, rest = difference.split(symbol)
             value = -rest * slope
@@ -164,6 +175,8 @@ class Lengths:
             return right if left == 1 else left
         if left.number is not None or right.number is not None:
             return right if left.number is None else left
+        if self._at_most(left) == right or self._at_most(right) == left:
+            return self._at_most(left)
         if self.follows_inputs(left) and self.follows_inputs(right):
             if firm := [length for length in (left, right) if not _may_be_one(length)]:
                 self.require(firm[0], firm[-1], constants=False)
@@ -172,6 +185,10 @@ class Lengths:
         if self.require(left, right, constants=False):
             return self.resolve(left)
         return self.symbol("broadcast", left, right)
+
+    def _at_most(self, length: Poly) -> Poly:
+        """What a length is unless the axis of a mask is 1."""
+        return self.resolve(self._full.get(length.symbol, length) if length.symbol else length)
 
     def _longer(self, left: Poly, right: Poly) -> Poly:
         """The broadcast of two strict lengths, either of which may be 1."""
@@ -184,6 +201,8 @@ class Lengths:
         length = self.symbol("longer", parts)
         symbol = self._symbols["longer", parts]
         self._origins[symbol] = self.broadcasts[symbol] = parts
+        if self._at_most(left) == self._at_most(right):
+            self._full[symbol] = self._at_most(left)
         return length
 
     def broadcast_shapes(self, shapes: Sequence[Shape]) -> Shape:

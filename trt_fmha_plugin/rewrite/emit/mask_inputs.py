@@ -33,21 +33,29 @@ class MaskInputs:
         self._maker = maker
         self._shared = shared
         self._axes = axes
+        self._checks = False
         self._scores = [axes.batch, axes.heads, axes.query, axes.key]
 
     def build(self, core: Core, mask: Mask, dtype: int) -> dict[str, str]:
         """The tensors by the names of docs/operators.md."""
         axes, inputs, memory = self._axes, {}, core.evaluator.memory
+        # If positions may be counted in a mask of tokens, one that is short must be refused.
+        covers = core.key in memory.counted or (
+            mask.is_positional and core.key not in memory.stretched
+        )
+        # The plugin does that itself, for a key mask that is nothing else.
+        literals = [x for formula in mask.per_key for cube in formula for x in cube]
+        self._checks = covers and (mask.counts_keys or len(literals) != 1)
+        if self._checks:
+            self._maker = self._maker.covering(axes.key, axes.batch)
         if mask.lengths is not None:
             inputs["kv_lengths"] = self._vector(mask.lengths, INT32, [axes.batch])
         if mask.counts_keys:
             keys = self._on_off(mask.per_key, [axes.batch, axes.key], [0, 1])
             inputs["kv_lengths"] = self._build.reduce_sum(keys, 1)
         elif mask.per_key:
-            # If positions may be counted in the mask, the plugin is to refuse one that is short.
-            stretches = not mask.is_positional or core.key in memory.stretched - memory.counted
             groups = [axes.batch, axes.key]
-            inputs["key_mask"] = self._on_off(mask.per_key, groups, [1], stretches=stretches)
+            inputs["key_mask"] = self._on_off(mask.per_key, groups, [1], stretches=not covers)
         if mask.general:
             whole = self._on_off(mask.general, self._scores, [3])
             inputs["mask_bits"], inputs["mask_tiles"] = self._build.node(
@@ -128,6 +136,7 @@ class MaskInputs:
         return value
 
     def _share(self, key: Hashable, make: Callable[[], str]) -> str:
+        key = (key, self._checks)
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Sequence
 
@@ -29,6 +30,14 @@ class Materializer:
         self._analysis = analysis
         self._anchors = anchors
         self._limit = limit
+        self._covered: Digits = ()
+        self._free: Digits = ()
+
+    def covering(self, keys: Digits, batch: Digits) -> Materializer:
+        """A copy whose nodes fail on a mask of tokens that is shorter than the keys."""
+        other = copy.copy(self)
+        other._covered, other._free = keys, batch
+        return other
 
     def length(self, poly: Poly) -> Length:
         """A number, or a one-element INT64 vector. Raises Unknown if the graph holds it nowhere."""
@@ -183,6 +192,10 @@ class Materializer:
             name = self.arrange(
                 Stop(symbol.tensor, info.dims, symbol.index), groups, broadcasts=True
             )
+            is_tokens = len(symbol.index) == 2 and symbol.variables <= {*self._covered, *self._free}
+            if is_tokens and self.may_be_short(Poly(symbol), self._covered):
+                keys = self.length(extent(self._covered))
+                name = build.reshape(name, [keys if x == self._covered else 0 for x in groups])
             return build.cast(name, info.dtype, dtype)
         if isinstance(symbol, Var):
             counting = build.range(self.length(symbol.extent))

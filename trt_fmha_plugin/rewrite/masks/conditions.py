@@ -28,6 +28,8 @@ from trt_fmha_plugin.rewrite.match.reading import HIDING, Gate, Term
 _MAX_SPLITS = 8
 # In FP32 a score vanishes when it is added to this, as it does when a Where replaces it.
 _ABSORBING = -1e12
+# A score that is added to more than this loses digits that the node would keep.
+_ROUNDING = 2.0**15
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,9 @@ def read_terms(core: Core) -> Terms:
         # Zeroing the score or probability of a key that is hidden anyway only affects empty rows.
         if not all(_excluded(cube, reader.visible) for cube in reader.partition(gate)[1]):
             raise Blocked(gate.node, "it zeroes keys that the mask does not hide")
-    if _lifts_hidden_keys(reader.terms.biases, reader.highest_fill):
+    if lift := _lift(reader.terms.biases, reader.highest_fill):
+        if min(lift, -reader.highest_fill) > _ROUNDING:
+            raise Blocked(core.softmax, f"a bias of {lift:g} undoes a fill that rounds the scores")
         return reader.as_bias()
     zeroed = [reader.partition(gate)[0] for gate in core.zeroed]
     if any(not _excluded(cube, zeroed) for cube in reader.finitely_hidden):
@@ -86,11 +90,11 @@ def read_terms(core: Core) -> Terms:
     return reader.terms
 
 
-def _lifts_hidden_keys(biases: list[Bias | Fill], fill: float) -> bool:
-    """Whether a bias holds a number that undoes the fill, as one for global tokens may."""
+def _lift(biases: list[Bias | Fill], fill: float) -> float:
+    """The largest number in a bias that undoes the fill, as one for global tokens may; or 0."""
     values = [value for bias in biases if isinstance(bias, Bias) for _, value in bias.cases]
     numbers = [value.number or 0 for value in values]
-    return any(number >= -HIDING / 2 and fill + number > HIDING / 2 for number in numbers)
+    return max((x for x in numbers if x >= -HIDING / 2 and fill + x > HIDING / 2), default=0)
 
 
 def _excluded(cube: Cube, formulas: list[Formula]) -> bool:

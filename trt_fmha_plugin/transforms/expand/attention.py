@@ -209,7 +209,9 @@ def _conditions(
     if places.belongs is not None:
         yield places.belongs
     if "key_mask" in inputs:
-        yield ~inputs["key_mask"].cast(TensorProto.INT64).unsqueeze(1, 2).equals(0)
+        # The Reshape refuses a mask of one key, as the plugin does.
+        shown = inputs["key_mask"].cast(TensorProto.INT64)
+        yield ~shown.reshape([shown.size(0), 1, 1, keys]).equals(0)
     if "mask_bits" in inputs:
         yield unpack_mask(inputs["mask_bits"], keys)
     if "tree_mask" in inputs:
