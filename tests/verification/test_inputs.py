@@ -269,3 +269,17 @@ def test_progress_is_reported():
     verify(model, trt_fmha_plugin.rewrite(model).model, progress=lambda *call: calls.append(call))
     assert {"Running the original", "Running the fused model"} < {phase for phase, *_ in calls}
     assert all(0 <= done < total for _, done, total in calls)
+
+
+@pytest.mark.parametrize("name", ["mask", "positions"])
+def test_a_mask_that_became_a_bias_must_hide_a_key(name):
+    g = Graph()
+    q, k, v = g.qkv()
+    term = g.per_key(g.input(name, ["B", "S"], make=np.ones))
+    term = g.Mul(g.Sub(1.0, term), -1e9) if name == "mask" else term
+    model = g.model(g.weigh(g.Add(g.scores(q, k), term), v))
+    report = trt_fmha_plugin.rewrite(model)
+    assert report.blocks[0].mask == "bias"
+    assert not verify(model, report.model).untested
+    gaps = verify(model, report.model, inputs=g.feed(B=2, S=9)).untested
+    assert ["saw no hidden key" in gap for gap in gaps] == [True] * (name == "mask")

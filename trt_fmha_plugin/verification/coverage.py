@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,16 +15,17 @@ from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.builder import Builder
+from trt_fmha_plugin.graph.dataflow import PRODUCTS
 from trt_fmha_plugin.graph.element_types import Types
 from trt_fmha_plugin.graph.signature import model_inputs
 from trt_fmha_plugin.graph.taps import READINGS, Taps
 from trt_fmha_plugin.graph.value import Value
-from trt_fmha_plugin.ops.operators import AttentionSpec
+from trt_fmha_plugin.ops.operators import ATTENTION, AttentionSpec
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.transforms.expand import expand_model
 from trt_fmha_plugin.transforms.expand.operands import Inputs, read_qkv
 from trt_fmha_plugin.transforms.expand.packed_mask import unpack_mask
-from trt_fmha_plugin.verification.feeds import adapt_feed
+from trt_fmha_plugin.verification.feeds import FeedMaker, adapt_feed
 
 # Inputs are enlarged until each block has this many keys: an image then has 3 x 3 patches.
 ENOUGH_KEYS = 8
@@ -32,7 +33,9 @@ ENOUGH_KEYS = 8
 SEVERAL_KEYS = 3
 # If padding hides none of so many, it will hide none of more.
 _MANY_KEYS = 64
-_MASKS = ("key_mask", "kv_lengths", "mask_bits")
+_MASKS = ("key_mask", "kv_lengths", "mask_bits", "bias")
+# Exporters hide a key with -10,000 or less; no real score is so low.
+HIDDEN_BELOW = -5000.0
 
 
 class Coverage:
@@ -42,7 +45,9 @@ class Coverage:
         self._inputs = model_inputs(fused)
         if fused.functions:
             fused = protos.inline_functions(fused, lambda _: True)
-        taps = Taps(fused, functools.partial(_readings, _fed_values(fused)), Value.max)
+        taps = Taps(
+            fused, functools.partial(_readings, _fed_values(fused), _masking(fused)), Value.max
+        )
         self._blocks = [node for node, what in taps.labels if what == "keys"]
         self._session = CpuSession(expand_model(taps.model), folder) if taps.labels else None
         self._most = np.zeros((len(self._blocks), 3))
@@ -100,14 +105,28 @@ class Coverage:
 def _fed_values(model: ModelProto) -> set[str]:
     """The tensors that depend on an input's values. No padding changes a mask among the others."""
     fed = {value.name for graph in protos.all_graphs(model) for value in graph.input}
+    return _following(model, fed, ("Shape", "Size"))
+
+
+def _masking(model: ModelProto) -> set[str]:
+    """The tensors that are made from an input that hides keys. A bias among them holds a mask."""
+    blocks = filter(protos.is_attention, protos.all_nodes(model))
+    if not any(b"bias" in protos.attributes(node).get("inputs", b"") for node in blocks):
+        return set()
+    ends = (*PRODUCTS, "CumSum", "Shape", "Size", "Softmax", ATTENTION)
+    return _following(model, FeedMaker(model_inputs(model), model).masks, ends)
+
+
+def _following(model: ModelProto, starts: set[str], ends: Sequence[str]) -> set[str]:
+    found = set(starts)
     for node in protos.all_nodes(model):
-        if node.op_type not in ("Shape", "Size") and not fed.isdisjoint(protos.reads(node)):
-            fed.update(node.output)
-    return fed
+        if node.op_type not in ends and not found.isdisjoint(protos.reads(node)):
+            found.update(node.output)
+    return found
 
 
 def _readings(
-    fed: set[str], builder: Builder, node: NodeProto, types: Types
+    fed: set[str], masking: set[str], builder: Builder, node: NodeProto, types: Types
 ) -> Iterator[tuple[tuple[NodeProto, str], Value]]:
     if not protos.is_attention(node):
         return
@@ -115,7 +134,8 @@ def _readings(
     inputs = Inputs(builder, node, spec.inputs, types)
     q, k, _ = read_qkv(spec, inputs)
     keys = k.size(2) * inputs["page_table"].size(1) if "page_table" in inputs else k.size(2)
-    roles = [role for role in _MASKS if role in inputs and inputs[role].name in fed]
+    sources = {role: masking if role == "bias" else fed for role in _MASKS if role in inputs}
+    roles = [role for role, names in sources.items() if inputs[role].name in names]
     masked = keys.cast()
     for visible in (_visible(role, inputs[role], keys) for role in roles):
         # A query must have a key of each sort.
@@ -129,5 +149,7 @@ def _readings(
 def _visible(role: str, mask: Value, keys: Value) -> Value:
     if role == "mask_bits":
         return unpack_mask(mask, keys)
+    if role == "bias":
+        return mask.cast() > HIDDEN_BELOW
     mask = mask.cast(TensorProto.INT64)
     return keys.indices() < mask.unsqueeze(1) if role == "kv_lengths" else ~mask.equals(0)

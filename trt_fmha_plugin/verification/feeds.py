@@ -26,6 +26,7 @@ from trt_fmha_plugin.verification.rows import is_float
 
 _SMALL_VOCABULARY = 32
 _ADDITIVE_FILL = 1e4
+_PADDING_ROLES = ("mask", "additive", "lengths", "starts")
 
 
 def adapt_feed(feed: Arrays, inputs: Sequence[Input]) -> Arrays:
@@ -74,8 +75,12 @@ class FeedMaker:
     @property
     def pads(self) -> bool:
         """Whether the padding changes a feed."""
-        roles = {use.role for use in self._uses.values()}
-        return bool(roles & {"mask", "additive", "lengths", "starts"})
+        return bool(self.masks)
+
+    @property
+    def masks(self) -> set[str]:
+        """The inputs that hide keys."""
+        return {name for name, use in self._uses.items() if use.role in _PADDING_ROLES}
 
     def make(self, shapes: Shapes, padding: str = "none", seed: int = 0) -> Arrays:
         """`padding` is "none", "right", or "left", which also puts holes into the masks."""

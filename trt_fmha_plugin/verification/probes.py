@@ -36,6 +36,7 @@ from trt_fmha_plugin.progress import Progress, steps
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.transforms.expand import expand_model
 from trt_fmha_plugin.verification.cases import Case
+from trt_fmha_plugin.verification.coverage import HIDDEN_BELOW
 from trt_fmha_plugin.verification.rows import row_errors
 
 # For each output, how far each row moved.
@@ -49,8 +50,6 @@ _FP8_NOISE = 3 / 64
 # A node with block scales rounds by itself, and this makes it round differently.
 _BLOCKS_NOISE = 2.0**-6
 _SUM_NOISE = 2.0**-10  # of the tensor cores' sums of FP8 products
-# Exporters hide a key with -10,000 or less; no real score is so low.
-_HIDDEN_BELOW = -5000.0
 _SETTING = "trt_fmha_plugin/probe_setting"
 # A prime, so that the noise repeats along no axis.
 _NOISE_PERIOD = 8191
@@ -126,7 +125,7 @@ def hidden_rows(original: ModelProto, folder: Path | None, cases: Iterable[Case]
     def rule(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
         (weights,) = builder.copy(node, node.input)
         scores = Value(builder, _before_centring(node.input[0], sources))
-        is_hidden = scores.cast().max(protos.attributes(node).get("axis", -1)) < _HIDDEN_BELOW
+        is_hidden = scores.cast().max(protos.attributes(node).get("axis", -1)) < HIDDEN_BELOW
         return [(is_hidden & (Value(builder, _SETTING) > 0)).where(weights.apply("Neg"), weights)]
 
     return list(_measure(original, folder, cases, _is_softmax, rule))
