@@ -18,7 +18,7 @@ Rule = Callable[[Call], list[Info]]
 RULES: dict[str, Rule] = dict.fromkeys(plugin_nodes.KINDS, plugin_nodes.outputs)
 
 # Exporters write "to the end" as the largest 32-bit or 64-bit integer, or as 10^9.
-_FAR = 10**9
+FAR = 10**9
 _TESTS = "Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor Not IsNaN IsInf"
 _ELEMENTWISE = """Add Sub Mul Div Mod Pow Min Max Sum Where Neg Abs Sqrt Reciprocal Floor Ceil Sign
     Exp Log Erf Tanh Sigmoid Relu Gelu Sin Cos Identity"""
@@ -249,9 +249,9 @@ def _window(call: Call, dim: Poly, start: Poly, stop: Poly, step: int) -> tuple[
         picked = range(dim.size)[start.size : stop.size : step]
         return Poly(picked.start) if step == 1 else None, Poly(len(picked))
     if step == 1:
-        to_end = (stop.size or 0) >= _FAR or (stop - dim).never_negative()
+        to_end = (stop.size or 0) >= FAR or (stop - dim).never_negative()
         last = dim if to_end else dim + stop if (stop.size or 0) < 0 else stop
-        first = dim + start if (start.size or 0) < 0 else start
+        first = dim + start if (start.size or 0) < 0 or start == -dim else start
         if all(map(call.lengths.never_negative, (first, last - first, dim - last))):
             return first, last - first
         # One entry broadcasts, so it must never be taken for the length that it meets.

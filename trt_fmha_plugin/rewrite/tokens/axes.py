@@ -133,6 +133,17 @@ class Tokens:
                 rest[digit.axis] = _exactly(rest[digit.axis], extent)
         return rest
 
+    def factors(self, length: Poly) -> tuple[list[int], int]:
+        """The mask's dynamic axes and the number whose product is a length. May raise Unknown."""
+        axes = []
+        for axis, extent in enumerate((self.batch, self.length)):
+            while extent.size is None and (rest := length.divide(extent)) and rest != 0:
+                length = rest
+                axes.append(axis)
+        if length.size is None:
+            raise Unknown
+        return axes, length.size
+
     def _reshaped(self, axes: TokenAxes, before: Shape, after: Shape) -> TokenAxes:
         pairs = zip(self.flat_strides(axes, before), (self.batch, self.length), strict=True)
         return TokenAxes(

@@ -31,6 +31,7 @@ from trt_fmha_plugin.rewrite.unpad import reach
 from trt_fmha_plugin.rewrite.unpad.indices import Indices
 from trt_fmha_plugin.rewrite.unpad.packing import Memory, Packer
 from trt_fmha_plugin.rewrite.unpad.padding import Padding
+from trt_fmha_plugin.rewrite.unpad.picked_padding import check_picked_padding
 
 _MASK_ROLES = (b"key_mask", b"kv_lengths", b"mask_bits", b"bias")
 _NO_MASK = (
@@ -48,16 +49,15 @@ def unpad(
     if TOKEN_INDICES in protos.all_names(model) and not in_graph:
         return Unpadding(reason=f"the model has a tensor named {TOKEN_INDICES}: rename it")
     try:
-        if (proof := _prove(model, folder)) is None:
+        if (proof := _prove(model, folder, right_padded)) is None:
             return Unpadding(reason=_NO_MASK)
     except Blocked as blocked:
         return Unpadding(blocking_node=title(blocked.node), reason=str(blocked))
     padding, found, outputs = proof
     tokens, scope = padding.tokens, padding.tokens.analysis.scope
     weights = {id(node): _weight_size(padding, node) for node in scope.nodes}
-    picks = [pick for pick in found.picks if not (right_padded and pick.is_first)]
     build = Builder(scope)
-    indices = Indices(build, padding, picks, in_graph=in_graph)
+    indices = Indices(build, padding, found.picks, in_graph=in_graph)
     packer = Packer(build, padding, found, indices, right_padded)
     packed = {id(node): _elements(tokens.analysis, weight) for node, weight in packer.products}
     if not in_graph:
@@ -76,12 +76,12 @@ def unpad(
 def can_unpad(model: ModelProto, folder: Path | None) -> bool:
     """Whether `unpad` would change a fused model."""
     with contextlib.suppress(Blocked):
-        return not read_unpadded(model) and _prove(model, folder) is not None
+        return not read_unpadded(model) and _prove(model, folder, False) is not None
     return False
 
 
 def _prove(
-    model: ModelProto, folder: Path | None
+    model: ModelProto, folder: Path | None, right_padded: bool
 ) -> tuple[Padding, reach.Reach, dict[str, OutputTokens]] | None:
     """The padding, what it reaches, and where the outputs have it. None if there is none."""
     roles = (protos.attributes(n)["inputs"] for n in model.graph.node if protos.is_attention(n))
@@ -92,7 +92,11 @@ def _prove(
     masks = {p.mask: p.value for node in nodes if (p := Padding.of(analysis, node))}
     for mask, value in masks.items():
         padding = Padding(Tokens(analysis, *analysis[mask].dims), mask, value)
+        padding.check_length()
         if padding.tokens.length != 1 and (found := reach.trace(padding)).loose:
+            found.picks = [pick for pick in found.picks if not (right_padded and pick.is_first)]
+            if found.picks:
+                check_picked_padding(padding, found)
             return padding, found, _outputs(padding, found)
     return None
 

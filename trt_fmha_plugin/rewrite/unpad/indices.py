@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from trt_fmha_plugin.graph.builder import Builder, Length
 from trt_fmha_plugin.graph.scope import arg, kind
-from trt_fmha_plugin.graph.symbolic.facts import FLOATS, Unknown
+from trt_fmha_plugin.graph.symbolic.facts import FLOATS
 from trt_fmha_plugin.graph.symbolic.poly import Poly
 from trt_fmha_plugin.graph.unpadded import TOKEN_INDICES
 from trt_fmha_plugin.rewrite.unpad.padding import Padding
@@ -97,9 +97,18 @@ class Indices:
 
     @functools.cached_property
     def targets(self) -> str:
-        """[batch, length]: the packed token for each padded one. Padding repeats a neighbour."""
-        build, one = self._build, self._int(1)
-        inside = self._most(self._least(self._running, self._narrow(self.count)), one)
+        """[batch, length]: the packed token for each padded one.
+
+        Dropped padding repeats the padding that its sequence keeps, or else a neighbour.
+        """
+        build, one, ranks = self._build, self._int(1), self._running
+        if self._picked:
+            kept, real = (build.op("Reshape", x, self._shape) for x in (self._kept, self._real))
+            spare = build.op("Mul", ranks, build.op("Sub", kept, real))
+            last = build.reduce("ReduceMax", spare, [1], keep=True)
+            is_dropped = build.op("Less", kept, self._least(last, one))
+            ranks = build.op("Where", is_dropped, last, ranks)
+        inside = self._most(self._least(ranks, self._narrow(self.count)), one)
         return build.op("Sub", inside, one)
 
     @functools.cached_property
@@ -109,15 +118,10 @@ class Indices:
 
     def size(self, poly: Poly) -> Length:
         """A length that is a multiple of the batch's sizes. Raises Unknown for any other."""
-        factors: list[Length] = []
-        for extent, name in ((self._tokens.batch, self.batch), (self._tokens.length, self.length)):
-            while extent.size is None and (rest := poly.divide(extent)) and rest != 0:
-                poly = rest
-                factors.append(name)
-        if poly.size is None:
-            raise Unknown
-        if poly != 1 or not factors:
-            factors.append(poly.size)
+        axes, number = self._tokens.factors(poly)
+        factors: list[Length] = [(self.batch, self.length)[axis] for axis in axes]
+        if number != 1 or not factors:
+            factors.append(number)
         return functools.reduce(functools.partial(self._build.op, "Mul"), factors)
 
     def _numbers_picked_by(self, pick: Pick) -> str:

@@ -20,7 +20,7 @@ from trt_fmha_plugin.ops.operators import HOLDERS, AttentionSpec
 from trt_fmha_plugin.rewrite.emit.fusion import form_of
 from trt_fmha_plugin.rewrite.tokens.axes import TokenAxes, Tokens
 from trt_fmha_plugin.rewrite.unpad.indices import Indices
-from trt_fmha_plugin.rewrite.unpad.padding import Padding, roles_of
+from trt_fmha_plugin.rewrite.unpad.padding import Padding, depends_on_distances, roles_of
 from trt_fmha_plugin.rewrite.unpad.reach import ATTENTION, Reach, axes_of, weight_of
 from trt_fmha_plugin.runtime import support
 
@@ -82,6 +82,8 @@ class Packer:
         self.products: list[tuple[Node, str]] = []
 
         scope, edits = self._analysis.scope, dict[str, str]()
+        self._readers = dict(scope.readers)
+        self._used = {*self._readers, *scope.outputs}
         for node in scope.nodes:
             loose = reach.loose.get(result(node), frozenset())
             with contextlib.suppress(Unknown):
@@ -92,9 +94,10 @@ class Packer:
         for name, axes in self._rebuilt.items():
             if name in reach.loose and name not in reach.filled:
                 edits[name] = self._unpack(self._packed[name, axes], name, axes)
-        for name in self._rebuilt:
-            for reader in scope.readers.get(name, ()):
-                edits |= self._form(reader, name)
+        for name in sorted({*self._rebuilt, *reach.late}):
+            for reader in self._readers.get(name, ()):
+                with contextlib.suppress(Unknown):
+                    edits |= self._form(reader, name)
         scope.replace(edits)
 
     def _get(self, name: str, axes: TokenAxes, depth: int = 0) -> str:
@@ -112,6 +115,9 @@ class Packer:
 
     def _rebuild(self, node: Node, axes: TokenAxes, depth: int) -> None:
         build, shape = self._build, self._packed_shape(result(node), axes)
+        for tensor in node.outputs[1:]:
+            if tensor.name and tensor.name in self._used:
+                self._packed_shape(tensor.name, axes)
         operands = self._tokens.backward(node, axes)
         inputs = [self._get(arg(node, place), own, depth) for place, own in enumerate(operands)]
         if kind(node) == "Identity":
@@ -127,7 +133,7 @@ class Packer:
             if weight := weight_of(self._tokens, node):
                 self.products.append((copy, weight))
         for tensor, name in zip(node.outputs, outputs, strict=True):
-            if tensor.name:
+            if tensor.name and tensor.name in self._used:
                 self._packed[tensor.name, axes], self._rebuilt[tensor.name] = name, axes
 
     def _copy(self, node: Node, inputs: list[str], attributes: dict[str, object]) -> Node:
@@ -144,8 +150,10 @@ class Packer:
         out = axes_of(self._tokens, node, "out")
         if out is None or len(packed) < len(holders) or not (ragged := self._ragged(node, spec)):
             self.padded_blocks.append(title(node))
+            is_hidden = self._padding.hides(node)
             for role, axes in holders.items():
-                if axes and roles[role] in self._rebuilt:
+                # Padded keys that the node sees must keep their values.
+                if axes and roles[role] in self._rebuilt and (role == "q" or is_hidden):
                     roles[role] = self._unpack(packed[role], roles[role], axes)
             return {result(node): result(self._copy(node, list(roles.values()), node.attrs))}
         for role, name in packed.items():
@@ -164,8 +172,7 @@ class Packer:
     def _ragged(self, node: Node, spec: AttentionSpec) -> AttentionSpec | None:
         """The node's attributes with offsets, if it gives the same result so."""
         roles, keeps_padding = roles_of(node), self._indices.keeps_padding
-        has_distances = max(spec.window_left, spec.window_right) >= 0 or spec.chunk_size > 0
-        has_distances |= bool(roles.keys() & {"bias", "alibi_slopes", "tree_mask"})
+        has_distances = depends_on_distances(node) or "bias" in roles
         # Lengths move a diagonal that starts at the bottom right.
         is_moved = "kv_lengths" in roles and spec.alignment == "bottom_right"
         if (
@@ -199,6 +206,7 @@ class Packer:
             return {result(reader): build.squeeze(size, [0])}
         if (
             kind(reader) == "CastLike"
+            and info.dtype
             and arg(reader) != name
             and result(reader) not in self._rebuilt
         ):

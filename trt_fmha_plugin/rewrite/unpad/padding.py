@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from trt_fmha_plugin.graph.scope import Node, arg, kind
+from trt_fmha_plugin.graph.scope import Blocked, Node, arg, kind, result
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.cases import Cases, Literal, compare, only, symbols_of
 from trt_fmha_plugin.graph.symbolic.elements import Evaluator, Memory
 from trt_fmha_plugin.graph.symbolic.facts import Unknown
 from trt_fmha_plugin.graph.symbolic.indexing import PERMUTATIONS, Element, Indexer, extent
 from trt_fmha_plugin.graph.symbolic.poly import ONE, ZERO, Index, Load, Poly, Symbol, variables_of
+from trt_fmha_plugin.graph.symbolic.shapes import FAR, slice_ranges
 from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.ops.operators import AttentionSpec
 from trt_fmha_plugin.rewrite.tokens.axes import Digit, TokenAxes, Tokens
 
 # As in the masks of attention, a fill of this or less hides a score.
 _FILL = -1e4
+_USUAL = re.compile("pad|^(attention|input)_mask", re.IGNORECASE)
 _COPIES = (*PERMUTATIONS, "Cast", "Expand")
 _PACK_MASK = f"{operators.DOMAIN}.{operators.PACK_MASK}"
 
@@ -28,6 +31,18 @@ def roles_of(node: Node) -> dict[str, str]:
     """The inputs of an FmhaAttention node by their names in docs/operators.md."""
     names = AttentionSpec.from_attributes(node.attrs).inputs
     return {role: arg(node, place) for place, role in enumerate(names)}
+
+
+def depends_on_positions(node: Node) -> bool:
+    """Whether an attention node treats a key by where it lies from the query, its bias apart."""
+    return AttentionSpec.from_attributes(node.attrs).causal or depends_on_distances(node)
+
+
+def depends_on_distances(node: Node) -> bool:
+    """Whether it matters how far a key lies from the query, and not just on which side."""
+    spec = AttentionSpec.from_attributes(node.attrs)
+    is_local = max(spec.window_left, spec.window_right) >= 0 or spec.chunk_size > 0
+    return is_local or not {"alibi_slopes", "tree_mask"}.isdisjoint(spec.inputs)
 
 
 @dataclass(frozen=True)
@@ -42,7 +57,9 @@ class Padding:
     def of(cls, analysis: Analysis, node: Node) -> Padding | None:
         """The padding that an attention node hides, if an input of the graph shows it."""
         _equate_lengths(analysis, node)
-        for load, root in _mask_entries(analysis, node):
+        entries = _mask_entries(analysis, node)
+        # Another mask may hide real tokens from this attention. Only the names tell them apart.
+        for load, root in sorted(entries, key=lambda entry: not _USUAL.search(entry[0].tensor)):
             # Exporters cut the mask to the tokens' shape. The unpadded model needs them equal.
             for entry, dim in zip(load.index, analysis[load.tensor].dims, strict=True):
                 analysis.lengths.require(dim, extent(tuple(entry.variables)))
@@ -55,16 +72,37 @@ class Padding:
     def hides(self, node: Node) -> bool:
         """Whether no query of an attention node sees a padded key."""
         masks = dict(_key_masks(self.tokens.analysis, node))
-        bias = masks.pop("bias", None)
-        if masks or bias is None:
-            return any(map(self._is_zero_for_keys, masks.values()))
-        return "kv_lengths" not in roles_of(node) and self._is_filled_for_keys(bias)
+        if bias := self.hiding_bias(node):
+            return "kv_lengths" not in roles_of(node) and self._is_filled_for_keys(bias)
+        return any(self._is_zero_for_keys(masks[role]) for role in masks.keys() - {"bias"})
+
+    def hiding_bias(self, node: Node) -> str | None:
+        """The bias of an attention node that has nothing else to hide padding with."""
+        masks = dict(_key_masks(self.tokens.analysis, node))
+        return masks["bias"] if list(masks) == ["bias"] else None
+
+    def shows_padding_to_itself(self, node: Node) -> bool:
+        """Whether a padded query may have nothing but fills, and so see the padded keys."""
+        if not ((bias := self.hiding_bias(node)) and self.hides(node)):
+            return False
+        cases = _of_keys(self.tokens, bias)
+        known = dict.fromkeys(self._loads(cases), Poly(self.value))
+        known[self._own_entry] = Poly(self._real_value)
+        return depends_on_positions(node) or any(map(_is_fill, _possible(cases, known)))
 
     def hides_only_padding(self, node: Node) -> bool:
         """Whether the node's masks, apart from its bias, leave every real key visible."""
         masks = dict(_key_masks(self.tokens.analysis, node))
         roles = roles_of(node).keys() & {"key_mask", "kv_lengths", "mask_bits"}
         return all(role in masks and self._is_the_mask(masks[role]) for role in roles)
+
+    def check_length(self) -> None:
+        """Raises Blocked at a Slice that leaves fewer tokens than the mask has entries."""
+        analysis, length = self.tokens.analysis, self.tokens.length
+        for node in analysis.scope.nodes if length.size is None else ():
+            with contextlib.suppress(Unknown):
+                if kind(node) == "Slice" and self._cuts(node):
+                    raise Blocked(node, "it cuts the sequences: cut them before the model")
 
     def values(self, name: str, axes: TokenAxes, opaque: set[str]) -> list[Poly]:
         """What a tensor may hold at a padded position. Those in `opaque` stay as Loads."""
@@ -118,6 +156,24 @@ class Padding:
     def _real_value(self) -> int:
         return self.value - 1 if self.value else 1
 
+    @property
+    def _own_entry(self) -> Load:
+        return Load(self.mask, _entry(self.tokens), integral=True)
+
+    def _cuts(self, node: Node) -> bool:
+        analysis, length = self.tokens.analysis, self.tokens.length
+        for axis, start, stop, _ in slice_ranges(analysis.call(node)):
+            dim = analysis[arg(node)].dims[axis]
+            to_end = (stop.size or 0) >= FAR or (stop - dim).never_negative()
+            is_whole = start in (ZERO, -dim) and to_end
+            if not is_whole and analysis[result(node)].dims[axis] == length:
+                # Strict lengths go by the names of the inputs' axes.
+                before, after = (analysis.strict[x].dims[axis] for x in (arg(node), result(node)))
+                given = analysis.strict[self.mask].dims[1]
+                if before != after and (dim == length or before == given):
+                    return True
+        return False
+
     def _is_zero_for_keys(self, name: str) -> bool:
         with contextlib.suppress(Unknown):
             return all(value == 0 for value in self._given(_of_keys(self.tokens, name), self.value))
@@ -140,8 +196,7 @@ class Padding:
         """
         with contextlib.suppress(Unknown):
             cases = _of_keys(self.tokens, bias)
-            loads = [x for x in symbols_of(cases) if isinstance(x, Load) and x.tensor == self.mask]
-            real = _possible(cases, dict.fromkeys(loads, Poly(self._real_value)))
+            real = _possible(cases, dict.fromkeys(self._loads(cases), Poly(self._real_value)))
             return all(map(_is_fill, self._given(cases, self.value))) and not any(
                 map(_is_fill, real)
             )
@@ -149,7 +204,10 @@ class Padding:
 
     def _given(self, cases: Cases, number: int) -> list[Poly]:
         """The values of the cases that can hold where the token's entry in the mask is `number`."""
-        return _possible(cases, {Load(self.mask, _entry(self.tokens), integral=True): Poly(number)})
+        return _possible(cases, {self._own_entry: Poly(number)})
+
+    def _loads(self, cases: Cases) -> list[Symbol]:
+        return [x for x in symbols_of(cases) if isinstance(x, Load) and x.tensor == self.mask]
 
 
 def _is_fill(value: Poly) -> bool:
@@ -177,15 +235,19 @@ def _mask_entries(analysis: Analysis, node: Node) -> Iterator[tuple[Load, int]]:
             dims = analysis[name].dims
             tokens = Tokens(analysis, dims[0], dims[-1])
             cases = _of_keys(tokens, name)
-            for literal in sorted({literal for cube, _ in cases for literal in cube}):
-                load = literal.poly.symbols[0]
-                if (
-                    isinstance(load, Load)
-                    and load.tensor in inputs
-                    and load.index == _entry(tokens)
-                ):
-                    slope, rest = literal.poly.split(load)
+            literals = sorted({literal for cube, _ in cases for literal in cube})
+            tested = [(literal.poly.symbols[0], literal.poly) for literal in literals]
+            # A mask of floats is not tested: it is multiplied by the fill.
+            for load, poly in (*tested, *((x, Poly(x)) for x in sorted(symbols_of(cases)))):
+                if isinstance(load, Load) and load.tensor in inputs and _is_of_token(tokens, load):
+                    slope, rest = poly.split(load)
                     yield load, (-rest * slope).size or 0
+
+
+def _is_of_token(tokens: Tokens, load: Load) -> bool:
+    """Apart from a shift, which `mask[:, -length:]` has until the lengths are known to be equal."""
+    pairs = zip(load.index, _entry(tokens), strict=False)
+    return len(load.index) == 2 and not any((given - own).variables for given, own in pairs)
 
 
 def _entry(tokens: Tokens) -> Index:

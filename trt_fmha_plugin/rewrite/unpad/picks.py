@@ -36,8 +36,11 @@ def pick_of(tokens: Tokens, node: Node, axes: TokenAxes) -> Pick:
     features = tuple(axis for axis, size in enumerate(rest) if size != 1)
     out, is_first = tokens.analysis[result(node)], False
     if kind(node) == "Slice":
-        indexed = [axis % len(rest) for axis, *_ in slice_ranges(call)]
-        lengths = [out.dims[axis] for axis in indexed if out.dims[axis] != call.dims()[axis]]
+        ranged = [axis % len(rest) for axis, *_ in slice_ranges(call)]
+        if not set(features).isdisjoint(ranged):
+            raise Unknown
+        indexed = [axis for axis in ranged if out.dims[axis] != call.dims()[axis]]
+        lengths = [out.dims[axis] for axis in indexed]
         is_first = sizes(lengths) == (1,) and out.offsets == (ZERO,) * len(rest)
     elif kind(node) == "GatherND":
         depth = sizes(call.dims(1)[-1:])[0]
@@ -46,6 +49,7 @@ def pick_of(tokens: Tokens, node: Node, axes: TokenAxes) -> Pick:
         indexed, is_first = [call.axis()], call.inputs[1].number == 0
     else:
         raise Unknown
+    is_first &= axes.position is not None and indexed == [axes.position.axis]
     token_axes = [digit.axis for digit in axes if digit]
     if not set(features).isdisjoint([*indexed, *token_axes]):
         raise Unknown

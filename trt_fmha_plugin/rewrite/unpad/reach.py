@@ -20,6 +20,7 @@ from trt_fmha_plugin.graph.symbolic.products import PRODUCTS, Contraction
 from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.ops.operators import HOLDERS, AttentionSpec
 from trt_fmha_plugin.rewrite.tokens.axes import Digit, TokenAxes, Tokens
+from trt_fmha_plugin.rewrite.unpad.idioms import assigned_where, checks_overflow
 from trt_fmha_plugin.rewrite.unpad.padding import Padding, roles_of
 from trt_fmha_plugin.rewrite.unpad.picks import Pick, pick_of
 
@@ -34,7 +35,9 @@ class Reach:
     loose: dict[str, frozenset[TokenAxes]] = field(default_factory=dict)
     picks: list[Pick] = field(default_factory=list)
     # Loose tensors to which a fill was added at padded positions. Packing would lose it.
-    filled: set[str] = field(default_factory=set)
+    filled: dict[str, set[TokenAxes]] = field(default_factory=dict)
+    # What depends on the values of a loose tensor, and so cannot say which tokens are kept.
+    late: set[str] = field(default_factory=set)
 
 
 def trace(padding: Padding) -> Reach:
@@ -58,6 +61,11 @@ def reads_only_form(node: Node, place: int) -> bool:
     return kind(node) in ("Shape", "Size") or (kind(node) == "CastLike" and place == 1)
 
 
+def bias_axes(tokens: Tokens, axis: int) -> TokenAxes:
+    """Those of an attention node's bias: along its queries at axis 2, or its keys at axis 3."""
+    return TokenAxes(None if tokens.batch == 1 else Digit(0, ONE), Digit(axis, ONE))
+
+
 def weight_of(tokens: Tokens, node: Node) -> str | None:
     """The weight matrix of a product, if it has one."""
     if kind(node) not in (*PRODUCTS, "Conv", "com.microsoft.MatMulNBits"):
@@ -72,9 +80,9 @@ class _Tracer:
         self._analysis = padding.tokens.analysis
         self.reach = Reach()
         self._loose = self.reach.loose
+        # The loose tensors that may be padded again, and so hold anything at padded positions.
         self._opaque: set[str] = set()
-        # What depends on the values of a loose tensor, and so cannot say which tokens are kept.
-        self._late: set[str] = set()
+        self._late = self.reach.late
         for node in self._analysis.scope.nodes:
             self._visit(node)
 
@@ -82,6 +90,8 @@ class _Tracer:
         read = [(p, x.name) for p, x in enumerate(node.inputs) if not reads_only_form(node, p)]
         if id(node) in self._analysis.scope.bodies:
             read = list(enumerate(protos.reads(self._analysis.scope.proto_of(node))))
+            if any(name in self._loose for _, name in read):
+                raise Blocked(node, "its body may read padded positions: export a model without it")
         loose = [(place, axes) for place, name in read for axes in self._loose.get(name, ())]
         if kind(node) == ATTENTION:
             found = self._attention(node)
@@ -90,9 +100,20 @@ class _Tracer:
         outputs = [tensor.name for tensor in node.outputs if tensor.name]
         if found:
             self._loose.update(dict.fromkeys(outputs, found))
-            self._opaque.update(outputs)
-        if found or any(name in self._late for _, name in read):
+            self._opaque.update(name for name in outputs if name not in self.reach.filled)
+        names = [name for _, name in read]
+        names += [
+            x.name for x in node.inputs if x.name in self._late and not self._is_formed(x.name)
+        ]
+        if found or not self._late.isdisjoint(names):
             self._late.update(outputs)
+
+    def _is_formed(self, name: str) -> bool:
+        """Whether a tensor's shape and type are known without computing it."""
+        with contextlib.suppress(Unknown):
+            info = self._analysis[name]
+            return bool(info.dtype) and all(map(self._tokens.factors, info.dims))
+        return False
 
     def _follow(self, node: Node, place: int, axes: TokenAxes) -> Iterator[TokenAxes]:
         """Nothing if the looseness ends here."""
@@ -102,10 +123,9 @@ class _Tracer:
             if not self._ignores_padding(node, place, axes):
                 raise Blocked(node, self._reason(node)) from None
             return
-        if kind(node) in ("Add", "Sub") and self._padding.is_filled(
-            result(node), after, self._opaque
-        ):
-            self.reach.filled.add(result(node))
+        may_fill = kind(node) in ("Add", "Sub") or arg(node, place) in self.reach.filled
+        if may_fill and self._padding.is_filled(result(node), after, self._opaque):
+            self.reach.filled.setdefault(result(node), set()).add(after)
         if not self._overwrites_padding(node, after):
             yield after
 
@@ -141,8 +161,15 @@ class _Tracer:
                 return padding.is_zero(arg(node, 1 - place), other, self._opaque)
             if place or len(self._loose[name]) > 1:
                 return False
+            if checks_overflow(self._analysis, node):
+                return True
             if kind(node) in ("Softmax", "ReduceMax"):
                 return name in self.reach.filled and padding.spans_positions(node, axes)
+            if condition := assigned_where(self._analysis, node):
+                rank = len(self._analysis[condition].dims)
+                return all(digit.axis < rank for digit in axes if digit) and all(
+                    truth == 1 for truth in padding.values(condition, axes, self._opaque)
+                )
             if not any(tensor.name in self._late for tensor in node.inputs[1:]):
                 self.reach.picks.append(pick_of(self._tokens, node, axes))
                 return True
@@ -153,11 +180,13 @@ class _Tracer:
         holders = {role: axes_of(tokens, node, role) for role in roles if role in HOLDERS}
         q, k = (next(role for role in holders if part in role) for part in "qk")
         hides = holders[k] is not None and self._padding.hides(node)
-        sequence = None if tokens.batch == 1 else Digit(0, ONE)
+        bias = self._padding.hiding_bias(node) or ""
+        if bias_axes(tokens, 3) in self._loose.get(bias, ()):
+            hides &= bias_axes(tokens, 3) in self.reach.filled.get(bias, ())
         # Where looseness does no harm, and where it makes the output loose.
         of_keys = {role: holders[role] for role in holders if role != "q"}
-        of_keys["bias"] = TokenAxes(sequence, Digit(3, ONE))
-        of_queries = {q: holders[q], "bias": TokenAxes(sequence, Digit(2, ONE))}
+        of_keys["bias"] = bias_axes(tokens, 3)
+        of_queries = {q: holders[q], "bias": bias_axes(tokens, 2)}
         is_loose = hides and self._share_tokens(roles[q], holders[q], roles[k], holders[k])
         for role, name in roles.items():
             for axes in self._loose.get(name, ()):

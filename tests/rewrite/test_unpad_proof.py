@@ -1,0 +1,170 @@
+"""Graphs at the edges of the proof that unpadding keeps every real result."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from trt_fmha_plugin import rewrite
+
+from .building import BOOL, FLOAT, INT64, LOWEST, Graph
+from .encoders import MASKS, RIGHT, WIDTH, Encoder, assert_same, flat_gather, unpadded_alike
+
+END = 2**63 - 1
+
+
+def refused_at(model, op, **options):
+    report = rewrite(model, unpad=True, **options)
+    assert report.unpadding.blocking_node.startswith(op)
+    assert report.model == rewrite(model, **options).model
+    return report.unpadding.reason
+
+
+def test_padded_keys_that_an_attention_sees_keep_their_values():
+    g = Encoder()
+    q = g.split(g.linear(g.block(g.x)))
+    k, v = (g.split(g.linear(g.x)) for _ in "kv")
+    unpadded_alike(g.model(g.merge(g.weigh(g.scores(q, k), v))), g.padded())
+
+
+@pytest.mark.parametrize("by_slice", [False, True])
+def test_the_first_sequence_is_not_the_first_token(by_slice):
+    g = Encoder(("B", 7))
+    x = g.block(g.x)
+    first = g.Slice(x, [0], [1], [0]) if by_slice else g.Gather(x, 0, axis=0)
+    unpadded_alike(g.model(first), g.padded(RIGHT), right_padded=True)
+
+
+def test_a_body_that_reads_tokens_is_named():
+    g = Encoder()
+    x = g.block(g.x)
+    branches = {
+        name: helper.make_graph(
+            [helper.make_node(op, [x], [name])],
+            name,
+            [],
+            [helper.make_tensor_value_info(name, FLOAT, None)],
+        )
+        for name, op in (("then_branch", "Neg"), ("else_branch", "Relu"))
+    }
+    refused_at(g.model(g.If(g.Greater(g.length(g.x, 0), 1), **branches)), "If")
+
+
+def test_a_pick_may_read_the_shape_of_a_tensor_that_stays_padded():
+    g = Encoder()
+    x = g.Add(g.block(g.x), g.ReduceMean(g.x, axes=[1]))
+    unpadded_alike(g.model(flat_gather(g, x)), g.padded())
+
+
+SECOND_OUTPUTS = {
+    "Dropout": lambda g, x: g.Dropout(x, outputs=2)[0],
+    "LayerNormalization": lambda g, x: g.LayerNormalization(x, np.ones(WIDTH), outputs=3)[0],
+    "TopK": lambda g, x: g.GatherElements(x, g.TopK(x, [3], outputs=2)[1], axis=2),
+}
+
+
+@pytest.mark.parametrize("op", SECOND_OUTPUTS)
+def test_a_node_with_several_outputs(op):
+    g = Encoder()
+    unpadded_alike(g.model(SECOND_OUTPUTS[op](g, g.block(g.x))), g.padded())
+
+
+def paired(g, x):
+    """As in DeBERTa, a padded query has nothing but fills, and so sees every key."""
+    pairs = g.Cast(g.Mul(g.per_key(g.given), g.Unsqueeze(g.given, axes=[1, 3])), to=BOOL)
+    return g.Add(x, g.layer(x, lambda scores: g.Where(pairs, scores, LOWEST)))
+
+
+@pytest.mark.parametrize("position", [0, -1])
+def test_picked_padding_stands_in_for_equal_padding(position):
+    g = Encoder()
+    x = paired(g, paired(g, g.Mul(g.x, g.column)))
+    unpadded_alike(g.model(g.Gather(x, position, axis=1)), g.padded())
+
+
+def test_picked_padding_that_sees_unequal_padding_needs_a_promise():
+    g = Encoder()
+    model = g.model(g.Gather(paired(g, g.x), 0, axis=1))
+    assert "--right-padded" in refused_at(model, "")
+    unpadded_alike(model, g.padded(RIGHT), right_padded=True)
+
+
+class FloatMasked(Encoder):
+    def mask(self, shape):
+        return super().mask(shape=shape, dtype=self.dtype)
+
+    def padded(self):
+        return super().padded(MASKS.astype(np.float32))
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_a_mask_of_floats_that_multiplies_the_fill(is_gated):
+    g = FloatMasked()
+    fill = g.Mul(g.Sub(1.0, g.column), -1e9)
+    x = g.x
+    for _ in range(2):
+        column = g.Add(g.linear(x, columns=1), fill) if is_gated else fill
+        bias = g.Unsqueeze(g.Transpose(g.Mul(column, 0.5), perm=[0, 2, 1]), axes=[1])
+        x = g.layer(x, lambda scores, bias=bias: g.Add(scores, bias))
+    unpadded_alike(g.model(x, g.Gather(x, 0, axis=1)), g.padded())
+
+
+def test_a_fill_is_followed_to_its_softmax():
+    g = Encoder()
+    x = g.block(g.x)
+    scores = g.Add(g.linear(x, columns=1), g.Mul(g.Sub(1.0, g.column), -1e9))
+    weights = g.Softmax(g.Transpose(g.Mul(scores, 0.5), perm=[0, 2, 1]), axis=2)
+    unpadded_alike(g.model(g.MatMul(weights, x)), g.padded())
+
+
+def cut(start, stop):
+    g = Encoder()
+    first = start(g) if callable(start) else [start]
+    x, mask = (g.Slice(whole, first, [stop], [1]) for whole in (g.x, g.given))
+    keys = g.per_key(g.Cast(mask, to=BOOL))
+    return g.model(g.layer(x, lambda scores: g.Where(keys, scores, LOWEST))), g.padded()
+
+
+def test_a_mask_that_is_cut_to_its_own_length_from_the_end():
+    unpadded_alike(*cut(lambda g: g.Unsqueeze(g.Neg(g.length(g.x, 1)), axes=[0]), END))
+
+
+@pytest.mark.parametrize(("start", "stop"), [(0, -1), (1, END), (0, 5), (-5, END)])
+def test_a_mask_that_is_cut_shorter_is_refused(start, stop):
+    model, feed = cut(start, stop)
+    report = rewrite(model, unpad=True)
+    assert not report.unpadding.done
+    assert_same(model, report, feed)
+
+
+def test_of_two_masks_the_usual_name_marks_the_padding():
+    g = Graph()
+    x = g.input("x", ["B", "S", WIDTH])
+    seen = g.And(*(g.per_key(g.mask(name, dtype=BOOL)) for name in ("a", "attention_mask")))
+    model = g.model(g.layer(x, lambda scores: g.Where(seen, scores, LOWEST)))
+    assert rewrite(model, unpad=True).unpadding.mask == "attention_mask"
+
+
+@pytest.mark.parametrize("asks_if_any", [True, False])
+def test_a_check_for_overflow(asks_if_any):
+    g = Encoder()
+    x = g.block(g.x)
+    total = g.ReduceSum(g.Cast(g.IsInf(x), to=INT64), axes=[0, 1, 2], keepdims=0)
+    limit = g.Where(g.Greater(total, 0 if asks_if_any else 9), 1.0, 2.0)
+    model = g.model(g.block(g.Clip(x, g.Neg(limit), limit)))
+    if asks_if_any:
+        assert unpadded_alike(model, g.padded()).unpadding.share == 1
+    else:
+        refused_at(model, "ReduceSum")
+
+
+@pytest.mark.parametrize("assigned", [0.0, 1.0])
+def test_an_assignment_through_the_mask(assigned):
+    g = Encoder()
+    x = g.block(g.x)
+    places = g.Transpose(g.NonZero(g.Equal(g.Expand(g.column, g.Shape(x)), assigned)), perm=[1, 0])
+    fills = g.Expand(-1e9, g.Shape(places, end=1))
+    model = g.model(g.ReduceMax(g.ScatterND(x, places, fills), axes=[1]))
+    if assigned:
+        refused_at(model, "ScatterND")
+    else:
+        unpadded_alike(model, g.padded())
