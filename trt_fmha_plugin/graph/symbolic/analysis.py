@@ -82,6 +82,11 @@ class Analysis:
             return self
         return Analysis(self.scope, self._outer and self._outer.strict, strict=True)
 
+    def assume_equal_axes(self) -> None:
+        """For a pass that gives the model new inputs, in which no dynamic axis broadcasts."""
+        self.settle()
+        self.strict = self
+
     def call(self, node: Node) -> Call:
         """The node with the Info of its inputs."""
         inputs = [self[tensor.name] for tensor in node.inputs]

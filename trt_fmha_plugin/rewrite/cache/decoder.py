@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from trt_fmha_plugin.graph.scope import Blocked, Node, arg, kind, result
+from trt_fmha_plugin.graph.dataflow import reach
+from trt_fmha_plugin.graph.scope import Blocked, Node, Scope, arg, kind, result
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.facts import FLOATS, HALVES, WIDE_INTEGERS, Unknown
 from trt_fmha_plugin.graph.symbolic.poly import ZERO, Poly
 from trt_fmha_plugin.ops.operators import AttentionSpec
 from trt_fmha_plugin.rewrite.tokens.axes import Tokens
-from trt_fmha_plugin.rewrite.unpad.padding import Padding, roles_of
-from trt_fmha_plugin.rewrite.unpad.reach import ATTENTION
+from trt_fmha_plugin.rewrite.unpad.padding import roles_of
+from trt_fmha_plugin.rewrite.unpad.reach import ATTENTION, reads_only_form
 
-_ROLES = {"q", "k", "v", "key_mask", "mask_bits", "mask_tiles", "bias", "alibi_slopes", "sinks"}
+_MASKS = ("key_mask", "mask_bits", "bias")
+_ROLES = {"q", "k", "v", *_MASKS, "mask_tiles", "alibi_slopes", "sinks"}
+_FIXED = "its new tokens or its past have no length of their own: export both as dynamic axes"
 
 
 class NoDecoder(Exception):
@@ -62,28 +65,56 @@ def find_decoder(analysis: Analysis) -> Decoder:
     first = analysis[caches[0].past].dims[caches[0].axis]
     for cache in caches:
         analysis.lengths.require(analysis[cache.past].dims[cache.axis], first)
-    mask = next(
-        (p.mask for node in nodes if (p := Padding.of(analysis, node)) and not p.value), None
-    )
-    analysis.settle()
-
     spec, cache = AttentionSpec.from_attributes(nodes[0].attrs), layers[0][1]["k"]
     dims, groups = analysis[cache.new].dims, spec.layout_of("k").groups
     axis = next(axis for axis, group in enumerate(groups) if "b" in group)
     batch = dims[axis].divide(Poly(spec.num_kv_heads if "h" in groups[axis] else 1))
     length, past = dims[cache.axis], analysis[cache.past].dims[cache.axis]
     if batch is None or length.size is not None or past.size is not None:
-        raise NoDecoder("its tokens or its past have a fixed length: export both as dynamic axes")
+        raise NoDecoder(_FIXED)
     # Positions and token ids can both index tables, so only the name tells them apart.
     named = [
         value.name
         for value in scope.proto.input
         if "position" in value.name and analysis[value.name].dtype in WIDE_INTEGERS
     ]
-    if len(named) > 1:
-        raise NoDecoder(f"it has several inputs of positions, {', '.join(named)}: export just one")
+    if len(named) > 1 or any(len(analysis[name].shape or ()) not in (1, 2) for name in named):
+        raise NoDecoder(f"{', '.join(named)} is not one position for each token")
+    mask = _mask(analysis, nodes, {*named, *(cache.past for cache in caches)})
+    if mask and analysis[mask].dims[1] != length:
+        for dim, wanted in zip(analysis[mask].dims, (batch, past + length), strict=True):
+            analysis.lengths.require(dim, wanted)
+    else:
+        mask = None
+    analysis.assume_equal_axes()
+    batch, length, past = map(analysis.lengths.resolve, (batch, length, past))
+    if length.symbol is None or past.symbol is None or length == past:
+        raise NoDecoder(_FIXED)
     tokens, keys = Tokens(analysis, batch, length), Tokens(analysis, batch, past + length)
     return Decoder(tokens, keys, past, layers, mask, next(iter(named), None))
+
+
+def _mask(analysis: Analysis, nodes: Sequence[Node], others: set[str]) -> str | None:
+    """The one input of two axes whose values the attention nodes' masks depend on."""
+    masks = [name for node in nodes for role, name in roles_of(node).items() if role in _MASKS]
+    sources = sources_of(analysis.scope, masks)
+    found = [
+        value.name
+        for value in analysis.scope.proto.input
+        if value.name in sources - others and len(analysis[value.name].shape or ()) == 2
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def sources_of(scope: Scope, names: Iterable[str]) -> set[str]:
+    """These tensors, and all whose values they depend on."""
+
+    def read(name: str) -> list[str]:
+        node = scope.producer(name)
+        inputs = enumerate(node.inputs) if node else ()
+        return [x.name for place, x in inputs if node and not reads_only_form(node, place)]
+
+    return set(reach(names, read))
 
 
 def _caches(analysis: Analysis, node: Node) -> dict[str, Cache]:

@@ -20,7 +20,7 @@ from trt_fmha_plugin.graph.symbolic.facts import Unknown, sizes
 from trt_fmha_plugin.graph.symbolic.poly import ONE, ZERO
 from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.ops.operators import AttentionSpec, KvAppendSpec
-from trt_fmha_plugin.rewrite.cache.decoder import Cache, Decoder, NoDecoder
+from trt_fmha_plugin.rewrite.cache.decoder import Cache, Decoder, NoDecoder, sources_of
 from trt_fmha_plugin.rewrite.cache.positions import Linear, Positions
 from trt_fmha_plugin.rewrite.emit.fusion import form_of
 from trt_fmha_plugin.rewrite.tokens import packed
@@ -68,12 +68,12 @@ class Pager:
 
         self._take_inputs()
         layers = {id(node): caches for node, caches in decoder.layers}
-        body = self._ancestors([node for node, _ in decoder.layers])
+        body = sources_of(self._scope, (result(node) for node, _ in decoder.layers))
         for node in self._scope.nodes:
             if id(node) in layers:
                 self._attend(node, layers[id(node)])
             else:
-                self._follow(node, in_head=id(node) not in body)
+                self._follow(node, in_head=body.isdisjoint(node.proto.output))
         for name in self._scope.outputs:
             if name not in self._edits:
                 self._give_output(name)
@@ -118,40 +118,24 @@ class Pager:
             raise NoDecoder("it has no input of [batch, new tokens]")
         self._first = next(iter(self._axes))
 
-    def _ancestors(self, nodes: list[Node]) -> set[int]:
-        found, pending = set(map(id, nodes)), list(nodes)
-        while pending:
-            node = pending.pop()
-            for place, tensor in enumerate(node.inputs):
-                source = None if reads_only_form(node, place) else self._scope.producer(tensor.name)
-                if source is not None and id(source) not in found:
-                    found.add(id(source))
-                    pending.append(source)
-        return found
-
     def _follow(self, node: Node, *, in_head: bool) -> None:
         """Copies a node that reads the tokens' values. One that mixes them is only noted."""
-        places = [
-            place
-            for place, tensor in enumerate(node.inputs)
-            if tensor.name in self._axes and not reads_only_form(node, place)
-        ]
-        read = (
-            protos.reads(node.proto)
-            if id(node) in self._scope.bodies
-            else {
-                tensor.name
-                for place, tensor in enumerate(node.inputs)
-                if not reads_only_form(node, place)
-            }
-        )
-        if causes := [self._mixing[name] for name in sorted(read) if name in self._mixing]:
+        names = dict(enumerate(node.proto.input))
+        if id(node) in self._scope.bodies:
+            names = dict(enumerate(sorted(protos.reads(node.proto))))
+        read = {
+            place: name
+            for place, name in names.items()
+            if not reads_only_form(node, place)
+            and not (kind(node) == "Concat" and packed.is_empty(self._tokens, name))
+        }
+        if causes := [self._mixing[name] for name in read.values() if name in self._mixing]:
             self._mixing.update(dict.fromkeys(node.proto.output, causes[0]))
             return
-        if not places:
+        if (first := next((p for p, name in read.items() if name in self._axes), None)) is None:
             return
         try:
-            axes = self._tokens.forward(node, places[0], self._axes[arg(node, places[0])])
+            axes = self._tokens.forward(node, first, self._axes[read[first]])
             get, count = (self._get_wanted, OUTPUT_INDICES) if in_head else (self._get, self._first)
             outputs = packed.rebuild(
                 self._build, self._tokens, node, axes, get, self._build.dim(count, 0)
@@ -369,16 +353,16 @@ class Pager:
         try:
             if extras:  # A sink would feel what the bias adds to all keys alike.
                 raise Unknown
-            factor, load = self._positions.slopes(roles["bias"])
+            factors, load = self._positions.slopes(roles["bias"])
         except Unknown:
             raise Blocked(node, "its bias is not linear in the keys' positions") from None
-        slopes = build.constant([factor] * spec.num_heads, FLOAT)
+        slopes = build.constant(np.broadcast_to(factors, spec.num_heads), FLOAT)
         if load is not None:
             each = build.cast(
                 self._get(load.tensor, TokenAxes()), self._analysis[load.tensor].dtype, FLOAT
             )
             slopes = build.op("Mul", slopes, build.reshape(each, [-1]))
-        return {"alibi_slopes": slopes} if factor else {}
+        return {"alibi_slopes": slopes} if np.any(factors) else {}
 
     def _limit(self, table: str, axis: int, offset: int) -> None:
         self._limits.append(sizes(self._analysis[table].dims)[axis] - offset)

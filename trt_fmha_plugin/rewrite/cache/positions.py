@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from trt_fmha_plugin.graph.symbolic.cases import just, only
 from trt_fmha_plugin.graph.symbolic.elements import Evaluator, Memory
 from trt_fmha_plugin.graph.symbolic.facts import Unknown, sizes
@@ -78,15 +81,18 @@ class Positions:
         except Unknown:
             return False
 
-    def slopes(self, bias: str) -> tuple[float, Load | None]:
-        """A factor and an element for each head, whose product a bias adds for each further key.
+    def slopes(self, bias: str) -> tuple[ArrayLike, Load | None]:
+        """ALiBi's slopes, as factors and perhaps an element for each head to multiply them by.
 
-        Whatever else it adds is the same for all keys of a query, and so changes nothing.
+        Whatever else the bias adds is the same for all keys of a query, and so changes nothing.
         """
         index = self._any_element(bias)
         if not isinstance(key := index[3].symbol, Var):
             raise Unknown
-        slope, rest = self._formula(bias, index).split(key)
+        value = self._formula(bias, index)
+        if isinstance(value.symbol, Load):
+            return self._stored_slopes(value.symbol, index[1], key), None
+        slope, rest = value.split(key)
         heads = variables_of(index[1:2])
         if key in rest.variables or not slope.variables <= heads or len(slope.terms) > 1:
             raise Unknown
@@ -102,6 +108,23 @@ class Positions:
         ]:
             raise Unknown
         return factor, load
+
+    def _stored_slopes(self, load: Load, head: Poly, key: Var) -> ArrayLike:
+        """Those of a table that has a row for each head, in which the keys follow each other."""
+        scope, entries = self._analysis.scope, [entry for entry in load.index if entry != 0]
+        stored = scope.constant(load.tensor)
+        if stored is None or entries[:-1] != [head] * (head != 0) or len(entries) < 1:
+            raise Unknown
+        step, start = entries[-1].split(key)
+        heads = sizes([var.extent for var in head.variables])
+        table = scope.read(stored).astype(np.float64).squeeze()
+        if step != 1 or start.variables or table.shape[:-1] != heads or table.ndim == 0:
+            raise Unknown
+        slopes = (table[..., -1:] - table[..., :1]) / (table.shape[-1] - 1)
+        line = table[..., :1] + slopes * np.arange(table.shape[-1])
+        if not np.allclose(table, line, rtol=1e-6, atol=1e-6):
+            raise Unknown
+        return np.asarray(slopes[..., 0])
 
     def _linear(self, tokens: Tokens, value: Poly) -> Linear:
         slope, rest = value.split(tokens.position)

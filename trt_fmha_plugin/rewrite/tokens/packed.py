@@ -11,6 +11,7 @@ from collections.abc import Callable
 from trt_fmha_plugin.graph.builder import Builder, Length
 from trt_fmha_plugin.graph.scope import Node, arg, kind, result, title
 from trt_fmha_plugin.graph.symbolic.facts import Unknown, sizes
+from trt_fmha_plugin.graph.symbolic.poly import ZERO
 from trt_fmha_plugin.ops.layout import Layout
 from trt_fmha_plugin.rewrite.tokens.axes import TokenAxes, Tokens
 
@@ -23,6 +24,11 @@ def packed_shape(tokens: Tokens, name: str, axes: TokenAxes) -> list[int]:
     if axes.position:
         shape[axes.position.axis] = -1
     return shape
+
+
+def is_empty(tokens: Tokens, name: str) -> bool:
+    """Whether a tensor has no elements, like what is left of a head when RoPE turns all of it."""
+    return ZERO in (tokens.analysis[name].shape or ())
 
 
 def spread(build: Builder, tokens: Tokens, name: str, axes: TokenAxes, count: str) -> str:
@@ -54,6 +60,8 @@ def rebuild(
         return [build.op("Expand", get(arg(node), operands[0][1]), target)]
     if kind(node) == "CastLike":
         return [build.cast(get(arg(node), operands[0][1]), 0, tokens.analysis[arg(node, 1)].dtype)]
+    if kind(node) == "Concat":
+        operands = [entry for entry in operands if not is_empty(tokens, arg(node, entry[0]))]
     inputs = [arg(node, place) and get(arg(node, place), own) for place, own in operands]
     return [tensor.name for tensor in copy_of(build, node, inputs, node.attrs).outputs]
 

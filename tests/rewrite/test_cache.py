@@ -1,0 +1,184 @@
+"""`rewrite --cache paged` keeps each sequence's results, or names what is in its way."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+from tests import corpus
+from tests.runtime.test_engine import rtx  # noqa: F401 (a fixture)
+from trt_fmha_plugin import CheckError, InputError, build_engine, expand, rewrite
+from trt_fmha_plugin.graph.paged import read_paged
+from trt_fmha_plugin.graph.signature import model_inputs
+from trt_fmha_plugin.runtime.engine_run import is_engine
+
+from .building import BOOL, FLOAT, HEADS, INT64, LOWEST, SIZE, Graph
+from .checks import HALF, operators, specs
+from .paged_steps import worst_error
+
+WIDTH, ROWS = HEADS * SIZE, 50
+SLOPES = np.array([0.5, 0.125]).reshape(HEADS, 1, 1)
+
+
+class Decoder(Graph):
+    """Token ids, a mask over all keys, and for each block a cache that Concat extends."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.ids, self.given = (
+            self.input("input_ids", ["B", "S"], INT64),
+            self.mask(shape=["B", "T"]),
+        )
+        self.pasts = {
+            (n, x): self.input(f"past.{n}.{x}", ["B", HEADS, "P", SIZE])
+            for n in (0, 1)
+            for x in "kv"
+        }
+        self.start = self.length(self.pasts[0, "k"])
+        self.stop = self.Add(self.start, self.length(self.ids, 1))
+        self.queries, self.keys = self.Range(self.start, self.stop, 1), self.Range(0, self.stop, 1)
+        self.distance = self.Sub(self.Unsqueeze(self.queries, axes=[1]), self.keys)
+        self.presents = []
+
+    def table(self, indices):
+        return self.Gather(self.rng.standard_normal((ROWS, WIDTH)), indices)
+
+    def block(self, n, x, change, is_causal):
+        q, k, v = (self.split(self.linear(x)) for _ in "qkv")
+        k, v = (self.Concat(self.pasts[n, part], new, axis=2) for part, new in (("k", k), ("v", v)))
+        self.presents += [k, v]
+        shown = self.per_key(self.Cast(self.given, to=BOOL))
+        shown = self.And(shown, self.Greater(self.distance, -1)) if is_causal else shown
+        scores = self.Where(shown, change(self, self.scores(q, k)), LOWEST)
+        return self.Add(x, self.linear(self.merge(self.weigh(scores, v))))
+
+    def whole(
+        self, embed=lambda g, x: x, change=lambda g, s: s, head=lambda g, x: x, is_causal=True
+    ):
+        x = embed(self, self.table(self.ids))
+        for n in (0, 1):
+            x = self.block(n, x, change, is_causal)
+        return self.model(self.linear(head(self, x), columns=7), *self.presents)
+
+
+def paged_alike(model):
+    fused = rewrite(model, cache="paged", page_size=8, strict=True).model
+    assert worst_error(model, fused) < HALF
+    return fused
+
+
+@pytest.mark.parametrize("name", ["llama_past_ts17_sdpa_hf4", "gpt2_past_dy18_sdpa"])
+def test_an_export_gets_the_paged_interface(name):
+    fused = paged_alike(corpus.model(name))
+    inputs = {entry.name: (entry.dtype.name, entry.axes) for entry in model_inputs(fused)}
+    pools = {f"past_key_values.{n}.{x}" for n in (0, 1) for x in ("key", "value")}
+    assert inputs == {
+        "input_ids": ("int64", ("tokens",)),
+        **dict.fromkeys(pools, ("float16", ("pages", 8, 2, 32))),
+        "q_offsets": ("int32", ("sequences + 1",)),
+        "kv_lengths": ("int32", ("sequences",)),
+        "page_table": ("int32", ("sequences", "width")),
+        "output_indices": ("int32", ("outputs",)),
+    }
+    assert operators(fused)["FmhaKvAppend"] == 2
+    assert rewrite(fused, cache="paged", page_size=8, strict=True).model == fused
+
+
+def vector(g, scalar):
+    return g.Unsqueeze(scalar, axes=[0])
+
+
+def counted_in_the_mask(g, x):
+    counts = g.Sub(g.Mul(g.CumSum(g.given, 1), g.given), 1)
+    return g.Add(x, g.table(g.Add(g.Slice(counts, vector(g, g.start), [2**62], [1]), 2)))
+
+
+def sines_of_all_keys(g, x):
+    angles = g.Mul(g.Unsqueeze(g.Cast(g.keys, to=FLOAT), axes=[1]), np.linspace(0.1, 1, WIDTH))
+    return g.Add(x, g.Slice(g.Sin(angles), vector(g, g.start), vector(g, g.stop), [0]))
+
+
+def stored_rows(g, x):
+    table = g.rng.standard_normal((1, ROWS, WIDTH))
+    return g.Add(x, g.Slice(table, vector(g, g.start), vector(g, g.stop), [1]))
+
+
+@pytest.mark.parametrize(
+    ("embed", "limit"),
+    [
+        (lambda g, x: g.Add(x, g.table(g.queries)), ROWS),
+        (counted_in_the_mask, ROWS - 2),
+        (sines_of_all_keys, None),
+        (stored_rows, ROWS),
+    ],
+)
+def test_positions_that_the_export_derives(embed, limit):
+    assert read_paged(paged_alike(Decoder().whole(embed))).max_length == limit
+
+
+def test_a_window_stays_and_a_linear_bias_becomes_alibi():
+    def change(g, scores):
+        biased = g.Add(scores, g.Mul(g.Cast(g.keys, to=FLOAT), SLOPES))
+        return g.Where(g.Less(g.distance, 4), biased, LOWEST)
+
+    for spec in specs(paged_alike(Decoder().whole(change=change))):
+        assert spec.window_left == 3 and "alibi_slopes" in spec.inputs
+
+
+def test_only_the_wanted_tokens_reach_the_head():
+    nodes = list(paged_alike(Decoder().whole()).graph.node)
+    last = max(n for n, node in enumerate(nodes) if node.op_type == "FmhaAttention")
+    picked = next(n for n, node in enumerate(nodes) if n > last and "output_indices" in node.input)
+    assert "MatMul" not in [node.op_type for node in nodes[last:picked]]
+
+
+REFUSALS = {
+    "mixes tokens": {"embed": lambda g, x: g.CumSum(x, 1)},
+    "it mixes": {"head": lambda g, x: g.Sub(x, g.ReduceMean(x, axes=[1]))},
+    "not causal": {"is_causal": False},
+    "not linear": {"change": lambda g, s: g.Add(s, g.Sin(g.Cast(g.keys, to=FLOAT)))},
+    "hides more": {"change": lambda g, s: g.Where(g.Equal(g.Mod(g.distance, 2), 0), s, LOWEST)},
+    "sequence's length": {"embed": lambda g, x: g.Div(x, g.Cast(g.stop, to=FLOAT))},
+    "own position": {"embed": lambda g, x: g.Add(x, g.table(g.Sub(g.queries, g.start)))},
+    "recurrent states": {"embed": lambda g, x: g.Add(x, g.input("state", ["B", 1, WIDTH]))},
+}
+
+
+@pytest.mark.parametrize("reason", REFUSALS)
+def test_what_cannot_be_proved_is_refused(reason):
+    model = Decoder().whole(**REFUSALS[reason])
+    report = rewrite(model, cache="paged")
+    assert reason in report.paging.reason
+    assert report.model == rewrite(model).model
+    with pytest.raises(CheckError, match="not paged"):
+        rewrite(model, cache="paged", strict=True)
+
+
+def test_a_model_without_a_cache_is_refused():
+    assert "past" in rewrite(corpus.path("bert_dy18_sdpa"), cache="paged").paging.reason
+
+
+@pytest.mark.parametrize("options", [{"page_size": 12}, {"unpad": True}, {"cache": "static"}])
+def test_bad_options_are_named(options):
+    with pytest.raises(InputError, match=r"multiple of 8|no padding|choose 'paged'"):
+        rewrite(corpus.path("gpt2_past_dy18_sdpa"), **{"cache": "paged"} | options)
+
+
+def test_the_command(cli, tmp_path):
+    source, report = corpus.path("gpt2_past_dy18_sdpa"), tmp_path / "report.json"
+    outcome = cli(
+        "rewrite", source, "-o", tmp_path / "p.onnx", "--cache", "paged", "--report", report
+    )
+    assert "4 pools with pages of 64 tokens" in outcome.out
+    assert json.loads(report.read_text())["paging"]["done"]
+
+
+def test_it_builds_in_tensorrt_rtx(rtx, tmp_path):  # noqa: F811
+    fused = rewrite(corpus.path("llama_past_ts17_sdpa_hf4"), cache="paged", page_size=8).model
+    onnx.save(expand(fused), tmp_path / "m.onnx")
+    shapes = dict.fromkeys(read_paged(fused).pools, (6, 8, 2, 32))
+    shapes |= {"input_ids": (9,), "q_offsets": (3,), "kv_lengths": (2,), "page_table": (2, 3)}
+    shapes |= {"output_indices": (2,)}
+    rtx(build_engine, tmp_path / "m.onnx", tmp_path / "m.engine", opt_shapes=shapes)
+    assert is_engine(tmp_path / "m.engine")
