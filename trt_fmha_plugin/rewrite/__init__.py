@@ -14,10 +14,10 @@ from trt_fmha_plugin.rewrite.calibration import Calibration
 from trt_fmha_plugin.rewrite.emit.block import Options
 from trt_fmha_plugin.rewrite.emit.precision import EIGHT_BITS, HALF_PRECISIONS
 from trt_fmha_plugin.rewrite.passes import PASSES, STATIC, Job
-from trt_fmha_plugin.rewrite.report import Block, Report, Unpadding
+from trt_fmha_plugin.rewrite.report import Block, Paging, Report, Unpadding
 from trt_fmha_plugin.rewrite.selection import Selection, Selector
 
-__all__ = ["Block", "Report", "Unpadding", "rewrite"]
+__all__ = ["Block", "Paging", "Report", "Unpadding", "rewrite"]
 
 _PRECISIONS = (*HALF_PRECISIONS, *EIGHT_BITS)
 
