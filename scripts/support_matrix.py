@@ -42,6 +42,7 @@ FEATURES: dict[str, tuple[str, dict[str, Any]]] = {
     "Bias, ALiBi, soft cap": ("bias alibi_slopes", {"softcap": 30.0}),
     "Sinks, log-sum-exp": ("sinks", {"output_lse": True}),
     "Packed variable-length batch": ("q_offsets kv_offsets", {}),
+    "Packed batch with a key mask and a bias": ("q_offsets kv_offsets key_mask bias", {}),
     "Paged cache": ("page_table kv_lengths", {}),
     "Prefill and decoding in one batch": ("page_table kv_lengths q_offsets", {}),
     "Tree mask": ("page_table kv_lengths tree_mask", {}),
@@ -72,7 +73,7 @@ def plans(
         k = (BATCH * KEYS // PAGE, PAGE, *k[2:])
     optional = {
         "kv_lengths": (BATCH,),
-        "key_mask": (BATCH, KEYS),
+        "key_mask": (1, k[0]) if "kv_offsets" in names else (BATCH, KEYS),
         "mask_bits": (1, 1, 1, words),
         "mask_tiles": (1, 1, 1, -(-KEYS // 64)),
         "bias": (1, HEADS, queries, KEYS),

@@ -248,6 +248,8 @@ def random_problem(seed):
     }
     if ragged:
         optional["kv_offsets"] = offsets(keys)
+        optional["key_mask"] = rng.integers(-1, 4, (1, keys), np.int32)
+        optional["bias"] = bias
     else:
         optional["kv_lengths"] = rng.integers(-1, keys + 3, batch, np.int32)
         optional["key_mask"] = rng.integers(-1, 4, (pick(1, batch), keys), np.int32)

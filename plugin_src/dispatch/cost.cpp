@@ -23,7 +23,7 @@ Workload Workload::of(const Problem& problem) {
   const double sequences = problem.offsets ? std::max(shape.batch, 1) : 1;
   return {problem, 1.0 * shape.batch * shape.heads, std::max(shape.qLen / sequences, 1.0),
           shape.kvLen / (problem.paged ? 1 : sequences),
-          (problem.kvLengths || problem.keyMask) && shape.batch > 1};
+          (problem.kvLengths || (problem.keyMask && !problem.offsets)) && shape.batch > 1};
 }
 
 double Workload::kvTiles(int rows, int tileKeys) const {

@@ -74,8 +74,8 @@ void encode(TensorMap& map, int bytes, const Operand& operand) {
 
 int64_t biasBytes(const AttentionShape& shape) {
   const int64_t last = (shape.batch - 1) * shape.bias.batch + (shape.heads - 1) * shape.bias.head +
-                       (shape.qLen - 1) * shape.bias.token +
-                       (shape.kvLen - 1) * shape.biasKeyStride;
+                       (shape.biasQueries - 1) * shape.bias.token +
+                       (shape.biasKeys - 1) * shape.biasKeyStride;
   return (last + 1) * sizeOf(shape.biasType);
 }
 
@@ -87,7 +87,9 @@ bool isBiasAligned(const Problem& problem) {
 }
 
 bool fitsBiasTiles(const Problem& problem) {
-  return isBiasAligned(problem) && problem.shape.bias.token != 0;
+  const AttentionShape& shape = problem.shape;
+  const bool isEmpty = shape.batch == 0 || shape.biasQueries == 0;  // and may have no address
+  return isBiasAligned(problem) && shape.bias.token != 0 && !isEmpty;
 }
 
 }  // namespace
@@ -160,9 +162,10 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   encodeKeyRows(params.k, buffers.k, shape.k, shape.headSize, layout.loadedK);
   encodeKeyRows(params.v, buffers.v, shape.v, shape.vHeadSize, layout.loadedV);
   if (layout.bias.count > 0) {
-    encode(params.bias, 2,
-           {buffers.bias, shape.bias, shape.bias.batch != 0 ? batch : 1,
-            shape.bias.head != 0 ? shape.heads : 1, shape.qLen, shape.kvLen, layout.bias});
+    encode(
+        params.bias, 2,
+        {buffers.bias, shape.bias, shape.bias.batch != 0 ? shape.batch : 1,
+         shape.bias.head != 0 ? shape.heads : 1, shape.biasQueries, shape.biasKeys, layout.bias});
   }
   if (layout.out.count > 0) {
     encodeQueryRows(params.out, buffers.out, shape.out, shape.vHeadSize, layout.out);

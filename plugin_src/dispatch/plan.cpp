@@ -175,10 +175,10 @@ void checkSupported(const Problem& problem) {
     fail("bias is ", nameOf(shape.biasType), " beside ", nameOf(problem.type),
          " queries: cast it to float32");
   }
-  if (problem.offsets && ((problem.kvLengths && !problem.paged) || problem.keyMask ||
-                          problem.packedMask || problem.treeMask || problem.bias)) {
-    fail("q_offsets does not combine with key_mask, mask_bits, tree_mask or bias, and with ",
-         "kv_lengths only beside page_table: pad the batch instead");
+  if (problem.offsets && (problem.packedMask || problem.treeMask ||
+                          (problem.paged ? problem.keyMask || problem.bias : problem.kvLengths))) {
+    fail("q_offsets does not combine with mask_bits or tree_mask, with kv_lengths only beside ",
+         "page_table, and with key_mask or bias only without it: pad the batch instead");
   }
 }
 

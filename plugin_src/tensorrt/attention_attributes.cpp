@@ -81,8 +81,13 @@ void AttentionNode::readInputs() {
   }
   if (has(kMaskBits) != has(kMaskTiles)) refuse("give both mask_bits and mask_tiles, or neither");
   if (has(kKvOffsets) && !has(kQOffsets)) refuse("kv_offsets needs q_offsets");
-  for (const Role role : {kKeyMask, kMaskBits, kTreeMask, kBias}) {
+  for (const Role role : {kMaskBits, kTreeMask}) {
     if (has(kQOffsets) && has(role)) refuse("offsets do not combine with ", nameOf(role));
+  }
+  for (const Role role : {kKeyMask, kBias}) {
+    if (has(kQOffsets) && has(kPageTable) && has(role)) {
+      refuse("offsets beside a page_table do not combine with ", nameOf(role));
+    }
   }
   if (has(kQOffsets) && has(kKvLengths) && !has(kPageTable)) {
     refuse("offsets do not combine with kv_lengths, unless there is a page_table");

@@ -24,6 +24,11 @@ Strides broadcastStrides(const Shape& shape) {
   return {broadcastStride(shape, 0), broadcastStride(shape, 1), broadcastStride(shape, 2)};
 }
 
+// The longest sequence that an axis serves.
+int32_t broadcastLimit(const Dim& size) {
+  return size.value() == 1 || size.value() > kMaxLength ? kMaxLength : narrow(size);
+}
+
 }  // namespace
 
 // Without lengths and strides.
@@ -124,6 +129,8 @@ AttentionLaunch AttentionNode::launchOf(const Types& types,
   if (has(kBias)) {
     shape.bias = broadcastStrides(input(kBias));
     shape.biasKeyStride = broadcastStride(input(kBias), 3);
+    shape.biasQueries = broadcastLimit(input(kBias)[2]);
+    shape.biasKeys = broadcastLimit(input(kBias)[3]);
   }
   return launch;
 }

@@ -64,6 +64,11 @@ void AttentionNode::checkOptionalShapes(const std::vector<Shape>& inputs,
       wanted.push_back(sizeOfAxis(row.axes[axis]));
       broadcasts |= unsigned{row.axes[axis].broadcasts} << axis;
     }
+    if (has(kQOffsets) && role == kKeyMask) {  // it is packed as the keys are
+      wanted[0] = 1;
+      broadcasts = 0;
+    }
+    if (has(kQOffsets) && role == kBias) wanted[2] = wanted[3] = Dim();  // its lengths are its own
     expect(static_cast<Role>(role), wanted, broadcasts);
   }
 

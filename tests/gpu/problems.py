@@ -21,7 +21,7 @@ from .device import SANITIZED, poisoned, torch
 
 # isort: split
 from trt_fmha_plugin.bench.quantised import quantise
-from trt_fmha_plugin.bench.reference import Expected, attend
+from trt_fmha_plugin.bench.reference import Expected, attend, sequence_masks
 
 INT8_STEPS = 32  # per standard deviation
 _ATTRIBUTE_SHARE = 0.75  # of a scale that is both an attribute and an input
@@ -61,6 +61,7 @@ class Problem:
     mask_axes: str = "bst"  # the axes of [b, h, s, t] that are not 1
     bias: str | None = None  # likewise
     bias_f32: bool = False
+    padded: tuple[int, int] = (208, 304)  # with offsets: the queries and keys of the bias
     alibi: bool = False
     sinks: bool = False
     q_offsets: tuple[int, ...] | None = None
@@ -141,7 +142,7 @@ def make_tensors(problem, form, edit=None):
             values = (values * INT8_STEPS).round().clamp(-128, 127)
         return values.to(dtype)
 
-    def broadcast(axes):
+    def broadcast(axes, sizes=sizes):
         return [size if axis in axes else 1 for axis, size in sizes.items()]
 
     kv_batch = len(p.q_offsets) - 1 if p.q_offsets and p.page_size else p.batch
@@ -167,7 +168,9 @@ def make_tensors(problem, form, edit=None):
         tensors["mask"] = _mask(p.mask, broadcast(p.mask_axes + "t"), generator)
     if p.bias is not None:
         wide = p.bias_f32 or dtype == torch.int8
-        tensors["bias"] = normal(*broadcast(p.bias), dtype=torch.float32 if wide else dtype)
+        own = {"b": len(p.q_offsets) - 1, "s": p.padded[0], "t": p.padded[1]} if p.q_offsets else {}
+        shape = broadcast(p.bias, sizes | own)
+        tensors["bias"] = normal(*shape, dtype=torch.float32 if wide else dtype)
     if p.alibi:
         tensors["alibi_slopes"] = 2 ** torch.linspace(-2, -8, p.heads)
     if p.sinks:
@@ -383,22 +386,25 @@ def expect(problem, spec, tensors):
     if problem.q_offsets is None:
         return attend(spec, tensors)
 
-    def sequence(queries, keys, row=0):
+    def sequence(queries, keys, row=0, **masks):
         own = {name: tensors[name][row : row + 1, keys] for name in _cache_names(tensors)}
         scores = {n: tensors[n] for n in ("alibi_slopes", "sinks", *SCALES) if n in tensors}
-        return attend(spec, {"q": tensors["q"][:, queries], **own, **scores})
+        return attend(spec, {"q": tensors["q"][:, queries], **own, **scores, **masks})
 
-    def spans(offsets):
-        return [slice(max(a, 0), max(b, 0)) for a, b in itertools.pairwise(offsets)]
+    def spans(offsets, name):
+        bounds = torch.tensor(offsets).clamp(0, tensors[name].shape[1]).tolist()
+        return list(itertools.starmap(slice, itertools.pairwise(bounds)))
 
     blind = sequence(slice(None), slice(0))
     whole = Expected(blind.out, torch.full_like(blind.lse, math.nan), blind.allowance)
     if problem.page_size:
         places = [(slice(max(length, 0)), row) for row, length in enumerate(problem.kv_lengths)]
     else:
-        places = [(keys, 0) for keys in spans(problem.kv_offsets or problem.q_offsets)]
-    for queries, place in zip(spans(problem.q_offsets), places, strict=True):
-        part = sequence(queries, *place)
+        places = [(keys, 0) for keys in spans(problem.kv_offsets or problem.q_offsets, "k")]
+    for index, queries in enumerate(spans(problem.q_offsets, "q")):
+        keys, row = places[index]
+        keys, masks = sequence_masks(tensors, index, queries, keys)
+        part = sequence(queries, keys, row, **masks)
         for field in dataclasses.fields(Expected):
             getattr(whole, field.name)[:, queries] = getattr(part, field.name)
     return whole

@@ -52,7 +52,7 @@ def _of_family(family, form, spec):
 def _of_gen_kernel(variant, form, spec, shapes, bias_dtype):
     paged, reads_pages = "page_table" in spec.inputs, variant.options & _PAGED
     _, _, rows, keys = shapes.get("bias", (1, 1, 1, 1))
-    tma_can_load = bias_dtype != "float32" and rows > 1 and keys % 8 == 0
+    tma_can_load = bias_dtype != "float32" and rows > 1 and keys > 0 and keys % 8 == 0
     small_blocks = form.has_blocks and spec.k_block < variant.keys
     return {
         "a wider V": spec.v_head_size > variant.v_head_size,

@@ -34,8 +34,11 @@ def _paths(base, scored, rows=64, keys=64):
     yield base.but(queries=5, keys=3, size=base.size - 16 or 16, v_size=base.v_size - 16 or 16)
     yield cross.but(batch=3, causal=True, kv_lengths=(2**31 - 1, keys + 1, -5), output_lse=True)
     yield cross.but(key_mask="holes", mask="tiles", window_left=keys + 30, sinks=True)
-    yield ragged((3, 0, rows + 1), before=2, after=9, size=base.size, v_size=base.v_size)
+    packed = ragged((3, 0, rows + 1), before=2, after=9, size=base.size, v_size=base.v_size)
+    yield packed
+    yield packed.but(key_mask="holes")
     if scored:
+        yield packed.but(bias="bhst", padded=(rows + 1, rows + 8))
         yield cross.but(bias="hst", softcap=8.0, alibi=True)
         yield cross.but(keys=keys + 8, bias="hst")
         yield cross.but(keys=keys + 4, bias="bt", bias_f32=True)

@@ -36,6 +36,51 @@ def test_ragged_batch(route, problem):
     route.check(problem)
 
 
+CROSS = ragged(LENGTHS, KV_LENGTHS, before=3, after=9)
+MASKED = cases(
+    key_mask=ragged(LENGTHS, key_mask="holes", before=3, layouts="s(phd)"),
+    key_mask_of_tiles=CROSS.but(key_mask="tiles", size=128, output_lse=True),
+    hidden_keys_keep_positions=CROSS.but(key_mask="holes", causal=True, window_left=40, alibi=True),
+    shared_bias=ragged(LENGTHS, bias="hst", padded=(200, 200), layouts="s(phd)"),
+    bias_of_each_sequence=CROSS.but(bias="bhst"),
+    bias_longer_than_all_tokens=ragged((30, 9), bias="bst", padded=(256, 256), size=128),
+    unaligned_bias=CROSS.but(bias="bst", padded=(201, 301)),
+    f32_bias=CROSS.but(bias="bhst", bias_f32=True, padded=(200, 300)),
+    bias_of_keys=CROSS.but(bias="bt"),
+    bias_of_queries=CROSS.but(bias="bs", output_lse=True),
+    longer_than_the_bias=CROSS.but(bias="bhst", padded=(129, 128), sinks=True, output_lse=True),
+    longer_than_a_bias_of_queries=CROSS.but(bias="bs", padded=(64, 1), output_lse=True),
+    empty_bias=CROSS.but(bias="hst", padded=(0, 8)),
+    both=CROSS.but(bias="bhst", key_mask="holes", causal=True, softcap=8.0, heads=4, kv_heads=2),
+)
+
+
+@pytest.mark.sanitizer
+@MASKED
+def test_ragged_masks(route, problem):
+    route.check(problem)
+
+
+@MASKED
+def test_ragged_int8_masks(int8_route, problem):
+    int8_route.check(problem)
+
+
+@MASKED
+def test_ragged_quantised_masks(quantised_route, problem):
+    quantised_route.check(problem)
+
+
+@pytest.mark.parametrize("padded", [(208, 304), (201, 301)])
+def test_padding_of_the_bias_may_hold_anything(route, padded):
+    """Not bit for bit: in the lazy softmax, any row may make its warp take new maxima."""
+    problem = CROSS.but(bias="bhst", padded=padded)
+    tensors = route.tensors(problem)
+    for bias, queries, keys in zip(tensors["bias"], LENGTHS, KV_LENGTHS, strict=True):
+        bias[:, queries:] = bias[:, :, keys:] = math.nan
+    route.check(problem, tensors)
+
+
 @pytest.mark.parametrize("fill", [math.nan, math.inf])
 def test_neighbours_change_no_bit(route, fill):
     problem = ragged((30, 1, 90, 107, 200))
@@ -51,14 +96,26 @@ def test_neighbours_change_no_bit(route, fill):
 
 
 @pytest.mark.sanitizer
-def test_garbage_offsets_stay_inside_the_tensors(route):
-    problem = ragged((40, 50, 60, 20), (10, 90, 30, 5), causal=True, output_lse=True)
+@pytest.mark.parametrize(
+    "masks",
+    [
+        {},
+        {"key_mask": "holes", "bias": "bhst", "padded": (60, 96)},
+        {"key_mask": "holes", "bias": "bhst", "padded": (61, 91)},
+        {"bias": "bs", "padded": (60, 1)},
+    ],
+    ids=["plain", "aligned", "unaligned", "rows"],
+)
+def test_garbage_offsets_stay_inside_the_tensors(route, masks):
+    problem = ragged((40, 50, 60, 20), (10, 90, 30, 5), causal=True, output_lse=True, **masks)
     run = route.check(problem)
     garbage = [
         (170, 100, 50, 3, 0),
         (INT_MIN, INT_MAX, INT_MIN, INT_MAX, -1),
         (0, 169, 1, 170, 2),
         (INT_MAX,) * 5,
+        (120, 170, 0, 0, 170),
+        (80, 135, 0, 0, 40),
     ]
     for offsets in zip(garbage, garbage[1:] + garbage[:1], strict=True):
         for name, values in zip(("q_offsets", "kv_offsets"), offsets, strict=True):

@@ -67,7 +67,15 @@ def random_problem(seed, form, decoding):
     if not page_size and not form.has_blocks and chance(0.2):
         lengths = [[length() * chance(0.8) for _ in range(batch)] for _ in range(2)]
         layout = draw.choice(["shd", "hsd", "s(hd)", *["shd s(phd)"] * packed])
-        return ragged(*lengths[: draw.randint(1, 2)], after=length(), layouts=layout, **options)
+        lengths = lengths[: draw.randint(1, 2)]
+        step = draw.choice([1, 8, 64])
+        options |= {
+            "key_mask": draw.choice(PATTERNS) if chance(0.4) else None,
+            "bias": axes("bhst") if chance(0.5) else None,
+            "bias_f32": chance(0.5),
+            "padded": tuple(max(own) + -max(own) % step for own in (lengths[0], lengths[-1])),
+        }
+        return ragged(*lengths, after=length(), layouts=layout, **options)
 
     queries = draw.randint(1, 8) if decoding and chance(0.5) else length()
     keys = length() if queries <= 8 or chance(0.5) else queries

@@ -104,9 +104,9 @@ void AttentionRunner::run(const Problem& p, const AttentionBuffers& b, void*) {
     touch(b.maskBits, 4, batch, s.heads, s.qLen, s.maskBits, (s.kvLen + 31) / 32);
     touch(b.maskTiles, 4, batch, s.heads, tiles(s.qLen), s.maskTiles, tiles(s.kvLen));
   }
-  if (p.bias && s.kvLen > 0) {
-    touch(b.bias, sizeOf(s.biasType), batch, s.heads, s.qLen, s.bias,
-          (s.kvLen - 1) * s.biasKeyStride + 1);
+  if (p.bias && s.kvLen > 0 && s.qLen > 0 && s.biasQueries > 0 && s.biasKeys > 0) {
+    touch(b.bias, sizeOf(s.biasType), s.batch, s.heads, s.bias.token ? s.biasQueries : 1, s.bias,
+          s.biasKeyStride ? s.biasKeys : 1);
   }
   if (p.alibi) touch(b.alibiSlopes, 4, 1, 1, 1, {}, s.heads);
   if (p.sinks) touch(b.sinks, 4, 1, 1, 1, {}, s.heads);
@@ -229,7 +229,11 @@ Node validNode() {
     if (below(2)) add("kv_offsets", {index, {b + 1}});
   }
   const auto orOne = [](int64_t size) { return below(2) ? size : 1; };
-  if (form != 3) {
+  if (form == 3) {
+    const int64_t padded = below(9);
+    if (below(3) == 0) add("key_mask", {index, {1, keys}});
+    if (below(3) == 0) add("bias", {real, {orOne(b), orOne(2), orOne(padded), orOne(padded)}});
+  } else {
     if (below(3) == 0) add("kv_lengths", {index, {b}});
     if (below(3) == 0) add("tree_mask", {index, {orOne(b), s, (s + 31) / 32}});
     if (below(3) == 0) add("key_mask", {index, {orOne(b), keys}});

@@ -80,8 +80,10 @@ def shape_of(spec, name, batch=BATCH, queries=QUERIES, keys=KEYS):
 
 
 def inputs_of(spec, dtype="float16", **extent):
+    packed = {"key_mask": TensorDesc("int32", (1, KEYS))} if "q_offsets" in spec.inputs else {}
     return {
-        name: OPTIONAL_INPUTS.get(name) or TensorDesc(dtype, shape_of(spec, name, **extent))
+        name: (OPTIONAL_INPUTS | packed).get(name)
+        or TensorDesc(dtype, shape_of(spec, name, **extent))
         for name in spec.inputs
     }
 

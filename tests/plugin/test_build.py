@@ -84,9 +84,7 @@ def test_every_combination_of_optional_inputs():
     assert {*elsewhere, *OPTIONAL_INPUTS} == set(ATTENTION_INPUTS)
     for count in range(len(OPTIONAL_INPUTS) + 1):
         for names in itertools.combinations(OPTIONAL_INPUTS, count):
-            padded = {"kv_lengths", "key_mask", "mask_bits", "tree_mask", "bias"}.intersection(
-                names
-            )
+            padded = {"kv_lengths", "mask_bits", "tree_mask"}.intersection(names)
             valid = ("mask_bits" in names) == ("mask_tiles" in names) and (
                 not padded if "q_offsets" in names else "kv_offsets" not in names
             )

@@ -73,6 +73,8 @@ def test_table_without_pages_is_refused():
         (spec_of("page_table", k_layout="shd"), "float16", "lacks the b axis that counts pages"),
         (spec_of("page_table", qkv=["qkv"]), "float16", "does not combine with qkv"),
         (spec_of("q_offsets", "tree_mask"), "float16", "do not combine with tree_mask"),
+        (spec_of("q_offsets", "page_table", "bias"), "float16", "do not combine with bias"),
+        (spec_of("q_offsets", "page_table", "key_mask"), "float16", "do not combine with key_mask"),
     ],
 )
 def test_refusals(spec, dtype, reason):

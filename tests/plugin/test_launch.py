@@ -210,6 +210,18 @@ def test_broadcast_axes_have_no_stride(launches, kept):
     )
 
 
+@pytest.mark.parametrize(
+    ("lengths", "strides", "limits"),
+    [((9, 500), [18000, 4500, 500], [9, 500]), ((1, 1), [4, 1, 0], [2**29, 2**29])],
+)
+def test_bias_beside_offsets_has_its_own_lengths(launches, lengths, strides, limits):
+    spec = spec_of("q_offsets", "bias")
+    enqueue(spec, inputs_of(spec) | {"bias": TensorDesc("float32", (BATCH, HEADS, *lengths))})
+    shape = launches()[0]["shape"]
+    assert shape["bias"] == strides
+    assert [shape["biasQueries"], shape["biasKeys"]] == limits
+
+
 def test_contexts_keep_their_own_shapes(launches):
     spec = spec_of()
     layer = dynamic_layer(spec)

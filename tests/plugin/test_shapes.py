@@ -61,6 +61,22 @@ def test_offsets_cannot_be_empty():
         static_layer(spec, inputs_of(spec) | {"q_offsets": TensorDesc("int32", (0,))})
 
 
+@pytest.mark.parametrize(
+    ("name", "shape", "wanted"),
+    [
+        ("key_mask", (3, 130), r"\[1, 130\]"),
+        ("key_mask", (1, 131), r"\[1, 130\]"),
+        ("bias", (2, 4, 9, 9), r"\[3 or 1, 4 or 1, "),
+        ("bias", (3, 2, 9, 9), r"\[3 or 1, 4 or 1, "),
+    ],
+)
+def test_masks_beside_offsets(name, shape, wanted):
+    spec = spec_of("q_offsets", name)
+    inputs = inputs_of(spec)
+    with pytest.raises(InputError, match=f"'{name}' .* must be {wanted}"):
+        static_layer(spec, inputs | {name: TensorDesc(inputs[name].dtype, shape)})
+
+
 def test_size_limits():
     spec = spec_of()
     context = dynamic_layer(spec).create_context()

@@ -105,7 +105,7 @@ ATTENTION = _table(
         (B,),
         "keys from this index on are hidden, and may hold anything, NaN too; clamped to 0..T",
     ),
-    Input("key_mask", Kind.FLAGS, (B.or_1, T), "zero hides a key"),
+    Input("key_mask", Kind.FLAGS, (B.or_1, T), "zero hides a key; see also [offsets](#offsets)"),
     Input(
         "mask_bits",
         Kind.BITS,
@@ -113,7 +113,12 @@ ATTENTION = _table(
         "the first output of [FmhaPackMask](#fmhapackmask)",
     ),
     Input("mask_tiles", Kind.BITS, "to match `mask_bits`", "its second; give both or neither"),
-    Input("bias", Kind.BIAS, (B.or_1, H.or_1, S.or_1, T.or_1), "added to the scores"),
+    Input(
+        "bias",
+        Kind.BIAS,
+        (B.or_1, H.or_1, S.or_1, T.or_1),
+        "added to the scores; see also [offsets](#offsets)",
+    ),
     Input("alibi_slopes", Kind.REAL, (H,), "each head's penalty on distance; see the formula"),
     Input("sinks", Kind.REAL, (H,), "each head's extra score, which has no value; see the formula"),
     Input("q_offsets", Kind.INDEX, "[B + 1]", "cumulative lengths of a variable-length batch"),

@@ -72,7 +72,7 @@ class KeySource : public Source {
     const Paging& paging = params_.shape.paging;
     eachSlot<kRows>([&](int pass, int offset) {
       const int wanted = first + pass * kPassRows + row(), key = min(wanted, end - 1);
-      const int page = pageOf(paging, params_.buffers.pageTable, work_.tableRow, key);
+      const int page = pageOf(paging, params_.buffers.pageTable, work_.index, key);
       const char* address = advance(address_, page, strides_.batch);
       copy(pass, offset, advance(address, tokenInPage(paging, key), stride_),
            inside_ && wanted < end);

@@ -29,11 +29,11 @@ __device__ __forceinline__ void addBias(Fragment<kTiles>& scores, float factor,
   const Element* rows[kLaneRows];
   unrolled<kLaneRows>([&](int row) {
     rows[row] = static_cast<const Element*>(params.buffers.bias) +
-                offsetOf(shape.bias, work.batch, work.head,
+                offsetOf(shape.bias, work.index, work.head,
                          work.clampRow(unhoisted(work.warpRow()) + laneRow(row)));
   });
   const int first = key + laneColumn();
-  if (params.biasInPairs && key + 8 * kTiles <= shape.kvLen) {
+  if (params.biasInPairs && key + 8 * kTiles <= shape.biasKeys) {
     unrolled<kLaneRows>([&](int row) {
       unrolled<kTiles>([&](int n) {
         const float2 bias = loadBiasPair(rows[row] + first + 8 * n);
@@ -43,7 +43,7 @@ __device__ __forceinline__ void addBias(Fragment<kTiles>& scores, float factor,
       });
     });
   } else {
-    const int last = shape.biasKeyStride == 0 ? 0 : shape.kvLen - 1;
+    const int last = shape.biasKeyStride == 0 ? 0 : shape.biasKeys - 1;
     scores.each([&](float& score, int row, int column) {
       score = fmaf(score, factor, loadBias(rows[row] + min(first + column, last)));
     });

@@ -140,7 +140,7 @@ class Visibility {
   }
 
   __device__ __forceinline__ bool keyIsShown(int key) const {
-    const int32_t* mask = buffers_.keyMask + work_.batch * shape_.keyMaskBatchStride;
+    const int32_t* mask = keyMaskOf(shape_, buffers_, work_.batch, work_.sequence.kvStart);
     return key < block_.end && __ldg(mask + key) != 0;
   }
 

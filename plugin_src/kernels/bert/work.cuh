@@ -9,8 +9,8 @@
 namespace fmha::bert {
 
 struct Work {
-  int batch;     // index into the tensors, so 0 with offsets
-  int tableRow;  // of the page table
+  int batch;  // index into the tensors, so 0 with offsets
+  int index;  // of the sequence: its row of the page table, and its matrix of the bias
   int head, kvHead;
   Sequence sequence;
   int firstRow;  // of the block, within its sequence
@@ -41,7 +41,7 @@ __device__ __forceinline__ Work locateWork(const Params& params) {
     slot = locateSlot(params.shape, buffers.qOffsets, kTile.rows, tile);
   }
   work.sequence = sequenceOf(params.shape, buffers, slot.batch);
-  work.tableRow = slot.batch;
+  work.index = slot.batch;
   work.firstRow = slot.firstRow;
   // The shuffle tells the compiler that the warp's branches do not diverge.
   const unsigned warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);

@@ -103,6 +103,8 @@ struct AttentionShape {
   int64_t treeMaskBatchStride = 0;
   Paging paging;
   BlockLayout blocks;
+  // The bias's own lengths, along the axes that it does not broadcast.
+  int32_t biasQueries = kMaxLength, biasKeys = kMaxLength;
 };
 
 // Only problems with E4M3 or E2M1 values have any of these.

@@ -31,10 +31,19 @@ __device__ __forceinline__ Sequence sequenceOf(const AttentionShape& shape,
     sequence.kvStart = clampedLoad(buffers.kvOffsets + batch, shape.kvLen);
     sequence.kvLen =
         max(clampedLoad(buffers.kvOffsets + batch + 1, shape.kvLen) - sequence.kvStart, 0);
+    // One that is longer than the bias has no keys, so nothing is read outside the bias.
+    if (sequence.qLen > shape.biasQueries || sequence.kvLen > shape.biasKeys) sequence.kvLen = 0;
   } else if (buffers.kvLengths != nullptr) {
     sequence.kvLen = clampedLoad(buffers.kvLengths + batch, shape.kvLen);
   }
   return sequence;
+}
+
+// A sequence's part of the key mask. With offsets that has one row, for all packed keys.
+__device__ __forceinline__ const int32_t* keyMaskOf(const AttentionShape& shape,
+                                                    const AttentionBuffers& buffers, int batch,
+                                                    int kvStart) {
+  return buffers.keyMask + (batch * shape.keyMaskBatchStride + kvStart);
 }
 
 // What to add to a query's index to get its position among the keys.

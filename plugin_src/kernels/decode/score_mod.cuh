@@ -11,7 +11,8 @@ __device__ __forceinline__ uint32_t keyMaskBits(const Params& params, const Segm
                                                 int first) {
   if (params.buffers.keyMask == nullptr) return ~0u;
   const int key = first + threadIdx.x % 32;
-  const int32_t* mask = params.buffers.keyMask + segment.batch * params.shape.keyMaskBatchStride;
+  const int32_t* mask =
+      keyMaskOf(params.shape, params.buffers, segment.batch, segment.sequence.kvStart);
   return __ballot_sync(~0u, key < segment.sequence.kvLen && __ldg(mask + key) != 0);
 }
 
@@ -66,8 +67,10 @@ __device__ __forceinline__ void modifyScores(const Params& params, const Role& r
     if (buffers.bias != nullptr) {
       const int bytes = sizeOf(shape.biasType);
       const int stride = static_cast<int>(shape.biasKeyStride) * bytes;
-      const char* bias = static_cast<const char*>(buffers.bias) +
-                         offsetOf(shape.bias, segment, query) * bytes + int64_t{key} * stride;
+      const int64_t first = segment.batch * shape.bias.batch + query.head * shape.bias.head +
+                            query.token * shape.bias.token;
+      const char* bias =
+          static_cast<const char*>(buffers.bias) + first * bytes + int64_t{key} * stride;
       const int left = segment.sequence.kvLen - key;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {

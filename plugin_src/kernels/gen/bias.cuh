@@ -48,6 +48,7 @@ class Bias {
   __device__ __forceinline__ Bias(const ConsumerWarp& warp, KvTileState state)
       : params_(warp.params),
         queries_(state.queries()),
+        batch_(state.biasBatch()),
         firstKey_(state.record().firstKey),
         firstRow_(warp.firstRow(queries_)),
         scratch_(kLayout.biasStart + warp.index * kLayout.biasPerWarp),
@@ -78,7 +79,7 @@ class Bias {
   template <int kBytes>
   __device__ __forceinline__ uintptr_t addressOf(int row) const {
     const AttentionShape& shape = params_.shape;
-    const int64_t element = queries_.batch * shape.bias.batch + queries_.head * shape.bias.head +
+    const int64_t element = batch_ * shape.bias.batch + queries_.head * shape.bias.head +
                             min(firstRow_ + row, queries_.qLen - 1) * shape.bias.token +
                             firstKey_ * shape.biasKeyStride;
     return reinterpret_cast<uintptr_t>(params_.buffers.bias) + element * kBytes;
@@ -131,6 +132,7 @@ class Bias {
     const int rows[2] = {hasRows() ? lane_ / 4 : 0, hasRows() ? lane_ / 4 + 8 : 0};
     const uintptr_t addresses[2] = {addressOf<kBytes>(rows[0]), addressOf<kBytes>(rows[1])};
     if (params_.shape.biasKeyStride == 0) {
+      if (queries_.kvLen == 0) return;  // its rows may lie past the bias: see sequenceOf()
       const float values[2] = {widen(__ldg(reinterpret_cast<const Element*>(addresses[0]))),
                                widen(__ldg(reinterpret_cast<const Element*>(addresses[1])))};
 #pragma unroll
@@ -150,7 +152,7 @@ class Bias {
 
   const Params& params_;
   const QueryTile queries_;
-  const int firstKey_, firstRow_, scratch_, lane_;
+  const int batch_, firstKey_, firstRow_, scratch_, lane_;
 };
 
 }  // namespace fmha::gen

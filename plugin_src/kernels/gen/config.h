@@ -104,7 +104,8 @@ struct SharedLayout {
   // one. If that is the second, all keys and stages share it.
   bool onesInV;
   int loadedKStart, kStart, loadedVStart, vStart, onesStart, outStart, biasStart;
-  int scalesStart, factorsStart, queryTilesStart, recordsStart, barriersStart, total;
+  int scalesStart, factorsStart, queryTilesStart, biasBatchesStart, recordsStart, barriersStart,
+      total;
 };
 
 FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int outPanels) {
@@ -137,7 +138,8 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int
   s.queryTilesStart =
       s.factorsStart +
       (tile.kvType == DType::kInt8 || offsetsScores(tile) ? kFactorBytes + tile.keys * 32 : 0);
-  s.recordsStart = s.queryTilesStart + kQueryTileRing * static_cast<int>(sizeof(QueryTile));
+  s.biasBatchesStart = s.queryTilesStart + kQueryTileRing * static_cast<int>(sizeof(QueryTile));
+  s.recordsStart = s.biasBatchesStart + (tile.scoreMod ? kQueryTileRing * 4 : 0);
   s.barriersStart = s.recordsStart + 2 * tile.stages * static_cast<int>(sizeof(KvTileRecord));
   s.total = s.barriersStart + (7 * tile.stages + qStages) * 8;
   return s;

@@ -52,14 +52,12 @@ __device__ __forceinline__ void prefetchQueries(const Params& params, const Quer
 __device__ __forceinline__ void loadBias(const Params& params, KvTileState state, int firstKey) {
   constexpr Panels kPanels = biasPanels();
   const QueryTile& queries = state.queries();
-  const Strides& strides = params.shape.bias;
 #pragma unroll
   for (int panel = 0; panel < kPanels.count; ++panel) {
     ptx::loadBox(
         sharedAt(kLayout.biasStart + state.stage() * kBiasBytes + panel * kPanels.panelBytes()),
         &params.bias, kFull(state.stage()), firstKey + panel * kPanels.rowBytes / 2,
-        queries.firstRow, strides.head != 0 ? queries.head : 0,
-        strides.batch != 0 ? queries.batch : 0);
+        queries.firstRow, params.shape.bias.head != 0 ? queries.head : 0, state.biasBatch());
   }
 }
 

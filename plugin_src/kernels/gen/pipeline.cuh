@@ -134,6 +134,10 @@ struct KvTileState {
   __device__ __forceinline__ QueryTile& queries() const {
     return reinterpret_cast<QueryTile*>(sharedMemory + kLayout.queryTilesStart)[tiles()];
   }
+  // The query tile's index along the bias's first axis, which counts sequences with offsets too.
+  __device__ __forceinline__ int32_t& biasBatch() const {
+    return reinterpret_cast<int32_t*>(sharedMemory + kLayout.biasBatchesStart)[tiles()];
+  }
 };
 
 __device__ __forceinline__ uint32_t barrierAt(int n) {

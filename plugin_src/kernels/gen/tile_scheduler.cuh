@@ -8,8 +8,8 @@
 
 namespace fmha::gen {
 
-// With offsets the tensors have no batch axis, so `batch` is 0.
-__device__ __forceinline__ QueryTile locateTile(const Params& params, int tile) {
+// With offsets the tensors have no batch axis, so `batch` is 0 whatever the sequence's `index`.
+__device__ __forceinline__ QueryTile locateTile(const Params& params, int tile, int& index) {
   const Schedule& schedule = params.schedule;
   const int section = schedule.sectionTiles.divide(tile);
   const int within = tile - section * schedule.sectionTiles.value;
@@ -24,6 +24,7 @@ __device__ __forceinline__ QueryTile locateTile(const Params& params, int tile) 
   if (params.buffers.qOffsets != nullptr) {
     slot = locateSlot(params.shape, params.buffers.qOffsets, kRows, rowTile);
   }
+  index = slot.batch;
   const Sequence sequence = sequenceOf(params.shape, params.buffers, slot.batch);
   return {batch,           head,
           slot.firstRow,   sequence.qLen,
@@ -41,9 +42,15 @@ struct Candidate {
 // The key mask is read one KV tile after another, and each would wait for L2.
 constexpr int kPrefetchedKeys = 32 * 8;  // a sector for each lane
 
+__device__ __forceinline__ const int32_t* keyMaskOf(const Params& params,
+                                                    const QueryTile& queries) {
+  return keyMaskOf(params.shape, params.buffers, queries.batch,
+                   hasPages(params) ? 0 : queries.kvStart);
+}
+
 __device__ __forceinline__ void prefetchKeyMask(const Params& params, const QueryTile& queries,
                                                 int firstKey) {
-  const int32_t* mask = params.buffers.keyMask + queries.batch * params.shape.keyMaskBatchStride;
+  const int32_t* mask = keyMaskOf(params, queries);
   const int key = firstKey + ptx::laneNow() * (kPrefetchedKeys / 32);
   if (key < queries.kvLen) ptx::prefetchToL1(mask + key);
 }
@@ -52,8 +59,7 @@ __device__ __forceinline__ void prefetchKeyMask(const Params& params, const Quer
 __device__ __forceinline__ bool readKeyMask(const Params& params, const QueryTile& queries, int end,
                                             Candidate& tile) {
   const int lane = ptx::laneNow();
-  const int32_t* mask = params.buffers.keyMask + queries.batch * params.shape.keyMaskBatchStride +
-                        tile.firstKey + lane;
+  const int32_t* mask = keyMaskOf(params, queries) + tile.firstKey + lane;
   const int count = min(end - tile.firstKey, kKeys);
   int32_t values[kKvTileWords];
 #pragma unroll
@@ -222,11 +228,13 @@ __device__ __forceinline__ void runTileScheduler(const Params& params) {
       tile = schedule.wholeTiles + findPart(schedule, item - schedule.wholeTiles, second, part);
       second = part.sharedTile >= 0 && part.keys.end > schedule.keys.kvTiles.value * kKeys;
     }
-    QueryTile queries = locateTile(params, tile);
+    int index;
+    QueryTile queries = locateTile(params, tile, index);
     queries.firstRow += part.skippedRows;
     if (queries.firstRow < 0 || queries.firstRow >= queries.qLen) continue;
     if (ptx::electOne()) {
       place.queries() = queries;
+      if (kTile.scoreMod) place.biasBatch() = params.shape.bias.batch != 0 ? index : 0;
       if (quantisesQueries(params)) prefetchQueries(params, queries);
     }
     __syncwarp();
