@@ -98,6 +98,9 @@ def _prove(
             if found.picks:
                 check_picked_padding(padding, found)
             return padding, found, _outputs(padding, found)
+    for node in analysis.scope.nodes if masks else ():
+        if node.op.startswith("DynamicQuantize"):
+            raise Blocked(node, "padding changes its scale: use a float export, or one with Q/DQ")
     return None
 
 

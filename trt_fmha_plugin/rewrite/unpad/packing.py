@@ -9,10 +9,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from onnx import TensorProto
 
 from trt_fmha_plugin.graph.builder import Builder, Length
 from trt_fmha_plugin.graph.scope import Node, arg, kind, result, title
+from trt_fmha_plugin.graph.small_floats import FP8
 from trt_fmha_plugin.graph.symbolic.facts import Unknown, sizes
 from trt_fmha_plugin.graph.symbolic.poly import ONE, Poly, product
 from trt_fmha_plugin.ops.layout import Layout
@@ -158,14 +162,15 @@ class Packer:
             return {result(node): result(self._copy(node, list(roles.values()), node.attrs))}
         for role, name in packed.items():
             if (axis := _batch_axis(spec.layout_of(role))) is not None:
-                packed[role] = self._build.squeeze(name, [axis])
+                # TensorRT takes FP8 in a Reshape, but not in a Squeeze.
+                shape = self._packed_shape(roles[role], holders[role] or out)
+                packed[role] = self._build.reshape(name, shape[:axis] + shape[axis + 1 :])
         given = roles | packed | {"q_offsets": self._indices.offsets}
         if self._indices.keeps_padding:
             given["key_mask"] = self._indices.key_mask
         inputs = [given[role] for role in ragged.inputs]
         name = result(self._copy(node, inputs, dict(ragged.to_attributes())))
-        if (axis := _batch_axis(spec.layout_of("out"))) is not None:
-            name = self._build.unsqueeze(name, [axis])
+        name = self._build.reshape(name, self._packed_shape(result(node), out))
         self._packed[result(node), out], self._rebuilt[result(node)] = name, out
         return {}
 
@@ -229,10 +234,23 @@ class Packer:
         count = self._indices.count
         return count if times == 1 else self._build.op("Mul", count, times or 0)
 
-    def _pack(self, padded: str, axes: TokenAxes) -> str:
+    def _pack(self, name: str, axes: TokenAxes) -> str:
+        return self._moved(name, name, lambda padded: self._gather(padded, name, axes))
+
+    def _unpack(self, name: str, like: str, axes: TokenAxes) -> str:
+        return self._moved(name, like, lambda packed: self._spread(packed, like, axes))
+
+    def _moved(self, name: str, like: str, move: Callable[[str], str]) -> str:
+        """TensorRT gathers no FP8, so that is widened for the move, which loses nothing."""
+        if self._analysis[like].dtype != FP8:
+            return move(name)
+        wide = move(self._build.dequantise(name, 1.0, FP8, TensorProto.FLOAT16))
+        return self._build.quantise(wide, TensorProto.FLOAT16, 1.0, FP8)
+
+    def _gather(self, padded: str, like: str, axes: TokenAxes) -> str:
         build, indices = self._build, self._indices
-        shape, memory = self._packed_shape(padded, axes), Memory.of(self._tokens, padded, axes)
-        dims = self._analysis[padded].dims
+        shape, memory = self._packed_shape(like, axes), Memory.of(self._tokens, like, axes)
+        dims = self._analysis[like].dims
         if any(dim.size is None for dim in dims):
             # An axis of 1 is broadcast, as it was where it met the tokens.
             padded = build.op("Expand", padded, self._vector(dims))
@@ -251,7 +269,7 @@ class Packer:
         rows = build.reshape(padded, [first, build.op("Mul", indices.batch, indices.length), last])
         return build.reshape(build.op("Gather", rows, indices.sources, axis=1), shape)
 
-    def _unpack(self, packed: str, like: str, axes: TokenAxes) -> str:
+    def _spread(self, packed: str, like: str, axes: TokenAxes) -> str:
         build, indices, memory = self._build, self._indices, Memory.of(self._tokens, like, axes)
         first, last = memory.around
         view: list[Length]
