@@ -34,19 +34,25 @@ def test_the_first_sequence_is_not_the_first_token(by_slice):
     unpadded_alike(g.model(first), g.padded(RIGHT), right_padded=True)
 
 
+def branch(op, *inputs):
+    output = helper.make_tensor_value_info(op, FLOAT, None)
+    return helper.make_graph([helper.make_node(op, inputs, [op])], op, [], [output])
+
+
 def test_a_body_that_reads_tokens_is_named():
     g = Encoder()
     x = g.block(g.x)
-    branches = {
-        name: helper.make_graph(
-            [helper.make_node(op, [x], [name])],
-            name,
-            [],
-            [helper.make_tensor_value_info(name, FLOAT, None)],
-        )
-        for name, op in (("then_branch", "Neg"), ("else_branch", "Relu"))
-    }
-    refused_at(g.model(g.If(g.Greater(g.length(g.x, 0), 1), **branches)), "If")
+    is_batch = g.Greater(g.length(g.x, 0), 1)
+    y = g.If(is_batch, then_branch=branch("Neg", x), else_branch=branch("Relu", x))
+    refused_at(g.model(y), "If")
+
+
+def test_the_if_that_torchscript_writes_for_squeeze():
+    g = Encoder()
+    x = g.linear(g.block(g.x), columns=1)
+    squeeze, is_one = branch("Squeeze", x, g.constant([2])), g.Equal(g.length(x, 2), 1)
+    y = g.If(is_one, then_branch=squeeze, else_branch=branch("Identity", x))
+    assert unpadded_alike(g.model(g.Sigmoid(y)), g.padded()).unpadding.share == 1
 
 
 def test_a_pick_may_read_the_shape_of_a_tensor_that_stays_padded():

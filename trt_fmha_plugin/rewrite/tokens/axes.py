@@ -64,7 +64,7 @@ class Tokens:
         if self.reshapes(node):
             if place:
                 raise Unknown
-            return self._reshaped(axes, before, after)
+            return self.reshaped(axes, before, after)
         labels = self._labelling(node)
 
         def moved(digit: Digit) -> Digit:
@@ -79,7 +79,7 @@ class Tokens:
         """Those of each input of a node, given those of its outputs."""
         after, inputs = self._dims(result(node)), [TokenAxes()] * len(node.inputs)
         if self.reshapes(node):
-            return [self._reshaped(axes, after, self._dims(arg(node))), *inputs[1:]]
+            return [self.reshaped(axes, after, self._dims(arg(node))), *inputs[1:]]
         labels = self._labelling(node)
         if any(digit.axis not in labels.free for digit in axes if digit):
             raise Unknown
@@ -144,7 +144,8 @@ class Tokens:
             raise Unknown
         return axes, length.size
 
-    def _reshaped(self, axes: TokenAxes, before: Shape, after: Shape) -> TokenAxes:
+    def reshaped(self, axes: TokenAxes, before: Shape, after: Shape) -> TokenAxes:
+        """The axes of the same memory in another shape."""
         pairs = zip(self.flat_strides(axes, before), (self.batch, self.length), strict=True)
         return TokenAxes(
             *(None if step is None else _locate(step, size, after) for step, size in pairs)

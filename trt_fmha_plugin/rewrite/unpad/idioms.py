@@ -1,4 +1,4 @@
-"""Groups of nodes that read a whole tensor, although its padded positions do not count."""
+"""Groups of nodes that seem to mix tokens, but take nothing from padded positions."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from onnx import TensorProto
 from trt_fmha_plugin.graph.scope import Node, arg, kind, result
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.facts import count
+from trt_fmha_plugin.graph.symbolic.values import RESHAPES
 
 
 def checks_overflow(analysis: Analysis, node: Node) -> bool:
@@ -40,6 +41,20 @@ def assigned_where(analysis: Analysis, node: Node) -> str | None:
         return None
     dims = analysis[arg(search)].dims
     return arg(search) if dims == analysis[arg(node)].dims[: len(dims)] else None
+
+
+def reshaped_by_branches(analysis: Analysis, node: Node) -> str | None:
+    """The tensor that both branches of an If only reshape, as TorchScript's `squeeze` does."""
+    sources = set()
+    for body in analysis.scope.bodies[id(node)].values():
+        name = body.outputs[0]
+        while body.owner(name) is body and (step := body.producer(name)) and kind(step) in RESHAPES:
+            if any(body.constant(x.name) is None for x in step.inputs[1:]):
+                return None
+            name = arg(step)
+        sources.add(None if body.owner(name) is body else name)
+    is_simple = kind(node) == "If" and len(node.outputs) == len(sources) == 1
+    return sources.pop() if is_simple and analysis[result(node)].shape is not None else None
 
 
 def _tests_for_zero(analysis: Analysis, node: Node) -> bool:

@@ -20,7 +20,11 @@ from trt_fmha_plugin.graph.symbolic.products import PRODUCTS, Contraction
 from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.ops.operators import HOLDERS, AttentionSpec
 from trt_fmha_plugin.rewrite.tokens.axes import Digit, TokenAxes, Tokens
-from trt_fmha_plugin.rewrite.unpad.idioms import assigned_where, checks_overflow
+from trt_fmha_plugin.rewrite.unpad.idioms import (
+    assigned_where,
+    checks_overflow,
+    reshaped_by_branches,
+)
 from trt_fmha_plugin.rewrite.unpad.padding import Padding, roles_of
 from trt_fmha_plugin.rewrite.unpad.picks import Pick, pick_of
 
@@ -88,12 +92,11 @@ class _Tracer:
 
     def _visit(self, node: Node) -> None:
         read = [(p, x.name) for p, x in enumerate(node.inputs) if not reads_only_form(node, p)]
+        loose = [(place, axes) for place, name in read for axes in self._loose.get(name, ())]
         if id(node) in self._analysis.scope.bodies:
             read = list(enumerate(protos.reads(self._analysis.scope.proto_of(node))))
-            if any(name in self._loose for _, name in read):
-                raise Blocked(node, "its body may read padded positions: export a model without it")
-        loose = [(place, axes) for place, name in read for axes in self._loose.get(name, ())]
-        if kind(node) == ATTENTION:
+            found = self._control_flow(node, {name for _, name in read if name in self._loose})
+        elif kind(node) == ATTENTION:
             found = self._attention(node)
         else:
             found = frozenset(x for place, axes in loose for x in self._follow(node, place, axes))
@@ -107,6 +110,16 @@ class _Tracer:
         ]
         if found or not self._late.isdisjoint(names):
             self._late.update(outputs)
+
+    def _control_flow(self, node: Node, loose: set[str]) -> frozenset[TokenAxes]:
+        if not loose:
+            return frozenset()
+        with contextlib.suppress(Unknown):
+            if loose == {reshaped_by_branches(self._analysis, node)}:
+                [name] = loose
+                dims = self._analysis[name].dims, self._analysis[result(node)].dims
+                return frozenset(self._tokens.reshaped(axes, *dims) for axes in self._loose[name])
+        raise Blocked(node, "its body may read padded positions: export a model without it")
 
     def _is_formed(self, name: str) -> bool:
         """Whether a tensor's shape and type are known without computing it."""
