@@ -1,4 +1,6 @@
-"""Generates text on a paged cache, and compares every step's logits with the unfused model's.
+"""Shows `trt_fmha_plugin.torch` in a hand-written Llama step, and checks that step's logits.
+
+To generate text with an export, use `trt-fmha rewrite --cache paged` and `trt-fmha generate`.
 
     python models/generate_paged.py                       # eagerly: on the GPU if there is one
     python models/generate_paged.py --onnx paged.onnx     # exports the step, and runs that file

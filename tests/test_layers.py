@@ -11,7 +11,7 @@ PACKAGE = Path(trt_fmha_plugin.__file__).parent
 LAYERS = (
     {"__init__", "__main__"},
     {"cli"},
-    {"verification", "bench", "torch", "graphsurgeon"},
+    {"verification", "generation", "bench", "torch", "graphsurgeon"},
     {"rewrite"},
     {"runtime"},
     {"transforms"},

@@ -15,6 +15,7 @@ from trt_fmha_plugin import _aliases
 from trt_fmha_plugin.errors import CheckError, FmhaError, InputError, UnavailableError
 
 if TYPE_CHECKING:
+    from trt_fmha_plugin.generation import Generator
     from trt_fmha_plugin.graph.unpadded import token_indices
     from trt_fmha_plugin.rewrite import rewrite
     from trt_fmha_plugin.runtime.attention import attention
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckError",
     "FmhaError",
+    "Generator",
     "InputError",
     "UnavailableError",
     "add_attention",
@@ -45,6 +47,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Generator": "generation",
     "add_attention": "runtime.network",
     "attention": "runtime.attention",
     "batched_gemm": "runtime.gemm",

@@ -30,6 +30,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 TYPES = {"float32": "FLOAT", "bfloat16": "BF16", "int64": "INT64"}
+TYPES |= {"float16": "HALF", "int32": "INT32"}
 
 
 def trt():
@@ -37,6 +38,8 @@ def trt():
 
 
 class ICudaEngine:
+    name, num_optimization_profiles = "", 1
+
     def __init__(self, data):
         model = trt_fmha_plugin.expand(onnx.load_from_string(data))
         self._session, self._inputs = CpuSession(model), [v.name for v in model.graph.input]
@@ -77,7 +80,7 @@ class IExecutionContext:
         self._results = None
 
     def set_input_shape(self, name, shape):
-        self._shapes[name] = tuple(shape)
+        self._shapes[name], self._results = tuple(shape), None
         return max(shape) <= 512
 
     def set_tensor_address(self, name, memory):

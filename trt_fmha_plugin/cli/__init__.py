@@ -11,7 +11,15 @@ import typer
 
 from trt_fmha_plugin._process import as_command
 from trt_fmha_plugin.bench.command import bench
-from trt_fmha_plugin.cli import building, comparing, installation, rewriting, running, verifying
+from trt_fmha_plugin.cli import (
+    building,
+    comparing,
+    generating,
+    installation,
+    rewriting,
+    running,
+    verifying,
+)
 from trt_fmha_plugin.cli.doctor import own_version
 from trt_fmha_plugin.cli.output import printable, say
 from trt_fmha_plugin.errors import CheckError, FmhaError
@@ -32,6 +40,7 @@ for _command in (
     verifying.verify,
     building.build,
     running.run,
+    generating.generate,
     comparing.compare,
     bench,
     installation.kernels,

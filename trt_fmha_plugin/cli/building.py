@@ -61,12 +61,17 @@ def build(
         say(f"Wrote {plan.source}, the model in {precision.value.upper()}")
     for note in plan.notes:
         say(f"Note: {note}")
-    profile = plan.profile
-    if profile.opt:
+    later_pools = list(plan.paged.pools)[1:] if plan.paged else []
+    for index, profile in enumerate(plan.profiles):
+        if plan.decode_profile:
+            say(f"Profile {index}, for {('steps with a prefill', 'decoding')[index]}:")
         points = (profile.min, profile.opt, profile.max)
-        rows = ((name, *(list(point[name]) for point in points)) for name in profile.opt)
-        table(("Input", "Min", "Opt", "Max"), rows)
-    if profile.suggested:
+        if names := [name for name in profile.opt if name not in later_pools]:
+            rows = ((name, *(list(point[name]) for point in points)) for name in names)
+            table(("Input", "Min", "Opt", "Max"), rows)
+    if later_pools:
+        say("The other pools have as many pages.")
+    if plan.profile.suggested:
         say("These shapes are suggestions: see --min-shapes, --opt-shapes and --max-shapes.")
     say(f"The same with trtexec: {plan.trtexec}")
     if dry_run:

@@ -17,9 +17,11 @@ from rich.text import Text
 _UNWRAPPED = 10_000
 
 
-def printable(text: str) -> str:
-    """The text on one line, with escapes for what the terminal cannot or should not get."""
-    escaped = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+def printable(text: str, keep: str = "") -> str:
+    """The text with escapes for what the terminal cannot or should not get, except for `keep`."""
+    escaped = "".join(
+        c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text
+    )
     encoding = sys.stdout.encoding or "utf-8"
     return escaped.encode(encoding, "backslashreplace").decode(encoding)
 

@@ -40,7 +40,9 @@ def run(
     )
     from trt_fmha_plugin.runtime.backends import Runner, open_runner
     from trt_fmha_plugin.runtime.engine_run import Engine, is_engine
+    from trt_fmha_plugin.runtime.paged import model_interface
     from trt_fmha_plugin.verification.feeds import FeedMaker
+    from trt_fmha_plugin.verification.paged.sequences import make_feed
 
     if inputs and shapes:
         raise InputError("--inputs have shapes of their own: give --inputs or --shapes, not both")
@@ -51,11 +53,15 @@ def run(
         if backend not in (Backend.auto, Backend.tensorrt):
             raise InputError(f"only TensorRT runs an engine: drop --backend {backend.value}")
         engine = Engine(model)
-        signature, usual = engine.inputs, engine.optimal_shapes()
+        signature, usual, paged = engine.inputs, engine.optimal_shapes(), engine.paged
     else:
-        signature, usual = traced_inputs(graph), {}
+        signature, usual, paged = traced_inputs(graph), {}, model_interface(graph)
     if inputs:
         feed = read_feed(signature, inputs)
+    elif paged and shapes:
+        raise InputError("shapes do not say what a paged model's step holds: give --inputs instead")
+    elif paged:
+        feed = make_feed(paged, graph)
     else:
         given = usual | (parse_shapes(shapes, signature) if shapes else {})
         chosen = choose_shapes(signature, Sizes(batch=2, length=16, past=4), given)

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnx import ModelProto
 
@@ -23,6 +23,9 @@ from trt_fmha_plugin.runtime.engine_run import Engine
 from trt_fmha_plugin.runtime.model import PartitionedModel
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.transforms.expand import expand_model
+
+if TYPE_CHECKING:
+    from trt_fmha_plugin.runtime.torch_backend.model import TorchModel
 
 BACKENDS = {
     "tensorrt": "a TensorRT engine with the plugin, on the GPU",
@@ -88,7 +91,8 @@ def torch_sees_gpu() -> bool:
         return False
 
 
-def _open_torch(model: ModelProto, folder: Path | None, notes: list[str]) -> Run:
+def open_torch_model(model: ModelProto, folder: Path | None, notes: list[str]) -> TorchModel:
+    """On the GPU, or else on the CPU, which adds to the notes."""
     require_torch()
     from trt_fmha_plugin.runtime.torch_backend.model import TorchModel
 
@@ -96,7 +100,11 @@ def _open_torch(model: ModelProto, folder: Path | None, notes: list[str]) -> Run
         gpu.require_kernels()
     else:
         notes.append("PyTorch sees no GPU, so it ran on the CPU with the plugin nodes expanded")
-    opened = TorchModel(model, folder, "cuda" if on_gpu else "cpu")
+    return TorchModel(model, folder, "cuda" if on_gpu else "cpu")
+
+
+def _open_torch(model: ModelProto, folder: Path | None, notes: list[str]) -> Run:
+    opened = open_torch_model(model, folder, notes)
 
     def run(feed: Arrays) -> Arrays:
         execution = opened.load(feed)

@@ -23,6 +23,7 @@ from trt_fmha_plugin.graph.signature import (
     ShapesLike,
     format_shapes,
     list_feeds,
+    parse_shapes,
 )
 from trt_fmha_plugin.progress import Progress as Progress
 from trt_fmha_plugin.runtime import cuda, gpu
@@ -32,6 +33,8 @@ from trt_fmha_plugin.runtime.engine_api import explained, require_plugin_layers,
 from trt_fmha_plugin.runtime.engine_profile import Profile, make_profile
 from trt_fmha_plugin.runtime.engine_run import ENGINE_SUFFIXES
 from trt_fmha_plugin.runtime.library import library_path, register
+from trt_fmha_plugin.runtime.paged import PagedInterface, model_interface
+from trt_fmha_plugin.runtime.paged_profiles import paged_profiles
 
 # TensorRT-RTX builds without a GPU if it is told which one to build for.
 _RTX_DEFAULT_TARGET = (8, 9)
@@ -52,6 +55,13 @@ class EngineBuild:
     tf32: bool
     # What the user should know about the model's precision.
     notes: tuple[str, ...] = ()
+    # A paged model has a second profile, for steps with one new token in each sequence.
+    decode_profile: Profile | None = None
+    paged: PagedInterface | None = None
+
+    @property
+    def profiles(self) -> list[Profile]:
+        return [self.profile, *filter(None, [self.decode_profile])]
 
     @property
     def trtexec(self) -> str:
@@ -61,9 +71,12 @@ class EngineBuild:
             words.append(f"--dynamicPlugins={library_path()}")
             if self.embed_plugin:
                 words.append(f"--setPluginsToSerialize={library_path()}")
-        for point in ("min", "opt", "max"):
-            if shapes := getattr(self.profile, point):
-                words.append(f"--{point}Shapes={format_shapes(shapes)}")
+        for index, profile in enumerate(self.profiles):
+            if self.decode_profile:
+                words.append(f"--profile={index}")
+            for point in ("min", "opt", "max"):
+                if shapes := getattr(profile, point):
+                    words.append(f"--{point}Shapes={format_shapes(shapes)}")
         if self.timing_cache:
             words.append(f"--timingCacheFile={self.timing_cache}")
         if not self.tf32:
@@ -89,6 +102,8 @@ class EngineBuild:
                 if self.embed_plugin:
                     builder.get_plugin_registry().load_library(str(library_path()))
             parser = _parse(trt, network, self.source)
+            if self.paged:
+                network.name = self.paged.engine_name
             monitor = progress and _monitor(trt, progress)
             config = self._config(monitor, _shape_values(network, feed or {}))(builder, network)
             if self.has_plugin and self.embed_plugin:
@@ -101,14 +116,15 @@ class EngineBuild:
         return warnings
 
     def _config(self, monitor: Any, values: Shapes) -> Any:
-        profile = polygraphy_trt.Profile()
-        for name, shape in self.profile.opt.items():
-            profile.add(name, self.profile.min[name], shape, self.profile.max[name])
-        for name, numbers in values.items():
-            profile.add(name, numbers, numbers, numbers)
+        profiles = [polygraphy_trt.Profile() for _ in self.profiles]
+        for profile, own in zip(profiles, self.profiles, strict=True):
+            for name, shape in own.opt.items():
+                profile.add(name, own.min[name], shape, own.max[name])
+            for name, numbers in values.items():
+                profile.add(name, numbers, numbers, numbers)
         cache = self.timing_cache
         options = {
-            "profiles": [profile],
+            "profiles": profiles,
             "load_timing_cache": str(cache) if cache and cache.exists() else None,
             "progress_monitor": monitor,
         }
@@ -143,7 +159,18 @@ def plan_build(
     cache = None if timing_cache is None else check_output(timing_cache, *sources)
     if cache and cache.resolve() == output.resolve():
         raise InputError(f"{output} is both the engine and the timing cache: choose two names")
-    profile = make_profile(traced_inputs(model), min_shapes, opt_shapes, max_shapes)
+    paged, decode = model_interface(model), None
+    # With a shape for each input and no range, the engine is for just those shapes.
+    is_fixed = (
+        paged
+        and opt_shapes
+        and not (min_shapes or max_shapes)
+        and len(parse_shapes(opt_shapes, paged.inputs)) == len(paged.inputs)
+    )
+    if paged and not is_fixed:
+        profile, decode = paged_profiles(paged, min_shapes, opt_shapes, max_shapes)
+    else:
+        profile = make_profile(traced_inputs(model), min_shapes, opt_shapes, max_shapes)
     has_plugin = any(map(protos.is_plugin, protos.all_nodes(model)))
     if precision is not None:
         half = check_output(output.with_name(f"{output.name}.onnx"), *sources)
@@ -162,7 +189,9 @@ def plan_build(
         _save_converted(model, precision, source.parent, half)
         source = half
     notes = precision_notes(model, precision, half_cache) if precision or has_plugin else ()
-    return EngineBuild(source, output, profile, has_plugin, cache, embed_plugin, tf32, notes)
+    return EngineBuild(
+        source, output, profile, has_plugin, cache, embed_plugin, tf32, notes, decode, paged
+    )
 
 
 def build_engine(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +24,12 @@ from trt_fmha_plugin.graph.unpadded import TOKEN_INDICES, UnpaddedEngine
 from trt_fmha_plugin.runtime import cuda, gpu
 from trt_fmha_plugin.runtime.engine_api import explained, tensorrt, uses_rtx
 from trt_fmha_plugin.runtime.library import register
+from trt_fmha_plugin.runtime.paged import engine_interface
 
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 # An engine starts with a letter for its kind, and then this.
 _MAGIC = b"trt"
+_MIN, _OPT, _MAX = range(3)
 _NUMPY_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
 
 
@@ -57,63 +59,121 @@ class Engine:
             )
             for name in _names(engine, trt.TensorIOMode.INPUT)
         ]
+        outputs = _names(engine, trt.TensorIOMode.OUTPUT)
+        # The last axis of each output, or 0 if that is open.
+        self.output_widths = {x: max((0, *tuple(engine.get_tensor_shape(x))[-1:])) for x in outputs}
+        self.paged = engine_interface(engine.name, self.inputs, outputs)
 
     def optimal_shapes(self) -> Shapes:
         """The shapes that the first profile was tuned for."""
-        return {
-            entry.name: tuple(
-                self._engine.get_tensor_profile_shape(entry.name, 0)[1]
-                if entry.is_dynamic
-                else self._engine.get_tensor_shape(entry.name)
-            )
-            for entry in self.inputs
-        }
+        return self._shapes(0, _OPT)
+
+    def largest_shapes(self) -> Shapes:
+        """The largest shapes of the first profile."""
+        return self._shapes(0, _MAX)
 
     @contextlib.contextmanager
     def bound_to(self, feed: Mapping[str, Any]) -> Iterator[Execution]:
         """An execution context and a stream, with these inputs on the GPU."""
         feed = check_feed(self.inputs, feed)
         with explained(f"run {self._path}"), cuda.new_stream() as stream:
-            yield Execution(self._engine, feed, stream)
+            execution = Execution(self._engine, stream, self.paged.pools if self.paged else {})
+            execution.load(feed, self._profile_for(feed))
+            yield execution
+
+    @contextlib.contextmanager
+    def keeping(self, pools: Arrays) -> Iterator[Callable[[Arrays], Arrays]]:
+        """A function that runs a step of a paged engine. The pools go to the GPU and stay there."""
+        assert self.paged
+        with cuda.new_stream() as stream:
+            with explained(f"run {self._path}"):
+                execution = Execution(self._engine, stream, self.paged.pools)
+                execution.keep(pools)
+
+            def step(feed: Arrays) -> Arrays:
+                with explained(f"run {self._path}"):
+                    execution.load(feed, self._profile_for(feed | pools))
+                    return execution.run()
+
+            yield step
 
     def run(self, feed: Mapping[str, Any]) -> Arrays:
         """The outputs by name."""
         with self.bound_to(feed) as execution:
             return execution.run()
 
+    def _profile_for(self, feed: Arrays) -> int:
+        """The last profile that takes these shapes. In a paged engine, it is for decoding."""
+        for index in reversed(range(1, self._engine.num_optimization_profiles)):
+            low, high = self._shapes(index, _MIN), self._shapes(index, _MAX)
+            bounds = (zip(low[name], x.shape, high[name], strict=True) for name, x in feed.items())
+            if all(a <= size <= b for axes in bounds for a, size, b in axes):
+                return index
+        return 0
+
+    def _shapes(self, profile: int, point: int) -> Shapes:
+        return {
+            entry.name: tuple(
+                self._engine.get_tensor_profile_shape(entry.name, profile)[point]
+                if entry.is_dynamic
+                else self._engine.get_tensor_shape(entry.name)
+            )
+            for entry in self.inputs
+        }
+
 
 class Execution:
-    """Made by `Engine.bound_to`, which turns its failures into TensorRT's own reasons."""
+    """Made by `Engine`, which turns its failures into TensorRT's own reasons.
 
-    def __init__(self, engine: Any, feed: Arrays, stream: int) -> None:
-        self._engine, self._stream = engine, stream
+    `pools` has, for some inputs, the output that is bound to the same address.
+    """
+
+    def __init__(self, engine: Any, stream: int, pools: Mapping[str, str]) -> None:
+        self._engine, self._stream, self._profile = engine, stream, 0
+        self._pasts = {present: past for past, present in pools.items()}
         self._context = engine.create_execution_context()
         _require(self._context, "no execution context could be made")
         self._buffers: dict[str, cuda.DeviceArray | NDArray[Any]] = {}
-        for name, array in feed.items():
-            _require(self._context.set_input_shape(name, array.shape), f"{name!r} does not fit")
-            self._bind(name, array)
+        self._kept: dict[str, cuda.DeviceArray] = {}
         self._outputs = _names(engine, tensorrt().TensorIOMode.OUTPUT)
         self._allocator = _output_allocator()
+
+    def keep(self, pools: Arrays) -> None:
+        """Copies pools to the GPU for all later runs, which neither take nor return them."""
+        self._kept = {name: cuda.DeviceArray.from_numpy(pool) for name, pool in pools.items()}
+
+    def load(self, feed: Arrays, profile: int) -> None:
+        """Binds the inputs of the next runs, and outputs that fit them."""
+        context = self._context
+        if profile != self._profile:
+            chosen = context.set_optimization_profile_async(profile, self._stream)
+            _require(chosen, f"profile {profile} cannot be chosen")
+            self._profile = profile
+        for name, array in (feed | self._kept).items():
+            _require(context.set_input_shape(name, array.shape), f"{name!r} does not fit")
+            self._bind(name, array)
         for name in self._outputs:
-            shape = tuple(self._context.get_tensor_shape(name))
-            if min(shape, default=0) < 0:  # It depends on the inputs' values.
-                self._context.set_output_allocator(name, self._allocator)
+            if name in self._pasts:
+                self._bind(name, self._buffers[self._pasts[name]])
+            elif min(shape := tuple(context.get_tensor_shape(name)), default=0) < 0:
+                context.set_output_allocator(name, self._allocator)  # The values set its shape.
             else:
-                self._bind(name, np.zeros(shape, _dtype(engine, name)))
+                self._bind(name, np.zeros(shape, _dtype(self._engine, name)))
 
     def run(self) -> Arrays:
         """The outputs by name."""
         self._enqueue()
         cuda.synchronize()
-        return {name: self._result(name) for name in self._outputs}
+        return {x: self._result(x) for x in self._outputs if self._pasts.get(x) not in self._kept}
 
     def milliseconds(self, runs: int) -> float:
         """The mean time of runs that follow each other, with no copy to or from the GPU."""
         return cuda.milliseconds(self._stream, self._enqueue, runs)
 
-    def _bind(self, name: str, array: NDArray[Any]) -> None:
-        if self._engine.get_tensor_location(name) == tensorrt().TensorLocation.HOST:
+    def _bind(self, name: str, array: cuda.DeviceArray | NDArray[Any]) -> None:
+        if isinstance(array, cuda.DeviceArray):
+            self._buffers[name], address = array, array.pointer
+        elif self._engine.get_tensor_location(name) == tensorrt().TensorLocation.HOST:
             self._buffers[name], address = array, array.ctypes.data
         else:
             self._buffers[name] = on_gpu = cuda.DeviceArray.from_numpy(array)

@@ -23,16 +23,20 @@ from trt_fmha_plugin.graph.signature import (
     read_feed,
 )
 from trt_fmha_plugin.graph.unpadded import read_unpadded
-from trt_fmha_plugin.ops.operators import AttentionSpec
 from trt_fmha_plugin.progress import Progress, begin, steps
 from trt_fmha_plugin.runtime.backends import open_runner
 from trt_fmha_plugin.runtime.model_cpu import CpuSession, misreads_attention
+from trt_fmha_plugin.runtime.paged import model_interface
 from trt_fmha_plugin.transforms.expand import expand_model
 from trt_fmha_plugin.verification import probes
 from trt_fmha_plugin.verification.cases import Case, make_cases
-from trt_fmha_plugin.verification.coverage import Coverage
+from trt_fmha_plugin.verification.coverage import Coverage, unreached_window
 from trt_fmha_plugin.verification.diagnosis import diagnose
 from trt_fmha_plugin.verification.feeds import adapt_feed
+from trt_fmha_plugin.verification.paged import verify_steps
+from trt_fmha_plugin.verification.paged.original import Original
+from trt_fmha_plugin.verification.paged.script import Script
+from trt_fmha_plugin.verification.paged.sequences import choose_sequences
 from trt_fmha_plugin.verification.result import Comparison, Verification
 from trt_fmha_plugin.verification.tolerance import FLOOR_STEPS as FLOOR_STEPS
 from trt_fmha_plugin.verification.tolerance import FP32_FLOOR as FP32_FLOOR
@@ -70,10 +74,19 @@ def verify(
         raise InputError("inputs have shapes of their own: give inputs or shapes, not both")
     begin(progress, "Loading the models")
     (source, source_folder), (model, folder) = open_model(original), open_model(fused)
-    check_interfaces(source, model)
+    if model_interface(source):
+        raise InputError("the first model is paged: give the model as it was exported first")
+    if (paged := model_interface(model)) is None:
+        check_interfaces(source, model)
     feeds = _read_feeds(source, inputs)
     given = parse_shapes(shapes, model_inputs(source)) if shapes else {}
     runner = open_runner(model, folder, backend)
+    if paged:
+        alone = Original(source, source_folder, paged)
+        sequences = choose_sequences(alone, model, paged, list(feeds.values()), given)
+        script, judge = Script(paged, alone, sequences), Judge(source, model, tolerance)
+        result = verify_steps(script, model, folder, runner, judge, progress)
+        return dataclasses.replace(result, notes=(*_notes(source, model, ()), *result.notes))
 
     session, coverage = CpuSession(expand_model(source), source_folder), Coverage(model, folder)
     cases = []
@@ -81,7 +94,8 @@ def verify(
         cases.append(Case(name, feed, session.run(feed)))
         coverage.observe(feed)
     cases = cases or make_cases(source, session, given, right_padded, coverage, progress)
-    untested = [*coverage.untested(), *_unreached_window(model, cases)]
+    sizes = (size for case in cases for x in case.feed.values() for size in x.shape)
+    untested = [*coverage.untested(), *unreached_window(model, max(sizes, default=0))]
     del session, coverage
 
     phase = "Finding hidden positions"
@@ -92,7 +106,7 @@ def verify(
         hidden.append(probes.empty_rows(model, folder, steps(progress, phase, cases)))
     judge = Judge(source, model, tolerance)
     noise: list[probes.Movement] = [{}] * len(cases)
-    if tolerance is None:
+    if judge.needs_noise:
         noise = probes.rounding_noise(model, folder, cases, judge.is_converted, progress)
 
     comparisons, unlike = list[Comparison](), list[str]()
@@ -178,19 +192,3 @@ def _notes(original: ModelProto, fused: ModelProto, unlike: Sequence[str]) -> It
         yield f"the model is unpadded, so the padded positions of {names} need only be finite"
     if not any(map(protos.is_attention, protos.all_nodes(fused))):
         yield "the fused model has no FmhaAttention node"
-
-
-def _unreached_window(fused: ModelProto, cases: Sequence[Case]) -> Iterator[str]:
-    nodes = protos.all_nodes(protos.inline_functions(fused, protos.is_attention))
-    specs = [
-        AttentionSpec.from_attributes(protos.attributes(n))
-        for n in filter(protos.is_attention, nodes)
-    ]
-    reach = max(
-        (max(s.window_left + 1, s.window_right + 1, s.chunk_size) for s in specs), default=0
-    )
-    longest = max(
-        (size for case in cases for x in case.feed.values() for size in x.shape), default=0
-    )
-    if reach >= longest > 0:
-        yield f"the window or chunk of {reach} tokens was not reached: give longer shapes"

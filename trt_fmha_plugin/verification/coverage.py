@@ -153,3 +153,19 @@ def _visible(role: str, mask: Value, keys: Value) -> Value:
         return mask.cast() > HIDDEN_BELOW
     mask = mask.cast(TensorProto.INT64)
     return keys.indices() < mask.unsqueeze(1) if role == "kv_lengths" else ~mask.equals(0)
+
+
+def widest_window(fused: ModelProto) -> int:
+    """The most tokens that a window or chunk of the model's attention spans, or 0."""
+    nodes = protos.all_nodes(protos.inline_functions(fused, protos.is_attention))
+    specs = [
+        AttentionSpec.from_attributes(protos.attributes(n))
+        for n in filter(protos.is_attention, nodes)
+    ]
+    return max((max(s.window_left + 1, s.window_right + 1, s.chunk_size) for s in specs), default=0)
+
+
+def unreached_window(fused: ModelProto, longest: int) -> Iterator[str]:
+    """A note if no sequence is longer than that."""
+    if (reach := widest_window(fused)) >= longest > 0:
+        yield f"the window or chunk of {reach} tokens was not reached: give longer shapes"

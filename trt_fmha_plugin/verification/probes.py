@@ -194,8 +194,8 @@ def _measure(
         with contextlib.suppress(InputError):
             first = next(results)
             for result in results:
-                for name, array in result.items():
-                    if array.shape == first[name].shape == case.expected[name].shape:
-                        errors = row_errors(array, first[name])
+                for name, expected in case.expected.items():
+                    if result[name].shape == first[name].shape == expected.shape:
+                        errors = row_errors(result[name], first[name])
                         movement[name] = np.maximum(errors, movement.get(name, 0))
         yield movement

@@ -12,6 +12,7 @@ from onnx import ModelProto
 
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.dataflow import PRODUCTS, Dataflow
+from trt_fmha_plugin.graph.paged import read_paged
 from trt_fmha_plugin.graph.unpadded import read_unpadded
 from trt_fmha_plugin.verification import rows
 from trt_fmha_plugin.verification.cases import Case
@@ -35,6 +36,7 @@ class Judge:
 
     def __init__(self, original: ModelProto, fused: ModelProto, tolerance: float | None) -> None:
         self._tolerance, self.unpadded = tolerance, read_unpadded(fused)
+        self.needs_noise = tolerance is None
         stored = {tensor.data_type for tensor in protos.all_tensors(original)}
         narrow = _narrow_types(fused)
         own = stored & set(EPSILON)
@@ -72,13 +74,15 @@ class Judge:
 
 
 def _narrow_types(model: ModelProto) -> set[int]:
-    """The 16-bit types of a model's inputs, outputs and products."""
+    """The 16-bit types of a model's inputs, outputs and products. Pools belong to attention."""
+    paged = read_paged(model)
+    pools = {*paged.pools, *paged.pools.values()} if paged else set()
     model = protos.inline_functions(model, lambda _: True)
     protos.sort_graph(model.graph)
     flow = Dataflow(model)
     names = [value.name for value in (*model.graph.input, *model.graph.output)]
     names += [node.output[0] for node in flow.nodes if node.op_type in PRODUCTS]
-    return {flow.types[name] for name in names} & set(EPSILON)
+    return {flow.types[name] for name in names if name not in pools} & set(EPSILON)
 
 
 def _limits(noise: NDArray[Any], left_out: NDArray[np.bool_], floor: float) -> NDArray[Any]:

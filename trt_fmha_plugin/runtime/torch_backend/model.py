@@ -43,7 +43,7 @@ class TorchModel:
 
     def prepare(self, feed: Mapping[str, Any], *, fused: bool = False) -> Execution:
         """The run for inputs of these shapes. With `fused`, the other nodes are compiled."""
-        tensors = self._tensors(feed)
+        tensors = self.tensors(feed)
         with _running():
             recorded, _ = record(self._model, self._weights, self._bind or PluginBinder(), tensors)
             return Execution(fusion.fuse(recorded) if fused else recorded, tensors)
@@ -52,20 +52,24 @@ class TorchModel:
         """The outputs by name, node by node, and with no memory kept for another run."""
         with _running():
             bind = self._bind or PluginBinder()
-            _, results = record(self._model, self._weights, bind, self._tensors(feed))
+            _, results = record(self._model, self._weights, bind, self.tensors(feed))
         return {name: to_numpy(tensor) for name, tensor in results.items()}
 
     def load(self, feed: Mapping[str, Any]) -> Execution:
         """The run for these inputs. If they have the last ones' shapes, it is the same graph."""
         if self._last is not None and self._last.suits(feed):
-            self._last.load(self._tensors(feed))
+            self._last.load(self.tensors(feed))
         else:
             self._last = None  # frees its memory first
             self._last = self.prepare(feed)
         return self._last
 
-    def _tensors(self, feed: Mapping[str, Any]) -> dict[str, Tensor]:
-        return {name: from_numpy(np.asarray(x), self._weights.device) for name, x in feed.items()}
+    def tensors(self, feed: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Arrays are copied to the device. Tensors are used as they are, so runs may share them."""
+        return {
+            name: x if isinstance(x, Tensor) else from_numpy(np.asarray(x), self._weights.device)
+            for name, x in feed.items()
+        }
 
 
 class Execution:
@@ -97,8 +101,12 @@ class Execution:
 
     def run(self) -> Arrays:
         """The outputs by name."""
+        return {name: to_numpy(tensor) for name, tensor in self.results().items()}
+
+    def results(self) -> dict[str, Tensor]:
+        """Runs, and leaves the outputs on the device, where the next run overwrites them."""
         self.launch()
-        return dict(zip(self._plan.outputs, map(to_numpy, self._outputs), strict=True))
+        return dict(zip(self._plan.outputs, self._outputs, strict=True))
 
     def only(self, kind: str) -> Callable[[], None]:
         """A function that launches just the steps of one kind, on the tensors that they read."""
