@@ -102,3 +102,17 @@ def test_a_scale_that_points_to_large_operands_is_noted():
     q, k, v = g.qkv()
     (block,) = rewrite(g.model(g.weigh(g.scores(q, k, 1e-10), v))).blocks
     assert "--precision bf16" in block.notes[-1]
+
+
+@each_factor
+@pytest.mark.parametrize("parts", ["qk", "v"])
+def test_a_factor_that_stays_before_the_cast_is_noted(parts, factor):
+    g = Graph()
+    q, k, v = g.qkv()
+    if parts == "qk":
+        output = g.weigh(g.scores(g.Mul(q, factor), g.Div(k, factor)), v)
+    else:
+        output = g.Div(g.weigh(g.scores(q, k), g.Mul(v, factor)), factor)
+    (block,) = rewrite(g.model(output)).blocks
+    assert [note.split(" is beyond FP16")[0][-1] for note in block.notes] == [*parts.upper()]
+    assert not rewrite(g.model(output), precision="bf16").blocks[0].notes

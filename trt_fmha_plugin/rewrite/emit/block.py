@@ -79,7 +79,8 @@ class Emitter:
         stretched, types = core.stretches, precision.types
         chains = with_own_axes(within_range(core, precision.chains, types), stretched)
         routes, terms = find_routes(core, chains), read_terms(core)
-        axes, notes = routes.axes, [*precision.notes, *terms.notes, *range_notes(core, types)]
+        axes = routes.axes
+        notes = [*precision.notes, *terms.notes, *range_notes(core, routes, types)]
         if copied := ", ".join(part.upper() for part in "qkv" if stretched[part]):
             notes.append(
                 f"it copies {copied} in case a dynamic axis is 1 and broadcasts: to avoid that, "

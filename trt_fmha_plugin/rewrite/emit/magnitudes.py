@@ -7,17 +7,24 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from onnx import TensorProto
 
+from trt_fmha_plugin.graph.scope import arg, kind
+from trt_fmha_plugin.graph.symbolic.analysis import Analysis
+from trt_fmha_plugin.graph.symbolic.indexing import MOVERS
+from trt_fmha_plugin.rewrite.match import reading
 from trt_fmha_plugin.rewrite.match.core import Core
+from trt_fmha_plugin.rewrite.match.layouts import Routes
 from trt_fmha_plugin.rewrite.match.routes import Chains, Stop
 
 FLOAT16 = TensorProto.FLOAT16
 # Factors on the scores that suggest Q and K of a size that FP16 holds well.
 _USUAL_SCALES = (2.0**-10, 2.0**4)
+# A factor of more binary digits than this takes values near 1 to an end of FP16's range.
+_USUAL_BITS = 13
 # A softmax scale may be this much below 1 / sqrt(size), as where three products are summed.
 _SCALE_SLACK = 0.5
 
@@ -28,13 +35,17 @@ def within_range(core: Core, chains: Chains, types: Mapping[str, int]) -> Chains
     return {**chains, **{part: _readable(core, chains[part]) for part in narrow}}
 
 
-def range_notes(core: Core, types: Mapping[str, int]) -> list[str]:
-    """A warning if the scale suggests that Q or K is beyond FP16 as the product itself reads it."""
-    is_narrowed = types["k"] == FLOAT16 != core.evaluator.analysis[core.k.tensor].dtype
+def range_notes(core: Core, routes: Routes, types: Mapping[str, int]) -> Iterator[str]:
+    """Warnings where constants suggest that an operand is beyond FP16 as the product reads it."""
+    analysis, remedy = core.evaluator.analysis, "is beyond FP16: give --precision bf16"
+    for part in "qkv":
+        name = routes.best[part].stop.tensor
+        factor = _factor_before(analysis, name)
+        if types[part] == FLOAT16 != analysis[name].dtype and abs(math.log2(factor)) > _USUAL_BITS:
+            yield f"a factor of {factor:g} suggests that {part.upper()} {remedy}"
     scale = core.scale * gain_excess(core)
-    if not is_narrowed or _is_usual(scale):
-        return []
-    return [f"its scale of {scale:g} suggests that Q or K is beyond FP16: give --precision bf16"]
+    if types["k"] == FLOAT16 != analysis[core.k.tensor].dtype and not _is_usual(scale):
+        yield f"its scale of {scale:g} suggests that Q or K {remedy}"
 
 
 def gain_excess(core: Core) -> float:
@@ -47,6 +58,21 @@ def gain_excess(core: Core) -> float:
         sizes = np.abs(scope.read(tensor).astype(np.float64))
         peak *= sizes.max() if gain.node.op == "Mul" else 1 / (sizes.min() or math.inf)
     return float(peak) if 0 < peak < math.inf and not _softmax_scale(core) <= peak <= 1 else 1.0
+
+
+def _factor_before(analysis: Analysis, name: str) -> float:
+    """The size of the constant factors that a tensor has had since it was last computed."""
+    total = 1.0
+    while (node := analysis.scope.producer(name)) is not None:
+        sides = [(side, reading.factor(analysis, node, side)) for side in (0, 1)]
+        if scaled := [(arg(node, 1 - side), factor) for side, factor in sides if factor]:
+            name, factor = scaled[0]
+            total *= abs(factor)
+        elif kind(node) in MOVERS or reading.is_float_cast(analysis, node):
+            name = arg(node)
+        else:
+            break
+    return total or 1.0
 
 
 def _readable(core: Core, stops: Sequence[Stop]) -> list[Stop]:
