@@ -283,3 +283,33 @@ def test_a_mask_that_became_a_bias_must_hide_a_key(name):
     assert not verify(model, report.model).untested
     gaps = verify(model, report.model, inputs=g.feed(B=2, S=9)).untested
     assert ["saw no hidden key" in gap for gap in gaps] == [True] * (name == "mask")
+
+
+@pytest.mark.parametrize("form", ["masked logits", "large fill", "column"])
+def test_a_false_promise_of_right_padding_is_found(form):
+    g = Graph()
+    mask = g.input("a", ["B", "S", 1][: 3 if form == "column" else 2], INT64)
+    hidden = g.Sub(1.0, g.Cast(g.Flatten(mask), to=g.dtype))
+    y = g.layer(g.input("x", ["B", "S", 32]), lambda x: g.Add(x, g.Mul(g.per_key(hidden), -1e9)))
+    if form != "column":
+        fill = -1e9 if form == "large fill" else -1e4
+        y = g.Add(g.Flatten(g.linear(y, 32, 1)), g.Mul(hidden, fill))
+    model = g.model(y)
+    assert verify(model, trt_fmha_plugin.rewrite(model).model).passed
+    assert not verify(model, trt_fmha_plugin.rewrite(model, right_padded=True).model).passed
+
+
+@pytest.mark.parametrize("logarithm", [False, True])
+def test_left_padding_passes_where_the_softmax_is_spelt_out(logarithm):
+    g = Graph()
+    q, k, v = g.qkv()
+    seen = g.And(g.per_key(g.input("a", ["B", "S"], BOOL)), g.GreaterOrEqual(*g.positions(q, k)))
+    scores = g.Where(seen, g.scores(q, k), -1e9)
+    if logarithm:
+        weights = g.Exp(g.LogSoftmax(scores))
+    else:
+        powers = g.Exp(g.Sub(scores, g.ReduceMax(scores, axes=[3])))
+        weights = g.Div(powers, g.ReduceSum(powers, axes=[3]))
+    model = g.model(g.MatMul(weights, v))
+    result = verify(model, trt_fmha_plugin.rewrite(model, strict=True).model)
+    assert result.passed and any("left padding" in entry.case for entry in result.comparisons)

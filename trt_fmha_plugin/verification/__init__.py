@@ -8,12 +8,13 @@ import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.onnx_io import ModelSource, open_model
+from trt_fmha_plugin.graph.scope import Document
 from trt_fmha_plugin.graph.signature import (
     Feed,
     ShapesLike,
@@ -24,6 +25,7 @@ from trt_fmha_plugin.graph.signature import (
 )
 from trt_fmha_plugin.graph.unpadded import read_unpadded
 from trt_fmha_plugin.progress import Progress, begin, steps
+from trt_fmha_plugin.rewrite.normalise.softmax import spelt
 from trt_fmha_plugin.runtime.backends import open_runner
 from trt_fmha_plugin.runtime.model_cpu import CpuSession, misreads_attention
 from trt_fmha_plugin.runtime.paged import model_interface
@@ -102,7 +104,7 @@ def verify(
     hidden = [probes.hidden_rows(source, source_folder, steps(progress, phase, cases))]
     signature = model_inputs(model)
     cases = [dataclasses.replace(case, feed=adapt_feed(case.feed, signature)) for case in cases]
-    if any(map(_hides_softmax, protos.all_nodes(source))):
+    if _hides_softmax(source):
         hidden.append(probes.empty_rows(model, folder, steps(progress, phase, cases)))
     judge = Judge(source, model, tolerance)
     noise: list[probes.Movement] = [{}] * len(cases)
@@ -171,9 +173,15 @@ def _read_feeds(model: ModelProto, given: Feed | Sequence[Feed] | None) -> dict[
     }
 
 
-def _hides_softmax(node: NodeProto) -> bool:
-    """Whether the node is fused attention, whose Softmax cannot be probed."""
-    return "Attention" in node.op_type and not protos.is_plugin(node)
+def _hides_softmax(model: ModelProto) -> bool:
+    """Whether a Softmax cannot be probed, as it lies within an operator or is spelt out."""
+    operators = {node.op_type for node in protos.all_nodes(model) if not protos.is_plugin(node)}
+    if any("Attention" in name for name in operators):
+        return True
+    if "Exp" not in operators:
+        return False
+    scopes = Document(protos.inline_functions(model, lambda node: node.op_type == "Exp")).scopes
+    return any(spelt(scope, node) for scope in scopes for node in scope.nodes)
 
 
 def _notes(original: ModelProto, fused: ModelProto, unlike: Sequence[str]) -> Iterator[str]:

@@ -26,6 +26,7 @@ from trt_fmha_plugin.transforms.expand import expand_model
 from trt_fmha_plugin.transforms.expand.operands import Inputs, read_qkv
 from trt_fmha_plugin.transforms.expand.packed_mask import unpack_mask
 from trt_fmha_plugin.verification.feeds import FeedMaker, adapt_feed
+from trt_fmha_plugin.verification.rows import HIDDEN_BELOW
 
 # Inputs are enlarged until each block has this many keys: an image then has 3 x 3 patches.
 ENOUGH_KEYS = 8
@@ -34,8 +35,6 @@ SEVERAL_KEYS = 3
 # If padding hides none of so many, it will hide none of more.
 _MANY_KEYS = 64
 _MASKS = ("key_mask", "kv_lengths", "mask_bits", "bias")
-# Exporters hide a key with -10,000 or less; no real score is so low.
-HIDDEN_BELOW = -5000.0
 
 
 class Coverage:

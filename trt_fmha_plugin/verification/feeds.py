@@ -121,7 +121,10 @@ class FeedMaker:
         name, use, rng = entry.name.lower(), self._uses[entry.name], draw.rng
         rows = max(1, min((evaluate(size, draw.lengths) for size in use.rows), default=2**31 - 1))
         if use.role in ("mask", "additive"):
-            visible = (_visible_pixels if use.is_plane else _visible)(shape, draw.padding, rng)
+            # The tokens of [batch, tokens, 1] are not on its last axis.
+            axes = shape[:-1] if len(shape) > 2 and (entry.axes or (0,))[-1] == 1 else shape
+            visible = (_visible_pixels if use.is_plane else _visible)(axes, draw.padding, rng)
+            visible = visible.reshape(shape)
             if use.role == "additive":
                 return np.where(visible, 0.0, use.hidden * _ADDITIVE_FILL)
             # A table of two rows may be that of the mask's own values.

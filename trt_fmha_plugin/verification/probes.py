@@ -36,8 +36,7 @@ from trt_fmha_plugin.progress import Progress, steps
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.transforms.expand import expand_model
 from trt_fmha_plugin.verification.cases import Case
-from trt_fmha_plugin.verification.coverage import HIDDEN_BELOW
-from trt_fmha_plugin.verification.rows import row_errors
+from trt_fmha_plugin.verification.rows import HIDDEN_BELOW, row_errors
 
 # For each output, how far each row moved.
 Movement = dict[str, NDArray[Any]]

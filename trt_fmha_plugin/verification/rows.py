@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 
 # A row much smaller than the typical one is judged against this share of the typical size.
 _SMALL_ROW = 0.1
+# Exporters hide a key with -10,000 or less; no real score is so low.
+HIDDEN_BELOW = -5000.0
+# Such numbers are fills if they are this many times as large as any other in their tensor.
+_FILL_GAP = 50
 
 
 def is_float(array: NDArray[Any]) -> bool:
@@ -29,12 +33,23 @@ def row_errors(actual: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.float
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     with np.errstate(all="ignore"):
         same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-        errors = np.linalg.norm(np.where(same, 0, actual - expected), axis=-1)
+        gaps = np.where(same, 0, actual - expected)
         # Fill values, as in masked logits, would drown every other element.
-        sizes = np.linalg.norm(np.where(np.abs(expected) < 1e30, expected, 0), axis=-1)
+        fills, peak = _fills(expected)
+        if fills.any():
+            gaps = np.where(fills & ~same, gaps * (peak / expected), gaps)
+        errors = np.linalg.norm(gaps, axis=-1)
+        sizes = np.linalg.norm(np.where((np.abs(expected) < 1e30) & ~fills, expected, 0), axis=-1)
         typical = np.median(sizes[sizes > 0]) if sizes.any() else 1.0
         relative = errors / np.maximum(sizes, _SMALL_ROW * typical)
     return np.where(np.isnan(relative), np.inf, relative)
+
+
+def _fills(array: NDArray[Any]) -> tuple[NDArray[np.bool_], float]:
+    """The elements that lie far below all others, and the largest magnitude of those others."""
+    low = array < HIDDEN_BELOW
+    peak = float(np.abs(array[~low & np.isfinite(array)]).max(initial=0)) if low.any() else 0.0
+    return low & (0 < _FILL_GAP * peak < -array[low].max(initial=-np.inf)), peak
 
 
 def nan_rows(array: NDArray[Any]) -> NDArray[np.bool_]:

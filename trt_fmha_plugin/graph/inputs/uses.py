@@ -128,7 +128,7 @@ class _Follower:
         if position in _TABLES.get(op, ()) and offset is not None and not is_float:
             rows = call.dims(_TABLES[op][position])[node.attrs.get("axis", 0)] - offset
             self._update(source, rows=(*self.uses[source].rows, rows))
-        elif op in ("Softmax", "Exp") or role in ("mask", "bias", "key_mask"):
+        elif op in ("Softmax", "LogSoftmax", "Exp") or role in ("mask", "bias", "key_mask"):
             is_added = role != "key_mask" and call.inputs[position].dtype in FLOATS
             if role == "key_mask" and rank == 1:
                 claim("lengths")
