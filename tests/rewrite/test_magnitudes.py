@@ -8,7 +8,7 @@ from trt_fmha_plugin.verification.rows import row_errors
 
 from .building import HALF as FP16
 from .building import HEADS, SIZE, Graph
-from .checks import HALF, run, specs
+from .checks import HALF, left_alone, run, specs
 
 each_factor = pytest.mark.parametrize("factor", [1e-6, 1e7])
 
@@ -116,3 +116,15 @@ def test_a_factor_that_stays_before_the_cast_is_noted(parts, factor):
     (block,) = rewrite(g.model(output)).blocks
     assert [note.split(" is beyond FP16")[0][-1] for note in block.notes] == [*parts.upper()]
     assert not rewrite(g.model(output), precision="bf16").blocks[0].notes
+
+
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("fill", [-1e9, -1e30])
+def test_a_block_stays_if_a_bias_undoes_a_fill_that_has_absorbed_the_scores(fill, adds):
+    g = Graph()
+    q, k, v = g.qkv()
+    (i, j), scores = g.positions(q, k), g.scores(q, k)
+    late = g.Greater(j, i)
+    scores = g.Add(scores, g.Where(late, fill, 0.0)) if adds else g.Where(late, fill, scores)
+    scores = g.Add(scores, g.Where(g.Equal(j, 3), -fill, 0.0))
+    left_alone(g.model(g.weigh(scores, v)), "undoes a fill")
