@@ -52,6 +52,8 @@ class CpuSession:
         # A partitioned model has many sessions, whose idle threads and arenas would add up.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.enable_cpu_mem_arena = False
+        # Buffers are reused by the names of axes, which fails where a mask's axis is 1 instead.
+        options.enable_mem_reuse = False
         # In the default order, all the values that probes read stay in memory until the end.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         copy = ModelProto()
