@@ -248,10 +248,10 @@ def test_a_bias_is_tried_with_each_axis_at_one(axis):
     assert failed[0][2:].split(",")[0].split("x")[axis] == "1"
 
 
-def test_an_axis_that_is_declared_equal_to_another_may_differ_at_one():
+def test_a_bias_must_broadcast_along_an_axis_that_shares_its_name():
     original, wrong = (biased(["B", HEADS, "S", "T"], axis) for axis in (None, 3))
-    result = verify(original, wrong)
-    assert result.passed and "a:2x2x7x1" in result.notes[0]
+    failed = [entry.case for entry in verify(original, wrong).comparisons if not entry.passed]
+    assert [case.split(",")[0] for case in failed] == ["a:2x2x35x1"]
 
 
 def test_a_width_that_weights_fix_is_no_length():
