@@ -12,6 +12,7 @@ HELD_QUERIES = constant("bert", "kHeldQueries")
 HALF_KV_TILES = constant("bert", "kHalfKvTiles")
 FIXED_PROB_SCALE = constant("bert", "kFixedProbScale")
 PADDING_ONLY = constant("bert", "kPaddingOnly")
+OFFSETS_ONLY = constant("bert", "kOffsetsOnly")
 _RESIDENT_UNIT = constant("bert", "kResidentUnit")
 
 
@@ -81,6 +82,18 @@ _TUNED_16_BIT = (
     Shape(256, 128, 64, 8, 1, 1),
 )
 
+_SHORT = OFFSETS_ONLY | HELD_QUERIES
+
+# Small blocks, of which a multiprocessor holds enough to hide each other's loads.
+_SHORT_SEQUENCES = (
+    Shape(32, 16, 32, 1, 2, 20, _SHORT),
+    Shape(32, 32, 32, 1, 2, 16, _SHORT | TALL_WARPS),
+    Shape(32, 64, 64, 4, 2, 5, _SHORT | HALF_KV_TILES),
+    Shape(64, 16, 32, 1, 1, 16, _SHORT),
+    Shape(64, 32, 32, 2, 2, 8, _SHORT),
+    Shape(128, 32, 32, 2, 1, 6, OFFSETS_ONLY),
+)
+
 _TUNED_INT8 = (
     Shape(32, 64, 128, 4, 2, 3, _ENCODER | HELD_QUERIES),
     Shape(64, 64, 128, 4, 2, 2, _ENCODER | HELD_QUERIES),
@@ -94,6 +107,6 @@ def rows() -> list[Variant]:
     for dtype in ("f16", "bf16", "int8"):
         general = _GENERAL_INT8 if dtype == "int8" else _GENERAL
         table += [shape.variant(dtype, (80, 90, 100, 120), (80,)) for shape in general]
-        tuned = _TUNED_INT8 if dtype == "int8" else _TUNED_16_BIT
+        tuned = _TUNED_INT8 if dtype == "int8" else _TUNED_16_BIT + _SHORT_SEQUENCES
         table += [shape.variant(dtype, (80, 90)) for shape in tuned]
     return table

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "dispatch/bert_cost.h"
+#include "dispatch/cost.h"
 #include "dispatch/family.h"
 #include "kernels/bert/config.h"
 
@@ -24,6 +25,7 @@ bool hasFeatures(const Tile& tile, const Problem& problem) {
   const bool fixedProbScale = problem.type == DType::kInt8 && shape.probScale > 0;
   const bool paddingOnly = !problem.packedMask && !problem.offsets && !problem.sinks &&
                            shape.windowLeft < 0 && shape.windowRight < 0 && shape.chunkSize == 0;
+  if (tile.options & kOffsetsOnly && !problem.offsets) return false;
   if (problem.paged && !hasPages(tile)) return false;
   if (is16Bit(tile.type) && !hasCarry(tile) && shape.kvLen > accumulationInterval(tile.type)) {
     return false;
@@ -34,13 +36,14 @@ bool hasFeatures(const Tile& tile, const Problem& problem) {
          (hasWideStrides(tile) || !needsWideStrides(problem));
 }
 
-// See Params. Bands pay only where tiles differ in length.
+// See Params. Bands pay where tiles differ in length, and with offsets, where a token's heads would
+// otherwise be read at distant times.
 int32_t headsPerBand(const Problem& problem, const Device& device) {
   constexpr int64_t kMostHeads = 64;
   const AttentionShape& shape = problem.shape;
-  if (shape.windowRight < 0) return 1;
-  const int64_t kvBytes =
-      int64_t{shape.kvLen} * (shape.headSize + shape.vHeadSize) * sizeOf(problem.type);
+  if (shape.windowRight < 0 && !problem.offsets) return 1;
+  const int64_t kvBytes = static_cast<int64_t>(Workload::of(problem).keys) *
+                          (shape.headSize + shape.vHeadSize) * sizeOf(problem.type);
   const int64_t cachedKvHeads = device.l2Bytes / 3 / std::max<int64_t>(kvBytes, 1);
   int64_t heads = std::clamp<int64_t>(cachedKvHeads * (shape.heads / shape.kvHeads), 1, kMostHeads);
   while (problem.batchHeads() % heads != 0) --heads;
@@ -72,14 +75,15 @@ std::optional<Plan> plan(const Variant& variant, const Problem& problem, const D
 void bind(const Plan& plan, const Problem& problem, const Device& device,
           const AttentionBuffers& buffers, uint32_t*, KernelArgument& argument) {
   const AttentionShape& shape = problem.shape;
-  const Params params{
-      Divisor::of(headsPerBand(problem, device)),
-      Divisor::of(static_cast<int32_t>(problem.queryTiles(plan.variant->tile.rows))),
-      Divisor::of(shape.heads),
-      Divisor::of(shape.heads / shape.kvHeads),
-      buffers,
-      shape,
-      biasInPairs(shape, buffers.bias)};
+  const auto tiles = static_cast<int32_t>(problem.queryTiles(plan.variant->tile.rows));
+  const Params params{Divisor::of(headsPerBand(problem, device)),
+                      Divisor::of(tiles),
+                      Divisor::of(shape.heads),
+                      Divisor::of(shape.heads / shape.kvHeads),
+                      buffers,
+                      shape,
+                      biasInPairs(shape, buffers.bias),
+                      static_cast<float>(shape.batch) / static_cast<float>(tiles)};
   static_assert(sizeof params <= sizeof argument.bytes);
   std::memcpy(argument.bytes, &params, sizeof params);
 }

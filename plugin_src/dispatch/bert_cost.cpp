@@ -21,7 +21,7 @@ double microseconds(const Variant& variant, const Problem& problem, const Device
   const Geometry geometry = geometryOf(tile);
   const AttentionShape& shape = problem.shape;
   const Workload work = Workload::of(problem);
-  const double blocks = std::ceil(work.queries / tile.rows) * work.batchHeads;
+  const double blocks = work.queryTiles(tile.rows) * work.batchHeads;
   const int leastKeys = tile.options & kHalfKvTiles ? tile.keys / 2 : tile.keys;
   const int passes = shape.probScale > 0 && tile.type == DType::kInt8 ? 2 : 1;
   const double kvTiles = work.kvTiles(tile.rows, leastKeys) * leastKeys / tile.keys * passes;
@@ -31,14 +31,27 @@ double microseconds(const Variant& variant, const Problem& problem, const Device
   const double kvTileClocks = mmas * kMmaClocks + kKvTileClocks +
                               scores * kScoreClocks * (hasExactSum(tile) ? kExactSumFactor : 1) *
                                   (tile.type == DType::kInt8 ? kInt8Factor : 1);
-  const double warpClocks = kvTiles * kvTileClocks + kBlockClocks +
-                            (tile.options & kPaddingOnly ? 0 : kMaskClocks) +
+  const double endsClocks = kBlockClocks + (tile.options & kPaddingOnly ? 0 : kMaskClocks) +
                             (geometry.splits > 1 ? kMergeClocks : 0);
+  const double warpClocks = kvTiles * kvTileClocks + endsClocks;
+  double meanWarpClocks = warpClocks;
   // K and V, and Q and the output.
-  const double bytes = (2 * kvTiles * tile.keys + 2 * tile.rows) * geometry.rowBytes;
+  double bytes = (2 * kvTiles * tile.keys + 2 * tile.rows) * geometry.rowBytes;
+  double overhang = 0;  // by which the longest sequence's blocks outlast the others
+  if (work.packed) {
+    // Many tiles are part empty. Absent rows are not loaded, and warps without queries only copy.
+    const double queryTiles = work.queryTiles(tile.rows);
+    const double busyWarps = work.queryTiles(geometry.warpRows) / queryTiles / geometry.rowWarps;
+    meanWarpClocks =
+        kvTiles * kvTileClocks * busyWarps * kPackedKvTileFactor + endsClocks * kPackedEndsFactor;
+    bytes = 2 * (work.kvTiles(tile.rows, 1) + work.queries / queryTiles) * geometry.rowBytes *
+            kPackedLoadFactor;
+    overhang = std::max(work.longestKvTiles(tile.rows, tile.keys) - kvTiles, 0.0) * kvTileClocks *
+               kPackedOverhangShare;
+  }
   // What a block takes of a busy multiprocessor, and how long it lasts on an idle one.
   const double busy =
-      std::max(warpClocks * tile.warps / kWarpSchedulers, bytes / kLoadBytesPerClock);
+      std::max(meanWarpClocks * tile.warps / kWarpSchedulers, bytes / kLoadBytesPerClock);
   const double alone =
       std::max(warpClocks, busy) + kvTiles * kKvTileLatencyClocks + kBlockLatencyClocks;
 
@@ -48,7 +61,7 @@ double microseconds(const Variant& variant, const Problem& problem, const Device
                                   sharedBytesOf(tile, shape.kvLen), device));
   const double clocks =
       jointTime({(share - 1) * busy + alone, waves * alone, work.memoryClocks(device)});
-  return clocks / kClocksPerMicrosecond;
+  return (clocks + overhang) / kClocksPerMicrosecond;
 }
 
 }  // namespace fmha::bert

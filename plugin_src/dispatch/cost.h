@@ -19,12 +19,18 @@ struct Workload {
   double batchHeads;     // sequences x heads
   double queries, keys;  // of one sequence
   bool padded;
+  bool packed;  // `queries` and `keys` are the means of lengths that vary as those of texts do
 
   static Workload of(const Problem& problem);
+
+  // The tiles of `rows` queries in one sequence, on average.
+  double queryTiles(int rows) const;
 
   // The KV tiles of `tileKeys` that a tile of `rows` queries takes: on average, and at most.
   double kvTiles(int rows, int tileKeys) const;
   double mostKvTiles(int rows, int tileKeys) const;
+  // The latter, for the longest sequence rather than the mean one.
+  double longestKvTiles(int rows, int tileKeys) const;
 
   // To move the tensors once, as far as they do not stay in L2.
   double memoryClocks(const Device& device) const;

@@ -116,7 +116,9 @@ double Work::microseconds(const Split& split) const {
   const double combining = cuts ? kCombineMicroseconds + kCombineMicrosecondsPerSplit * terms +
                                       (terms + 1) * bytes / kCombineBytesPerMicrosecond
                                 : 0;
-  return kLaunchMicroseconds + mainLoopMicroseconds(split, waves * kvTiles, blocks / waves) +
+  const bool uneven = Workload::of(problem_).packed && queriesOf(problem_) > kFewQueries;
+  return kLaunchMicroseconds + (uneven ? kUnevenQueriesMicroseconds : 0) +
+         mainLoopMicroseconds(split, waves * kvTiles, blocks / waves) +
          waves * segments * endsMicroseconds(split, blocks / waves) + combining;
 }
 

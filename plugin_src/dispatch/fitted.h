@@ -9,6 +9,7 @@ namespace fmha {
 // Of the bert and gen families.
 constexpr double kMemoryBytesPerClock = 13.2;  // for each multiprocessor, beside other work
 constexpr double kOverlapExponent = 2.23;  // see jointTime()
+constexpr double kPackedLongestFactor = 2.54;  // on a packed batch's mean length, for its longest
 
 }  // namespace fmha
 
@@ -25,6 +26,11 @@ constexpr double kBlockLatencyClocks = 3150;  // for each block; other blocks hi
 constexpr double kMaskClocks = 370;  // of a warp, in variants that have every mask
 constexpr double kMergeClocks = 52.4;  // of a warp, where warps split the keys
 constexpr double kLoadBytesPerClock = 35;  // into one multiprocessor
+// With packed sequences.
+constexpr double kPackedKvTileFactor = 0.883;  // on a warp's KV tile
+constexpr double kPackedEndsFactor = 0.428;  // on a warp's prologue and epilogue
+constexpr double kPackedLoadFactor = 0.854;  // on the bytes of the rows that are present
+constexpr double kPackedOverhangShare = 0.757;  // of the longest sequence's further KV tiles
 
 }  // namespace fmha::bert
 
@@ -53,12 +59,17 @@ constexpr double kTmaZeroRowClocks = 2.28;  // likewise, to fill it with zeros
 constexpr double kSchedulerKvTileClocks = 646;  // for the tile scheduler to publish one
 constexpr double kSchedulerReadClocks = 507;  // for each of its reads of global memory
 constexpr double kUnevenTailShare = 0.398;  // of a query tile: how unevenly the blocks end
+// With packed sequences.
+constexpr double kPackedLaunchClocks = 4890;  // to find the first query tile, and end unevenly
+constexpr double kPackedEmptyKvTiles = 1.76;  // of a query tile, which its consumers skip
+constexpr double kPackedKvTileClocks = 113;  // more for each KV tile; other consumers hide them
 
 }  // namespace fmha::gen
 
 namespace fmha::decode {
 
 constexpr double kLaunchMicroseconds = 2.4;
+constexpr double kUnevenQueriesMicroseconds = 4;  // if packed sequences have many queries each
 // For each multiprocessor.
 constexpr double kL2BytesPerMicrosecond = 41667;
 constexpr double kLockstepL2Factor = 1.6;  // on that, if L2 serves equal requests together

@@ -4,6 +4,7 @@
 #include <limits>
 #include <new>
 
+#include "dispatch/cost.h"
 #include "dispatch/family.h"
 #include "dispatch/gen_cost.h"
 #include "dispatch/tensor_map.h"
@@ -24,6 +25,19 @@ int headsPerSection(const Problem& problem, const Device& device) {
   const int64_t sections =
       ceilDiv(kvBatchHeads, std::max<int64_t>(device.l2Bytes * 2 / 5 / bytes, 1));
   return static_cast<int>(ceilDiv(kvBatchHeads, sections) * group);
+}
+
+// See packed_order.cuh. Each class costs every block a walk through the batch, and a large batch
+// ends evenly anyway. Drawing ahead hides the counter's latency, but deals long tiles less evenly.
+void orderPacked(const Problem& problem, Schedule& schedule) {
+  constexpr int kMostClasses = 3, kMostSteps = 20, kMostKeysToDrawAhead = 1024;
+  constexpr double kClassShare = 0.7;  // of the mean length
+  const double keys = Workload::of(problem).keys;
+  const int runs = ceilDiv(problem.shape.batch, kRun);
+  schedule.runs = Divisor::of(runs);
+  schedule.classes = std::clamp(kMostSteps / runs, 1, kMostClasses);
+  schedule.classKeys = Divisor::of(static_cast<int>(keys * kClassShare) + 1);
+  schedule.drawsAhead = schedule.counter != nullptr && keys <= kMostKeysToDrawAhead;
 }
 
 Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& device,
@@ -53,6 +67,7 @@ Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& devi
   if (hasUnevenTiles(problem) && schedule.tiles > static_cast<int>(plan.blocks)) {
     schedule.counter = counter;
   }
+  if (problem.offsets) orderPacked(problem, schedule);
   return schedule;
 }
 

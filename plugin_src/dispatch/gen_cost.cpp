@@ -114,12 +114,18 @@ Tail tailOf(const Tile& tile, const Problem& problem, const Device& device) {
 
 double microseconds(const Tile& tile, const Problem& problem, const Device& device) {
   const Workload work = Workload::of(problem);
-  const KvTileClocks kvTile = kvTileClocks(tile, problem);
   const double kvTiles = work.kvTiles(tile.rows, tile.keys);
-  const double queryTiles = std::ceil(work.queries / tile.rows);
+  KvTileClocks kvTile = kvTileClocks(tile, problem);
+  if (work.packed) {
+    // The last KV tile is part empty, which counts the more the fewer there are.
+    const double filled = kvTiles / (kvTiles + kPackedEmptyKvTiles);
+    kvTile.alone = kvTile.alone * filled + kPackedKvTileClocks;
+    kvTile.shared *= filled;
+  }
+  const double queryTiles = work.queryTiles(tile.rows);
   const double consumers = tile.rows / kGroupRows;
   const double busyConsumers =
-      skipsGroups(tile) ? std::ceil(work.queries / kGroupRows) / queryTiles : consumers;
+      skipsGroups(tile) ? work.queryTiles(kGroupRows) / queryTiles : consumers;
   const bool masked = hasUnevenTiles(problem) || std::fmod(work.keys, tile.keys) != 0;
   const double ends =
       kEpilogueClocksPerColumn * tile.vHeadSize + (masked ? kMaskShare * kvTile.softmax : 0);
@@ -142,11 +148,13 @@ double microseconds(const Tile& tile, const Problem& problem, const Device& devi
                                 tiles * tmaClocks(tile, work, kvTiles), work.memoryClocks(device)});
   const double longest =
       ends +
-      work.mostKvTiles(tile.rows, tile.keys) *
+      work.longestKvTiles(tile.rows, tile.keys) *
           jointTime({kvTile.alone, (tiles > 1 ? busyConsumers : partConsumers) * kvTile.shared});
   const double saved = tail.share > 0 ? (1 - shareOfWave(tail)) / tiles : 0;
   const double clocks = std::max(all, longest) * (1 - saved);
-  return (kLaunchClocks + kLaunchClocksPerWarp * tile.warps + clocks) / kClocksPerMicrosecond;
+  const double start =
+      kLaunchClocks + kLaunchClocksPerWarp * tile.warps + (work.packed ? kPackedLaunchClocks : 0);
+  return (start + clocks) / kClocksPerMicrosecond;
 }
 
 }  // namespace fmha::gen

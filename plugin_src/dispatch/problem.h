@@ -37,7 +37,7 @@ struct Problem {
   // Sequences x heads. With offsets, the whole batch counts as one sequence.
   int64_t batchHeads() const { return int64_t{shape.heads} * (offsets ? 1 : shape.batch); }
 
-  // Of one sequence and head; with offsets, the slots of kernels/common/sequence.cuh.
+  // Of one sequence and head; with offsets, the slots of kernels/bert/slots.cuh.
   int64_t queryTiles(int rows) const {
     return offsets ? int64_t{shape.qLen} / rows + std::max(shape.batch, 1)
                    : ceilDiv(shape.qLen, rows);

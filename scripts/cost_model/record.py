@@ -1,6 +1,6 @@
 """Times every candidate kernel on the benchmark's rows, and then on random shapes.
 
-    python -m scripts.cost_model.record [--shapes 600] [--seconds 70] [--seed 0] [--out FILE]
+    python -m scripts.cost_model.record [--shapes 770] [--seconds 90] [--seed 0] [--out FILE]
 
 It needs an H100 with 50 GB free. Results are not checked: the GPU tests do that.
 """
@@ -151,6 +151,8 @@ def _indices(row: Row, name: str, shape: tuple[int, ...]) -> npt.NDArray[np.int3
     """The values of an INT32 input."""
     if isinstance(row, GemmWorkload):
         return np.arange(row.batch + 1, dtype=np.int32) * np.int32(row.m)
+    if name == "q_offsets":
+        return row.offsets()
     if name == "page_table":
         return np.random.default_rng(0).permutation(math.prod(shape)).astype(np.int32)
     lengths = np.array(row.lengths() or [row.kv_len] * row.batch)
@@ -163,8 +165,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--shapes", type=int, default=600, help="how many random ones")
-    parser.add_argument("--seconds", type=float, default=70, help="start no shape after this")
+    parser.add_argument("--shapes", type=int, default=770, help="how many random ones")
+    parser.add_argument("--seconds", type=float, default=90, help="start no shape after this")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=timings.RECORDED)
     arguments = parser.parse_args()

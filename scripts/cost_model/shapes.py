@@ -37,9 +37,10 @@ class Node:
     @property
     def types(self) -> list[str]:
         """Those of an attention's Q, K, V and bias."""
-        k = self.inputs["k"]
+        q = self.inputs.get("qkv") or self.inputs["q"]
+        k = self.inputs.get("k", q)
         bias = self.inputs.get("bias", TensorDesc("float32", ()))
-        return [desc.dtype for desc in (self.inputs["q"], k, self.inputs.get("v", k), bias)]
+        return [desc.dtype for desc in (q, k, self.inputs.get("v", k), bias)]
 
     def plans(self, sm: int) -> list[support.Plan]:
         """Those of the built library, cheapest first."""
@@ -51,7 +52,15 @@ class Node:
 
 def node_of(row: Row) -> Node:
     """The node that `trt-fmha bench` would time."""
-    return _gemm_node(row) if isinstance(row, GemmWorkload) else _attention_node(row)
+    if isinstance(row, GemmWorkload):
+        return _gemm_node(row)
+    return _packed_node(row) if row.packed else _attention_node(row)
+
+
+def _packed_node(w: Workload) -> Node:
+    shape = (int(w.offsets()[-1]), (w.q_heads + 2 * w.kv_heads) * w.head_dim)
+    qkv, offsets = TensorDesc(FORMS[w.dtype].q, shape), TensorDesc("int32", (w.batch + 1,))
+    return Node(w.spec(), {"qkv": qkv, "q_offsets": offsets})
 
 
 def _attention_node(w: Workload) -> Node:
@@ -67,17 +76,9 @@ def _attention_node(w: Workload) -> Node:
         "key_mask": (w.key_mask, (w.batch, w.kv_len)),
         "bias": (w.bias, (1, w.q_heads, w.q_len, w.kv_len)),
     }
-    plain = AttentionSpec(
-        num_heads=w.q_heads,
-        num_kv_heads=w.kv_heads,
-        head_size=w.head_dim,
-        v_head_size=w.value_size,
-        scale=w.head_dim**-0.5 / (INT8_DEVIATION**2 if form.q == "int8" else 1),
-        causal=w.causal,
-        window_left=w.window or -1,
-        window_right=-1 if w.causal else w.window or -1,
-        softcap=w.softcap,
-    )
+    plain = w.spec()
+    if form.q == "int8":
+        plain = dataclasses.replace(plain, scale=plain.scale / INT8_DEVIATION**2)
     spec, shapes = form.convert(plain, {n: shape for n, (has, shape) in optional.items() if has})
     types = dict(zip("qkv", form.types.values(), strict=True))
     types["bias"] = form.q if form.q in HALVES else "float32"
@@ -121,9 +122,9 @@ def random_rows(seed: int) -> Iterator[Row]:
     """Without end, and with the groups mixed, so that any first part is a fair sample."""
     draw = random.Random(seed)
     context, decode, mla = _context(draw), _decode(draw, "decode"), _decode(draw, "mla")
-    gemm = _gemm(draw)
+    gemm, packed = _gemm(draw), _packed(draw)
     sources: list[Iterator[Row]] = [context, decode, context, gemm, context, decode, mla, gemm]
-    for source in itertools.cycle(sources):
+    for source in itertools.cycle([*sources, packed, packed]):
         yield next(source)
 
 
@@ -143,6 +144,27 @@ def _context(draw: random.Random) -> Iterator[Workload]:
             yield dataclasses.replace(
                 w, name="", group="context", dtype=dtype, key_mask=key_mask, **extra
             )
+
+
+def _packed(draw: random.Random) -> Iterator[Workload]:
+    while True:
+        mean, causal = _between(draw, 8, 500), draw.random() < 0.2
+        longest = mean * draw.choice([1, 2, 3, 4, 8])
+        heads = draw.choice([6, 8, 12, 12, 16])
+        yield Workload(
+            name="",
+            group="packed",
+            batch=max(_between(draw, 500, 40_000) // mean, 2),
+            q_len=longest,
+            kv_len=longest,
+            q_heads=heads,
+            kv_heads=heads // draw.choice([1, 2]) if causal else heads,
+            head_dim=draw.choice([32, 32, 48, 64, 64, 64, 80, 96, 128, 128]),
+            dtype="fp16",
+            causal=causal,
+            mean_len=mean,
+            packed=True,
+        )
 
 
 def _decode(draw: random.Random, group: str) -> Iterator[Workload]:

@@ -9,6 +9,7 @@ from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 torch = pytest.importorskip("torch")
 
 from trt_fmha_plugin.bench.inputs import Inputs, UnsupportedError  # noqa: E402
+from trt_fmha_plugin.bench.packed_inputs import PackedInputs  # noqa: E402
 
 SIZES = {"name": "a", "batch": 2, "kv_len": 200, "q_heads": 4, "kv_heads": 2, "head_dim": 128}
 CONTEXT = Workload(**SIZES, q_len=40, padded=True, bias=True)
@@ -48,6 +49,29 @@ def test_form(workload, dtype):
     stored, original = inputs.accuracy(out)
     assert stored < 2e-2
     assert (original == stored) if dtype in ("bf16", "fp16") else (stored < original < 0.2)
+
+
+def test_packed_sequences_attend_to_themselves():
+    workload = Workload(**SIZES | {"batch": 9}, q_len=200, mean_len=50, packed=True, dtype="fp16")
+    inputs = PackedInputs(workload, "cpu")
+    tensors = inputs.tensors(*inputs.caches[0])
+    descs = [
+        TensorDesc(str(t.dtype).removeprefix("torch."), tuple(t.shape)) for t in tensors.values()
+    ]
+    layer = Layer("FmhaAttention", inputs.spec.to_attributes(), descs)
+    [out] = layer.output_descs([desc.shape for desc in descs])
+    assert (1, *out.shape) == inputs.outputs()[0].shape
+    lengths = tensors["q_offsets"].diff()
+    assert lengths.float().mean() == pytest.approx(50, abs=1)
+
+    q, k, v = tensors["qkv"].double().view(1, -1, 8, 128).transpose(1, 2).split([4, 2, 2], 1)
+    sequence = torch.arange(9).repeat_interleave(lengths)
+
+    def error(mask):
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+        return inputs.error(out.transpose(1, 2).half(), gain=1)
+
+    assert error(sequence == sequence[:, None]) <= 1 < error(None)
 
 
 def test_outliers_hurt_per_tensor_scales_most():

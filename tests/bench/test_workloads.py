@@ -19,6 +19,14 @@ def test_uneven_lengths_fall_with_the_square():
     assert workloads.Workload(**ROW | {"kv_len": 900}, uneven=True).lengths() == [900, 225, 100, 68]
 
 
+def test_text_lengths_keep_their_mean_under_the_cut():
+    workload = workloads.Workload(**ROW | {"batch": 100}, mean_len=70)
+    lengths, offsets = workload.lengths(), workload.offsets()
+    assert sum(lengths) == pytest.approx(7000, rel=0.01)
+    assert min(lengths) < 20 and max(lengths) == 128
+    assert offsets[0] == 0 and sorted(offsets[1:] - offsets[:-1]) == lengths
+
+
 def test_graphs_have_4_to_200_calls_and_decoding_reads_cold():
     for w in workloads.load():
         if w.group == workloads.GEMM:
@@ -64,6 +72,8 @@ def test_sweep_is_seeded_and_varied():
         (json.dumps([ROW | {"kv_heads": 0}]), "at least 1"),
         (json.dumps([ROW | {"kv_heads": 3}]), "must divide"),
         (json.dumps([ROW | {"dtype": "fp64"}]), "use bf16"),
+        (json.dumps([ROW | {"packed": True}]), "q_len = kv_len"),
+        (json.dumps([ROW | {"packed": True, "q_len": 128, "bias": True}]), "packed takes no"),
     ],
 )
 def test_bad_file_names_its_cause(tmp_path, text, cause):

@@ -12,6 +12,11 @@ _LAZY, _PAGED, _TMA_BIAS = (
 _PROB_SCALE, _PADDING_ONLY = (
     constant("bert", name) for name in ("kFixedProbScale", "kPaddingOnly")
 )
+_OFFSETS_ONLY = constant("bert", "kOffsetsOnly")
+
+
+def needs_offsets(variant):
+    return variant.family == "bert" and bool(variant.options & _OFFSETS_ONLY)
 
 
 def expected_refusal(family, form, spec, shapes, bias_dtype, variant=None):
@@ -21,6 +26,7 @@ def expected_refusal(family, form, spec, shapes, bias_dtype, variant=None):
         reasons |= {
             "score modification": _modifies_scores(spec) and not variant.scored,
             "a wider head": spec.head_size > variant.head_size,
+            "no offsets": needs_offsets(variant) and "q_offsets" not in spec.inputs,
         }
         if family == "gen":
             reasons |= _of_gen_kernel(variant, form, spec, shapes, bias_dtype)

@@ -9,6 +9,7 @@ from trt_fmha_plugin.runtime import support
 
 from .harness import ROUTES, device_sm, route_name
 from .problems import Problem, ragged
+from .refusals import needs_offsets
 
 
 def _kernels():
@@ -44,6 +45,16 @@ def _paths(base, scored, rows=64, keys=64):
         yield cross.but(keys=keys + 4, bias="bt", bias_f32=True)
 
 
+def _packed_paths(base, rows, keys):
+    """Likewise, for a kernel that takes nothing but packed sequences."""
+    sizes = {"size": base.size, "v_size": base.v_size}
+    cross = ragged((rows, 5, 2 * rows + 7, 1), (keys, 0, 6 * keys + 11, keys // 2), **sizes)
+    yield cross.but(size=base.size - 16, v_size=base.v_size - 8)
+    yield cross.but(causal=True, heads=4, kv_heads=2)
+    yield cross.but(key_mask="holes", window_left=keys + 30, sinks=True)
+    yield ragged([n * 7 % 40 for n in range(70)] + [300], heads=6, layouts="s(phd)", **sizes)
+
+
 def _quantised_paths(base, rows=64, keys=64):
     """Likewise, the branches that only the quantised forms have."""
     cross = base.but(queries=rows + 7, keys=2 * keys + 11)
@@ -73,6 +84,8 @@ def test_variant(open_route, name, variant):
         base.but(queries=2 * variant.rows, keys=6 * variant.keys, heads=1),
         busy,
     ]
+    if needs_offsets(variant):
+        problems += _packed_paths(base, variant.rows, variant.keys)
     if variant.dtype != "int8":
         problems += _paged_paths(base, variant.rows)
     if route.form.is_scaled:

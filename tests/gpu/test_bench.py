@@ -45,6 +45,12 @@ def test_types_side_by_side(bench, tmp_path):
         assert result["stored_error"] < result["original_error"] < 0.2
 
 
+def test_packed_rows(bench):
+    results = bench("--group", "packed", "--no-peers")
+    assert len(results) == 4
+    assert all(result["us"] > 0 and 0 < result["error"] <= 1 for result in results)
+
+
 def test_sweep(bench):
     results = bench("--sweep", 4, "--no-peers")
     assert len(results) == 4

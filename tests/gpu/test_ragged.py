@@ -36,6 +36,31 @@ def test_ragged_batch(route, problem):
     route.check(problem)
 
 
+# Long sequences at one end put a query tile far from where equal lengths would.
+SKEWED = [300] * 12 + [n % 3 for n in range(1100)]
+
+
+@cases(
+    longest_first=ragged(SKEWED, size=32),
+    longest_last=ragged(SKEWED[::-1], size=32, causal=True, before=70),
+    every_class=ragged([(n * 37) % 400 for n in range(70)], heads=6, after=200),
+)
+def test_many_sequences_launch_after_launch(route, problem):
+    route.check(problem, context=route.check(problem).context)
+
+
+@pytest.mark.sanitizer
+def test_many_garbage_offsets_leave_the_next_launch_right(route):
+    problem = ragged([n % 9 for n in range(70)], heads=8, size=32)
+    run = route.check(problem)
+    generator = torch.Generator().manual_seed(0)
+    for low, high in ((-50, problem.queries + 50), (INT_MIN, INT_MAX), (0, 1)):
+        run.inputs["q_offsets"].write(torch.randint(low, high, (71,), generator=generator).int())
+        run.launch()
+        run.finish()
+    route.check(problem, context=run.context)
+
+
 CROSS = ragged(LENGTHS, KV_LENGTHS, before=3, after=9)
 MASKED = cases(
     key_mask=ragged(LENGTHS, key_mask="holes", before=3, layouts="s(phd)"),

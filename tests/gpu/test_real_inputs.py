@@ -15,6 +15,7 @@ from trt_fmha_plugin.runtime import support
 from .device import torch
 from .harness import ROUTES, device_sm, route_name
 from .problems import Problem, cases, mixed
+from .refusals import needs_offsets
 
 # isort: split
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -134,6 +135,10 @@ def _attend(variant, q, k, v):
         options["kv_lengths"] = torch.tensor([keys], dtype=torch.int32, device="cuda")
     if variant.family == "gen" and variant.options & GEN_BIAS_TILES:
         options["bias"] = q.new_zeros(1, 1, len(q), keys)
+    if needs_offsets(variant):
+        for name, length in (("q_offsets", len(q)), ("kv_offsets", keys)):
+            options[name] = torch.tensor([0, length], dtype=torch.int32, device="cuda")
+        return attention(q[:, None], k[0], v[0], **options)[:, 0]
     return attention(q[None, :, None], k, v, **options)[0, :, 0]
 
 

@@ -22,7 +22,7 @@ def slowdowns(group):
     }
 
 
-@pytest.mark.parametrize("group", ["context", "decode", "mla", "gemm"])
+@pytest.mark.parametrize("group", ["context", "decode", "mla", "gemm", "packed"])
 def test_nine_choices_in_ten_are_near_the_fastest(group):
     own = slowdowns(group).values()
     assert len(own) >= 50

@@ -31,6 +31,8 @@ def nodes(name):
         if "page_size" not in feature or not (form.has_blocks or form.q == "int8"):
             node = node_of(dataclasses.replace(BASE, dtype=name, head_dim=size, **feature))
             yield Node(dataclasses.replace(node.spec, **own), node.inputs)
+    if name in ("bf16", "fp16"):
+        yield node_of(dataclasses.replace(BASE, dtype=name, head_dim=32, packed=True))
 
 
 @pytest.mark.parametrize("name", FORMS)

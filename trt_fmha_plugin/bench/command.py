@@ -139,8 +139,9 @@ def bench(
 
             return ModelInputs(calls[workload.name])
         from trt_fmha_plugin.bench.inputs import Inputs
+        from trt_fmha_plugin.bench.packed_inputs import PackedInputs
 
-        return Inputs(workload, prob_scale, outliers)
+        return PackedInputs(workload) if workload.packed else Inputs(workload, prob_scale, outliers)
 
     results = _measure(
         chosen,

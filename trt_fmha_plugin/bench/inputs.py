@@ -15,7 +15,7 @@ from trt_fmha_plugin.bench import quantised
 from trt_fmha_plugin.bench.reference import attend
 from trt_fmha_plugin.bench.workloads import Row, Workload
 from trt_fmha_plugin.ops.forms import FORMS, FP4, HALVES
-from trt_fmha_plugin.ops.operators import AttentionSpec, Spec
+from trt_fmha_plugin.ops.operators import Spec
 
 _SAMPLED_ROWS = 32
 _CACHE_SHARE = 6  # a row's caches take one part in this many of the memory, and their pages another
@@ -91,17 +91,7 @@ class Inputs:
             dtype = source if self.form.q in HALVES else "float32"
             self.extras["bias"] = self._normal(dtype, 1, w.q_heads, w.q_len, w.kv_len)
 
-        self.spec = AttentionSpec(
-            num_heads=w.q_heads,
-            num_kv_heads=w.kv_heads,
-            head_size=w.head_dim,
-            v_head_size=w.value_size,
-            scale=w.head_dim**-0.5,
-            causal=w.causal,
-            window_left=w.window or -1,
-            window_right=-1 if w.causal else w.window or -1,
-            softcap=w.softcap,
-        )
+        self.spec = w.spec()
         rows = self._sample(w.q_len)
         originals = {"q": q, "k": k, "v": v, **self.extras}
         expected = attend(self.spec, originals, rows)

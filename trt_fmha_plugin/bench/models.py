@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import lzma
-import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto
 
+from trt_fmha_plugin.bench.workloads import text_shares
 from trt_fmha_plugin.files import Arrays
 from trt_fmha_plugin.graph.external_data import byte_size, is_external
 from trt_fmha_plugin.graph.onnx_io import LoadedModel
@@ -28,7 +28,6 @@ GAINS, SUFFIX, WEIGHTS = "gains.data", ".onnx.xz", "weights.data"
 _WEIGHT_SPREAD = 0.02
 _PERIOD = 1_000_003  # of the random numbers; a prime, so that no two rows of a matrix are equal
 _VOCABULARY = 30_000
-_LENGTH_SPREAD = 0.6  # of the logarithm of a sequence's length
 
 
 @dataclass(frozen=True)
@@ -53,10 +52,7 @@ class ModelWorkload:
         if self.even or self.real == 1:
             shares = np.linspace(2 * self.real - 1, 1, self.batch)
         else:
-            normal = statistics.NormalDist(0, _LENGTH_SPREAD)
-            shares = np.exp([normal.inv_cdf((n + 0.5) / self.batch) for n in range(self.batch)])
-            for _ in range(20):  # cutting the longest lowers the mean again
-                shares = np.minimum(shares * self.real / shares.mean(), 1)
+            shares = text_shares(self.batch, self.real)
         counts = np.maximum(np.round(shares * self.length), 1).astype(np.int64)
         return np.random.default_rng(0).permutation(counts)
 

@@ -7,13 +7,18 @@ import json
 import math
 import random
 import re
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.ops.forms import FORMS
+from trt_fmha_plugin.ops.operators import AttentionSpec
 
 BUILT_IN = Path(__file__).with_name("workloads.json")
 GEMM = "gemm"
@@ -25,6 +30,16 @@ _COLD_CACHE_BYTES, _MOST_CACHES = 4e9, 200
 _FEWEST_CALLS, _MOST_CALLS = 4, 48
 _FLOPS_PER_GRAPH = 1e12  # about 2 ms on an H100
 _JSON_TYPES = {"str": (str,), "int": (int,), "bool": (bool,), "float": (int, float)}
+_LENGTH_SPREAD = 0.6  # of the logarithm of a text's length
+
+
+def text_shares(batch: int, mean: float) -> NDArray[np.float64]:
+    """The lengths of texts as rising shares of the longest allowed, which are log-normal."""
+    normal = statistics.NormalDist(0, _LENGTH_SPREAD)
+    shares: NDArray[np.float64] = np.exp([normal.inv_cdf((n + 0.5) / batch) for n in range(batch)])
+    for _ in range(20):  # cutting the longest lowers the mean again
+        shares = np.minimum(shares * mean / shares.mean(), 1)
+    return shares
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +64,8 @@ class Workload:
     softcap: float = 0.0
     uneven: bool = False  # sequence n has kv_len / n^2 keys, but at least 64 + n
     page_size: int = 0  # the plugin reads shuffled pages of this many tokens; 0: the command's
+    mean_len: int = 0  # key lengths are log-normal with this mean, and cut at kv_len
+    packed: bool = False  # sequences lie end to end in one QKV tensor, with a query for each key
 
     @property
     def value_size(self) -> int:
@@ -67,6 +84,9 @@ class Workload:
 
     def lengths(self) -> list[int] | None:
         """The keys of each sequence, if padded."""
+        if self.mean_len:
+            shares = text_shares(self.batch, self.mean_len / self.kv_len)
+            return [max(round(share * self.kv_len), 1) for share in shares]
         if self.uneven:
             return [
                 max(self.kv_len // n**2, min(self.kv_len, 64 + n)) for n in range(1, self.batch + 1)
@@ -76,6 +96,30 @@ class Workload:
         shortest = max(self.kv_len // 4, 1)
         steps = max(self.batch - 1, 1)
         return [shortest + (self.kv_len - shortest) * n // steps for n in range(self.batch)]
+
+    def offsets(self) -> NDArray[np.int32]:
+        """Of the sequences when they are packed, in a shuffled order."""
+        lengths = np.random.default_rng(0).permutation(self.lengths() or [self.kv_len] * self.batch)
+        return np.cumsum([0, *lengths], dtype=np.int32)
+
+    def spec(self) -> AttentionSpec:
+        """The node in 16 bits, without its optional inputs."""
+        spec = AttentionSpec(
+            num_heads=self.q_heads,
+            num_kv_heads=self.kv_heads,
+            head_size=self.head_dim,
+            v_head_size=self.value_size,
+            scale=self.head_dim**-0.5,
+            causal=self.causal,
+            window_left=self.window or -1,
+            window_right=-1 if self.causal else self.window or -1,
+            softcap=self.softcap,
+        )
+        if not self.packed:
+            return spec
+        return dataclasses.replace(
+            spec, inputs=("qkv", "q_offsets"), q_layout="s(phd)", out_layout="shd"
+        )
 
     def copies(self, element_bytes: float) -> int:
         """How many copies of K and V the calls rotate over."""
@@ -168,6 +212,11 @@ def _parse(row: dict[str, Any], where: str) -> Row:
         raise InputError(f"{where}: page_size must be a multiple of 8")
     if workload.latent and workload.value_size > workload.head_dim:
         raise InputError(f"{where}: in the group mla, v_dim cannot exceed head_dim")
+    if workload.packed:
+        if workload.q_len != workload.kv_len or workload.value_size != workload.head_dim:
+            raise InputError(f"{where}: packed needs q_len = kv_len and v_dim = head_dim")
+        if workload.key_mask or workload.bias or workload.page_size or workload.cold:
+            raise InputError(f"{where}: packed takes no key_mask, bias, pages or cold caches")
     return workload
 
 

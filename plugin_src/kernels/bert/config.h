@@ -14,6 +14,7 @@ enum Option : int {
   kFixedProbScale = 8,  // INT8: can round the probabilities to prob_scale, in a second pass
   kPaddingOnly = 16,    // has lengths and the key mask, but no other mask, offsets or sinks
   kResidentUnit = 32,   // times the blocks for which a multiprocessor must have registers
+  kOffsetsOnly = 1024,  // for short sequences of a variable-length batch, and no other problem
 };
 
 constexpr int kWarpSize = 32;
@@ -45,7 +46,7 @@ FMHA_HOST_DEVICE constexpr Geometry geometryOf(const Tile& tile) {
   g.ringStart = tile.rows * g.rowBytes;
   // Each of a row's four lanes adds a maximum and a sum to its outputs.
   g.partialBytes = g.splits > 1 ? g.warpRows * (tile.headSize + 8) * sizeOf(DType::kF32) : 0;
-  g.residentBlocks = tile.options / kResidentUnit;
+  g.residentBlocks = tile.options % kOffsetsOnly / kResidentUnit;
   return g;
 }
 
@@ -87,6 +88,7 @@ struct Params {
   AttentionBuffers buffers;
   AttentionShape shape;
   bool biasInPairs;  // every even key's bias is aligned for one load with the next key's
+  float sequencesPerSlot;
 };
 
 }  // namespace fmha::bert

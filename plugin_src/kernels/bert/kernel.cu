@@ -157,11 +157,16 @@ class Attention {
 extern "C" __global__ __launch_bounds__(kGeometry.threads, kGeometry.residentBlocks) void FMHA_NAME(
     const __grid_constant__ Params params) {
   ptx::awaitEarlierKernels();
-  if (kAllMasks && params.buffers.qOffsets != nullptr) {
+  const auto clearUncovered = [&] {
     clearUncoveredRows(params.shape, params.buffers, kTile.type, threadIdx.x, kGeometry.threads);
+  };
+  if (kAlwaysOffsets ? params.shape.batch == 0 : kAllMasks && params.buffers.qOffsets != nullptr) {
+    clearUncovered();
     if (params.shape.batch == 0) return;
   }
   const Work work = locateWork(params);
+  // Here its loads run beside the last ones of locateWork(), but the large tiles would spill.
+  if (kAlwaysOffsets) clearUncovered();
   if (work.empty()) return;
   loadQueries(params, work);
   Attention(params, work).run();

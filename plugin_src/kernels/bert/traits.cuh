@@ -15,6 +15,7 @@ constexpr Geometry kGeometry = geometryOf(kTile);
 constexpr bool kInt8 = kTile.type == DType::kInt8;
 constexpr int kElementBytes = sizeOf(kTile.type);
 constexpr bool kAllMasks = !(kTile.options & kPaddingOnly);
+constexpr bool kAlwaysOffsets = kTile.options & kOffsetsOnly;
 constexpr bool kExactSum = hasExactSum(kTile);
 // The tensor core sums the rounded probabilities, so those of a row add up to exactly one.
 constexpr bool kRoundedSum = kInt8 || !kExactSum;

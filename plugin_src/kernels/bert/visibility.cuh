@@ -121,7 +121,7 @@ class Visibility {
 
  private:
   __device__ __forceinline__ bool hasPackedMask() const {
-    return kAllMasks && buffers_.maskBits != nullptr;
+    return kAllMasks && !kAlwaysOffsets && buffers_.maskBits != nullptr;
   }
 
   __device__ __forceinline__ int rowInLoop(int row) const {

@@ -3,8 +3,7 @@
 
 #include <type_traits>
 
-#include "kernels/bert/traits.cuh"
-#include "kernels/common/sequence.cuh"
+#include "kernels/bert/slots.cuh"
 
 namespace fmha::bert {
 
@@ -37,9 +36,11 @@ __device__ __forceinline__ Work locateWork(const Params& params) {
   Slot slot{work.batch, tile * kTile.rows};
   AttentionBuffers buffers = params.buffers;
   if (!kAllMasks) buffers.qOffsets = buffers.kvOffsets = nullptr;
-  if (buffers.qOffsets != nullptr) {
-    slot = locateSlot(params.shape, buffers.qOffsets, kTile.rows, tile);
+  if (kAlwaysOffsets) {
+    __builtin_assume(buffers.qOffsets != nullptr && buffers.kvOffsets != nullptr);
+    work.batch = 0;
   }
+  if (buffers.qOffsets != nullptr) slot = locateSlot(params, tile);
   work.sequence = sequenceOf(params.shape, buffers, slot.batch);
   work.index = slot.batch;
   work.firstRow = slot.firstRow;

@@ -73,22 +73,4 @@ __device__ __forceinline__ uint32_t rangeBits(KeyRange range, int first) {
   return fromBegin & ~fromEnd;
 }
 
-// A variable-length batch is cut into `tokens / rows + batch` slots of `rows` queries, with no
-// prefix sum: sequence n owns the slots from `offsets[n] / rows + n` on, which is always enough.
-// A slot whose first row is negative or past its sequence's end has no work.
-struct Slot {
-  int batch, firstRow;
-};
-
-__device__ __forceinline__ Slot locateSlot(const AttentionShape& shape, const int32_t* qOffsets,
-                                           int rows, int slot) {
-  const auto firstSlot = [&](int n) { return clampedLoad(qOffsets + n, shape.qLen) / rows + n; };
-  int low = 0;
-  for (int high = shape.batch; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    (firstSlot(middle) <= slot ? low : high) = middle;
-  }
-  return {low, min(slot - firstSlot(low), shape.qLen / rows + 1) * rows};
-}
-
 }  // namespace fmha

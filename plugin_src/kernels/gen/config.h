@@ -173,6 +173,8 @@ FMHA_HOST_DEVICE constexpr int partialBytes(Tile tile) {
   return tile.rows * (tile.vHeadSize + 8) * 4;
 }
 
+constexpr int kRun = 32;  // sequences that the tile scheduler looks at together, one in each lane
+
 // Query tiles are numbered section by section. A section is a run of (sequence, head) pairs whose
 // keys fit in L2 together; within it the last, longest tiles of every pair come first.
 // The tiles of a last wave that would leave many blocks idle are cut into parts: of whole
@@ -185,6 +187,10 @@ struct Schedule {
   Divisor parts, sectionTiles, sectionPairs, lastSectionPairs, heads, group;
   uint32_t* counter;  // hands out tiles; null if each block strides through them
   StreamK keys;
+  // With offsets: see packed_order.cuh. The last class has no upper end.
+  int32_t classes;
+  Divisor classKeys, runs;
+  int32_t drawsAhead;  // the next tile is drawn while this one is published
 };
 
 // The maps have the axes (column or key, token, head, batch).

@@ -4,13 +4,12 @@
 
 #include "kernels/common/sequence.cuh"
 #include "kernels/gen/load.cuh"
+#include "kernels/gen/packed_order.cuh"
 #include "kernels/gen/scales.cuh"
 
 namespace fmha::gen {
 
-// With offsets the tensors have no batch axis, so `batch` is 0 whatever the sequence's `index`.
-__device__ __forceinline__ QueryTile locateTile(const Params& params, int tile, int& index) {
-  const Schedule& schedule = params.schedule;
+__device__ __forceinline__ TilePlace locateTile(const Schedule& schedule, int tile) {
   const int section = schedule.sectionTiles.divide(tile);
   const int within = tile - section * schedule.sectionTiles.value;
   const Divisor pairs =
@@ -19,17 +18,20 @@ __device__ __forceinline__ QueryTile locateTile(const Params& params, int tile, 
   const int pair = section * schedule.sectionPairs.value + within - fromLast * pairs.value;
   const int rowTile = schedule.rowTiles - 1 - fromLast;
   const int batch = schedule.heads.divide(pair);
-  const int head = pair - batch * schedule.heads.value;
-  Slot slot{batch, rowTile * kRows};
-  if (params.buffers.qOffsets != nullptr) {
-    slot = locateSlot(params.shape, params.buffers.qOffsets, kRows, rowTile);
-  }
-  index = slot.batch;
-  const Sequence sequence = sequenceOf(params.shape, params.buffers, slot.batch);
-  return {batch,           head,
-          slot.firstRow,   sequence.qLen,
-          sequence.qStart, hasPages(params) ? slot.batch : sequence.kvStart,
-          sequence.kvLen,  schedule.group.divide(head)};
+  return {batch, pair - batch * schedule.heads.value, rowTile * kRows};
+}
+
+// With offsets the tensors have no batch axis, so `batch` is 0.
+__device__ __forceinline__ QueryTile queriesAt(const Params& params, const TilePlace& at) {
+  const Sequence sequence = sequenceOf(params.shape, params.buffers, at.sequence);
+  return {params.buffers.qOffsets != nullptr ? 0 : at.sequence,
+          at.head,
+          at.firstRow,
+          sequence.qLen,
+          sequence.qStart,
+          hasPages(params) ? at.sequence : sequence.kvStart,
+          sequence.kvLen,
+          params.schedule.group.divide(at.head)};
 }
 
 // A KV tile with something to see, unless `firstKey` has reached the end.
@@ -110,11 +112,15 @@ __device__ __forceinline__ Candidate findCandidate(const Params& params, const Q
   }
 }
 
-// There is one draw per tile, so the last one wraps the counter back to zero.
-__device__ __forceinline__ int drawTile(const Schedule& schedule, int tile) {
-  if (schedule.counter == nullptr) return tile + gridDim.x;
-  const uint32_t drawn = ptx::laneNow() == 0 ? atomicInc(schedule.counter, schedule.tiles - 1) : 0;
-  return gridDim.x + ptx::uniform(drawn);
+// There is one draw per tile, so the last one wraps the counter back to zero. With offsets there
+// may be fewer, and PackedOrder clears it.
+__device__ __forceinline__ uint32_t draw(const Schedule& schedule) {
+  return ptx::laneNow() == 0 ? atomicInc(schedule.counter, schedule.tiles - 1) : 0;
+}
+
+__device__ __forceinline__ int nextItem(const Schedule& schedule, int item, uint32_t drawnAhead) {
+  if (schedule.counter == nullptr) return item + gridDim.x;
+  return gridDim.x + ptx::uniform(schedule.drawsAhead ? drawnAhead : draw(schedule));
 }
 
 __device__ __forceinline__ void publish(const Params& params, KvTileState state,
@@ -220,21 +226,29 @@ __device__ __forceinline__ void runTileScheduler(const Params& params) {
   const Schedule& schedule = params.schedule;
   KvTileState place = KvTileState::beforeFirst().next();
   bool second = false;
-  for (int item = blockIdx.x; item < schedule.tiles;
-       item = second ? item : drawTile(schedule, item)) {
+  PackedOrder packed;
+  uint32_t drawnAhead = 0;
+  for (int item = blockIdx.x;; item = second ? item : nextItem(schedule, item, drawnAhead)) {
     Part part;
-    int tile = item;
-    if (kSkipsGroups && item >= schedule.wholeTiles) {
-      tile = schedule.wholeTiles + findPart(schedule, item - schedule.wholeTiles, second, part);
-      second = part.sharedTile >= 0 && part.keys.end > schedule.keys.kvTiles.value * kKeys;
+    TilePlace at;
+    if (!kBlockScaled && params.buffers.qOffsets != nullptr) {
+      if (!packed.locate(params, item, at)) break;
+      if (schedule.drawsAhead) drawnAhead = draw(schedule);
+    } else {
+      if (item >= schedule.tiles) break;
+      int tile = item;
+      if (kSkipsGroups && item >= schedule.wholeTiles) {
+        tile = schedule.wholeTiles + findPart(schedule, item - schedule.wholeTiles, second, part);
+        second = part.sharedTile >= 0 && part.keys.end > schedule.keys.kvTiles.value * kKeys;
+      }
+      at = locateTile(schedule, tile);
+      at.firstRow += part.skippedRows;
     }
-    int index;
-    QueryTile queries = locateTile(params, tile, index);
-    queries.firstRow += part.skippedRows;
-    if (queries.firstRow < 0 || queries.firstRow >= queries.qLen) continue;
+    const QueryTile queries = queriesAt(params, at);
+    if (queries.firstRow >= queries.qLen) continue;
     if (ptx::electOne()) {
       place.queries() = queries;
-      if (kTile.scoreMod) place.biasBatch() = params.shape.bias.batch != 0 ? index : 0;
+      if (kTile.scoreMod) place.biasBatch() = params.shape.bias.batch != 0 ? at.sequence : 0;
       if (quantisesQueries(params)) prefetchQueries(params, queries);
     }
     __syncwarp();
