@@ -1,7 +1,6 @@
 """Rebuilds the nodes that treat each token alone, so that they run on packed tokens.
 
-A packed tensor has the shape of the padded one for a batch of one sequence, which holds all kept
-tokens. So most nodes are plain copies. The padded originals stay where something still reads them.
+The padded originals stay where something still reads them.
 """
 
 from __future__ import annotations
@@ -19,10 +18,16 @@ from trt_fmha_plugin.graph.scope import Node, arg, kind, result, title
 from trt_fmha_plugin.graph.small_floats import FP8
 from trt_fmha_plugin.graph.symbolic.facts import Unknown, sizes
 from trt_fmha_plugin.graph.symbolic.poly import ONE, Poly, product
-from trt_fmha_plugin.ops.layout import Layout
 from trt_fmha_plugin.ops.operators import HOLDERS, AttentionSpec
 from trt_fmha_plugin.rewrite.emit.fusion import form_of
 from trt_fmha_plugin.rewrite.tokens.axes import TokenAxes, Tokens
+from trt_fmha_plugin.rewrite.tokens.packed import (
+    batch_axis,
+    copy_of,
+    packed_shape,
+    spread,
+    without_batch,
+)
 from trt_fmha_plugin.rewrite.unpad.indices import Indices
 from trt_fmha_plugin.rewrite.unpad.padding import Padding, depends_on_distances, roles_of
 from trt_fmha_plugin.rewrite.unpad.reach import ATTENTION, Reach, axes_of, weight_of
@@ -129,22 +134,16 @@ class Packer:
         elif self._tokens.reshapes(node):
             outputs = [build.reshape(inputs[0], shape)]
         elif kind(node) == "Expand":
-            sized = [self._length(node, axes) if size == -1 else size for size in shape]
-            outputs = [build.op("Expand", inputs[0], build.vector(sized))]
+            target = spread(build, self._tokens, result(node), axes, self._indices.count)
+            outputs = [build.op("Expand", inputs[0], target)]
         else:
-            copy = self._copy(node, inputs, node.attrs)
+            copy = copy_of(build, node, inputs, node.attrs)
             outputs = [tensor.name for tensor in copy.outputs]
             if weight := weight_of(self._tokens, node):
                 self.products.append((copy, weight))
         for tensor, name in zip(node.outputs, outputs, strict=True):
             if tensor.name and tensor.name in self._used:
                 self._packed[tensor.name, axes], self._rebuilt[tensor.name] = name, axes
-
-    def _copy(self, node: Node, inputs: list[str], attributes: dict[str, object]) -> Node:
-        scope = self._analysis.scope
-        copy = scope.add_node(node.op, inputs, len(node.outputs), node.domain or "", **attributes)
-        copy.name = f"{title(node)}/{copy.name}"
-        return copy
 
     def _attention(self, node: Node) -> dict[str, str]:
         """Gives the node offsets, or else padded operands. Returns the edits for the latter."""
@@ -159,9 +158,11 @@ class Packer:
                 # Padded keys that the node sees must keep their values.
                 if axes and roles[role] in self._rebuilt and (role == "q" or is_hidden):
                     roles[role] = self._unpack(packed[role], roles[role], axes)
-            return {result(node): result(self._copy(node, list(roles.values()), node.attrs))}
+            return {
+                result(node): result(copy_of(self._build, node, list(roles.values()), node.attrs))
+            }
         for role, name in packed.items():
-            if (axis := _batch_axis(spec.layout_of(role))) is not None:
+            for axis in batch_axis(spec.layout_of(role)):
                 # TensorRT takes FP8 in a Reshape, but not in a Squeeze.
                 shape = self._packed_shape(roles[role], holders[role] or out)
                 packed[role] = self._build.reshape(name, shape[:axis] + shape[axis + 1 :])
@@ -169,7 +170,7 @@ class Packer:
         if self._indices.keeps_padding:
             given["key_mask"] = self._indices.key_mask
         inputs = [given[role] for role in ragged.inputs]
-        name = result(self._copy(node, inputs, dict(ragged.to_attributes())))
+        name = result(copy_of(self._build, node, inputs, dict(ragged.to_attributes())))
         name = self._build.reshape(name, self._packed_shape(result(node), out))
         self._packed[result(node), out], self._rebuilt[result(node)] = name, out
         return {}
@@ -188,8 +189,7 @@ class Packer:
             return None
         inputs = [role for role in roles if role not in _MASKS]
         layouts = {
-            f"{name}_layout": str(_without_batch(spec.layout_of(name)))
-            for name in ("q", "k", "v", "out")
+            f"{name}_layout": without_batch(spec.layout_of(name)) for name in ("q", "k", "v", "out")
         }
         ragged = dataclasses.replace(
             spec,
@@ -220,19 +220,9 @@ class Packer:
 
     def _packed_shape(self, name: str, axes: TokenAxes) -> list[int]:
         """With -1 for the token axis. Raises Unknown if another is dynamic, or there is none."""
-        shape = list(sizes(self._tokens.without_tokens(axes, self._analysis[name].dims)))
-        if axes.position is None or 0 in shape:
+        if axes.position is None:
             raise Unknown
-        shape[axes.position.axis] = -1
-        return shape
-
-    def _length(self, node: Node, axes: TokenAxes) -> Length:
-        """The length of the token axis of a node's packed output."""
-        assert axes.position is not None
-        rest = self._tokens.without_tokens(axes, self._analysis[result(node)].dims)
-        times = rest[axes.position.axis].size
-        count = self._indices.count
-        return count if times == 1 else self._build.op("Mul", count, times or 0)
+        return packed_shape(self._tokens, name, axes)
 
     def _pack(self, name: str, axes: TokenAxes) -> str:
         return self._moved(name, name, lambda padded: self._gather(padded, name, axes))
@@ -286,11 +276,3 @@ class Packer:
 
     def _vector(self, dims: tuple[Poly, ...]) -> str:
         return self._build.vector(list(map(self._indices.size, dims)))
-
-
-def _batch_axis(layout: Layout) -> int | None:
-    return layout.groups.index("b") if "b" in layout.groups else None
-
-
-def _without_batch(layout: Layout) -> Layout:
-    return Layout(tuple(group.replace("b", "") for group in layout.groups if group != "b"))
