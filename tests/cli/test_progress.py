@@ -27,4 +27,5 @@ def test_slow_work_writes_lines_to_standard_error(capsys, monkeypatch):
 def test_rewrite_reports_each_block():
     calls = []
     trt_fmha_plugin.rewrite(corpus.path("bert_dy18_sdpa"), progress=lambda *c: calls.append(c))
-    assert calls == [("Analysing the graph", 0, 1), *(("Fusing blocks", n, 2) for n in range(2))]
+    fusing = [("Fusing blocks", n, 2) for n in range(2)]
+    assert calls == [("Analysing the graph", 0, 1), *fusing, ("Following the padding", 0, 1)]
