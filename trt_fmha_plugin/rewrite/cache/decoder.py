@@ -14,8 +14,7 @@ from trt_fmha_plugin.graph.symbolic.facts import FLOATS, HALVES, WIDE_INTEGERS, 
 from trt_fmha_plugin.graph.symbolic.poly import ZERO, Poly
 from trt_fmha_plugin.ops.operators import AttentionSpec
 from trt_fmha_plugin.rewrite.tokens.axes import Tokens
-from trt_fmha_plugin.rewrite.unpad.padding import roles_of
-from trt_fmha_plugin.rewrite.unpad.reach import ATTENTION, reads_only_form
+from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION, reads_only_form, roles_of
 
 _MASKS = ("key_mask", "mask_bits", "bias")
 _ROLES = {"q", "k", "v", *_MASKS, "mask_tiles", "alibi_slopes", "sinks"}

@@ -25,8 +25,7 @@ from trt_fmha_plugin.rewrite.cache.positions import Linear, Positions
 from trt_fmha_plugin.rewrite.emit.fusion import form_of
 from trt_fmha_plugin.rewrite.tokens import packed
 from trt_fmha_plugin.rewrite.tokens.axes import Digit, TokenAxes, Tokens
-from trt_fmha_plugin.rewrite.unpad.padding import roles_of
-from trt_fmha_plugin.rewrite.unpad.reach import axes_of, reads_only_form
+from trt_fmha_plugin.rewrite.tokens.nodes import axes_of, reads_only_form, roles_of
 from trt_fmha_plugin.runtime import support
 
 INT32, INT64, FLOAT = TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT

@@ -21,6 +21,7 @@ from trt_fmha_plugin.graph.symbolic.poly import ONE, Poly, product
 from trt_fmha_plugin.ops.operators import HOLDERS, AttentionSpec
 from trt_fmha_plugin.rewrite.emit.fusion import form_of
 from trt_fmha_plugin.rewrite.tokens.axes import TokenAxes, Tokens
+from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION, axes_of, roles_of
 from trt_fmha_plugin.rewrite.tokens.packed import (
     batch_axis,
     copy_of,
@@ -29,8 +30,8 @@ from trt_fmha_plugin.rewrite.tokens.packed import (
     without_batch,
 )
 from trt_fmha_plugin.rewrite.unpad.indices import Indices
-from trt_fmha_plugin.rewrite.unpad.padding import Padding, depends_on_distances, roles_of
-from trt_fmha_plugin.rewrite.unpad.reach import ATTENTION, Reach, axes_of, weight_of
+from trt_fmha_plugin.rewrite.unpad.padding import Padding, depends_on_distances
+from trt_fmha_plugin.rewrite.unpad.reach import Reach, weight_of
 from trt_fmha_plugin.runtime import support
 
 _MASKS = ("key_mask", "kv_lengths", "mask_bits", "mask_tiles")

@@ -19,18 +19,13 @@ from trt_fmha_plugin.graph.symbolic.shapes import FAR, slice_ranges
 from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.ops.operators import AttentionSpec
 from trt_fmha_plugin.rewrite.tokens.axes import Digit, TokenAxes, Tokens
+from trt_fmha_plugin.rewrite.tokens.nodes import roles_of
 
 # As in the masks of attention, a fill of this or less hides a score.
 _FILL = -1e4
 _USUAL = re.compile("pad|^(attention|input)_mask", re.IGNORECASE)
 _COPIES = (*PERMUTATIONS, "Cast", "Expand")
 _PACK_MASK = f"{operators.DOMAIN}.{operators.PACK_MASK}"
-
-
-def roles_of(node: Node) -> dict[str, str]:
-    """The inputs of an FmhaAttention node by their names in docs/operators.md."""
-    names = AttentionSpec.from_attributes(node.attrs).inputs
-    return {role: arg(node, place) for place, role in enumerate(names)}
 
 
 def depends_on_positions(node: Node) -> bool:

@@ -13,8 +13,9 @@ from trt_fmha_plugin.graph.scope import Blocked, Node, arg, kind, result
 from trt_fmha_plugin.graph.symbolic.facts import Unknown
 from trt_fmha_plugin.ops.operators import HOLDERS
 from trt_fmha_plugin.rewrite.tokens.axes import TokenAxes
-from trt_fmha_plugin.rewrite.unpad.padding import Padding, depends_on_positions, roles_of
-from trt_fmha_plugin.rewrite.unpad.reach import ATTENTION, Reach, axes_of, bias_axes
+from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION, axes_of, roles_of
+from trt_fmha_plugin.rewrite.unpad.padding import Padding, depends_on_positions
+from trt_fmha_plugin.rewrite.unpad.reach import Reach, bias_axes
 
 _MAX_DEPTH = 100
 _REASON = (

@@ -17,18 +17,17 @@ from trt_fmha_plugin.graph.scope import Blocked, Node, arg, kind, result
 from trt_fmha_plugin.graph.symbolic.facts import Unknown
 from trt_fmha_plugin.graph.symbolic.poly import ONE
 from trt_fmha_plugin.graph.symbolic.products import PRODUCTS, Contraction
-from trt_fmha_plugin.ops import operators
-from trt_fmha_plugin.ops.operators import HOLDERS, AttentionSpec
+from trt_fmha_plugin.ops.operators import HOLDERS
 from trt_fmha_plugin.rewrite.tokens.axes import Digit, TokenAxes, Tokens
+from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION, axes_of, reads_only_form, roles_of
 from trt_fmha_plugin.rewrite.unpad.idioms import (
     assigned_where,
     checks_overflow,
     reshaped_by_branches,
 )
-from trt_fmha_plugin.rewrite.unpad.padding import Padding, roles_of
+from trt_fmha_plugin.rewrite.unpad.padding import Padding
 from trt_fmha_plugin.rewrite.unpad.picks import Pick, pick_of
 
-ATTENTION = f"{operators.DOMAIN}.{operators.ATTENTION}"
 _MIXES = "padded positions reach its result: mask them first, or export a model that ends before it"
 
 
@@ -47,22 +46,6 @@ class Reach:
 def trace(padding: Padding) -> Reach:
     """Raises Blocked if a padded position can change a real result."""
     return _Tracer(padding).reach
-
-
-def axes_of(tokens: Tokens, node: Node, holder: str) -> TokenAxes | None:
-    """Those of an attention node's input with Q, K or V, or of "out", if it holds our tokens."""
-    spec = AttentionSpec.from_attributes(node.attrs)
-    name = result(node) if holder == "out" else roles_of(node)[holder]
-    parts = spec.stored_parts_of(holder)
-    sizes = {"p": len(parts), "h": parts[0][0], "d": parts[0][1]}
-    with contextlib.suppress(Unknown):
-        return tokens.in_layout(spec.layout_of(holder), tokens.analysis[name].dims, sizes)
-    return None
-
-
-def reads_only_form(node: Node, place: int) -> bool:
-    """Whether the node reads just the shape or the type of this input."""
-    return kind(node) in ("Shape", "Size") or (kind(node) == "CastLike" and place == 1)
 
 
 def bias_axes(tokens: Tokens, axis: int) -> TokenAxes:
