@@ -7,15 +7,16 @@ import contextlib
 from trt_fmha_plugin.graph.scope import Node, arg, kind, result
 from trt_fmha_plugin.graph.symbolic.facts import Unknown
 from trt_fmha_plugin.ops import operators
-from trt_fmha_plugin.ops.operators import AttentionSpec
+from trt_fmha_plugin.ops.operators import AttentionSpec, KvAppendSpec
 from trt_fmha_plugin.rewrite.tokens.axes import TokenAxes, Tokens
 
 ATTENTION = f"{operators.DOMAIN}.{operators.ATTENTION}"
 
 
 def roles_of(node: Node) -> dict[str, str]:
-    """The inputs of a plugin node by their names in docs/operators.md."""
-    names = operators.SPECS[node.op].from_attributes(node.attrs).inputs
+    """The inputs of an FmhaAttention or FmhaKvAppend node by their names in docs/operators.md."""
+    spec = KvAppendSpec if node.op == operators.KV_APPEND else AttentionSpec
+    names = spec.from_attributes(node.attrs).inputs
     return {role: arg(node, place) for place, role in enumerate(names)}
 
 

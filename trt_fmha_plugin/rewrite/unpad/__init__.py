@@ -27,6 +27,7 @@ from trt_fmha_plugin.graph.unpadded import (
 )
 from trt_fmha_plugin.rewrite.report import Unpadding
 from trt_fmha_plugin.rewrite.tokens.axes import Tokens
+from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION
 from trt_fmha_plugin.rewrite.unpad import reach
 from trt_fmha_plugin.rewrite.unpad.indices import Indices
 from trt_fmha_plugin.rewrite.unpad.packing import Memory, Packer
@@ -88,7 +89,7 @@ def _prove(
     if not any(role in names for names in roles for role in _MASK_ROLES):
         return None
     analysis = Analysis(Document(model, folder).root)
-    nodes = [node for node in analysis.scope.nodes if kind(node) == reach.ATTENTION]
+    nodes = [node for node in analysis.scope.nodes if kind(node) == ATTENTION]
     masks = {p.mask: p.value for node in nodes if (p := Padding.of(analysis, node))}
     for mask, value in masks.items():
         padding = Padding(Tokens(analysis, *analysis[mask].dims), mask, value)
