@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,9 @@ def batched_gemm(graph: gs.Graph, a: gs.Tensor, b: gs.Tensor, **options: Any) ->
             shape = [None] * (len(spec.layout_of(name)) if has_layout else 1)
         dtype = operators.GEMM_INPUTS[name] if tensor.dtype is None else _name_of(tensor.dtype)
         descs.append(TensorDesc(dtype, tuple(n if isinstance(n, int) else -1 for n in shape)))
-    Layer(spec.op_type, spec.to_attributes(), descs)  # refuses what an engine build would
+    # Refuses what any engine build would. A new thread has no GPU, so this machine's is not judged.
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(Layer, spec.op_type, spec.to_attributes(), descs).result()
     dtypes = [_own_type(name) for name in spec.output_types().values()]
     outputs = _append(graph, spec.op_type, spec.to_attributes(), list(tensors.values()), dtypes)
     return tuple(outputs) if spec.output_block_scales else outputs[0]

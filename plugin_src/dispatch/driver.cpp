@@ -47,8 +47,20 @@ const Driver& driver() {
 
 bool hasCurrentContext() {
   CUcontext context = nullptr;
-  return loaded().problem.empty() && driver().cuCtxGetCurrent(&context) == CUDA_SUCCESS &&
-         context != nullptr;
+  const auto getCurrent = loaded().functions.cuCtxGetCurrent;
+  return getCurrent != nullptr && getCurrent(&context) == CUDA_SUCCESS && context != nullptr;
+}
+
+StreamContext::StreamContext(void* stream) {
+  if (hasCurrentContext()) return;
+  check(driver().cuStreamGetCtx(static_cast<CUstream>(stream), &pushed_),
+        "find a CUDA context for this thread (call cudaSetDevice on it, or use a stream other "
+        "than the default one)");
+  check(driver().cuCtxPushCurrent(pushed_), "use the stream's CUDA context");
+}
+
+StreamContext::~StreamContext() {
+  if (pushed_ != nullptr) loaded().functions.cuCtxPopCurrent(&pushed_);
 }
 
 void check(CUresult result, const char* action) {

@@ -10,6 +10,8 @@ namespace fmha {
   X(cuCtxGetCurrent)             \
   X(cuCtxGetDevice)              \
   X(cuCtxGetId)                  \
+  X(cuCtxPopCurrent)             \
+  X(cuCtxPushCurrent)            \
   X(cuDeviceGetAttribute)        \
   X(cuFuncSetAttribute)          \
   X(cuGetErrorString)            \
@@ -21,6 +23,7 @@ namespace fmha {
   X(cuModuleLoadData)            \
   X(cuStreamCreate)              \
   X(cuStreamDestroy)             \
+  X(cuStreamGetCtx)              \
   X(cuStreamSynchronize)         \
   X(cuTensorMapEncodeTiled)      \
   X(cuThreadExchangeStreamCaptureMode)
@@ -34,11 +37,23 @@ struct Driver {
 // Throws Error if the driver is missing or too old.
 const Driver& driver();
 
-// Whether there is a driver, and this thread has a context.
+// Whether there is a driver, of whatever age, and this thread has a context.
 bool hasCurrentContext();
 
 // Throws Error unless `result` is success. `action` completes "could not ...".
 void check(CUresult result, const char* action);
+
+// While it lives, a thread without a context has that of `stream`. One that has a context keeps it.
+class StreamContext {
+ public:
+  explicit StreamContext(void* stream);
+  ~StreamContext();
+  StreamContext(const StreamContext&) = delete;
+  StreamContext& operator=(const StreamContext&) = delete;
+
+ private:
+  CUcontext pushed_ = nullptr;
+};
 
 // While it lives, this thread may load modules and allocate although a graph is being captured.
 class CaptureExemption {

@@ -16,6 +16,7 @@ Runner::Runner() : state_(std::make_unique<State>()) {}
 Runner::~Runner() = default;
 
 void Runner::run(const Problem& problem, const Buffers& buffers, void* stream) {
+  const StreamContext context(stream);
   State& state = *state_;
   Factory& factory = Factory::current();
   const auto plan = [&] {
@@ -26,6 +27,12 @@ void Runner::run(const Problem& problem, const Buffers& buffers, void* stream) {
   state.cache.update(factory, problem, buffers, plan,
                      [&] { state.params = bind(state.launch.plan, problem, buffers); });
   state.launch.start(state.settings.early, &state.params, stream);
+}
+
+void loadKernel(const Problem& problem) {
+  if (!hasCurrentContext()) return;
+  Factory& factory = Factory::current();
+  factory.kernel(*choosePlan(problem, factory.device()).variant);
 }
 
 }  // namespace fmha::gemm

@@ -1,4 +1,4 @@
-// Runs batched GEMMs on the current CUDA context.
+// Runs batched GEMMs on the current CUDA context, or without one on the stream's.
 #pragma once
 
 #include <memory>
@@ -22,5 +22,8 @@ class Runner {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+// See loadKernels() in runner.h.
+void loadKernel(const Problem& problem);
 
 }  // namespace fmha::gemm

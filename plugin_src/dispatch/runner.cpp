@@ -9,6 +9,21 @@
 #include "dispatch/quantise.h"
 
 namespace fmha {
+namespace {
+
+bool isEmpty(const Problem& problem) {
+  return problem.shape.qLen == 0 || (problem.shape.batch == 0 && !problem.offsets);
+}
+
+const Variant& helperFor(Family family, const Device& device, const Preference& preference) {
+  for (const Variant* variant : imagesFor(device, preference)) {
+    if (variant->family == family) return *variant;
+  }
+  fail("no ", nameOf(family), " kernel runs on SM ", device.sm,
+       ": rebuild with this SM in TRT_FMHA_ARCHS");
+}
+
+}  // namespace
 
 struct AttentionRunner::State {
   Settings settings;
@@ -43,7 +58,8 @@ void AttentionRunner::attach() {
 }
 
 void AttentionRunner::run(const Problem& problem, const AttentionBuffers& buffers, void* stream) {
-  if (problem.shape.qLen == 0 || (problem.shape.batch == 0 && !problem.offsets)) return;
+  if (isEmpty(problem)) return;
+  const StreamContext context(stream);
   State& state = *state_;
   Factory& factory = Factory::current();
   state.attachTo(factory);
@@ -79,21 +95,14 @@ struct HelperRunner::State {
   template <typename Params>
   void run(Family family, int64_t items, unsigned threads, Params params, void* stream) {
     if (items == 0) return;
-    if (Factory& current = Factory::current(); factory != &current) load(family, current);
+    const StreamContext context(stream);
+    if (Factory& current = Factory::current(); factory != &current) {
+      launch = Launch::of({&helperFor(family, current.device(), settings.preference)}, current);
+      factory = &current;
+    }
     launch.plan.blocks = static_cast<unsigned>(std::min<int64_t>(items, 1 << 20));
     launch.plan.threads = threads;
     launch.start(settings.early, &params, stream);
-  }
-
-  void load(Family family, Factory& current) {
-    for (const Variant* variant : imagesFor(current.device(), settings.preference)) {
-      if (variant->family != family) continue;
-      launch = Launch::of({variant}, current);
-      factory = &current;
-      return;
-    }
-    fail("no ", nameOf(family), " kernel runs on SM ", current.device().sm,
-         ": rebuild with this SM in TRT_FMHA_ARCHS");
   }
 };
 
@@ -112,7 +121,21 @@ void HelperRunner::run(const AppendParams& params, void* stream) {
   state_->run(Family::kKvAppend, sequences * params.tokens, kAppendThreads, params, stream);
 }
 
+void loadKernels(const Problem& problem) {
+  if (isEmpty(problem) || !hasCurrentContext()) return;
+  Factory& factory = Factory::current();
+  factory.kernel(*choosePlan(problem, factory.device()).variant);
+  if (problem.quantize) factory.kernel(*quantise::plan(problem, factory.device()).variant);
+}
+
+void loadHelper(Family family) {
+  if (!hasCurrentContext()) return;
+  Factory& factory = Factory::current();
+  factory.kernel(helperFor(family, factory.device(), {}));
+}
+
 void copyOnDevice(void* to, const void* from, size_t bytes, void* stream) {
+  const StreamContext context(stream);
   check(driver().cuMemcpyDtoDAsync(reinterpret_cast<CUdeviceptr>(to),
                                    reinterpret_cast<CUdeviceptr>(from), bytes,
                                    static_cast<CUstream>(stream)),

@@ -1,9 +1,11 @@
-// Runs problems on the current CUDA context. Every method throws Error on failure.
+// Runs problems on the current CUDA context, or without one on the stream's. Every method throws
+// Error on failure.
 #pragma once
 
 #include <memory>
 
 #include "dispatch/problem.h"
+#include "dispatch/variant.h"
 #include "kernels/common/kv_append.h"
 
 namespace fmha {
@@ -41,6 +43,11 @@ class HelperRunner {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+// These load the kernels that a run would need, and so fail if the GPU has none or the driver is
+// too old for them. They ignore the TRT_FMHA_* variables, and do nothing without a current context.
+void loadKernels(const Problem& problem);
+void loadHelper(Family family);
 
 void copyOnDevice(void* to, const void* from, size_t bytes, void* stream);
 

@@ -34,6 +34,8 @@ class Attention final : public Operator {
     launch_ = node_->launchOf(types, inputs);
   }
 
+  void checkDevice() const override { loadKernels(launch_.problem); }
+
   void enqueue(const void* const* inputs, void* const* outputs, void* workspace,
                cudaStream_t stream) override {
     if (!runner_) runner_.emplace();

@@ -30,6 +30,8 @@ class BatchedGemm final : public Operator {
     problem_ = node_.problemOf(inputs);
   }
 
+  void checkDevice() const override { gemm::loadKernel(problem_); }
+
   void enqueue(const void* const* inputs, void* const* outputs, void*,
                cudaStream_t stream) override {
     if (!runner_) runner_.emplace();

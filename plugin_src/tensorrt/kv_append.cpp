@@ -109,6 +109,8 @@ class KvAppend final : public Operator, KvAppendTable {
     }
   }
 
+  void checkDevice() const override { loadHelper(Family::kKvAppend); }
+
   void enqueue(const void* const* inputs, void* const* outputs, void*,
                cudaStream_t stream) override {
     const auto input = [&](int role) { return has(role) ? inputs[inputs_[role]] : nullptr; };

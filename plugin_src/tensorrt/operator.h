@@ -44,6 +44,10 @@ class Operator {
   // Called after each change, with known shapes that passed the checks above.
   virtual void prepare(const Types& types, const std::vector<Shape>& inputs) = 0;
 
+  // Fails unless this thread's GPU, if it has one, can run what was prepared. Some output is not
+  // empty.
+  virtual void checkDevice() const = 0;
+
   // Some output is not empty, and each tensor with elements has an address that suits its type.
   virtual void enqueue(const void* const* inputs, void* const* outputs, void* workspace,
                        cudaStream_t stream) = 0;

@@ -44,6 +44,8 @@ class PackMask final : public Operator {
     params_.keys = static_cast<int32_t>(mask[3].value());
   }
 
+  void checkDevice() const override { loadHelper(Family::kPackMask); }
+
   void enqueue(const void* const* inputs, void* const* outputs, void*,
                cudaStream_t stream) override {
     params_.mask = static_cast<const int32_t*>(inputs[0]);

@@ -40,6 +40,24 @@ bool isEmpty(const Desc& desc) {
   return std::count(desc.dims.d, desc.dims.d + desc.dims.nbDims, 0) > 0;
 }
 
+bool isKnown(const Shape& shape) {
+  return std::all_of(shape.begin(), shape.end(), [](const Dim& dim) { return dim.known(); });
+}
+
+bool hasElements(const Shape& shape) {
+  return std::all_of(shape.begin(), shape.end(), [](const Dim& dim) { return dim.value() > 0; });
+}
+
+template <typename Action>
+bool succeeds(Action action) {
+  try {
+    action();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 void checkAddresses(const char* side, const std::vector<Desc>& descs,
                     const void* const* addresses) {
   for (size_t index = 0; index < descs.size(); ++index) {
@@ -133,10 +151,7 @@ class Plugin final : public nv::IPluginV3,
       if (position >= inputCount) {
         return desc.type == op_->outputTypes(inputs).at(position - inputCount);
       }
-      // The node holds the scales of 8-bit inputs, so a weakly typed builder may neither quantise
-      // an input nor undo that.
-      return declared_.empty() || desc.type == declared_[position] ||
-             (bytesOf(desc.type) > 1 && bytesOf(declared_[position]) > 1);
+      return mayConvertTo(inputs);
     } catch (...) {
       return false;
     }
@@ -147,7 +162,7 @@ class Plugin final : public nv::IPluginV3,
                           int32_t outputCount) noexcept override {
     return guarded(subject_.c_str(), [&] {
       checkCounts(inputCount, outputCount);
-      checkTensors(in, out);
+      checkDevice(checkTensors(in, out).types, in);
     });
   }
 
@@ -174,7 +189,13 @@ class Plugin final : public nv::IPluginV3,
                         int32_t outputCount) noexcept override {
     return guarded(subject_.c_str(), [&] {
       checkCounts(inputCount, outputCount);
-      prepare(in, out);
+      // An axis that depends on data may be unknown until enqueue.
+      const auto isOpen = [](const Desc& desc) { return !isKnown(shapeOf(desc.dims)); };
+      if (std::any_of(in, in + inputCount, isOpen)) {
+        checkTensors(in, out);
+      } else {
+        prepare(in, out);
+      }
     });
   }
 
@@ -214,6 +235,48 @@ class Plugin final : public nv::IPluginV3,
     }
   }
 
+  // Whether a weakly typed builder may give the leading inputs these types. The node holds the
+  // scales of 8-bit inputs, so the builder may neither quantise an input nor undo that. But it
+  // declares the output of a Q node as FP32. Such an input may have 8 bits if the node's attributes
+  // rule out 16, which shows once all inputs are there.
+  bool mayConvertTo(const Types& offered) const {
+    if (declared_.empty()) return true;
+    std::vector<size_t> quantised;
+    for (size_t index = 0; index < offered.size(); ++index) {
+      const nv::DataType type = offered[index], declared = declared_[index];
+      if (type == declared || (bytesOf(type) > 1 && bytesOf(declared) > 1)) continue;
+      if (declared != nv::DataType::kFLOAT) return false;
+      quantised.push_back(index);
+    }
+    if (quantised.empty() || offered.size() < declared_.size()) return true;
+    const auto takes = [&](nv::DataType half) {
+      Types wide = offered;
+      for (const size_t index : quantised) wide[index] = half;
+      return succeeds([&] { op_->checkTypes(wide); });
+    };
+    return !takes(nv::DataType::kHALF) && !takes(nv::DataType::kBF16);
+  }
+
+  // TensorRT need not time a lone tactic, so a missing kernel would show only at inference. The
+  // optimal shapes are tried if they fit each other, and if the profile bounds every axis.
+  void checkDevice(const Types& types, const DynamicDesc* in) const {
+    const std::unique_ptr<Operator> trial = op_->clone();
+    bool hasWork = false;
+    succeeds([&] {
+      std::vector<Shape> usual;
+      for (size_t index = 0; index < types.size(); ++index) {
+        checkSize(shapeOf(in[index].max));
+        checkSize(usual.emplace_back(shapeOf(in[index].opt)));
+        if (!isKnown(usual.back())) return;
+      }
+      const std::vector<Shape> outputs = trial->outputShapes(usual);
+      std::for_each(outputs.begin(), outputs.end(), checkSize);
+      trial->prepare(types, usual);
+      hasWork = std::any_of(outputs.begin(), outputs.end(), hasElements);
+    });
+    if (hasWork) trial->checkDevice();
+  }
+
   template <typename AnyDesc>
   Inputs checkTensors(const AnyDesc* in, const AnyDesc* out) const {
     const auto linear = [](const AnyDesc& desc) -> const Desc& {
@@ -249,7 +312,7 @@ class Plugin final : public nv::IPluginV3,
     prepared_ = false;
     const Inputs inputs = checkTensors(in, out);
     for (const Shape& shape : inputs.shapes) {
-      if (!std::all_of(shape.begin(), shape.end(), [](const Dim& dim) { return dim.known(); })) {
+      if (!isKnown(shape)) {
         fail("an input has the shape ", shape, " at run time: set every input's shape");
       }
     }

@@ -17,6 +17,7 @@
 namespace {
 
 constexpr int kInvalidContext = 201, kInvalidHandle = 400, kLaunchFailed = 719;
+constexpr int kInvalidImage = 200;
 constexpr int kCaptureUnsupported = 900, kRelaxedCapture = 2;
 constexpr size_t kArgumentBytes = 1536;
 
@@ -48,7 +49,8 @@ std::deque<Function> functions;
 std::map<uintptr_t, Allocation> allocations;
 std::string calls;
 void* capturedStream = nullptr;
-bool launchesFail = false;
+bool launchesFail = false, loadsFail = false;
+int sm = 90;
 std::atomic<int> tensorMaps = 0;
 thread_local std::vector<Context*> stack{nullptr};
 thread_local int captureMode = 0;
@@ -111,6 +113,10 @@ int fakeAllocations() { return static_cast<int>(allocations.size()); }
 int fakeTakeTensorMaps() { return tensorMaps.exchange(0); }
 void fakeCapture(void* stream) { capturedStream = stream; }
 void fakeFailLaunches(int fail) { launchesFail = fail; }
+void fakeFailLoads(int fail) { loadsFail = fail; }
+
+// For contexts that are made from now on.
+void fakeSetSm(int value) { sm = value; }
 
 // As after cudaDeviceReset: a new context at the old one's address.
 void fakeReset(int device) { primaries[device].id += 2; }
@@ -133,7 +139,8 @@ int cuDeviceGetName(char* name, int bytes, int) { return std::snprintf(name, byt
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
   // Multiprocessors, L2, compute capability, and shared memory per multiprocessor and per block.
-  std::map<int, int> values{{16, 132}, {38, 50 << 20}, {75, 9}, {81, 233472}, {97, 232448}};
+  std::map<int, int> values{{16, 132},     {38, 50 << 20}, {75, sm / 10},
+                            {76, sm % 10}, {81, 233472},   {97, 232448}};
   return give(value, values[attribute]);
 }
 
@@ -176,6 +183,12 @@ int cuStreamSynchronize(void*) { return cuCtxSynchronize(); }
 int cuStreamCreate(void** stream, unsigned) { return give<void*>(stream, &calls); }
 int cuStreamDestroy_v2(void*) { return 0; }
 
+// A default stream is the current context's, and an odd handle stands for one of the second GPU.
+int cuStreamGetCtx(uintptr_t stream, Context** context) {
+  *context = stream <= 2 ? stack.back() : &primaries[stream % 2];
+  return *context ? 0 : kInvalidContext;
+}
+
 int cuEventCreate(void** event, unsigned) { return give<void*>(event, &calls); }
 int cuEventRecord(void*, void*) { return 0; }
 int cuEventSynchronize(void*) { return cuCtxSynchronize(); }
@@ -211,11 +224,13 @@ int cuMemcpyDtoH_v2(void* target, const void* source, size_t bytes) {
 }
 
 int cuMemcpyDtoDAsync_v2(void* target, const void* source, size_t bytes, void*) {
+  if (stack.back() == nullptr) return kInvalidContext;
   std::memcpy(target, source, bytes);
   return 0;
 }
 
 int cuModuleLoadData(Context** module, const void*) {
+  if (loadsFail) return kInvalidImage;
   return record("load", [&] { *module = stack.back(); });
 }
 

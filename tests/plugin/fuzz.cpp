@@ -38,6 +38,9 @@ HelperRunner::~HelperRunner() = default;
 void checkSupported(const Problem&) {}
 size_t workspaceBytes(const Problem&) { return 0; }
 void HelperRunner::run(const PackMaskParams&, void*) {}
+void loadKernels(const Problem&) {}
+void loadHelper(Family) {}
+void gemm::loadKernel(const Problem&) {}
 void copyOnDevice(void* to, const void* from, size_t bytes, void*) { std::memcpy(to, from, bytes); }
 
 void HelperRunner::run(const AppendParams& p, void*) {

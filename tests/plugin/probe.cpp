@@ -37,6 +37,9 @@ HelperRunner::HelperRunner() = default;
 HelperRunner::~HelperRunner() = default;
 void checkSupported(const Problem&) {}
 size_t workspaceBytes(const Problem&) { return 0; }
+void loadKernels(const Problem&) {}
+void loadHelper(Family) {}
+void gemm::loadKernel(const Problem&) {}
 void copyOnDevice(void*, const void*, size_t, void*) {}
 
 void AttentionRunner::run(const Problem& p, const AttentionBuffers& b, void* stream) {
@@ -107,20 +110,51 @@ extern "C" __attribute__((visibility("default"))) const char* takeLaunches() {
   return taken.c_str();
 }
 
-// What a weakly typed builder asks: whether Q may have another type than it has in the network.
-extern "C" __attribute__((visibility("default"))) bool mayConvert(
-    const nv::PluginFieldCollection* fields, nv::DataType declared, nv::DataType offered) {
-  const auto buildOf = [](nv::IPluginV3& plugin) {
-    return static_cast<nv::IPluginV3OneBuild*>(
-        plugin.getCapabilityInterface(nv::PluginCapabilityType::kBUILD));
-  };
+namespace {
+
+std::unique_ptr<nv::IPluginV3> attentionPlugin(const nv::PluginFieldCollection* fields) {
   fmha::trt::Creator creator(fmha::trt::kAttentionKind);
-  std::unique_ptr<nv::IPluginV3> plugin(
+  return std::unique_ptr<nv::IPluginV3>(
       creator.createPlugin("", fields, nv::TensorRTPhase::kBUILD));
-  nv::DataType types[] = {declared, declared, declared}, output;
-  buildOf(*plugin)->getOutputDataTypes(&output, 1, types, 3);
+}
+
+nv::IPluginV3OneBuild& buildOf(nv::IPluginV3& plugin) {
+  return *static_cast<nv::IPluginV3OneBuild*>(
+      plugin.getCapabilityInterface(nv::PluginCapabilityType::kBUILD));
+}
+
+}  // namespace
+
+// What a weakly typed builder asks: whether Q, K, V and the output may have other types than Q, K
+// and V have in the network.
+extern "C" __attribute__((visibility("default"))) bool mayConvert(
+    const nv::PluginFieldCollection* fields, const nv::DataType* declared,
+    const nv::DataType* offered) {
+  std::unique_ptr<nv::IPluginV3> plugin = attentionPlugin(fields);
+  nv::DataType output;
+  buildOf(*plugin).getOutputDataTypes(&output, 1, declared, 3);
   plugin.reset(plugin->clone());
-  nv::DynamicPluginTensorDesc q{};
-  q.desc.type = offered;
-  return buildOf(*plugin)->supportsFormatCombination(0, &q, 3, 1);
+  nv::DynamicPluginTensorDesc tensors[4] = {};
+  for (int position = 0; position < 4; ++position) {
+    tensors[position].desc.type = offered[position];
+    if (!buildOf(*plugin).supportsFormatCombination(position, tensors, 3, 1)) return false;
+  }
+  return true;
+}
+
+// Gives onShapeChange one shape for Q, K, V and the output, and enqueue another. Returns how many
+// of the two calls succeeded.
+extern "C" __attribute__((visibility("default"))) int announceAndEnqueue(
+    const nv::PluginFieldCollection* fields, const nv::Dims* announced, const nv::Dims* actual) {
+  const std::unique_ptr<nv::IPluginV3> plugin = attentionPlugin(fields);
+  auto& runtime = *static_cast<nv::IPluginV3OneRuntime*>(
+      plugin->getCapabilityInterface(nv::PluginCapabilityType::kRUNTIME));
+  const auto descs = [](const nv::Dims& dims) {
+    return std::vector<nv::PluginTensorDesc>(
+        3, {dims, nv::DataType::kHALF, nv::TensorFormat::kLINEAR, -1});
+  };
+  const std::vector<void*> addresses(3, reinterpret_cast<void*>(0x1000));
+  if (runtime.onShapeChange(descs(*announced).data(), 3, descs(*announced).data(), 1)) return 0;
+  return 2 - runtime.enqueue(descs(*actual).data(), descs(*actual).data(), addresses.data(),
+                             addresses.data(), nullptr, nullptr);
 }

@@ -10,6 +10,7 @@ from trt_fmha_plugin.ops.operators import (
     ATTENTION,
     ATTENTION_INPUTS,
     BLOCK_SCALES,
+    FP8,
     HOLDERS,
     PACK_MASK,
     SCALES,
@@ -190,22 +191,54 @@ def test_the_query_and_the_build_refuse_alike(dtype, size):
     assert reason in str(refused.value)
 
 
+HALVES = {("float16",) * 2, ("bfloat16",) * 2}
+CACHES = {("float16", FP8), ("bfloat16", FP8)}
+
+
 @pytest.mark.parametrize(
-    ("declared", "accepted"),
+    ("declared", "attributes", "accepted"),
     [
-        ("float32", {"float16", "bfloat16"}),
-        ("float16", {"float16", "bfloat16"}),
-        ("int8", {"int8"}),
-        ("float8_e4m3fn", {"float8_e4m3fn"}),
+        (("float32",) * 2, {}, HALVES),
+        (("float16",) * 2, {}, HALVES),
+        (("int8",) * 2, {}, {("int8",) * 2}),
+        ((FP8,) * 2, {}, {(FP8,) * 2}),
+        (("float16",) * 2, {"prob_scale": 0.01}, set()),
+        # A weakly typed network declares the outputs of Q nodes as FP32.
+        (("float32",) * 2, {"prob_scale": 0.01}, {("int8",) * 2}),
+        (("float32",) * 2, {"k_scale": 0.5}, {(FP8,) * 2, *CACHES}),
+        (("float16", "float32"), {"k_scale": 0.5}, CACHES),
     ],
 )
-def test_a_weakly_typed_builder_may_not_change_to_or_from_8_bits(probe_library, declared, accepted):
+def test_a_weakly_typed_builder_gets_8_bits_only_where_they_are_meant(
+    probe_library, declared, attributes, accepted
+):
+    """Each pair of types is that of Q and the output, and that of K and V."""
     may_convert = ctypes.CDLL(str(probe_library)).mayConvert
     may_convert.restype = ctypes.c_bool
-    fields = ctypes.byref(_abi.to_fields(spec_of().to_attributes()))
-    for offered in ("float32", "float16", "bfloat16", "int8", "float8_e4m3fn"):
-        verdict = may_convert(fields, _abi.data_type(declared), _abi.data_type(offered))
-        assert verdict == (offered in accepted), offered
+    fields = ctypes.byref(_abi.to_fields(spec_of(**attributes).to_attributes()))
+
+    def types(q, kv):
+        return (ctypes.c_int32 * 4)(*map(_abi.data_type, (q, kv, kv, q)))
+
+    offers = itertools.product(("float32", "float16", "bfloat16", "int8", FP8), repeat=2)
+    assert {x for x in offers if may_convert(fields, types(*declared), types(*x))} == accepted
+
+
+@pytest.mark.parametrize(
+    ("announced", "actual", "successes"),
+    [
+        ((1, -1, 4, 64), (1, 9, 4, 64), 2),
+        ((1, -1, 4, 64), (1, -1, 4, 64), 1),
+        ((1, -1, 4, 32), (1, 9, 4, 64), 0),
+    ],
+)
+def test_an_axis_that_depends_on_data_may_be_unknown_until_enqueue(
+    probe_library, launches, announced, actual, successes
+):
+    fields = _abi.to_fields(spec_of(num_kv_heads=4, v_head_size=64).to_attributes())
+    arguments = map(ctypes.byref, (fields, _abi.dims(announced), _abi.dims(actual)))
+    assert ctypes.CDLL(str(probe_library)).announceAndEnqueue(*arguments) == successes
+    assert [launch["shape"]["qLen"] for launch in launches()] == [9] * (successes == 2)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8"])

@@ -1,5 +1,6 @@
 """What the plugin and its Python binding ask of the CUDA driver, seen through a fake one."""
 
+import contextlib
 import gc
 import os
 import tempfile
@@ -8,12 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
+import onnx_graphsurgeon as gs
 import pytest
 
 from tests.fake_gpu import driver, take_calls, take_launches
-from trt_fmha_plugin import InputError, attention
+from tests.graph.test_plugin_nodes import NODES
+from trt_fmha_plugin import InputError, attention, graphsurgeon
 from trt_fmha_plugin.cli import doctor
-from trt_fmha_plugin.ops.operators import ATTENTION
+from trt_fmha_plugin.ops.operators import ATTENTION, FP8, PACK_MASK, common_attributes
 from trt_fmha_plugin.runtime import _frameworks, cuda, support
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 
@@ -59,6 +62,93 @@ def test_each_cuda_context_gets_its_own_kernels(on_fake_gpu):
     """A factory shared by the process gave invalid handles (FasterTransformer issue 252)."""
     launches = on_fake_gpu(first_calls_on_two_gpus) + on_fake_gpu(first_calls_on_two_gpus)
     assert len({launch["context"] for launch in launches}) == len(launches) == 4
+
+
+ONE_OF_EACH = ("offsets", "mask", "FP4 cache", "gemm")
+
+
+def fixed_layer(name):
+    spec, tensors = NODES[name]
+    if spec is None:
+        return Layer(PACK_MASK, common_attributes(), tensors)
+    return Layer(spec.op_type, spec.to_attributes(), tensors)
+
+
+def launches_from_a_new_thread(name, streams):
+    """The CUDA context of each launch, and the one that the thread is left with."""
+    cuda.ensure_context()
+    layer = fixed_layer(name)
+    context, shapes = layer.create_context(), [tensor.shape for tensor in layer.inputs]
+    buffers = [
+        cuda.DeviceArray(x.shape, x.dtype) for x in (*layer.inputs, *layer.output_descs(shapes))
+    ]
+    addresses, count = [buffer.pointer for buffer in buffers], len(shapes)
+
+    def launch():
+        for stream in streams:
+            context.enqueue(shapes, addresses[:count], addresses[count:], stream)
+        return int(cuda.call("cuCtxGetCurrent"))
+
+    take_calls()
+    with ThreadPoolExecutor(1) as pool:
+        left = pool.submit(launch).result()
+    launch()
+    return [launch["context"] for launch in take_launches()], left
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_only_a_thread_without_a_context_borrows_that_of_the_stream(on_fake_gpu, name):
+    streams = (STREAM, STREAM + 1)  # of two GPUs
+    (first, second, *own), left = on_fake_gpu(launches_from_a_new_thread, name, streams)
+    assert first != second
+    assert own == [first, first]
+    assert left == 0
+
+
+def test_the_default_stream_needs_a_context(on_fake_gpu):
+    with pytest.raises(InputError, match="call cudaSetDevice"):
+        on_fake_gpu(launches_from_a_new_thread, "mask", [0])
+
+
+@contextlib.contextmanager
+def another_machine(sm, old_driver=False):
+    cuda.ensure_context()
+    driver().fakeSetSm(sm)
+    driver().fakeFailLoads(old_driver)
+    driver().fakeReset(0)
+    try:
+        yield
+    finally:
+        driver().fakeSetSm(90)
+        driver().fakeFailLoads(False)
+        driver().fakeReset(0)
+
+
+def build_on(name, *machine):
+    with another_machine(*machine):
+        fixed_layer(name)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_build_fails_without_a_kernel_or_with_an_old_driver(on_fake_gpu, name):
+    on_fake_gpu(build_on, name, 90)
+    with pytest.raises(InputError, match=r"no .*kernel runs .*on SM 70"):
+        on_fake_gpu(build_on, name, 70)
+    with pytest.raises(InputError, match=r"could not load .*driver"):
+        on_fake_gpu(build_on, name, 90, True)
+
+
+def gemm_node_on_ampere():
+    graph = gs.Graph()
+    with another_machine(80):
+        graphsurgeon.batched_gemm(graph, *(gs.Variable(x, np.dtype(FP8), (2, 8, 32)) for x in "ab"))
+    return len(graph.nodes)
+
+
+def test_a_model_may_be_written_for_another_gpu(on_fake_gpu):
+    with pytest.raises(InputError, match="needs SM 90"):
+        on_fake_gpu(build_on, "gemm", 80)
+    assert on_fake_gpu(gemm_node_on_ampere) == 1
 
 
 def calls_of_a_capture():
