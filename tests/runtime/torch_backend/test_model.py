@@ -1,5 +1,7 @@
 """Whole models on the torch back end, on CPU tensors, against ONNX Runtime."""
 
+import functools
+
 import numpy as np
 import onnx.parser
 import pytest
@@ -63,6 +65,16 @@ def test_new_values_replay_the_plan_and_new_shapes_make_another():
     assert model.load(other) is first
     assert_close(first.run(), CpuSession(corpus.model(name)).run(other), 1e-4)
     assert model.load({key: x[:, :3] for key, x in feed.items()}) is not first
+
+
+def test_a_compiled_region_that_runs_out_of_memory_says_so(monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=lambda *_: fail))
+    model = TorchModel(parse("m (float[5] x) => (float[5] y) { y = Tanh(x) }"), device="cpu")
+    with pytest.raises(MemoryError):
+        model.prepare({"x": np.ones(5, "f")}, fused=True).run()
 
 
 def test_shape_arithmetic_is_folded(traced):

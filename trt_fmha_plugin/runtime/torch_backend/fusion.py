@@ -163,7 +163,8 @@ class _Region:
         if key not in _compiled:
             # One tensor for two inputs would be traced as one input.
             traced = make_fx(self._run, tracing_mode="fake")(*(x.detach() for x in tensors))
-            _compiled[key] = torch.compile(traced, dynamic=False, fullgraph=True)
+            # With `fullgraph`, Dynamo would replace any error of a run by one of its own.
+            _compiled[key] = torch.compile(traced, dynamic=False)
         return _compiled[key](*tensors)
 
     def _run(self, *tensors: Tensor) -> list[Tensor]:
