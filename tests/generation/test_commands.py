@@ -106,7 +106,7 @@ def test_run_makes_a_valid_step(cli, folder):
     assert "give --inputs" in cli("run", folder / "paged.onnx", "--shapes", "input_ids:4").err
 
 
-def test_compare_refuses(cli, folder):
+def test_compare_wants_the_original_first(cli, folder):
     save_model(original(LLAMA), folder / "model.onnx")
-    outcome = cli("compare", folder / "model.onnx", folder / "paged.onnx")
-    assert outcome.status == 2 and "cannot time a paged model" in outcome.err
+    outcome = cli("compare", folder / "paged.onnx", folder / "model.onnx")
+    assert outcome.status == 2 and "as it was exported first" in outcome.err

@@ -8,12 +8,16 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from tests import corpus  # noqa: E402
+from tests.rewrite.static_decoders import GroupQuery, Scattered  # noqa: E402
+from tests.rewrite.test_cache import Decoder  # noqa: E402
+from tests.rewrite.test_fp8_cache import IDS  # noqa: E402
 from trt_fmha_plugin import CheckError, rewrite  # noqa: E402
 from trt_fmha_plugin.bench import baseline, models  # noqa: E402
 from trt_fmha_plugin.graph import protos  # noqa: E402
 from trt_fmha_plugin.graph.onnx_io import LoadedModel  # noqa: E402
 from trt_fmha_plugin.runtime.torch_backend import timing  # noqa: E402
 from trt_fmha_plugin.verification import stand_in  # noqa: E402
+from trt_fmha_plugin.verification.trial import choose_feed  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +66,61 @@ def test_queries_that_see_no_key_are_left_out():
     trial = compare(name, feed, precision="fp16")
     trial.check()
     assert trial.fused.error < 0.02
+
+
+def compare_caches(source, feed=None, change=None, **options):
+    fused = rewrite(source, strict=True, **options).model
+    if change:
+        change(next(node for node in fused.graph.node if node.op_type == "FmhaKvAppend"))
+    feed = feed or choose_feed(source, fused, None, None)
+    both = (LoadedModel(model, corpus.folder()) for model in (source, fused))
+    return stand_in.compare_in_torch(*both, feed, device="cpu")
+
+
+def step_of(graph, mask):
+    """Three new tokens behind nine others."""
+    feed = graph.feed(B=2, S=3, P=9, T=12)
+    return feed | {"input_ids": np.arange(6).reshape(2, 3), "mask": np.array(mask)}
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_type": "fp8", "calibration": {"input_ids": IDS}}])
+def test_a_paged_model_does_the_originals_step(options):
+    graph = Decoder()
+    source, feed = graph.whole(), step_of(graph, [[1] * 12, [0, 0, 1, 0, *[1] * 8]])
+    trial = compare_caches(source, feed, cache="paged", page_size=8, **options)
+    trial.check()
+    assert 0 < trial.fused.error < (0.2 if options else 0.02)
+
+
+def test_a_wrong_paged_model_fails():
+    def change(node):
+        node.input[3] = node.input[2]
+
+    with pytest.raises(CheckError):
+        compare_caches(Decoder().whole(), change=change, cache="paged").check()
+
+
+@pytest.mark.parametrize("cache", ["paged", None])
+@pytest.mark.parametrize("with_lengths", [True, False])
+def test_a_static_cache_is_compared(cache, with_lengths):
+    graph = Scattered(with_lengths=with_lengths)
+    source = graph.whole()
+    feed = graph.feed(B=2, S=2, R=20) | {"input_ids": IDS[:, :2], "write_indices": np.array([3, 17])}
+    trial = compare_caches(source, feed, cache=cache)
+    trial.check()
+    assert 0 < trial.fused.error < 0.02
+
+
+@pytest.mark.parametrize("cache", ["paged", "in-place", "growing"])
+def test_group_query_attention_is_compared(cache):
+    trial = compare_caches(GroupQuery().whole(), cache=cache)
+    trial.check()
+    assert 0 < trial.fused.error < 0.02
+
+
+def test_a_built_in_decoder_is_paged(tmp_path):
+    workload = models.ModelWorkload("small", "smollm2", 2, 1, past=70, paged=True)
+    models.measure(workload, tmp_path, "cpu").check()
 
 
 @pytest.mark.parametrize("workload", models.MODELS, ids=lambda workload: workload.name)

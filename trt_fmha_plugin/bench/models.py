@@ -42,10 +42,13 @@ class ModelWorkload:
     real: float = 1.0
     even: bool = False  # lengths spread evenly up to the full one; otherwise log-normally
     unpad: bool = False
+    paged: bool = False
 
     @property
     def group(self) -> str:
-        return "decode" if self.past else "unpad" if self.unpad else "encoder"
+        if self.past:
+            return "paged" if self.paged else "decode"
+        return "unpad" if self.unpad else "encoder"
 
     def lengths(self) -> NDArray[np.int64]:
         """The real tokens of each sequence, in a shuffled order."""
@@ -78,6 +81,7 @@ MODELS = (
         for w in _FUSED
         if w.graph in ("bert_base", "minilm") and w.batch > 1
     ),
+    *(dataclasses.replace(w, name=f"{w.name}_paged", paged=True) for w in _FUSED if w.past),
 )
 
 
@@ -119,9 +123,9 @@ def measure(workload: ModelWorkload, folder: Path, device: str = "cuda") -> Tria
     from trt_fmha_plugin.verification.stand_in import compare_in_torch
 
     original = load_graph(workload.graph, folder)
-    fused = LoadedModel(
-        rewrite(copy.deepcopy(original), strict=True, unpad=workload.unpad).model, folder
-    )
+    cache = "paged" if workload.paged else None
+    report = rewrite(copy.deepcopy(original), strict=True, unpad=workload.unpad, cache=cache)
+    fused = LoadedModel(report.model, folder)
     return compare_in_torch(original, fused, make_feed(workload, original.model), device=device)
 
 

@@ -50,21 +50,15 @@ def compare(
 ) -> None:
     """Time a model and its fused form on the GPU, and compare their results."""
     from trt_fmha_plugin.graph.onnx_io import LoadedModel, load_model, model_files
-    from trt_fmha_plugin.graph.paged import read_paged
     from trt_fmha_plugin.verification.engines import compare_engines
     from trt_fmha_plugin.verification.trial import choose_feed
 
     paths = (original, fused)
     before, after = (LoadedModel(load_model(path), path.parent) for path in paths)
-    if read_paged(before.model) or read_paged(after.model):
-        raise InputError(
-            "compare cannot time a paged model, whose inputs differ from its original's: check it "
-            "with 'trt-fmha verify', and time it with 'trt-fmha generate'"
-        )
     if json_file:
         files = (*model_files(before.model, original), *model_files(after.model, fused))
         check_output(json_file, *files, inputs or original)
-    feed = choose_feed(before.model, inputs, shapes)
+    feed = choose_feed(before.model, after.model, inputs, shapes)
     name = precision.value if precision else None
     if (calibration or half_cache) and not name:
         raise InputError("--calibration and --half-cache belong to a conversion: give --precision")

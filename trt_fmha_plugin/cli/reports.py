@@ -32,7 +32,8 @@ def show_blocks(report: Report) -> None:
     if report.unpadding:
         _show_unpadding(report.unpadding)
     if (paging := report.paging) and paging.done:
-        say(f"Paged: {count(paging.pools, 'pool')} with pages of {paging.page_size} tokens.")
+        pools = count(paging.pools, "pool")
+        say(f"Paged: {pools} with pages of {paging.page_size} tokens, in {paging.dtype}.")
     elif paging:
         say(f"Warning: {paging.refusal}")
     for hint in report.hints:

@@ -26,6 +26,12 @@ class Precision(str, enum.Enum):
 
 class Cache(str, enum.Enum):
     paged = "paged"
+    in_place = "in-place"
+    growing = "growing"
+
+
+class CacheType(str, enum.Enum):
+    fp8 = "fp8"
 
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
@@ -76,7 +82,14 @@ UnpadInGraph = Annotated[
 
 CacheOption = Annotated[
     Cache | None,
-    typer.Option(help="Give a decoder a paged cache and a packed batch, for trt-fmha generate."),
+    typer.Option(
+        help="paged gives a decoder a paged cache and a packed batch, for trt-fmha generate. "
+        "The others say whether GroupQueryAttention's past and present share a buffer."
+    ),
+]
+CacheTypeOption = Annotated[
+    CacheType | None,
+    typer.Option(help="Store the pages in 8 bits, with scales from Q/DQ nodes or --calibration."),
 ]
 PageSize = Annotated[int, typer.Option(help="The tokens of a page, a multiple of 8.")]
 
@@ -96,6 +109,7 @@ def rewrite(
     unpad_in_graph: UnpadInGraph = False,
     cache: CacheOption = None,
     page_size: PageSize = 64,
+    cache_type: CacheTypeOption = None,
 ) -> None:
     """Replace a model's attention by plugin nodes, and list each block."""
     _rewrite(
@@ -113,6 +127,7 @@ def rewrite(
         unpad_in_graph=unpad_in_graph,
         cache=cache and cache.value,
         page_size=page_size,
+        cache_type=cache_type and cache_type.value,
     )
 
 
@@ -130,6 +145,7 @@ def inspect(
     unpad_in_graph: UnpadInGraph = False,
     cache: CacheOption = None,
     page_size: PageSize = 64,
+    cache_type: CacheTypeOption = None,
 ) -> None:
     """List what rewrite would do with each block, and write no model."""
     _rewrite(
@@ -147,6 +163,7 @@ def inspect(
         unpad_in_graph=unpad_in_graph,
         cache=cache and cache.value,
         page_size=page_size,
+        cache_type=cache_type and cache_type.value,
     )
 
 

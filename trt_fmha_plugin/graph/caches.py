@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from onnx import NodeProto
+from onnx import ModelProto, NodeProto
 
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.dataflow import MOVES, Dataflow, data_inputs, reach
+from trt_fmha_plugin.graph.paged import read_paged
 from trt_fmha_plugin.ops import operators
 
 # The operators that can add tokens to a cache, beside those that attend to it as well.
@@ -60,9 +61,25 @@ def find_caches(flow: Dataflow) -> list[Cache]:
     return sorted(caches, key=lambda cache: outputs.index(cache.present))
 
 
+def static_caches(fused: ModelProto) -> dict[str, str]:
+    """The present of each past that the original of a rewritten model is fed with room to spare."""
+    if paged := read_paged(fused):
+        return {past: paged.pools[past] for past in paged.static}
+    if not any(map(_appends, protos.all_nodes(fused))):
+        return {}
+    model = protos.inline_functions(fused, lambda _: True)
+    protos.sort_graph(model.graph)
+    caches = find_caches(Dataflow(model))
+    return {cache.past: cache.present for cache in caches if any(map(_appends, cache.updates))}
+
+
+def _appends(node: NodeProto) -> bool:
+    return protos.is_plugin(node) and node.op_type == operators.KV_APPEND
+
+
 def _pasts(node: NodeProto) -> dict[int, int]:
     """For each output that is the present of one of the node's inputs, that input."""
-    if protos.is_plugin(node) and node.op_type == operators.KV_APPEND:
+    if _appends(node):
         spec = operators.KvAppendSpec.from_attributes(protos.attributes(node))
         return {index: spec.inputs.index(name) for index, name in enumerate(spec.caches)}
     domain = "" if node.domain in protos.STANDARD_DOMAINS else node.domain

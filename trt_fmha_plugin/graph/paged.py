@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnx import ModelProto
@@ -28,6 +28,12 @@ class Paged:
     # The original's inputs that are gone.
     mask: str | None = None
     positions: str | None = None
+    # Those that held the past's length, plus a multiple of the new tokens, plus a constant.
+    counts: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+    # The past inputs that the original wrote into.
+    static: Sequence[str] = ()
+    # The layout that each past input had.
+    layouts: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 def mark_paged(model: ModelProto, paged: Paged) -> None:

@@ -7,6 +7,7 @@ inputs and outputs too. It proves that it keeps the result, or changes nothing a
 from __future__ import annotations
 
 import copy
+import dataclasses
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from onnx import ModelProto
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.caches import static_caches
 from trt_fmha_plugin.graph.element_types import declare_plugin_outputs
 from trt_fmha_plugin.graph.scope import Document
 from trt_fmha_plugin.graph.small_floats import TRT_DOMAIN
@@ -23,9 +25,11 @@ from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.progress import Progress, begin
 from trt_fmha_plugin.rewrite import cache, migrate, unpad
 from trt_fmha_plugin.rewrite.blocks import Rewriter, may_be_candidate
+from trt_fmha_plugin.rewrite.cache.calibration import measure_steps
 from trt_fmha_plugin.rewrite.calibration import Calibration, measure_ranges
-from trt_fmha_plugin.rewrite.emit.block import Options
+from trt_fmha_plugin.rewrite.emit.block import IN_PLACE, PAGED, Options
 from trt_fmha_plugin.rewrite.emit.precision import EIGHT_BITS, Ranges
+from trt_fmha_plugin.rewrite.normalise import group_query
 from trt_fmha_plugin.rewrite.report import Block, Paging, Unpadding
 from trt_fmha_plugin.rewrite.selection import Selection
 
@@ -46,12 +50,15 @@ class Job:
     calibration: Calibration | None
     unpad: bool
     unpad_in_graph: bool
-    # The tokens of a page, if the cache is to be paged.
-    page_size: int | None
+    # The tokens of a page, and whether it is FP8, if the cache is to be paged.
+    page_size: int
+    fp8_cache: bool
     progress: Progress | None
 
     # Whether a pass has changed what the model computes with, and not just its spelling.
     changed: bool = False
+    # The model before it was fused for paging, if that differs from fusing it plainly.
+    unfused: ModelProto | None = None
     ranges: dict[int, Ranges] = field(default_factory=dict)
     blocks: list[Block] = field(default_factory=list)
     unpadding: Unpadding | None = None
@@ -74,7 +81,7 @@ def normalise(job: Job) -> None:
 def calibrate(job: Job) -> None:
     """Measures the ranges from which 8-bit nodes get their scales."""
     precision = job.options.precision
-    if job.calibration is not None:
+    if job.calibration is not None and precision in STATIC:
         begin(job.progress, "Calibrating")
         own = copy.deepcopy(job.model)
         job.ranges = dict(measure_ranges(own, job.folder, job.options, job.calibration))
@@ -90,6 +97,16 @@ def calibrate(job: Job) -> None:
 def fuse(job: Job) -> None:
     """Replaces each attention block by a plugin node."""
     begin(job.progress, "Analysing the graph")
+    nodes = list(protos.all_nodes(job.model))
+    kinds = {node.op_type for node in nodes}
+    has_group_query = any(map(group_query.has_cache, nodes))
+    if job.options.cache == PAGED and (
+        group_query.OPERATOR in kinds or any("uantize" in op for op in kinds)
+    ):
+        job.unfused = copy.deepcopy(job.model)
+    if has_group_query and not job.options.cache:
+        is_shared = group_query.shares_buffers(job.model, job.folder)
+        job.options = dataclasses.replace(job.options, cache=IN_PLACE if is_shared else None)
     document = Document(job.model, job.folder)
     rewriter = Rewriter(job.options, job.selection.wants, job.ranges)
     rewriter.run(document.root, progress=job.progress)
@@ -98,6 +115,16 @@ def fuse(job: Job) -> None:
     if rewriter.changed:
         document.root.write()
         job.changed = True
+    if (
+        has_group_query
+        and not job.options.cache
+        and rewriter.changed
+        and not static_caches(job.model)
+    ):
+        job.hints.append(
+            "the cache is copied at each step; if past and present share a buffer with room for "
+            "all tokens, give --cache in-place"
+        )
 
 
 def drop_padding(job: Job) -> None:
@@ -111,16 +138,28 @@ def drop_padding(job: Job) -> None:
             in_graph=job.unpad_in_graph,
         )
         job.changed |= job.unpadding.done
-    elif not job.page_size and unpad.can_unpad(job.model, job.folder):
+    elif job.options.cache != PAGED and unpad.can_unpad(job.model, job.folder):
         job.hints.append("with --unpad, the whole model would do no work on padding")
 
 
 def page_cache(job: Job) -> None:
     """Gives a decoder pools of pages and a packed batch, if that was asked for."""
-    if job.page_size:
-        begin(job.progress, "Paging the cache")
-        job.paging = cache.page(job.model, job.folder, job.page_size)
-        job.changed |= job.paging.done
+    if job.options.cache != PAGED:
+        return
+    begin(job.progress, "Paging the cache")
+    steps: dict[str, float] | None = {} if job.fp8_cache else None
+    if job.fp8_cache and job.calibration is not None:
+        wide = copy.deepcopy(job.model)
+        job.paging = cache.page(wide, job.folder, job.page_size)
+        if job.paging.done:
+            begin(job.progress, "Calibrating")
+            steps = measure_steps(wide, job.folder, job.calibration)
+    if job.paging is None or job.paging.done:
+        job.paging = cache.page(job.model, job.folder, job.page_size, steps)
+    job.changed |= job.paging.done
+    if job.unfused and not job.paging.done:
+        job.model, job.options = job.unfused, dataclasses.replace(job.options, cache=None)
+        fuse(job)
 
 
 def declare(job: Job) -> None:

@@ -78,6 +78,7 @@ class Paging(Outcome):
     participle = "paged"
     pools: int = 0
     page_size: int = 0
+    dtype: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,7 @@ from trt_fmha_plugin.graph.paged import (
     OUTPUT_INDICES,
     PAGE_TABLE,
     Q_OFFSETS,
+    Paged,
     read_paged,
 )
 from trt_fmha_plugin.graph.signature import Input, Shapes, model_inputs
@@ -54,9 +55,8 @@ class PagedInterface:
     inputs: Sequence[Input]
     pools: Mapping[str, str]
     max_length: int | None = None
-    # The original's inputs that are gone. An engine does not know them.
-    mask: str | None = None
-    positions: str | None = None
+    # What became of the original's inputs. An engine does not know it.
+    origin: Paged | None = None
 
     @property
     def page_size(self) -> int:
@@ -73,6 +73,20 @@ class PagedInterface:
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
+
+    def sequences_in(self, feed: Arrays) -> Iterator[Arrays]:
+        """The new tokens in each row of a feed of the original, without their padding."""
+        tokens = {entry.name: feed[entry.name] for entry in self.token_inputs}
+        batch, length = next(iter(tokens.values())).shape[:2]
+        real = np.ones((batch, length), bool)
+        if self.origin and self.origin.mask in feed:
+            mask = feed[self.origin.mask] != 0
+            if self.origin.static:
+                real &= np.arange(length) < mask.sum(1, keepdims=True)
+            else:
+                real &= mask[:, -length:]
+        for row in np.flatnonzero(real.any(1)):
+            yield {name: array[row][real[row]] for name, array in tokens.items()}
 
     def shapes(self, sizes: StepSizes) -> Shapes:
         own = {
@@ -163,7 +177,7 @@ def model_interface(model: ModelProto) -> PagedInterface | None:
     names = {value.name for value in (*model.graph.input, *model.graph.output)}
     if lost := {*BATCH_INPUTS, *paged.pools, *paged.pools.values()} - names:
         raise InputError(f"the paged model has lost {min(lost)!r}: rewrite the original again")
-    return PagedInterface(inputs, paged.pools, paged.max_length, paged.mask, paged.positions)
+    return PagedInterface(inputs, paged.pools, paged.max_length, paged)
 
 
 def engine_interface(

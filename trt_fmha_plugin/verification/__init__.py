@@ -83,10 +83,11 @@ def verify(
     feeds = _read_feeds(source, inputs)
     given = parse_shapes(shapes, model_inputs(source)) if shapes else {}
     runner = open_runner(model, folder, backend)
+    judge = Judge(source, model, tolerance)
     if paged:
-        alone = Original(source, source_folder, paged)
+        alone = Original(source, source_folder, model)
         sequences = choose_sequences(alone, model, paged, list(feeds.values()), given)
-        script, judge = Script(paged, alone, sequences), Judge(source, model, tolerance)
+        script = Script(paged, alone, sequences)
         result = verify_steps(script, model, folder, runner, judge, progress)
         return dataclasses.replace(result, notes=(*_notes(source, model, ()), *result.notes))
 
@@ -95,7 +96,8 @@ def verify(
     for name, feed in steps(progress, "Running the original", list(feeds.items())):
         cases.append(Case(name, feed, session.run(feed)))
         coverage.observe(feed)
-    cases = cases or make_cases(source, session, given, right_padded, coverage, progress)
+    static = judge.unspecified.static
+    cases = cases or make_cases(source, session, given, right_padded, coverage, progress, static)
     sizes = (size for case in cases for x in case.feed.values() for size in x.shape)
     untested = [*coverage.untested(), *unreached_window(model, max(sizes, default=0))]
     del session, coverage
@@ -106,7 +108,6 @@ def verify(
     cases = [dataclasses.replace(case, feed=adapt_feed(case.feed, signature)) for case in cases]
     if _hides_softmax(source):
         hidden.append(probes.empty_rows(model, folder, steps(progress, phase, cases)))
-    judge = Judge(source, model, tolerance)
     noise: list[probes.Movement] = [{}] * len(cases)
     if judge.needs_noise:
         noise = probes.rounding_noise(model, folder, cases, judge.is_converted, progress)
@@ -116,7 +117,7 @@ def verify(
         try:
             results = runner.run(case.feed)
         except InputError as error:
-            if case.may_be_refused or (case.broadcasts and judge.unpadded):
+            if case.may_be_refused or (case.broadcasts and judge.unspecified.unpadded):
                 unlike.append(case.name)
             else:
                 output = next(iter(case.expected))

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,13 +76,15 @@ def make_cases(
     right_padded: bool,
     coverage: Coverage | None = None,
     progress: Progress | None = None,
+    static: Collection[str] = (),
 ) -> list[Case]:
     """Cases that the model can run, with the shapes in `given` and guesses for the others.
 
-    Larger ones are added while `coverage` finds the fused blocks too little exercised.
+    Larger ones are added while `coverage` finds the fused blocks too little exercised. The caches
+    in `static` get room for the new tokens.
     """
     begin(progress, "Analysing the inputs")
-    maker = _CaseMaker(model, session, given, right_padded)
+    maker = _CaseMaker(model, session, given, right_padded, static)
     plans = enumerate(steps(progress, "Running the original", _PLANS))
     made = [maker.planned(sizes, padding, seed) for seed, (sizes, padding) in plans]
     cases = {case.name: case for case in made if case}
@@ -105,10 +107,15 @@ def make_cases(
 
 class _CaseMaker:
     def __init__(
-        self, model: ModelProto, session: CpuSession, given: Shapes, right_padded: bool
+        self,
+        model: ModelProto,
+        session: CpuSession,
+        given: Shapes,
+        right_padded: bool,
+        static: Collection[str],
     ) -> None:
         self._session, self._given, self._right_padded = session, given, right_padded
-        self._inputs, self._by_name = traced_inputs(model), model_inputs(model)
+        self._inputs, self._by_name = traced_inputs(model, static), model_inputs(model)
         self._feeds = FeedMaker(self._inputs)
         self._cases: dict[str, Case] = {}
         self.failures: dict[str, InputError] = {}

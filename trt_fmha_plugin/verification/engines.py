@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from trt_fmha_plugin.files import StrPath
-from trt_fmha_plugin.graph.onnx_io import load_model
+from trt_fmha_plugin.graph.onnx_io import LoadedModel, load_model
 from trt_fmha_plugin.graph.signature import Feed, ShapesLike, model_inputs
 from trt_fmha_plugin.progress import Progress
 from trt_fmha_plugin.runtime import engine_api, gpu
 from trt_fmha_plugin.runtime.engine import build_for
 from trt_fmha_plugin.runtime.engine_run import Engine
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
-from trt_fmha_plugin.verification import verify
 from trt_fmha_plugin.verification.feeds import adapt_feed
-from trt_fmha_plugin.verification.trial import Measurement, Trial, choose_feed, comparable, judge
+from trt_fmha_plugin.verification.trial import Measurement, Pairing, Trial, choose_feed, judge
 
 ROUNDS, RUNS = 20, 10
 
@@ -45,13 +44,14 @@ def compare_engines(
     """
     # A bad file is named before a missing TensorRT.
     changed, model = load_model(fused), load_model(original)
-    feed = choose_feed(model, inputs, shapes)
+    feed = choose_feed(model, changed, inputs, shapes)
     require_engines()
-    rewrite = verify(original, fused, inputs=feed, backend="cpu")
-    rewrite.check()
-    expected = CpuSession(model, Path(original).parent).run(feed)
+    folders = Path(original).parent, Path(fused).parent
+    pairing = Pairing(LoadedModel(model, folders[0]), LoadedModel(changed, folders[1]), feed)
+    checks = pairing.verified()
+    expected = CpuSession(model, folders[0]).run(feed)
 
-    feeds = [feed, adapt_feed(feed, model_inputs(changed))]
+    feeds = [feed, adapt_feed(pairing.fused_feed, model_inputs(changed))]
     options: dict[str, Any] = {"progress": progress, "precision": precision, **conversion}
     with tempfile.TemporaryDirectory(prefix="trt-fmha-") as scratch:
         paths = [
@@ -60,8 +60,8 @@ def compare_engines(
         ]
         engines = [Engine(path) for path in paths]
     with engines[0].bound_to(feed) as first, engines[1].bound_to(feeds[1]) as second:
-        results = [first.run(), comparable(changed, feed, second.run(), expected)]
-        errors, limits = judge(rewrite, expected, results)
+        results = [first.run(), pairing.comparable(second.run(), expected)]
+        errors, limits = judge(checks, expected, results)
         times = [(first.milliseconds(RUNS), second.milliseconds(RUNS)) for _ in range(ROUNDS)]
     before, after = map(Measurement, map(statistics.median, zip(*times, strict=True)), errors)
     return Trial({name: array.shape for name, array in feed.items()}, before, after, limits)

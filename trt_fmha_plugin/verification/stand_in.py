@@ -17,24 +17,26 @@ from trt_fmha_plugin.bench.baseline import PLUGIN, PeerBinder
 from trt_fmha_plugin.errors import UnavailableError
 from trt_fmha_plugin.files import Arrays
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.caches import static_caches
 from trt_fmha_plugin.graph.onnx_io import LoadedModel
 from trt_fmha_plugin.graph.signature import model_inputs
 from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.ops.forms import HALVES
 from trt_fmha_plugin.progress import Progress, begin
 from trt_fmha_plugin.rewrite import Report, rewrite
+from trt_fmha_plugin.rewrite.emit.block import GROWING, IN_PLACE
 from trt_fmha_plugin.runtime.conversion import convert_precision
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.runtime.torch_backend import timing
 from trt_fmha_plugin.runtime.torch_backend.model import Execution, TorchModel
 from trt_fmha_plugin.runtime.torch_backend.recording import Binder
-from trt_fmha_plugin.verification import NOISE_FACTOR, check_interfaces, verify
+from trt_fmha_plugin.verification import NOISE_FACTOR
 from trt_fmha_plugin.verification.feeds import adapt_feed
 from trt_fmha_plugin.verification.trial import (
     ONNX_RUNTIME,
     Measurement,
+    Pairing,
     Trial,
-    comparable,
     judge,
     worst_rows,
 )
@@ -69,7 +71,7 @@ class Contest:
 def prepare(
     original: LoadedModel,
     fused: LoadedModel,
-    feed: Arrays,
+    feeds: Sequence[Arrays],
     *,
     precision: str | None = None,
     progress: Progress | None = None,
@@ -77,20 +79,19 @@ def prepare(
     **conversion: Any,
 ) -> Contest:
     """The original is rewritten too, so that a peer's fused kernel can run its attention."""
-    check_interfaces(original.model, fused.model)
     begin(progress, "Finding the original's attention")
     baseline, notes, half = _baseline(original, fused.model, precision)
 
-    def compiled(model: ModelProto, folder: Path, bind: Binder | None) -> Execution:
+    def compiled(model: ModelProto, folder: Path, feed: Arrays, bind: Binder | None) -> Execution:
         model = convert_precision(model, folder, precision, **conversion) if precision else model
         own_feed = adapt_feed(feed, model_inputs(model))
         return TorchModel(model, folder, device, bind).prepare(own_feed, fused=True)
 
     peers = PeerBinder()
     begin(progress, "Compiling the fused model")
-    after = compiled(*fused, None)
+    after = compiled(*fused, feeds[1], None)
     begin(progress, "Compiling the original")
-    before = compiled(baseline, original.folder, peers)
+    before = compiled(baseline, original.folder, feeds[0], peers)
     if PLUGIN in peers.chosen:
         notes.append("no other library runs some of the original's attention, so the plugin did")
     notes += dict.fromkeys(own.note for own in (before, after) if own.note)
@@ -108,13 +109,15 @@ def compare_in_torch(
     **conversion: Any,
 ) -> Trial:
     """Times both, and judges their results against the original's own nodes."""
+    pairing = Pairing(original, fused, feed)
+    feeds = feed, pairing.fused_feed
     contest = prepare(
-        original, fused, feed, precision=precision, progress=progress, device=device, **conversion
+        original, fused, feeds, precision=precision, progress=progress, device=device, **conversion
     )
     results = [execution.run() for execution in contest.executions]
     begin(progress, "Checking and timing")
     reference, expected = _reference(original, feed, device) or ("the original's run", results[0])
-    results[1] = comparable(fused.model, feed, results[1], expected)
+    results[1] = pairing.comparable(results[1], expected)
     errors = [worst_rows(own, expected, {}) for own in results]
     limits = {
         name: NOISE_FACTOR * error + _FLOOR_STEPS * contest.step
@@ -126,9 +129,7 @@ def compare_in_torch(
         errors[1][name] <= min(limit, contest.plain_error) for name, limit in limits.items()
     ):
         # The cause may be 8 bits, or queries that see no key. Only the slower check can tell.
-        checked = verify(original, fused, inputs=feed, backend="cpu")
-        checked.check()
-        errors, limits = judge(checked, expected, results)
+        errors, limits = judge(pairing.verified(), expected, results)
     before, after = contest.measure(errors)
     shapes = {name: array.shape for name, array in feed.items()}
     return Trial(shapes, before, after, limits, "torch", reference, contest.peers, contest.notes)
@@ -141,9 +142,10 @@ def _baseline(
     nodes = filter(protos.is_attention, protos.all_nodes(fused))
     inputs = {name for node in nodes for name in protos.attributes(node)["inputs"].split(b",")}
     packs = not inputs.isdisjoint((b"qkv", b"kv"))
+    cache = IN_PLACE if static_caches(fused) else GROWING
 
     def rewritten(dtype: str | None) -> Report:
-        return rewrite(copy.deepcopy(original), precision=dtype, pack_qkv=packs)
+        return rewrite(copy.deepcopy(original), precision=dtype, pack_qkv=packs, cache=cache)
 
     report = rewritten("bf16" if precision == "bf16" else None)
     if any(block.fused and (block.form or block.dtype not in HALVES) for block in report.blocks):

@@ -13,11 +13,11 @@ from onnx import ModelProto
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.dataflow import PRODUCTS, Dataflow
 from trt_fmha_plugin.graph.paged import read_paged
-from trt_fmha_plugin.graph.unpadded import read_unpadded
 from trt_fmha_plugin.verification import rows
 from trt_fmha_plugin.verification.cases import Case
 from trt_fmha_plugin.verification.probes import EPSILON, Movement
 from trt_fmha_plugin.verification.result import Comparison
+from trt_fmha_plugin.verification.unspecified import Unspecified
 
 # The tolerance is NOISE_FACTOR times the effect of rounding noise, plus the rounding of the other
 # nodes. The limit keeps a very sensitive model, or a fault that makes one, from passing anything.
@@ -35,7 +35,7 @@ class Judge:
     """Compares the outputs of `fused`, within `tolerance` or else within what noise explains."""
 
     def __init__(self, original: ModelProto, fused: ModelProto, tolerance: float | None) -> None:
-        self._tolerance, self.unpadded = tolerance, read_unpadded(fused)
+        self._tolerance, self.unspecified = tolerance, Unspecified(fused)
         self.needs_noise = tolerance is None
         stored = {tensor.data_type for tensor in protos.all_tensors(original)}
         narrow = _narrow_types(fused)
@@ -56,8 +56,7 @@ class Judge:
     ) -> Comparison:
         """One output. Rows that an entry of `hidden` moves are left out."""
         expected, moved = case.expected[output], noise.get(output)
-        if self.unpadded:
-            results = self.unpadded.aligned(case.feed, results, {output: expected})
+        results = self.unspecified.aligned(case.feed, results, {output: expected})
         left_out = rows.nan_rows(expected)
         for movement in hidden:
             left_out = left_out | (movement.get(output, 0) > _NEGLIGIBLE)

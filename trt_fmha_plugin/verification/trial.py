@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,10 @@ from onnx import ModelProto
 
 from trt_fmha_plugin.errors import CheckError, InputError
 from trt_fmha_plugin.files import Arrays
+from trt_fmha_plugin.graph.caches import static_caches
 from trt_fmha_plugin.graph.inputs import traced_inputs
+from trt_fmha_plugin.graph.onnx_io import LoadedModel
+from trt_fmha_plugin.graph.paged import read_paged
 from trt_fmha_plugin.graph.signature import (
     Feed,
     Shapes,
@@ -21,10 +25,18 @@ from trt_fmha_plugin.graph.signature import (
     choose_shapes,
     read_feed,
 )
-from trt_fmha_plugin.graph.unpadded import read_unpadded
 from trt_fmha_plugin.runtime.engine_profile import make_profile
-from trt_fmha_plugin.verification import MAX_TOLERANCE, NOISE_FACTOR, Verification, rows
+from trt_fmha_plugin.verification import (
+    MAX_TOLERANCE,
+    NOISE_FACTOR,
+    Comparison,
+    check_interfaces,
+    rows,
+    verify,
+)
 from trt_fmha_plugin.verification.feeds import FeedMaker
+from trt_fmha_plugin.verification.paged.single_step import SingleStep
+from trt_fmha_plugin.verification.unspecified import Unspecified
 
 ONNX_RUNTIME = "ONNX Runtime"
 
@@ -100,9 +112,13 @@ class Trial:
         }
 
 
-def choose_feed(model: ModelProto, inputs: Feed | None, shapes: ShapesLike | None) -> Arrays:
+def choose_feed(
+    model: ModelProto, fused: ModelProto, inputs: Feed | None, shapes: ShapesLike | None
+) -> Arrays:
     """The given inputs, or else unpadded ones of `shapes`, or of those that `build` tunes for."""
-    signature = traced_inputs(model)
+    if read_paged(model):
+        raise InputError("the first model is paged: give the model as it was exported first")
+    signature = traced_inputs(model, static_caches(fused))
     if inputs is not None and shapes:
         raise InputError("--inputs have shapes of their own: give --inputs or --shapes, not both")
     if inputs is not None:
@@ -111,12 +127,33 @@ def choose_feed(model: ModelProto, inputs: Feed | None, shapes: ShapesLike | Non
     return FeedMaker(signature, model).make(chosen)
 
 
-def comparable(
-    fused: ModelProto, feed: Arrays, results: Arrays, expected: Mapping[str, Any]
-) -> Arrays:
-    """The fused model's results, with the expected values wherever it is free to differ."""
-    unpadded = read_unpadded(fused)
-    return unpadded.aligned(feed, results, expected) if unpadded else results
+class Pairing:
+    """How a fused model does what its original does with one feed."""
+
+    def __init__(self, original: LoadedModel, fused: LoadedModel, feed: Arrays) -> None:
+        self._models, self._feed = (original, fused), feed
+        self._step = None
+        if read_paged(fused.model):
+            self._step = SingleStep(original.model, fused.model, feed)
+        else:
+            check_interfaces(original.model, fused.model)
+        self.fused_feed = self._step.feed() if self._step else feed
+
+    def comparable(self, results: Arrays, expected: Mapping[str, Any]) -> Arrays:
+        """The fused model's results, with the expected values wherever it is free to differ."""
+        if self._step:
+            return self._step.comparable(results, expected)
+        return Unspecified(self._models[1].model).aligned(self._feed, results, expected)
+
+    def verified(self) -> list[Comparison]:
+        """The comparisons of `verify` on the CPU. Raises CheckError if one fails."""
+        result = verify(*self._models, inputs=None if self._step else self._feed, backend="cpu")
+        result.check()
+        if not self._step:
+            return list(result.comparisons)
+        # Their rows are those of other sequences. Of several limits, `judge` takes the last.
+        rowless = (dataclasses.replace(entry, left_out=np.False_) for entry in result.comparisons)
+        return sorted(rowless, key=lambda entry: entry.tolerance)
 
 
 def worst_rows(
@@ -142,16 +179,16 @@ def _worst_row(actual: NDArray[Any], expected: NDArray[Any], left_out: Any) -> f
 
 
 def judge(
-    rewrite: Verification, expected: Mapping[str, Any], results: Sequence[Mapping[str, Any]]
+    checks: Sequence[Comparison], expected: Mapping[str, Any], results: Sequence[Mapping[str, Any]]
 ) -> tuple[list[dict[str, float]], dict[str, float]]:
     """The errors of the original's and the fused model's results, and the limits of the second.
 
-    `rewrite` is the check of the fused model on the same inputs.
+    `checks` are those of the fused model on the CPU.
     """
-    left_out = {entry.output: entry.left_out for entry in rewrite.comparisons}
+    left_out = {entry.output: entry.left_out for entry in checks}
     errors = [worst_rows(own, expected, left_out) for own in results]
     # The other layers round in both models, which the original's error shows.
     return errors, {
         entry.output: min(MAX_TOLERANCE, entry.tolerance + NOISE_FACTOR * errors[0][entry.output])
-        for entry in rewrite.comparisons
+        for entry in checks
     }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from onnx import ModelProto
 
@@ -15,14 +15,17 @@ from trt_fmha_plugin.graph.signature import Input, model_inputs
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 
 
-def traced_inputs(model: ModelProto) -> list[Input]:
-    """`model_inputs`, with the size and kind of each dynamic axis and the use of each input."""
+def traced_inputs(model: ModelProto, static: Collection[str] = ()) -> list[Input]:
+    """`model_inputs`, with the size and kind of each dynamic axis and the use of each input.
+
+    `static` names the caches that hold room for the new tokens, where an operator takes both kinds.
+    """
     inputs = model_inputs(model)
     if model.functions:
         model = protos.inline_functions(model, lambda _: True)
     root = Analysis(Document(model, None).root, passes=2)
     nodes = list(_walk(root))
-    uses = find_uses(inputs, nodes)
+    uses = find_uses(inputs, nodes, static)
     inputs = [dataclasses.replace(entry, use=uses[entry.name]) for entry in inputs]
     return InputAxes(root, inputs, nodes).traced()
 

@@ -9,6 +9,7 @@ from trt_fmha_plugin.graph.scope import Node, kind
 from trt_fmha_plugin.graph.symbolic.facts import Call
 from trt_fmha_plugin.graph.symbolic.poly import ZERO, Poly, product
 from trt_fmha_plugin.ops import operators
+from trt_fmha_plugin.ops.layout import Layout
 
 _FUSED = f"{operators.DOMAIN}.{operators.ATTENTION}"
 # A "mask" is added to the scores if it is floating-point. A "key_mask" of one axis holds lengths.
@@ -28,6 +29,17 @@ def roles(node: Node) -> dict[str, int]:
     names = listed or _ROLES.get(kind(node), "").split()
     pairs = enumerate(zip(names, node.inputs, strict=False))
     return {role: position for position, (role, tensor) in pairs if tensor.name}
+
+
+def appended(call: Call) -> tuple[Poly, Poly] | None:
+    """The room and the new tokens, if the node is an FmhaKvAppend on two contiguous caches."""
+    if kind(call.node) != f"{operators.DOMAIN}.{operators.KV_APPEND}":
+        return None
+    spec = operators.KvAppendSpec.from_attributes(call.node.attrs)
+    cache, new = (Layout.parse(text).groups for text in (spec.cache_layout, spec.new_layout))
+    if spec.inputs != operators.KvAppendSpec.inputs or "s" not in cache or "s" not in new:
+        return None
+    return call.dims(0)[cache.index("s")], call.dims(2)[new.index("s")]
 
 
 @dataclass(frozen=True)

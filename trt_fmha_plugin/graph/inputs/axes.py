@@ -137,7 +137,7 @@ class InputAxes:
     def _visit_use(self, entry: Input) -> None:
         use = entry.use or Use()
         if use.extent and use.role in ("cache", "starts", "slots"):
-            self._claims.append((use.extent, "past" if use.role == "cache" else "room"))
+            self._claims.append((use.extent, "room" if use.count else "past"))
         if use.count:
             self._claims.append((use.count, "length"))
         if use.is_plane and use.role == "mask":

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,7 +59,9 @@ _RANKING = (
 _HIDING = 50
 
 
-def find_uses(inputs: Sequence[Input], nodes: Sequence[tuple[Analysis, Node]]) -> dict[str, Use]:
+def find_uses(
+    inputs: Sequence[Input], nodes: Sequence[tuple[Analysis, Node]], static: Collection[str]
+) -> dict[str, Use]:
     """The use of each input by name. Its lengths are in the analysis's symbols."""
     compared = {
         analysis[tensor.name].number or 0
@@ -67,7 +69,7 @@ def find_uses(inputs: Sequence[Input], nodes: Sequence[tuple[Analysis, Node]]) -
         if kind(node) == "Equal"
         for tensor in node.inputs
     }
-    follower = _Follower(inputs, np.array([0, 1, *sorted(compared - {0, 1})], np.float64))
+    follower = _Follower(inputs, np.array([0, 1, *sorted(compared - {0, 1})], np.float64), static)
     with np.errstate(all="ignore"):
         for analysis, node in nodes:
             follower.visit(analysis, node)
@@ -75,10 +77,10 @@ def find_uses(inputs: Sequence[Input], nodes: Sequence[tuple[Analysis, Node]]) -
 
 
 class _Follower:
-    def __init__(self, inputs: Sequence[Input], trials: Trials) -> None:
+    def __init__(self, inputs: Sequence[Input], trials: Trials, static: Collection[str]) -> None:
         self.uses = {entry.name: Use() for entry in inputs}
         self._inputs = {entry.name: entry for entry in inputs}
-        self._trials = trials
+        self._trials, self._static = trials, static
         # For each tensor, what the trial values of each input have become in it.
         self._flows = {entry.name: {entry.name: trials} for entry in inputs}
         self._fills: dict[str, Any] = {}
@@ -143,7 +145,10 @@ class _Follower:
             if role == "kv_lengths":
                 self._update(source, extent=attention.extents(call).keys)
         elif role.startswith("past"):
-            claim("cache", extent=call.dims(position)[-2])
+            new = attention.extents(call).queries if source in self._static else None
+            claim("cache", extent=call.dims(position)[-2], count=new)
+        elif position < 2 and (lengths := attention.appended(call)):
+            claim("cache", extent=lengths[0], count=lengths[1])
         elif op == "Concat" and position == 0 and is_float and rank >= 3 and call.axis():
             extents = [info.dims[call.axis()] for info in call.inputs]
             is_kept = rank > 3 or _is_output(analysis, result(node))

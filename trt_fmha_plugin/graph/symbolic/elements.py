@@ -27,7 +27,7 @@ from trt_fmha_plugin.graph.symbolic.cases import (
     select,
     symbols_of,
 )
-from trt_fmha_plugin.graph.symbolic.facts import FLOATS, HALVES, WIDE_INTEGERS, Unknown, sizes
+from trt_fmha_plugin.graph.symbolic.facts import FLOATS, HALVES, WIDE_INTEGERS, Data, Unknown, sizes
 from trt_fmha_plugin.graph.symbolic.indexing import MOVERS, Element, Indexer, runs
 from trt_fmha_plugin.graph.symbolic.poly import (
     ONE,
@@ -194,7 +194,10 @@ class Evaluator:
             return just(Poly(number))
         fixed = all(entry.size is not None for entry in index)
         if fixed and info.value is not None and info.dtype in WIDE_INTEGERS:
-            return just(info.value[sizes(index)])
+            value = info.value[sizes(index)]
+            # A symbol for data would hide the given elements that it is computed from.
+            if not (self.memory.given and any(isinstance(x, Data) for x in value.symbols)):
+                return just(value)
         if self.analysis.scope.constant(name) is not None:
             return self._table(name)(index)
         node = self.analysis.scope.producer(name)

@@ -7,30 +7,43 @@ of ones, and positions that count on from that past. `decoder` finds the parts o
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from onnx import ModelProto
 
-from trt_fmha_plugin.graph.paged import mark_paged, read_paged
+from trt_fmha_plugin.graph.paged import Paged, mark_paged, read_paged
 from trt_fmha_plugin.graph.scope import Blocked, Document, title
+from trt_fmha_plugin.graph.signature import model_inputs
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
+from trt_fmha_plugin.ops.inputs import FP8
 from trt_fmha_plugin.rewrite.cache.decoder import NoDecoder, find_decoder
 from trt_fmha_plugin.rewrite.cache.paging import Pager
 from trt_fmha_plugin.rewrite.report import Paging
 
 
-def page(model: ModelProto, folder: Path | None, page_size: int) -> Paging:
-    """Edits a fused model in place, or changes nothing and says why."""
+def page(
+    model: ModelProto, folder: Path | None, page_size: int, steps: Mapping[str, float] | None = None
+) -> Paging:
+    """Edits a fused model in place, or changes nothing and says why. `steps` is for FP8 pools."""
     if known := read_paged(model):
-        if known.page_size == page_size:
-            return Paging(done=True, pools=len(known.pools), page_size=page_size)
-        return Paging(reason=f"it has pages of {known.page_size}: rewrite the original instead")
+        found = _outcome(model, known)
+        if (found.page_size, found.dtype == FP8) == (page_size, steps is not None):
+            return found
+        return Paging(
+            reason=f"it has {found.dtype} pages of {found.page_size}: rewrite the original instead"
+        )
     try:
-        pager = Pager(find_decoder(Analysis(Document(model, folder).root)), page_size)
+        pager = Pager(find_decoder(Analysis(Document(model, folder).root)), page_size, steps)
     except Blocked as blocked:
         return Paging(blocking_node=title(blocked.node), reason=str(blocked))
     except NoDecoder as error:
         return Paging(reason=str(error))
     paged = pager.write()
     mark_paged(model, paged)
-    return Paging(done=True, pools=len(paged.pools), page_size=page_size)
+    return _outcome(model, paged)
+
+
+def _outcome(model: ModelProto, paged: Paged) -> Paging:
+    dtype = next(entry.dtype.name for entry in model_inputs(model) if entry.name in paged.pools)
+    return Paging(done=True, pools=len(paged.pools), page_size=paged.page_size, dtype=dtype)

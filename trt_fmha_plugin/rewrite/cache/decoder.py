@@ -1,38 +1,30 @@
-"""Finds the caches, the tokens, the mask and the positions of a fused decoder."""
+"""Finds the tokens, the mask, the positions and the counts among the inputs of a fused decoder."""
 
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Iterable, Mapping, Sequence
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from trt_fmha_plugin.graph.dataflow import reach
 from trt_fmha_plugin.graph.scope import Blocked, Node, Scope, arg, kind, result
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
-from trt_fmha_plugin.graph.symbolic.facts import FLOATS, HALVES, WIDE_INTEGERS, Unknown
-from trt_fmha_plugin.graph.symbolic.poly import ZERO, Poly
-from trt_fmha_plugin.ops.operators import AttentionSpec
+from trt_fmha_plugin.graph.symbolic.cases import Cases, compare, just
+from trt_fmha_plugin.graph.symbolic.elements import Evaluator, Memory
+from trt_fmha_plugin.graph.symbolic.facts import WIDE_INTEGERS, Unknown
+from trt_fmha_plugin.graph.symbolic.indexing import Element, Indexer
+from trt_fmha_plugin.graph.symbolic.poly import ONE, ZERO, Index, Load, Poly, Var, variables_of
+from trt_fmha_plugin.rewrite.cache.layers import MASKS, Cache, Layer, find_layer
 from trt_fmha_plugin.rewrite.tokens.axes import Tokens
-from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION, reads_only_form, roles_of
+from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION, reads_only_form
 
-_MASKS = ("key_mask", "mask_bits", "bias")
-_ROLES = {"q", "k", "v", *_MASKS, "mask_tiles", "alibi_slopes", "sinks"}
 _FIXED = "its new tokens or its past have no length of their own: export both as dynamic axes"
 
 
 class NoDecoder(Exception):
     """The model as a whole cannot be paged."""
-
-
-@dataclass(frozen=True)
-class Cache:
-    """The keys or the values of one layer: `present` is `past` and then `new`, along `axis`."""
-
-    past: str
-    new: str
-    present: str
-    axis: int
 
 
 @dataclass(frozen=True)
@@ -42,67 +34,200 @@ class Decoder:
     tokens: Tokens
     keys: Tokens
     past: Poly
-    # Each attention node, with its caches by "k" and "v".
-    layers: Sequence[tuple[Node, Mapping[str, Cache]]]
+    layers: Sequence[Layer]
     mask: str | None
     positions: str | None
+    # The inputs that say how far a static cache is filled, with the value of each.
+    counts: Mapping[str, Poly] = dataclasses.field(default_factory=dict)
+
+    @property
+    def caches(self) -> list[Cache]:
+        return _caches(self.layers)
+
+    def elements(self, name: str, index: Index | None = None) -> Cases:
+        """What a tensor holds for a sequence without padding. May raise Unknown."""
+        index = self.any_element(name) if index is None else index
+        indexer = Indexer(self.tokens.analysis, variables_of(index))
+        return Evaluator(indexer, self._memory)(Element(name, index))
+
+    def any_element(self, name: str) -> Index:
+        axes = enumerate(self.tokens.analysis[name].dims)
+        return tuple(ZERO if dim == 1 else Poly(Var(f"axis{axis}", dim)) for axis, dim in axes)
+
+    @functools.cached_property
+    def numbers(self) -> dict[str, Poly]:
+        """The tensors that hold one number for each sequence: `counts`, and sums of the mask."""
+        sums = _sums(self.tokens.analysis, self.mask) if self.mask else ()
+        return dict.fromkeys(sums, self.keys.length) | dict(self.counts)
+
+    @functools.cached_property
+    def _memory(self) -> Memory:
+        memory = Memory(set())
+        for name, value in self.numbers.items():
+            memory.given[name] = functools.partial(lambda own, _: just(own), value)
+        if self.mask and self.tokens.analysis[self.mask].dims[1] == self.keys.length:
+            memory.given[self.mask] = lambda _: just(ONE)
+        elif self.mask:
+            memory.given[self.mask] = lambda index: compare(self.keys.length - index[-1], ">")
+        if self.positions:
+            memory.given[self.positions] = lambda index: just(self.past + index[-1])
+        return memory
 
 
 def find_decoder(analysis: Analysis) -> Decoder:
-    """Raises NoDecoder or Blocked unless every attention node is causal over a cache of its own."""
-    scope = analysis.scope
-    nodes = [node for node in scope.nodes if kind(node) == ATTENTION]
-    if not nodes:
+    """Raises NoDecoder or Blocked unless every attention node has caches of its own."""
+    layers = [find_layer(analysis, x) for x in analysis.scope.nodes if kind(x) == ATTENTION]
+    if not layers:
         raise NoDecoder(
             "no attention in the main graph is fused: export one decoder with past keys and "
             "values, without an If around it"
         )
-    layers = [(node, _caches(analysis, node)) for node in nodes]
-    caches = [cache for _, own in layers for cache in own.values()]
+    caches, lengths = _caches(layers), analysis.lengths
     if len({cache.past for cache in caches}) < len(caches):
         raise NoDecoder("two attention nodes share one cache, which is not supported")
-    first = analysis[caches[0].past].dims[caches[0].axis]
-    for cache in caches:
-        analysis.lengths.require(analysis[cache.past].dims[cache.axis], first)
-    spec, cache = AttentionSpec.from_attributes(nodes[0].attrs), layers[0][1]["k"]
-    dims, groups = analysis[cache.new].dims, spec.layout_of("k").groups
-    axis = next(axis for axis, group in enumerate(groups) if "b" in group)
-    batch = dims[axis].divide(Poly(spec.num_kv_heads if "h" in groups[axis] else 1))
-    length, past = dims[cache.axis], analysis[cache.past].dims[cache.axis]
+    growing = [cache.room for cache in caches if not cache.write]
+    past = next(iter(growing), None) or lengths.input_axis("past", "")
+    for room in growing:
+        lengths.require(room, past)
+    batch, length = _new_tokens(analysis, layers[0])
     if batch is None or length.size is not None or past.size is not None:
         raise NoDecoder(_FIXED)
-    # Positions and token ids can both index tables, so only the name tells them apart.
-    named = [
-        value.name
-        for value in scope.proto.input
-        if "position" in value.name and analysis[value.name].dtype in WIDE_INTEGERS
-    ]
-    if len(named) > 1 or any(len(analysis[name].shape or ()) not in (1, 2) for name in named):
-        raise NoDecoder(f"{', '.join(named)} is not one position for each token")
-    mask = _mask(analysis, nodes, {*named, *(cache.past for cache in caches)})
+    positions = _positions(analysis, layers)
+    mask = _mask(analysis, layers, {positions or "", *(cache.past for cache in caches)})
     if mask and analysis[mask].dims[1] != length:
-        for dim, wanted in zip(analysis[mask].dims, (batch, past + length), strict=True):
-            analysis.lengths.require(dim, wanted)
+        sequences, keys = analysis[mask].dims
+        lengths.require(sequences, batch)
+        rooms = [lengths.resolve(cache.room) for cache in caches if cache.write]
+        if not (rooms and (keys in rooms or keys.size)):
+            lengths.require(keys, past + length)
     else:
         mask = None
     analysis.assume_equal_axes()
-    batch, length, past = map(analysis.lengths.resolve, (batch, length, past))
+    batch, length, past = map(lengths.resolve, (batch, length, past))
     if length.symbol is None or past.symbol is None or length == past:
         raise NoDecoder(_FIXED)
-    tokens, keys = Tokens(analysis, batch, length), Tokens(analysis, batch, past + length)
-    return Decoder(tokens, keys, past, layers, mask, next(iter(named), None))
+    tokens, all_keys = Tokens(analysis, batch, length), Tokens(analysis, batch, past + length)
+    return _with_counts(Decoder(tokens, all_keys, past, layers, mask, positions))
 
 
-def _mask(analysis: Analysis, nodes: Sequence[Node], others: set[str]) -> str | None:
-    """The one input of two axes whose values the attention nodes' masks depend on."""
-    masks = [name for node in nodes for role, name in roles_of(node).items() if role in _MASKS]
-    sources = sources_of(analysis.scope, masks)
+def _caches(layers: Sequence[Layer]) -> list[Cache]:
+    return [cache for layer in layers for cache in layer.caches.values()]
+
+
+def _new_tokens(analysis: Analysis, layer: Layer) -> tuple[Poly | None, Poly]:
+    """The number of sequences, and the new tokens of each."""
+    cache = layer.caches["k"]
+    dims = dict(zip(cache.new_layout.groups, analysis[cache.new].dims, strict=True))
+    group = next((group for group in dims if "b" in group), "")
+    if not group or "s" not in dims:
+        raise NoDecoder(_FIXED)
+    return dims[group].divide(Poly(layer.spec.num_kv_heads if "h" in group else 1)), dims["s"]
+
+
+def _positions(analysis: Analysis, layers: Sequence[Layer]) -> str | None:
+    """Positions and token ids can both index tables, so only the name tells them apart."""
+    batch, _ = _new_tokens(analysis, layers[0])
+    is_static = any(cache.write for cache in _caches(layers))
+    named = [
+        value.name
+        for value in analysis.scope.proto.input
+        if "position" in value.name and analysis[value.name].dtype in WIDE_INTEGERS
+        if not (is_static and analysis[value.name].shape in ((), (ONE,), (batch,)))
+    ]
+    if len(named) > 1 or any(len(analysis[name].shape or ()) not in (1, 2) for name in named):
+        raise NoDecoder(f"{', '.join(named)} is not one position for each token")
+    return next(iter(named), None)
+
+
+def _mask(analysis: Analysis, layers: Sequence[Layer], others: set[str]) -> str | None:
+    """The one input of two axes whose values decide which keys the attention nodes see."""
+    names = [name for _, name, _ in _slots(layers)]
+    for layer in layers:
+        names += [layer.roles[role] for role in MASKS if role in layer.roles]
+        for mask in on_off_masks(analysis.scope, layer) if layer.caches["k"].write else ():
+            with contextlib.suppress(Unknown):
+                analysis.lengths.require(analysis[mask].dims[-1], layer.caches["k"].room)
+    sources = sources_of(analysis.scope, names) - others
     found = [
         value.name
         for value in analysis.scope.proto.input
-        if value.name in sources - others and len(analysis[value.name].shape or ()) == 2
+        if value.name in sources and len(shape := analysis[value.name].shape or ()) == 2
+        if shape[1] != 1
     ]
     return found[0] if len(found) == 1 else None
+
+
+def on_off_masks(scope: Scope, layer: Layer) -> list[str]:
+    """The node's key mask, and the mask that it takes as bits."""
+    packing = scope.producer(layer.roles.get("mask_bits", ""))
+    bits = arg(packing) if packing else layer.roles.get("mask_bits")
+    return list(filter(None, (layer.roles.get("key_mask"), bits)))
+
+
+def _slots(layers: Sequence[Layer]) -> Iterator[tuple[Node, str, bool]]:
+    """The tensors that must hold each sequence's past tokens, or if True, its new ones as well."""
+    for layer in layers:
+        yield from ((layer.node, *cache.write) for cache in layer.caches.values() if cache.write)
+        if "kv_lengths" in layer.roles:
+            yield layer.node, layer.roles["kv_lengths"], True
+
+
+def _with_counts(decoder: Decoder) -> Decoder:
+    """Gives the inputs the values that put the new tokens right behind the past, and show both."""
+    for node, name, is_end in _slots(decoder.layers):
+        wanted = decoder.keys.length if is_end else decoder.past
+        try:
+            if solved := dict(_solve(decoder, decoder.elements(name), wanted)):
+                decoder = dataclasses.replace(decoder, counts={**decoder.counts, **solved})
+            if decoder.elements(name) != just(wanted):
+                raise Unknown
+        except Unknown:
+            raise Blocked(
+                node,
+                "it is not known to write its new tokens right behind the past ones, and to see "
+                "both: take its lengths and write indices from inputs, or from the attention mask",
+            ) from None
+    # Shapes can depend on a tensor of one element.
+    analysis = decoder.tokens.analysis
+    for name, value in decoder.numbers.items():
+        if (own := analysis[name].value) is not None and own.size == 1:
+            analysis.lengths.require(own.item(), value)
+    if decoder.numbers:
+        analysis.settle()
+    return dataclasses.replace(decoder)
+
+
+def _solve(decoder: Decoder, cases: Cases, wanted: Poly) -> Iterator[tuple[str, Poly]]:
+    """An input in the cases, with the value for which one of them is `wanted`."""
+    analysis = decoder.tokens.analysis
+    inputs = {value.name for value in analysis.scope.proto.input} - analysis.scope.stored.keys()
+    for _, value in cases:
+        for load in value.symbols:
+            if isinstance(load, Load) and load.tensor in inputs and load.integral:
+                slope, rest = value.split(load)
+                beyond = wanted - rest - decoder.past
+                is_count = set(analysis[load.tensor].dims) <= {ONE, decoder.tokens.batch}
+                if slope == 1 and is_count and per_token(decoder, beyond):
+                    yield load.tensor, wanted - rest
+
+
+def per_token(decoder: Decoder, value: Poly) -> tuple[int, int] | None:
+    """`a` and `b`, if the value is `a * new tokens + b`."""
+    symbol = decoder.tokens.length.symbol
+    assert symbol
+    slope, rest = value.split(symbol)
+    return None if slope.size is None or rest.size is None else (slope.size, rest.size)
+
+
+def _sums(analysis: Analysis, mask: str) -> Iterator[str]:
+    """The tensors that count the ones of each sequence."""
+    for node in analysis.scope.readers.get(mask, ()):
+        if kind(node) in ("Cast", "Identity") and analysis[result(node)].dtype in WIDE_INTEGERS:
+            yield from _sums(analysis, result(node))
+        elif kind(node) == "ReduceSum" and arg(node) == mask:
+            with contextlib.suppress(Unknown):
+                if analysis.call(node).integers(1, "axes") in ([1], [-1]):
+                    yield result(node)
 
 
 def sources_of(scope: Scope, names: Iterable[str]) -> set[str]:
@@ -114,68 +239,3 @@ def sources_of(scope: Scope, names: Iterable[str]) -> set[str]:
         return [x.name for place, x in inputs if node and not reads_only_form(node, place)]
 
     return set(reach(names, read))
-
-
-def _caches(analysis: Analysis, node: Node) -> dict[str, Cache]:
-    spec, roles = AttentionSpec.from_attributes(node.attrs), roles_of(node)
-    no_cache = Blocked(
-        node,
-        "its keys and values are not a past input joined with new tokens by Concat, and given out "
-        "again: export a decoder-only model with past keys and values, in standard operators",
-    )
-    if not roles.keys() >= {"q", "k", "v"}:
-        raise no_cache
-    if not spec.causal or spec.alignment != "bottom_right":
-        raise Blocked(node, "it is not causal over its past, so its result depends on later tokens")
-    if extra := roles.keys() - _ROLES:
-        raise Blocked(node, f"it has the input {min(extra)}: rewrite without --right-padded")
-    if any(analysis[roles[part]].dtype not in HALVES for part in "qkv") or spec.q_block:
-        raise Blocked(node, "it is quantised: rewrite with --precision fp16 or bf16")
-    caches = {}
-    for part in "kv":
-        groups = spec.layout_of(part).groups
-        with contextlib.suppress(Unknown):
-            if "s" in groups and any("b" in group for group in groups):
-                caches[part] = _cache(analysis, roles[part], groups.index("s"))
-    if len(caches) < 2 or len(node.outputs) > 1:
-        raise no_cache
-    return caches
-
-
-def _cache(analysis: Analysis, operand: str, axis: int) -> Cache:
-    """Raises Unknown unless the operand is a copy of a present output."""
-    scope = analysis.scope
-    joined = _copied(analysis, operand)
-    node = scope.producer(joined)
-    if node is None or kind(node) != "Concat" or analysis.call(node).axis() != axis:
-        raise Unknown
-    parts = _filled(analysis, node)
-    presents = [name for name in scope.outputs if _copied(analysis, name) == joined]
-    if len(parts) != 2 or len(presents) != 1:
-        raise Unknown
-    past = _copied(analysis, parts[0])
-    if scope.producer(past) is not None or analysis[past].weight:
-        raise Unknown
-    return Cache(past, parts[1], presents[0], axis)
-
-
-def _filled(analysis: Analysis, concat: Node) -> list[str]:
-    """Its inputs, without the empty tensors from which transformers starts a cache."""
-    names = [tensor.name for tensor in concat.inputs]
-    return [name for name in names if math.prod(analysis[name].dims, start=Poly(1)) != ZERO]
-
-
-def _copied(analysis: Analysis, name: str) -> str:
-    """The first tensor with the same values, apart from rounding."""
-    while (node := analysis.scope.producer(name)) is not None:
-        if kind(node) == "Concat" and len(parts := _filled(analysis, node)) == 1:
-            name = parts[0]
-        elif kind(node) == "Identity" or (kind(node) == "Cast" and _keeps_floats(analysis, node)):
-            name = arg(node)
-        else:
-            break
-    return name
-
-
-def _keeps_floats(analysis: Analysis, cast: Node) -> bool:
-    return all(analysis[name].dtype in FLOATS for name in (arg(cast), result(cast)))

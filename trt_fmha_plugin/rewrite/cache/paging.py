@@ -16,16 +16,24 @@ from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.builder import Builder
 from trt_fmha_plugin.graph.paged import KV_LENGTHS, OUTPUT_INDICES, PAGE_TABLE, Q_OFFSETS, Paged
 from trt_fmha_plugin.graph.scope import Blocked, Node, arg, kind, result
+from trt_fmha_plugin.graph.small_floats import FP8
 from trt_fmha_plugin.graph.symbolic.facts import Unknown, sizes
 from trt_fmha_plugin.graph.symbolic.poly import ONE, ZERO
 from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.ops.operators import AttentionSpec, KvAppendSpec
-from trt_fmha_plugin.rewrite.cache.decoder import Cache, Decoder, NoDecoder, sources_of
+from trt_fmha_plugin.rewrite.cache.decoder import (
+    Decoder,
+    NoDecoder,
+    on_off_masks,
+    per_token,
+    sources_of,
+)
+from trt_fmha_plugin.rewrite.cache.layers import NOT_CAUSAL, Layer
 from trt_fmha_plugin.rewrite.cache.positions import Linear, Positions
 from trt_fmha_plugin.rewrite.emit.fusion import form_of
 from trt_fmha_plugin.rewrite.tokens import packed
 from trt_fmha_plugin.rewrite.tokens.axes import Digit, TokenAxes, Tokens
-from trt_fmha_plugin.rewrite.tokens.nodes import axes_of, reads_only_form, roles_of
+from trt_fmha_plugin.rewrite.tokens.nodes import axes_of, reads_only_form
 from trt_fmha_plugin.runtime import support
 
 INT32, INT64, FLOAT = TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT
@@ -45,9 +53,12 @@ class Pager:
     The tensors that depend on the tokens' values are followed forward from the inputs. What they
     meet, such as position tables, is built on demand. The nodes after the last attention form the
     head, and run on the wanted tokens alone.
+
+    With `steps`, the pools are FP8. It has a step for each past that the graph does not quantise.
     """
 
-    def __init__(self, decoder: Decoder, page_size: int) -> None:
+    def __init__(self, decoder: Decoder, page_size: int, steps: Mapping[str, float] | None) -> None:
+        self._steps = steps
         self._decoder, self._tokens, self._page_size = decoder, decoder.tokens, page_size
         self._analysis = decoder.tokens.analysis
         self._scope, self._positions = self._analysis.scope, Positions(decoder)
@@ -61,16 +72,16 @@ class Pager:
         self._edits: dict[str, str] = {}
         # The type and the shape of each input and output of the result that the original had too.
         self._forms: dict[str, tuple[int, list[int | str]]] = {}
-        self._limits: list[int] = []
+        self._limits = [size for cache in decoder.caches if (size := cache.room.size)]
         # The node that mixed tokens on the way to a tensor. It matters if the tensor is needed.
         self._mixing: dict[str, Node] = {}
 
         self._take_inputs()
-        layers = {id(node): caches for node, caches in decoder.layers}
-        body = sources_of(self._scope, (result(node) for node, _ in decoder.layers))
+        layers = {id(layer.node): layer for layer in decoder.layers}
+        body = sources_of(self._scope, (result(layer.node) for layer in decoder.layers))
         for node in self._scope.nodes:
             if id(node) in layers:
-                self._attend(node, layers[id(node)])
+                self._attend(layers[id(node)])
             else:
                 self._follow(node, in_head=body.isdisjoint(node.proto.output))
         for name in self._scope.outputs:
@@ -90,17 +101,27 @@ class Pager:
         del scope.proto.value_info[:]
         scope.replace(self._edits)
         scope.write()
-        pools = {c.past: c.present for _, caches in decoder.layers for c in caches.values()}
-        limit = min(self._limits, default=None)
-        return Paged(self._page_size, pools, limit, decoder.mask, decoder.positions)
+        counts = {
+            x: per_token(decoder, value - decoder.past) for x, value in decoder.counts.items()
+        }
+        return Paged(
+            self._page_size,
+            {cache.past: cache.present for cache in decoder.caches},
+            min(self._limits, default=None),
+            decoder.mask,
+            decoder.positions,
+            {name: terms for name, terms in counts.items() if terms},
+            [cache.past for cache in decoder.caches if cache.write],
+            {cache.past: str(cache.layout) for cache in decoder.caches},
+        )
 
     def _take_inputs(self) -> None:
         decoder, tokens = self._decoder, self._tokens
-        pasts = {cache.past for _, caches in decoder.layers for cache in caches.values()}
+        pasts = {cache.past for cache in decoder.caches}
         axes = TokenAxes(None if tokens.batch == 1 else Digit(0, ONE), Digit(1, ONE))
         for value in self._scope.proto.input:
             name, info = value.name, self._analysis[value.name]
-            if info.weight or name in (*pasts, decoder.mask, decoder.positions):
+            if info.weight or name in (*pasts, decoder.mask, decoder.positions, *decoder.counts):
                 continue
             if not self._scope.readers.get(name):
                 continue
@@ -276,24 +297,29 @@ class Pager:
         self._edits[name] = self._build.reshape(rows, shape[start:])
         self._forms[name] = self._analysis[name].dtype, ["outputs", *shape[start + 1 :]]
 
-    def _attend(self, node: Node, caches: Mapping[str, Cache]) -> None:
-        build, spec, roles = self._build, AttentionSpec.from_attributes(node.attrs), roles_of(node)
+    def _attend(self, layer: Layer) -> None:
+        build, node, roles, caches = self._build, layer.node, layer.roles, layer.caches
+        spec = self._causal(layer)
         dtype = self._analysis[roles["q"]].dtype
         q_axes, out_axes = (axes_of(self._tokens, node, holder) for holder in ("q", "out"))
         try:
             if q_axes is None or out_axes is None:
                 raise Unknown
             q = self._get(roles["q"], q_axes)
-            new = [self._new_tokens(spec, part, cache, dtype) for part, cache in caches.items()]
-            extras = self._extras(node, spec)
+            new = [self._new_tokens(layer, part, dtype) for part in caches]
+            extras = self._extras(layer)
         except Unknown:
             raise Blocked(node, "its queries and its new keys are not the same tokens") from None
+        pool_type = dtype if self._steps is None else FP8
+        k_steps, v_steps = (self._steps_of(layer, part) for part in caches)
         append = KvAppendSpec(
             inputs=("k_cache", "v_cache", "k", "v", KV_LENGTHS, PAGE_TABLE, Q_OFFSETS),
             num_kv_heads=spec.num_kv_heads,
             head_size=spec.head_size,
             v_head_size=spec.v_head_size,
             new_layout="shd",
+            k_scale=k_steps[0],
+            v_scale=v_steps[0],
         )
         pasts = [cache.past for cache in caches.values()]
         pools = build.node(
@@ -305,7 +331,7 @@ class Pager:
         )
         for (part, cache), pool in zip(caches.items(), pools, strict=True):
             [(heads, size)] = spec.parts_of(part)
-            form: tuple[int, list[int | str]] = dtype, ["pages", self._page_size, heads, size]
+            form: tuple[int, list[int | str]] = pool_type, ["pages", self._page_size, heads, size]
             self._forms |= {cache.past: form, cache.present: form}
             self._edits[cache.present] = pool
         q_layout, out_layout = spec.layout_of("q"), spec.layout_of("out")
@@ -318,8 +344,10 @@ class Pager:
             k_layout=append.cache_layout,
             v_layout=append.cache_layout,
             out_layout=packed.without_batch(out_layout),
+            k_scale=k_steps[1],
+            v_scale=v_steps[1],
         )
-        if refusal := support.refusal(paged, **form_of(paged, dtype, dtype).types):
+        if refusal := support.refusal(paged, **form_of(paged, dtype, pool_type).types):
             raise Blocked(node, refusal)
         out = result(packed.copy_of(build, node, list(given.values()), dict(paged.to_attributes())))
         self._axes[result(node)] = out_axes
@@ -327,23 +355,53 @@ class Pager:
             out, packed.batch_axis(out_layout)
         )
 
-    def _new_tokens(self, spec: AttentionSpec, part: str, cache: Cache, dtype: int) -> str:
-        """The new keys or values as [tokens, heads, size], in the pool's type."""
-        [(heads, size)], layout = spec.parts_of(part), spec.layout_of(part)
+    def _causal(self, layer: Layer) -> AttentionSpec:
+        """The node's attributes, with what its masks hide of a sequence without padding."""
+        node, spec = layer.node, layer.spec
+        try:
+            is_causal, reach = self._positions.window(on_off_masks(self._scope, layer))
+        except Unknown:
+            reason = "its mask hides more than padding and is no window or chunk"
+            raise Blocked(node, reason) from None
+        if not (spec.causal or is_causal):
+            raise Blocked(node, NOT_CAUSAL)
+        left = min((n for n in (spec.window_left, reach) if n >= 0), default=-1)
+        return dataclasses.replace(spec, causal=True, alignment="bottom_right", window_left=left)
+
+    def _steps_of(self, layer: Layer, part: str) -> tuple[float, float]:
+        """Those with which a pool is written and read."""
+        cache = layer.caches[part]
+        if self._steps is None:
+            return 1.0, 1.0
+        if cache.step:
+            return cache.step, getattr(layer.spec, f"{part}_scale")
+        if step := self._steps.get(cache.past):
+            return step, step
+        raise Blocked(
+            layer.node,
+            "no Q/DQ nodes round its keys and values to FP8 with one scale each: give "
+            "--calibration for an FP8 cache",
+        )
+
+    def _new_tokens(self, layer: Layer, part: str, dtype: int) -> str:
+        """The new keys or values as [tokens, heads, size], in the type of the queries."""
+        build, cache = self._build, layer.caches[part]
+        [(heads, size)], layout = layer.spec.parts_of(part), cache.new_layout
         info = self._analysis[cache.new]
         axes = self._tokens.in_layout(layout, info.dims, {"h": heads, "d": size})
-        name = self._build.cast(self._get(cache.new, axes), info.dtype, dtype)
+        name = self._get(cache.new, axes)
+        if cache.step and self._steps is None:
+            name = build.quantise(name, info.dtype, cache.step, FP8)
+            name = build.dequantise(name, getattr(layer.spec, f"{part}_scale"), FP8, dtype)
+        else:
+            name = build.cast(name, info.dtype, dtype)
         if "hs" in layout.letters.replace("b", ""):
-            name = self._build.transpose(self._build.reshape(name, [heads, -1, size]), [1, 0, 2])
-        return self._build.reshape(name, [-1, heads, size])
+            name = build.transpose(build.reshape(name, [heads, -1, size]), [1, 0, 2])
+        return build.reshape(name, [-1, heads, size])
 
-    def _extras(self, node: Node, spec: AttentionSpec) -> dict[str, str]:
-        """The inputs of each head. The masks go, and a bias becomes ALiBi slopes."""
-        build, roles = self._build, roles_of(node)
-        bits = self._scope.producer(roles.get("mask_bits", ""))
-        masks = [roles.get("key_mask"), roles.get("mask_bits") and arg(bits or node)]
-        if not all(map(self._positions.shows_all, filter(None, masks))):
-            raise Blocked(node, "its mask hides more than padding and is no window or chunk")
+    def _extras(self, layer: Layer) -> dict[str, str]:
+        """The inputs of each head. A bias becomes ALiBi slopes."""
+        build, node, spec, roles = self._build, layer.node, layer.spec, layer.roles
         extras: dict[str, str] = {
             r: self._get(roles[r], TokenAxes()) for r in ("alibi_slopes", "sinks") if r in roles
         }

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from trt_fmha_plugin.graph.symbolic.cases import just, only
-from trt_fmha_plugin.graph.symbolic.elements import Evaluator, Memory
+from trt_fmha_plugin.graph.symbolic.cases import Literal, compatible, only
 from trt_fmha_plugin.graph.symbolic.facts import Unknown, sizes
-from trt_fmha_plugin.graph.symbolic.indexing import Element, Indexer
 from trt_fmha_plugin.graph.symbolic.poly import ONE, ZERO, Index, Load, Poly, Var, variables_of
 from trt_fmha_plugin.rewrite.cache.decoder import Decoder
 from trt_fmha_plugin.rewrite.tokens.axes import TokenAxes, Tokens
@@ -38,11 +37,6 @@ class Positions:
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._analysis = decoder, decoder.tokens.analysis
-        self._memory = Memory(set())
-        if decoder.mask:
-            self._memory.given[decoder.mask] = lambda _: just(ONE)
-        if decoder.positions:
-            self._memory.given[decoder.positions] = lambda index: just(decoder.past + index[-1])
 
     def of(self, tokens: Tokens, name: str, axes: TokenAxes) -> Linear | Lookup:
         """What a tensor holds for each of `tokens`, which are the new ones or the keys."""
@@ -74,19 +68,37 @@ class Positions:
             raise Unknown
         return Lookup(load.tensor, places[0], int(row.offset))
 
-    def shows_all(self, mask: str) -> bool:
-        """Whether a mask input of an attention node hides nothing."""
-        try:
-            return bool(self._formula(mask, self._any_element(mask)).number)
-        except Unknown:
-            return False
+    def window(self, masks: Iterable[str]) -> tuple[bool, int]:
+        """Whether on/off masks hide all later keys, and how many earlier ones they show, or -1.
+
+        They may hide nothing else.
+        """
+        is_causal, reaches = False, []
+        for mask in masks:
+            index = list(self._decoder.any_element(mask))
+            query = Poly(self._decoder.tokens.position)
+            if len(index) == 4 and self._analysis[mask].dims[2] == self._decoder.tokens.length:
+                index[2] = query
+            cases = self._decoder.elements(mask, tuple(index))
+            shown = [cube for cube, value in cases if value != 0]
+            if len(shown) != 1 or any(value.number is None for _, value in cases):
+                raise Unknown
+            causal = Literal(">=", self._decoder.past + query - index[-1])
+            is_causal |= causal in shown[0]
+            for literal in shown[0]:
+                if compatible([causal], [~literal]):
+                    reach = (literal.poly + causal.poly).size
+                    if literal.relation != ">=" or reach is None or not 0 <= reach < 2**30:
+                        raise Unknown
+                    reaches.append(reach)
+        return is_causal, min(reaches, default=-1)
 
     def slopes(self, bias: str) -> tuple[ArrayLike, Load | None]:
         """ALiBi's slopes, as factors and perhaps an element for each head to multiply them by.
 
         Whatever else the bias adds is the same for all keys of a query, and so changes nothing.
         """
-        index = self._any_element(bias)
+        index = self._decoder.any_element(bias)
         if not isinstance(key := index[3].symbol, Var):
             raise Unknown
         value = self._formula(bias, index)
@@ -134,10 +146,5 @@ class Positions:
             raise Unknown
         return Linear(slope.number, rest.number)
 
-    def _any_element(self, name: str) -> Index:
-        axes = enumerate(self._analysis[name].dims)
-        return tuple(ZERO if dim == 1 else Poly(Var(f"axis{axis}", dim)) for axis, dim in axes)
-
     def _formula(self, name: str, index: Index) -> Poly:
-        evaluator = Evaluator(Indexer(self._analysis, variables_of(index)), self._memory)
-        return only(evaluator(Element(name, index)))
+        return only(self._decoder.elements(name, index))

@@ -28,6 +28,7 @@ from trt_fmha_plugin.rewrite.emit.precision import (
     INT8,
     Precision,
     Ranges,
+    choose_for_paging,
     choose_precision,
     fall_back,
 )
@@ -40,6 +41,8 @@ from trt_fmha_plugin.rewrite.match.layouts import Letters, Placement, Routes, fi
 from trt_fmha_plugin.rewrite.match.routes import Stop
 
 FLOAT = TensorProto.FLOAT
+# The values of `rewrite`'s cache.
+CACHES = PAGED, IN_PLACE, GROWING = "paged", "in-place", "growing"
 _OUT_TYPES: dict[int, str] = {
     helper.np_dtype_to_tensor_dtype(np.dtype(dtype)): name
     for name, dtype in operators.OUT_TYPES.items()
@@ -53,6 +56,7 @@ class Options:
     precision: str | None
     pack_qkv: bool
     right_padded: bool
+    cache: str | None = None
 
 
 class Emitter:
@@ -67,7 +71,11 @@ class Emitter:
 
     def fuse(self, core: Core, ranges: Ranges | None) -> Fusion:
         """Adds the node, or raises and leaves the graph's meaning as it was."""
-        precision = choose_precision(core, self._options.precision, ranges)
+        wanted = self._options.precision
+        if self._options.cache == PAGED and wanted is None:
+            precision = choose_for_paging(core)
+        else:
+            precision = choose_precision(core, wanted, ranges)
         try:
             return self._fuse(core, precision)
         except Refused as refused:

@@ -70,6 +70,16 @@ def choose_precision(core: Core, wanted: str | None, ranges: Ranges | None) -> P
     return _in_16_bits(core, plain, wanted, _NO_SCALES if ranges is None else _UNUSABLE_SCALES)
 
 
+def choose_for_paging(core: Core) -> Precision:
+    """16 bits, but for K and V if the graph rounds both to FP8, whose steps paging then finds."""
+    plain = follow(core)
+    precision, own = _in_16_bits(core, plain, None, ""), _quantised(core, FP8)
+    if not own.keys() >= set("kv"):
+        return precision
+    types = {**precision.types, "k": FP8, "v": FP8}
+    return Precision(types, {**plain, "k": own["k"], "v": own["v"]}, precision.notes)
+
+
 def fall_back(core: Core, wanted: str | None, refusal: str) -> Precision:
     """16 bits, for a block that the plugin refuses in a form with FP8."""
     if not wanted and core.rounding:
@@ -215,6 +225,10 @@ def _fp8_units(plain: Chains, ranges: Ranges) -> dict[str, float]:
     largest, units = max(peaks.values()) or 1, {}
     for part, peak in peaks.items():
         top = peak if 0 < peak * _FP8_SHARED < largest else largest
-        step = 2.0 ** math.ceil(math.log2(top * _FP8_MARGIN / FP8_MAX))
-        units[part] = step * plain[part][-1].scale
+        units[part] = fp8_step(top) * plain[part][-1].scale
     return units
+
+
+def fp8_step(peak: float) -> float:
+    """The power of two with which FP8 holds values up to a measured peak."""
+    return 2.0 ** math.ceil(math.log2(peak * _FP8_MARGIN / FP8_MAX))

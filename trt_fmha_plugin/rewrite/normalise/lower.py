@@ -16,6 +16,7 @@ from trt_fmha_plugin.graph.scope import Blocked, Node, arg, result
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.facts import Unknown, sizes
 from trt_fmha_plugin.graph.symbolic.poly import Poly
+from trt_fmha_plugin.rewrite.emit.block import Options
 
 INT64, BOOL = TensorProto.INT64, TensorProto.BOOL
 END = 2**63 - 1
@@ -35,10 +36,11 @@ class Heads:
 class Lowering:
     """The steps that attention operators have in common, for one node."""
 
-    def __init__(self, builder: Builder, analysis: Analysis, node: Node) -> None:
+    def __init__(self, builder: Builder, analysis: Analysis, node: Node, options: Options) -> None:
         self.build = builder
         self.analysis = analysis
         self.node = node
+        self.options = options
         self.dtype = analysis[arg(node)].dtype
         # New tensors for the node's outputs.
         self.outputs: dict[str, str] = {}
@@ -71,6 +73,14 @@ class Lowering:
     def size(self, name: str, axis: int) -> int:
         """A constant length of an original tensor."""
         return sizes([self.analysis[name].dims[axis]])[0]
+
+    def length(self, name: str, axis: int) -> str:
+        """Any length of an original tensor, from its earliest source, so that layers share it."""
+        symbol = self.analysis[name].dims[axis].symbol
+        source = symbol and self.analysis.source(symbol)
+        if source and not source.is_element:
+            name, axis = source.tensor, source.position
+        return self.build.dim(name, axis)
 
     def is_as_long(self, length: Poly, other: Poly) -> bool:
         """Whether two lengths are equal, going by declared names where nothing else tells."""

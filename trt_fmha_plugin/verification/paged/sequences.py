@@ -28,7 +28,7 @@ def choose_sequences(
 ) -> list[Arrays]:
     """Those of the feeds, or else random ones. One passes the window; one just enters a page."""
     if feeds:
-        sequences = [sequence for feed in feeds for sequence in original.sequences_in(feed)]
+        sequences = [sequence for feed in feeds for sequence in paged.sequences_in(feed)]
         if not sequences:
             raise InputError("the masks of the inputs hide every token: give other inputs")
         return sequences
