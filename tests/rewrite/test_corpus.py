@@ -85,11 +85,15 @@ def test_grouped_heads_are_not_repeated():
     assert all(block.num_kv_heads < block.num_heads for block in blocks)
 
 
+@every_model
+def test_no_operator_that_tensorrt_lacks_is_left(name):
+    assert {node.domain for node in rewritten(name).model.graph.node} <= {"", "trt.plugins"}
+    assert not rewritten(name).warnings
+
+
 def test_operators_that_tensorrt_lacks_are_named():
-    (warning,) = rewritten("bert_ts17_eager_hf4_ortattn").warnings
-    assert "TensorRT lacks" in warning
-    assert "com.microsoft.SkipLayerNormalization" in warning
-    assert not rewritten("bert_dy18_sdpa").warnings
+    (warning,) = rewrite(corpus.path("bert_ts17_eager_hf4_ortattn"), skip=[0]).warnings
+    assert "TensorRT lacks com.microsoft.Attention" in warning
 
 
 @pytest.mark.parametrize("name", ["bert_ts14_sdpa_hf4", "t5enc_ts17_eager_hf4"])

@@ -178,8 +178,6 @@ def test_rtx_refusals_are_explained(rtx, fused, tmp_path):
 @pytest.mark.parametrize("name", corpus.names())
 def test_rtx_builds_the_nodes_around_the_plugin(rtx, name, tmp_path):
     model = trt_fmha_plugin.expand(trt_fmha_plugin.rewrite(corpus.path(name)).model)
-    if any(node.domain == "com.microsoft" for node in model.graph.node):
-        pytest.skip("TensorRT lacks the model's other com.microsoft operators")
     save_model(model, tmp_path / "x.onnx")
     largest = choose_shapes(model_inputs(model), Sizes(batch=2, length=64, past=8))
     rtx(build_engine, tmp_path / "x.onnx", tmp_path / "out", max_shapes=largest)

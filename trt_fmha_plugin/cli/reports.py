@@ -29,6 +29,9 @@ def show_blocks(report: Report) -> None:
     total = sum(block.status != "other" for block in report.blocks)
     fused = sum(block.fused for block in report.blocks)
     say(f"{fused} of {count(total, 'attention block')} fused." if total else "No attention found.")
+    if report.standardised:
+        nodes = ", ".join(f"{number} {name}" for name, number in report.standardised.items())
+        say(f"Spelt in standard ONNX, for TensorRT: {nodes}.")
     if report.unpadding:
         _show_unpadding(report.unpadding)
     if (paging := report.paging) and paging.done:

@@ -111,6 +111,7 @@ def rewrite(
         job.unpadding,
         tuple(job.hints),
         job.paging,
+        dict(job.standardised),
     )
     if strict:
         check_strict(report)

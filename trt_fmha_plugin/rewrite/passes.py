@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +33,7 @@ from trt_fmha_plugin.rewrite.emit.precision import EIGHT_BITS, Ranges
 from trt_fmha_plugin.rewrite.normalise import group_query
 from trt_fmha_plugin.rewrite.report import Block, Paging, Unpadding
 from trt_fmha_plugin.rewrite.selection import Selection
+from trt_fmha_plugin.rewrite.standardise import Standardised, standardise
 
 # The precisions that need scales.
 STATIC = ("int8", "fp8")
@@ -61,6 +63,8 @@ class Job:
     unfused: ModelProto | None = None
     ranges: dict[int, Ranges] = field(default_factory=dict)
     blocks: list[Block] = field(default_factory=list)
+    # How many nodes of each of ONNX Runtime's own operators have become standard ones.
+    standardised: Counter[str] = field(default_factory=Counter)
     unpadding: Unpadding | None = None
     paging: Paging | None = None
     warnings: list[str] = field(default_factory=list)
@@ -76,6 +80,29 @@ def normalise(job: Job) -> None:
         holds_blocks = any(may_be_candidate(node.op_type) for node in protos.all_nodes(job.model))
         job.model = protos.inline_functions(job.model, lambda _: holds_blocks)
     protos.sort_graph(job.model.graph)
+
+
+def standardise_early(job: Job) -> None:
+    """Spells ONNX Runtime's own operators, through which the matcher can then follow shapes.
+
+    It reads FusedMatMul itself, and so takes the factor without a rounding.
+    """
+    _standardise(job, "com.microsoft.FusedMatMul")
+
+
+def standardise_rest(job: Job) -> None:
+    """Spells those that fusing has left, and says why any stay."""
+    for (operator, reason), nodes in _standardise(job).left.items():
+        others = f" and {len(nodes) - 1} more" if nodes[1:] else ""
+        job.warnings.append(f"{operator} stays at node {nodes[0]}{others}: {reason}")
+
+
+def _standardise(job: Job, *spared: str) -> Standardised:
+    found = standardise(job.model, job.folder, spared)
+    if found.spelt:
+        job.model, job.changed = found.model, True
+        job.standardised += found.spelt
+    return found
 
 
 def calibrate(job: Job) -> None:
@@ -195,8 +222,10 @@ def warn_of_foreign_operators(job: Job) -> None:
 
 PASSES: tuple[Callable[[Job], None], ...] = (
     normalise,
+    standardise_early,
     calibrate,
     fuse,
+    standardise_rest,
     drop_padding,
     page_cache,
     declare,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -109,6 +110,8 @@ class Report:
     # What else could be done for the model.
     hints: tuple[str, ...] = ()
     paging: Paging | None = None
+    # How many nodes of each of ONNX Runtime's own operators were spelt in standard ONNX.
+    standardised: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def check(self) -> None:
         """Raises CheckError if a block that was not skipped is unfused or misses the precision,
@@ -137,4 +140,6 @@ class Report:
             for name in ("unpadding", "paging")
             if (own := getattr(self, name))
         }
+        if self.standardised:
+            passes["standardised"] = dict(self.standardised)
         return json.dumps({"blocks": blocks, "warnings": self.warnings, **passes}, indent=2)

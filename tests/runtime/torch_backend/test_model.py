@@ -50,7 +50,10 @@ def test_an_export_matches_onnx_runtime(name, traced):
     assert_close(model.prepare(feed, fused=True).run(), reference.run(feed), limit)
 
 
-@pytest.mark.parametrize("name", ["bert_dy18_sdpa", "gpt2_past_dy18_sdpa", "t5enc_ts17_eager_hf4"])
+@pytest.mark.parametrize(
+    "name",
+    ["bert_dy18_sdpa", "gpt2_past_dy18_sdpa", "t5enc_ts17_eager_hf4", "bert_ts17_eager_hf4_ortmha"],
+)
 def test_verify_runs_a_fused_model_on_it(name):
     fused = rewrite(corpus.path(name)).model
     result = verify(corpus.path(name), fused, inputs=corpus.feeds(name), backend="torch")
@@ -138,9 +141,9 @@ def test_an_unknown_operator_is_named_and_auto_goes_on(monkeypatch):
     monkeypatch.setattr(backends, "torch_sees_gpu", lambda: True)
     monkeypatch.setattr(backends.gpu, "require_kernels", lambda: None)
     monkeypatch.setattr(backends.cuda, "gpu_available", lambda: True)
-    runner = backends.open_runner(rewrite(model).model, None, engines=False)
+    runner = backends.open_runner(rewrite(model, skip=[0]).model, None, engines=False)
     assert runner.backend == "host"
-    assert "torch was not used" in runner.notes[0] and "EmbedLayerNorm" in runner.notes[0]
+    assert "torch was not used" in runner.notes[0] and "MultiHeadAttention" in runner.notes[0]
     fused = rewrite(demo_model()).model
     assert any(map(protos.is_attention, fused.graph.node))
     assert backends.open_runner(fused, None, engines=False).backend == "torch"

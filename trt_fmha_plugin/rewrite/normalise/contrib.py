@@ -7,7 +7,8 @@ from collections.abc import Container
 from onnx import TensorProto
 
 from trt_fmha_plugin.graph.scope import arg
-from trt_fmha_plugin.rewrite.normalise.lower import END, INT64, Heads, Lowering
+from trt_fmha_plugin.rewrite.normalise.lower import INT64, Heads, Lowering
+from trt_fmha_plugin.rewrite.normalise.rotation import rotate
 
 _COMMON = "num_heads scale mask_filter_value unidirectional"
 
@@ -125,16 +126,6 @@ def _mask(it: Lowering, mask: str, bias: str, q: Heads, k: Heads) -> None:
 def _rotate(it: Lowering, heads: Heads, steps: str) -> Heads:
     build, half = it.build, it.size(arg(it.node, 7), 1)
     cos, sin = (build.unsqueeze(build.op("Gather", arg(it.node, n), steps), [1]) for n in (7, 8))
-    interleaved = it.node.attrs.get("rotary_interleaved")
-    pairs, axis = ([half, 2], 4) if interleaved else ([2, half], 3)
-    turned = build.reshape(build.slice(heads.name, 3, 0, 2 * half), [0, 0, 0, *pairs])
-    x, y = (build.op("Gather", turned, n, axis=axis) for n in (0, 1))
-    first = build.op("Sub", build.op("Mul", x, cos), build.op("Mul", y, sin))
-    second = build.op("Add", build.op("Mul", y, cos), build.op("Mul", x, sin))
-    joined = build.op(
-        "Concat", *(build.unsqueeze(part, [axis]) for part in (first, second)), axis=axis
-    )
-    name = build.reshape(joined, [0, 0, 0, 2 * half])
-    if 2 * half < heads.size:
-        name = build.op("Concat", name, build.slice(heads.name, 3, 2 * half, END), axis=3)
+    interleaved = bool(it.node.attrs.get("rotary_interleaved"))
+    name = rotate(build, heads.name, cos, sin, half=half, size=heads.size, interleaved=interleaved)
     return Heads(name, heads.count, heads.size)

@@ -1,0 +1,274 @@
+"""ONNX Runtime's own operators become standard ones, which give what its kernels give."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+from trt_fmha_plugin import rewrite
+from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.runtime.model_cpu import CpuSession
+
+from .building import BOOL, FLOAT, HALF, INT32, INT64, Graph
+
+MICROSOFT = {"domain": "com.microsoft"}
+WIDTH = 24
+TOKENS = ["B", "S", WIDTH]
+each_type = pytest.mark.parametrize("dtype", [FLOAT, HALF])
+each_opset = pytest.mark.parametrize("opset", [11, 14, 21])
+
+
+def weights(g, count=1, shape=WIDTH):
+    return [g.rng.standard_normal(shape) for _ in range(count)]
+
+
+def integers(g, name, shape, stop, dtype=INT32):
+    return g.input(name, shape, dtype, lambda shape: g.rng.integers(0, stop, shape))
+
+
+def standard(model):
+    report = rewrite(model)
+    assert not report.warnings
+    assert report.standardised
+    assert [entry.domain for entry in report.model.opset_import] == [""]
+    opset = protos.standard_opset(report.model)
+    for node in protos.all_nodes(report.model):
+        assert not node.domain
+        assert protos.schema(node.op_type, opset), node.op_type
+    return report.model
+
+
+def assert_close(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    error = 4e-3 if expected.dtype == np.float16 else 1e-5
+    np.testing.assert_allclose(actual, expected, rtol=error, atol=error * np.abs(expected).max())
+
+
+def assert_as_the_kernel(g, *outputs):
+    model = g.model(*outputs)
+    ours, theirs = CpuSession(standard(model)), CpuSession(model, rounding=False)
+    for feed in g.feeds():
+        actual = ours.run(feed)
+        for name, expected in theirs.run(feed).items():
+            if g.dtype == HALF and expected.dtype == np.float32:
+                actual[name], expected = actual[name].astype("e"), expected.astype("e")
+            assert_close(actual[name], expected)
+
+
+def assert_stays(g, *outputs, reason):
+    model = g.model(*outputs)
+    report = rewrite(model)
+    assert report.model == model
+    assert f"stays at node {g.nodes[-1].name}: " in report.warnings[0]
+    assert reason in report.warnings[0]
+
+
+@each_type
+@each_opset
+@pytest.mark.parametrize("skip", [TOKENS, [1, "S", WIDTH], ["S", WIDTH]])
+@pytest.mark.parametrize("given", ["", "beta", "bias", "beta bias"])
+def test_skip_layer_norm(dtype, opset, skip, given):
+    g = Graph(opset, dtype)
+    optional = [weights(g)[0] if name in given else "" for name in ("beta", "bias")]
+    inputs = g.input("x", TOKENS), g.input("skip", skip), *weights(g), *optional
+    options = {"epsilon": 0.3} if given else {}
+    y, _, _, total = g.SkipLayerNormalization(*inputs, outputs=4, **options, **MICROSOFT)
+    assert_as_the_kernel(g, y, total)
+
+
+@each_type
+@each_opset
+@pytest.mark.parametrize("shape", [TOKENS, ["S", WIDTH]])
+@pytest.mark.parametrize("count", [1, 2])
+def test_skip_rms_norm(dtype, opset, shape, count):
+    g = Graph(opset, dtype)
+    inputs = g.input("x", shape), g.input("skip", shape), *weights(g, count)
+    y, _, _, total = g.SkipSimplifiedLayerNormalization(
+        *inputs, outputs=4, epsilon=0.2, **MICROSOFT
+    )
+    g.nodes[-1].output[1:3] = ["", ""]
+    assert_as_the_kernel(g, y, total)
+
+
+@each_opset
+def test_statistics_of_a_skip_norm(opset):
+    g = Graph(opset)
+    inputs = g.input("x", TOKENS), g.input("skip", TOKENS), *weights(g)
+    _, mean, inverse = g.SkipLayerNormalization(*inputs, outputs=3, epsilon=0.5, **MICROSOFT)
+    feed = g.feeds()[0]
+    found = CpuSession(standard(g.model(mean, inverse))).run(feed)
+    total = feed["x"] + feed["skip"]
+    assert_close(found[mean], total.mean(-1, keepdims=True))
+    assert_close(found[inverse], (total.var(-1, keepdims=True) + 0.5) ** -0.5)
+
+
+@each_type
+@pytest.mark.parametrize("axis", [-1, -2, 2, 3])
+@pytest.mark.parametrize(
+    ("op", "opset", "count", "outputs"),
+    [
+        ("LayerNormalization", 11, 2, 3),
+        ("LayerNormalization", 16, 1, 3),
+        ("SimplifiedLayerNormalization", 14, 1, 2),
+        ("SimplifiedLayerNormalization", 21, 1, 2),
+    ],
+)
+def test_norms_in_the_default_domain(dtype, axis, op, opset, count, outputs):
+    g, shape = Graph(opset, dtype), ["B", "S", 3, 8]
+    inputs = g.input("x", shape), *weights(g, count, shape[axis:])
+    y, *statistics = getattr(g, op)(*inputs, outputs=outputs, axis=axis, epsilon=0.1)
+    assert_as_the_kernel(g, y, *((name, FLOAT) for name in statistics))
+
+
+def test_the_standard_layer_norm_stays():
+    g = Graph(17)
+    model = g.model(g.LayerNormalization(g.input("x", TOKENS), *weights(g)))
+    assert rewrite(model).model == model
+
+
+@each_opset
+@pytest.mark.parametrize("size", [3000, 1e-4, 0])
+@pytest.mark.parametrize("op", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
+def test_squares_beyond_fp16_do_no_harm(opset, size, op):
+    g = Graph(opset, HALF)
+    x = g.input("x", TOKENS, make=lambda shape: size * g.rng.standard_normal(shape))
+    assert_as_the_kernel(g, getattr(g, op)(x, x, *weights(g), **MICROSOFT))
+
+
+@each_opset
+@pytest.mark.parametrize("positions", [None, ["B", "S"], [1, "S"]])
+@pytest.mark.parametrize("given", ["", "segments", "mask", "segments mask"])
+def test_embeddings(opset, positions, given):
+    g, shape = Graph(opset), ["B", "S"]
+    segments = "segments" in given
+    y, lengths, total = g.EmbedLayerNormalization(
+        integers(g, "ids", shape, 20),
+        integers(g, "segments", shape, 2) if segments else "",
+        *weights(g, 2, (20, WIDTH)),
+        weights(g, 1, (2, WIDTH))[0] if segments else "",
+        *weights(g, 2),
+        g.mask(dtype=INT32) if "mask" in given else "",
+        integers(g, "positions", positions, 20) if positions else "",
+        outputs=3,
+        epsilon=0.1,
+        **MICROSOFT,
+    )
+    assert_as_the_kernel(g, y, (lengths, INT32), total)
+
+
+@each_type
+@each_opset
+@pytest.mark.parametrize(
+    ("op", "count", "options"),
+    [
+        ("Gelu", 0, {}),
+        ("BiasGelu", 1, {}),
+        ("FastGelu", 0, {}),
+        ("FastGelu", 1, {}),
+        ("QuickGelu", 0, {}),
+        ("QuickGelu", 0, {"alpha": 1.0}),
+        ("QuickGelu", 0, {"alpha": -0.4}),
+    ],
+)
+@pytest.mark.parametrize("size", [2, 60000])
+def test_gelus(dtype, opset, op, count, options, size):
+    g = Graph(opset, dtype)
+    x = g.input("x", TOKENS, make=lambda shape: g.rng.uniform(-size, size, shape))
+    assert_as_the_kernel(g, getattr(g, op)(x, *weights(g, count), **options, **MICROSOFT))
+
+
+@each_type
+@pytest.mark.parametrize(
+    ("left", "right", "options"),
+    [
+        (TOKENS, [WIDTH, 5], {"alpha": -3.0}),
+        (TOKENS, ["B", "T", WIDTH], {"transB": 1, "alpha": 0.3}),
+        (["B", WIDTH, "S"], [5, WIDTH], {"transA": 1, "transB": 1}),
+        (TOKENS, [WIDTH], {"alpha": 0.5}),
+        (["S", "B", 3, 8], [8, "B", 3, "T"], {"transBatchA": 1, "transBatchB": 1}),
+        ([8, "B", "S"], ["B", "T", 8], {"transBatchA": 1, "transA": 1, "transB": 1}),
+    ],
+)
+def test_fused_product(dtype, left, right, options):
+    g = Graph(14, dtype)
+    operands = g.input("a", left), g.input("b", right)
+    assert_as_the_kernel(g, g.FusedMatMul(*operands, **options, **MICROSOFT))
+
+
+def test_a_product_that_only_its_factor_brings_into_fp16():
+    g = Graph(14, HALF)
+    x = g.input("x", TOKENS, make=lambda shape: 100 * g.rng.standard_normal(shape))
+    assert_as_the_kernel(g, g.FusedMatMul(x, x, transB=1, alpha=1 / 64, **MICROSOFT))
+
+
+def rotary(g, shape, positions, half, **options):
+    inputs = g.input("x", shape), integers(g, "positions", positions, 20, INT64)
+    return g.RotaryEmbedding(*inputs, *weights(g, 2, (40, half)), **options, **MICROSOFT)
+
+
+@each_type
+@pytest.mark.parametrize("interleaved", [0, 1])
+@pytest.mark.parametrize("positions", [["B", "S"], [1]])
+@pytest.mark.parametrize("shape", [TOKENS, ["B", 3, "S", 8]])
+@pytest.mark.parametrize(
+    ("half", "options"),
+    [
+        (4, {}),
+        (4, {"num_heads": 3, "is_packed_batching": 1, "scale": 1.0}),
+        (4, {"num_heads": 3, "rotary_embedding_dim": 8}),
+        (3, {"num_heads": 3, "rotary_embedding_dim": 6}),
+    ],
+)
+def test_rotary_embedding(dtype, interleaved, positions, shape, half, options):
+    g = Graph(14, dtype)
+    assert_as_the_kernel(g, rotary(g, shape, positions, half, interleaved=interleaved, **options))
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"scale": 2.0}, "scale"),
+        ({"num_heads": 2}, "do not fit"),
+        ({"num_heads": 3, "rotary_embedding_dim": 4}, "rotary_embedding_dim"),
+        ({"novel": 1}, "attribute novel"),
+    ],
+)
+def test_a_rotation_that_is_not_understood_stays(options, reason):
+    g = Graph()
+    assert_stays(g, rotary(g, TOKENS, ["B", "S"], 4, **options), reason=reason)
+
+
+def test_unknown_inputs_outputs_and_shapes_stay():
+    g = Graph()
+    x = g.input("x", TOKENS)
+    assert_stays(g, g.Gelu(x, x, **MICROSOFT), reason="input 1 is unknown")
+    g = Graph()
+    x = g.input("x", TOKENS)
+    outputs = g.SkipSimplifiedLayerNormalization(x, x, *weights(g), outputs=2, **MICROSOFT)
+    assert_stays(g, *outputs, reason="output 1 is not defined")
+    g = Graph()
+    assert_stays(g, rotary(g, ["B", "S", "T"], [1], 4), reason="value_info")
+    g = Graph()
+    x = g.input("x", ["B", WIDTH, "S"])
+    assert_stays(g, g.FusedMatMul(x, *weights(g), transA=1, **MICROSOFT), reason="a vector")
+
+
+def test_bodies_and_functions_are_spelt():
+    g, branches = Graph(), {}
+    x = g.input("x", TOKENS)
+    for name, op in (("then_branch", "Gelu"), ("else_branch", "QuickGelu")):
+        body = Graph()
+        branches[name] = body.graph(getattr(body, op)(x, **MICROSOFT))
+    model = g.model(g.Own(g.If(g.input("c", [], BOOL), **branches), domain="local"))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    node = helper.make_node("FastGelu", ["a"], ["b"], **MICROSOFT)
+    model.functions.append(
+        onnx.helper.make_function("local", "Own", ["a"], ["b"], [node], model.opset_import)
+    )
+    report = rewrite(model)
+    assert report.standardised == {"Gelu": 1, "QuickGelu": 1, "FastGelu": 1}
+    assert not report.warnings
+    for choice in (True, False):
+        feed = g.feeds()[0] | {"c": np.array(choice)}
+        results = (CpuSession(m).run(feed).popitem()[1] for m in (report.model, model))
+        assert_close(*results)
