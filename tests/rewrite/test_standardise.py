@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
+from scipy import special
 
 from trt_fmha_plugin import rewrite
 from trt_fmha_plugin.graph import protos
@@ -199,6 +200,132 @@ def test_a_product_that_only_its_factor_brings_into_fp16():
     g = Graph(14, HALF)
     x = g.input("x", TOKENS, make=lambda shape: 100 * g.rng.standard_normal(shape))
     assert_as_the_kernel(g, g.FusedMatMul(x, x, transB=1, alpha=1 / 64, **MICROSOFT))
+
+
+@pytest.mark.parametrize("opset", [11, 21])
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [
+        (1, {"activation": "Tanh", "transB": 1}),
+        (0, {"activation": "Relu", "alpha": 0.5}),
+        (1, {"activation": "LeakyRelu", "activation_alpha": 0.3, "beta": 2.0}),
+        (1, {"activation": "HardSigmoid", "activation_alpha": 0.1, "activation_beta": 0.4}),
+        (1, {"activation": "Selu", "activation_alpha": 0.1, "activation_gamma": 3.0}),
+    ],
+)
+def test_fused_gemm(opset, count, options):
+    g = Graph(opset)
+    inputs = g.input("x", ["B", WIDTH]), *weights(g, 1, (WIDTH, WIDTH)), *weights(g, count)
+    assert_as_the_kernel(g, g.FusedGemm(*inputs, **options, **MICROSOFT))
+
+
+@pytest.mark.parametrize("count", [0, 1, 2])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"activation": "Relu"},
+        {"activation": "Clip", "activation_params": [-1.0, 2.0]},
+        {"activation": "HardSigmoid", "activation_params": [0.1, 0.4]},
+    ],
+)
+def test_fused_convolution(count, options):
+    g = Graph(14)
+    optional = [*weights(g, 1, 6), g.input("z", ["B", 6, "S", 3])][:count]
+    inputs = g.input("x", ["B", 4, "S", 5]), *weights(g, 1, (6, 2, 3, 3)), *optional
+    window = {"group": 2, "pads": [1] * 4, "strides": [1, 2]}
+    assert_as_the_kernel(g, g.FusedConv(*inputs, **window, **options, **MICROSOFT))
+
+
+def assert_as_defined(g, output, define, *others):
+    """For the operators that ONNX Runtime has only on a GPU. `define` gives their formula."""
+    session = CpuSession(standard(g.model(output, *others)))
+    for feed in g.feeds():
+        expected = define(**{name: x.astype(np.float64) for name, x in feed.items()})
+        found = session.run(feed)[output]
+        assert_close(found, expected.astype(found.dtype))
+
+
+@each_type
+@each_opset
+@pytest.mark.parametrize("activation", [0, 1])
+@pytest.mark.parametrize("form", ["first", "last", ["B", 6], ["B", 1, 1, 6], ["B", "S", 5, 6]])
+def test_group_norm(dtype, opset, activation, form):
+    g, is_last = Graph(opset, dtype), form != "first"
+    x = g.input("x", ["B", "S", 5, 6] if is_last else ["B", 6, "S", 5])
+    inputs = x, g.input("gain", [6], FLOAT), g.input("shift", [6], FLOAT)
+    options = {"groups": 2, "epsilon": 0.1, "activation": activation, **MICROSOFT}
+    if isinstance(form, str):
+        outputs = [g.GroupNorm(*inputs, channels_last=int(is_last), **options)]
+    else:
+        addends = g.input("skip", form), g.input("bias", [6])
+        outputs = g.SkipGroupNorm(*inputs, *addends, outputs=2, **options)
+
+    def define(x, gain, shift, skip=0, bias=0):
+        x = x if is_last else np.moveaxis(x, 1, 3)
+        x = x + bias + (skip[:, None, None] if np.ndim(skip) == 2 else skip)
+        groups = x.reshape(len(x), -1, 2, 3)
+        centred = groups - groups.mean((1, 3), keepdims=True)
+        y = (centred / np.sqrt(groups.var((1, 3), keepdims=True) + 0.1)).reshape(x.shape)
+        y = y * gain + shift
+        y = y * special.expit(y) if activation else y
+        return y if is_last else np.moveaxis(y, 3, 1)
+
+    assert_as_defined(g, outputs[0], define, *outputs[1:])
+
+
+def split_gelu(x, bias):
+    left, right = np.split(x + bias, 2, -1)
+    return left * right * special.ndtr(right)
+
+
+def product_and_gelu(x, weight, bias):
+    y = x @ weight + bias
+    return y * special.expit((8 / np.pi) ** 0.5 * (y + 0.044715 * y**3))
+
+
+def channels_last(x, weight):
+    windows = np.lib.stride_tricks.sliding_window_view(x, weight.shape[1:3], (1, 2))
+    return np.einsum("nhwcij,mijc->nhwm", windows, weight)
+
+
+def biased_softmax(x, bias):
+    return special.softmax(x + bias, -1)
+
+
+SCORES = ["B", 3, "S", "T"]
+INNER, OUTER = ({"axis": 3, "is_inner_broadcast": flag} for flag in (1, 0))
+
+
+@each_type
+@each_opset
+@pytest.mark.parametrize(
+    ("op", "define", "shapes", "options"),
+    [
+        ("BiasSplitGelu", split_gelu, {"x": TOKENS, "bias": [WIDTH]}, {}),
+        ("BiasAdd", lambda x, b, y: x + b + y, {"x": TOKENS, "b": [WIDTH], "y": TOKENS}, {}),
+        ("GemmFastGelu", product_and_gelu, {"x": TOKENS, "weight": [WIDTH, 5], "bias": [5]}, {}),
+        ("NhwcConv", channels_last, {"x": ["B", "T", 6, 4], "weight": [5, 2, 3, 4]}, {}),
+        ("BiasSoftmax", biased_softmax, {"x": SCORES, "bias": ["B", 1, 1, "T"]}, INNER),
+        ("BiasSoftmax", biased_softmax, {"x": SCORES, "bias": ["S", "T"]}, OUTER),
+    ],
+)
+def test_operators_without_a_cpu_kernel(dtype, opset, op, define, shapes, options):
+    g = Graph(opset, dtype)
+    inputs = [g.input(name, shape) for name, shape in shapes.items()]
+    assert_as_defined(g, getattr(g, op)(*inputs, **options, **MICROSOFT), define)
+
+
+def test_a_bias_that_does_not_broadcast_as_in_numpy_stays():
+    g = Graph()
+    inputs = g.input("x", SCORES), g.input("bias", ["B", 1, 1, "T"])
+    assert_stays(g, g.BiasSoftmax(*inputs, **OUTER, **MICROSOFT), reason="another order")
+
+
+def test_an_unknown_activation_stays():
+    g = Graph()
+    inputs = g.input("x", ["B", WIDTH]), *weights(g, 1, (WIDTH, WIDTH))
+    assert_stays(g, g.FusedGemm(*inputs, activation="ScaledTanh", **MICROSOFT), reason="ScaledTanh")
 
 
 def rotary(g, shape, positions, half, **options):

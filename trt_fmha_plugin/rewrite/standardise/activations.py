@@ -1,4 +1,4 @@
-"""The Gelu family, and the other operators that work on each element alone."""
+"""The Gelu family, and the other activations with a bias fused into them."""
 
 from __future__ import annotations
 
@@ -39,7 +39,20 @@ def _split_gelu(it: Operator) -> list[Value]:
     return [x.slice(0, half, 2) * gelu(it, x.slice(half, 2 * half, 2), it.dtype(0, 1))]
 
 
+def _softmax(it: Operator) -> list[Value]:
+    """Its bias repeats along either the inner or the outer axes before the last."""
+    rank, is_inner = it.rank(0), it.attribute("is_inner_broadcast")
+    it.refuse(it.attribute("axis", 1) not in (-1, rank - 1), "it is not along the last axis")
+    scores, bias = (it.analysis[it[place].name].dims for place in (0, 1))
+    it.refuse(not 0 < len(bias) <= rank or bias[-1] == 1, "its bias does not fit its rows")
+    pairs = zip(scores[:-1], (*[1] * (rank - len(bias)), *bias[:-1]), strict=True)
+    repeats = [own == 1 for length, own in pairs if length != 1]
+    it.refuse(repeats != sorted(repeats, reverse=not is_inner), "its bias repeats in another order")
+    return [(it[0] + it[1]).apply("Softmax", axis=rank - 1)]
+
+
 SPELLINGS = {
+    "com.microsoft.BiasSoftmax": Spelling(_softmax, 2, "axis is_inner_broadcast"),
     "com.microsoft.Gelu": Spelling(_gelu, 1),
     "com.microsoft.BiasGelu": Spelling(_gelu, 2),
     "com.microsoft.FastGelu": Spelling(_gelu, 2),
