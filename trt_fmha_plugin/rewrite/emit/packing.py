@@ -6,23 +6,17 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from trt_fmha_plugin.graph.builder import Builder
-from trt_fmha_plugin.graph.external_data import is_external
 from trt_fmha_plugin.graph.scope import Node, arg, kind
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.facts import Unknown, sizes
 from trt_fmha_plugin.graph.symbolic.indexing import extent, position
 from trt_fmha_plugin.graph.symbolic.poly import ZERO, Index, Poly, Symbol, Var
 from trt_fmha_plugin.ops.layout import Layout
+from trt_fmha_plugin.rewrite.emit.weights import Joiner, are_equal
 from trt_fmha_plugin.rewrite.match import reading
 from trt_fmha_plugin.rewrite.match.layouts import Letters, Placement, Routes, place
 from trt_fmha_plugin.rewrite.match.routes import Stop
-
-# A model with more external weights than this has them joined by a Concat node, which TensorRT
-# folds, so that none has to be loaded.
-_MAX_EXTERNAL_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -53,7 +47,7 @@ class Packer:
     def __init__(self, builder: Builder, analysis: Analysis) -> None:
         self._build = builder
         self._analysis = analysis
-        self._joined: dict[tuple[int, tuple[str, ...]], str] = {}
+        self._joiner = Joiner(builder, analysis)
 
     def existing(self, routes: Routes, parts: str) -> Packed | None:
         """The tensor that the graph already splits into `parts`, "qkv" or "kv"."""
@@ -74,10 +68,11 @@ class Packer:
         scope, stops = self._analysis.scope, [routes.stops[part][-1] for part in parts]
         found = [self._projection(stop.tensor) for stop in stops]
         projections = [projection for projection in found if projection is not None]
-        forms = {
-            (arg(p.product), p.product.op, p.product.attrs.get("transB", 0)) for p in projections
-        }
+        forms = {(p.product.op, p.product.attrs.get("transB", 0)) for p in projections}
         if len(projections) < len(parts) or len(forms) > 1:
+            return None
+        source = arg(projections[0].product)
+        if not all(are_equal(scope, source, arg(p.product)) for p in projections):
             return None
         retired = [p.product.outputs[0].name for p in projections]
         for name in (*retired, *(stop.tensor for part in parts for stop in routes.stops[part])):
@@ -91,13 +86,16 @@ class Packer:
         ]
         if (placed := _concatenated(routes, parts, moved)) is None:
             return None
-        ((source, op, transposed),) = forms
-        dtype = scope.owner(projections[0].weight).stored[projections[0].weight].data_type
-        inputs = [source, self._join([p.weight for p in projections], 1 - transposed)]
-        if any(p.bias for p in projections):
-            zeros = [self._build.constant([0] * (width.size or 0), dtype) for width in widths]
-            biases = [p.bias or zero for p, zero in zip(projections, zeros, strict=True)]
-            inputs.append(self._join(biases, 0))
+        ((op, transposed),) = forms
+        dtype = self._analysis[projections[0].weight].dtype
+        try:
+            inputs = [source, self._joiner.join([p.weight for p in projections], 1 - transposed)]
+            if any(p.bias for p in projections):
+                zeros = [self._build.constant([0] * (width.size or 0), dtype) for width in widths]
+                biases = [p.bias or zero for p, zero in zip(projections, zeros, strict=True)]
+                inputs.append(self._joiner.join(biases, 0))
+        except Unknown:
+            return None
         if op == "Gemm":
             name = self._build.op("Gemm", *inputs, transB=transposed)
         else:
@@ -122,32 +120,15 @@ class Packer:
         if any(node.attrs.get(key, value) != value for key, value in plain.items()):
             return None
         bias = bias or arg(node, 2)
-        weight, stored_bias = self._stored(arg(node, 1), 2), self._stored(bias, 1)
-        if not weight or (bias and not stored_bias):
+        if not self._is_weight(arg(node, 1), 2) or (bias and not self._is_weight(bias, 1)):
             return None
         if bias and self._analysis[bias].dims != self._analysis[name].dims[-1:]:
             return None
-        return _Projection(node, weight, stored_bias)
+        return _Projection(node, arg(node, 1), bias)
 
-    def _stored(self, name: str, rank: int) -> str:
-        """The stored tensor that a name copies; exporters share equal weights through Identity."""
-        scope = self._analysis.scope
-        while (node := scope.producer(name)) is not None and kind(node) == "Identity":
-            name = arg(node)
-        tensor = scope.owner(name).stored.get(name)
-        return name if tensor is not None and len(tensor.dims) == rank else ""
-
-    def _join(self, names: Sequence[str], axis: int) -> str:
-        key, scope = (axis, tuple(names)), self._analysis.scope
-        if key not in self._joined:
-            tensors = [tensor for name in names if (tensor := scope.constant(name)) is not None]
-            large = scope.document.external_bytes > _MAX_EXTERNAL_BYTES
-            if len(tensors) < len(names) or (large and any(map(is_external, tensors))):
-                self._joined[key] = self._build.op("Concat", *names, axis=axis)
-            else:
-                arrays = [scope.read(tensor) for tensor in tensors]
-                self._joined[key] = scope.add_constant(np.concatenate(arrays, axis))
-        return self._joined[key]
+    def _is_weight(self, name: str, rank: int) -> bool:
+        info = self._analysis[name]
+        return info.weight and info.shape is not None and len(info.shape) == rank
 
 
 def _widths(routes: Routes, parts: str) -> tuple[int, ...]:

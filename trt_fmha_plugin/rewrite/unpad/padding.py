@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from onnx import TensorProto
+
 from trt_fmha_plugin.graph.scope import Blocked, Node, arg, kind, result
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.cases import Cases, Literal, compare, only, symbols_of
@@ -26,6 +28,10 @@ _FILL = -1e4
 _USUAL = re.compile("pad|^(attention|input)_mask", re.IGNORECASE)
 _COPIES = (*PERMUTATIONS, "Cast", "Expand")
 _PACK_MASK = f"{operators.DOMAIN}.{operators.PACK_MASK}"
+_SUMMED = (
+    "it reduces the mask to lengths, which hide the padding only if that is on the right: "
+    "give --right-padded"
+)
 
 
 def depends_on_positions(node: Node) -> bool:
@@ -98,6 +104,17 @@ class Padding:
             with contextlib.suppress(Unknown):
                 if kind(node) == "Slice" and self._cuts(node):
                     raise Blocked(node, "it cuts the sequences: cut them before the model")
+
+    def check_any_side(self, node: Node) -> None:
+        """Raises Blocked if the model itself gives an attention node the mask's sums as lengths.
+
+        ONNX Runtime's optimiser does that for BERT. A sum that reaches the node without a Cast
+        comes from an earlier `rewrite`, which was promised padding on the right.
+        """
+        lengths = roles_of(node).get("kv_lengths", "")
+        total = _row_sum(self.tokens.analysis, lengths)
+        if total is not None and result(total) != lengths and self.hides(node):
+            raise Blocked(total, _SUMMED)
 
     def values(self, name: str, axes: TokenAxes, opaque: set[str]) -> list[Poly]:
         """What a tensor may hold at a padded position. Those in `opaque` stay as Loads."""
@@ -275,15 +292,21 @@ def _key_masks(analysis: Analysis, node: Node) -> Iterator[tuple[str, str]]:
             yield role, name
         elif source is None:
             continue
-        elif (role == "mask_bits" and kind(source) == _PACK_MASK) or (
-            role == "kv_lengths" and _sums_rows(analysis, source)
-        ):
+        elif role == "mask_bits" and kind(source) == _PACK_MASK:
             yield role, arg(source)
+        elif role == "kv_lengths" and (total := _row_sum(analysis, name)):
+            yield role, arg(total)
 
 
-def _sums_rows(analysis: Analysis, node: Node) -> bool:
-    """This is how `rewrite` makes lengths of a mask that is promised to hide only trailing keys."""
-    return kind(node) == "ReduceSum" and analysis.call(node).integers(1, "axes") == [1]
+def _row_sum(analysis: Analysis, lengths: str) -> Node | None:
+    """The ReduceSum that makes lengths of a mask, which must then hide only trailing keys."""
+    node = analysis.scope.producer(lengths)
+    if node is None or analysis[lengths].dtype not in (TensorProto.INT32, TensorProto.INT64):
+        return None
+    if kind(node) in ("Cast", "Identity"):
+        return _row_sum(analysis, arg(node))
+    is_sum = kind(node) == "ReduceSum" and analysis.call(node).integers(1, "axes") == [1]
+    return node if is_sum else None
 
 
 def _of_keys(tokens: Tokens, mask: str) -> Cases:

@@ -1,0 +1,81 @@
+"""Encoders from ONNX Runtime's transformer optimiser, as optimum's -O2 to -O4 make them."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from tests import corpus
+from tests.runtime.test_engine import rtx  # noqa: F401 (a fixture)
+from trt_fmha_plugin import build_engine, expand, rewrite, verify
+from trt_fmha_plugin.graph.unpadded import read_unpadded
+from trt_fmha_plugin.runtime.engine_run import is_engine
+from trt_fmha_plugin.runtime.model_cpu import CpuSession
+from trt_fmha_plugin.verification.rows import row_errors
+
+from .checks import EXACT, HALF, operators, specs, unrounded
+from .encoders import MASKS, RIGHT
+
+optimizer = pytest.importorskip("onnxruntime.transformers.optimizer")
+SOURCE = "bert_ts14_eager_hf4"
+
+
+@functools.cache
+def optimised(level, embeddings, lengths):
+    """Level 3 approximates Gelu, and level 4 is FP16 as well."""
+    options = optimizer.FusionOptions("bert")
+    options.enable_gelu_approximation = level >= 3
+    options.enable_embed_layer_norm = embeddings
+    options.use_raw_attention_mask(not lengths)
+    found = optimizer.optimize_model(
+        corpus.model(SOURCE), optimization_options=options, opt_level=0
+    )
+    if level == 4:
+        found.convert_float_to_float16(keep_io_types=True)
+    made = operators(found.model)
+    assert made["Attention"] and made["SkipLayerNormalization"]
+    assert made["FastGelu" if level >= 3 else "BiasGelu"]
+    assert made["EmbedLayerNormalization"] == embeddings
+    return found.model
+
+
+def feed_with(mask):
+    rng = np.random.default_rng(0)
+    feed = {name: rng.choice(x.ravel(), mask.shape) for name, x in corpus.feed(SOURCE).items()}
+    return feed | {"attention_mask": mask}
+
+
+@pytest.mark.parametrize("level", [2, 3, 4])
+@pytest.mark.parametrize("embeddings", [False, True])
+@pytest.mark.parametrize("lengths", [False, True])
+def test_it_is_unpadded_with_the_same_result(level, embeddings, lengths):
+    model, feed = optimised(level, embeddings, lengths), feed_with(RIGHT if lengths else MASKS)
+    report = rewrite(model, unpad=True, right_padded=lengths, strict=True)
+    assert (report.unpadding.share, report.warnings) == (1, ())
+    assert all("q_offsets" in spec.inputs for spec in specs(report.model))
+    assert {node.domain for node in report.model.graph.node} == {"", "trt.plugins"}
+    unpadded, expected = read_unpadded(report.model), CpuSession(model).run(feed)
+    ours = CpuSession(expand(report.model if level == 4 else unrounded(report.model)))
+    found = unpadded.aligned(feed, ours.run(unpadded.complete(feed)), expected)
+    for name, array in expected.items():
+        assert row_errors(found[name], array).max() < (HALF if level == 4 else EXACT), name
+
+
+@pytest.mark.parametrize("embeddings", [False, True])
+def test_lengths_need_the_promise_of_right_padding(embeddings):
+    """With padding elsewhere, the optimised model attends to it."""
+    unpadding = rewrite(optimised(2, embeddings, True), unpad=True).unpadding
+    assert not unpadding.done
+    assert "--right-padded" in unpadding.reason
+
+
+@pytest.mark.parametrize("lengths", [False, True])
+def test_it_verifies_and_builds(lengths, rtx, tmp_path):  # noqa: F811
+    model = optimised(4, True, lengths)
+    fused = rewrite(model, unpad=True, right_padded=lengths, strict=True).model
+    verify(model, fused, backend="cpu", right_padded=lengths).check()
+    expand(fused, tmp_path / "m.onnx")
+    feed = read_unpadded(fused).complete(feed_with(RIGHT))
+    shapes = {name: array.shape for name, array in feed.items()}
+    rtx(build_engine, tmp_path / "m.onnx", tmp_path / "engine", opt_shapes=shapes)
+    assert is_engine(tmp_path / "engine")
