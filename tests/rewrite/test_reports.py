@@ -5,6 +5,9 @@ import pytest
 
 from tests import corpus
 from trt_fmha_plugin import CheckError, rewrite
+from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.ops.operators import AttentionSpec
+from trt_fmha_plugin.runtime import support
 
 from .building import BOOL, FLOAT, HALF, HEADS, INF, INT64, LOWEST, SIZE, Graph
 from .checks import assert_same, fused_alike, left_alone, operators, plugin_nodes, run, specs
@@ -106,6 +109,20 @@ def test_a_block_that_cannot_fuse_is_untouched_and_named(tmp_path):
 )
 def test_each_exporter_passes_the_strict_option(name):
     assert len(plugin_nodes(rewrite(corpus.path(name), strict=True).model)) == 2
+
+
+def test_the_report_names_every_family_that_the_dispatcher_may_pick():
+    g = Graph()
+    q, k, v = (g.input(name, ["B", 12, "S" if name == "q" else "T", 32]) for name in "qkv")
+    report = rewrite(g.model(g.weigh(g.scores(q, k), v)), strict=True)
+    (node,) = plugin_nodes(report.model)
+    spec = AttentionSpec.from_attributes(protos.attributes(node))
+    for sm, words in zip((90, 80), report.blocks[0].family.split(", "), strict=True):
+        picked = set()
+        for batch, queries, keys in ((1, 16, 16), (64, 512, 512), (4, 1, 8192)):
+            shapes = {name: (batch, 12, queries if name == "q" else keys, 32) for name in "qkv"}
+            picked.add(support.plans(spec, "float16", shapes, sm)[0].variant.family)
+        assert words == f"{' or '.join(sorted(picked))} (sm{sm})"
 
 
 @pytest.mark.parametrize("masked", [False, True])

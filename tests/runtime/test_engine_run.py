@@ -46,6 +46,8 @@ class ICudaEngine:
         self._types = {
             v.name: v.type.tensor_type for v in (*model.graph.input, *model.graph.output)
         }
+        updates = (node for node in model.graph.node if node.op_type == "TensorScatter")
+        self._aliases = {node.output[0]: node.input[0] for node in updates}
         self._error = float(model.doc_string or 0)
 
     @property
@@ -66,6 +68,9 @@ class ICudaEngine:
 
     def get_tensor_location(self, name):
         return trt().TensorLocation.HOST if "shape" in name else trt().TensorLocation.DEVICE
+
+    def get_aliased_input_tensor(self, name):
+        return self._aliases.get(name)
 
     def create_execution_context(self):
         return IExecutionContext(self)
@@ -94,6 +99,8 @@ class IExecutionContext:
         return trt().Dims([1, -1] if name == "found" else self._run()[name].shape)
 
     def execute_async_v3(self, stream_handle):
+        if any(self._addresses[a] != self._addresses[b] for a, b in self._engine._aliases.items()):
+            return False
         for name, array in self._run().items():
             if allocator := self._allocators.get(name):
                 self._addresses[name] = allocator.reallocate_output_async(
@@ -168,6 +175,32 @@ def test_bf16_shape_tensors_and_shapes_that_depend_on_values(on_fake_gpu, tmp_pa
         on_fake_gpu(run_engine, tmp_path / "x.engine", {"x": np.ones(513), "shape": [1, 513]})
 
 
+def test_an_updated_cache_shares_the_address_of_its_input(on_fake_gpu, tmp_path):
+    text = """<ir_version: 10, opset_import: ["" : 24]>
+        update (float[1, 1, 4, 1] cache, float[1, 1, n, 1] new, int64[1] start)
+            => (float[1, 1, 4, 1] updated) { updated = TensorScatter(cache, new, start) }"""
+    save_model(onnx.parser.parse_model(text), tmp_path / "x.engine")
+    cache = np.arange(4, dtype=np.float32).reshape(1, 1, 4, 1)
+    feed = {"cache": cache, "new": np.full((1, 1, 2, 1), 7), "start": [1]}
+    results = on_fake_gpu(run_engine, tmp_path / "x.engine", feed)
+    assert results["updated"].ravel().tolist() == [0, 7, 7, 3]
+
+
+def run_on_an_older_release(path, feed):
+    method = ICudaEngine.get_aliased_input_tensor
+    del ICudaEngine.get_aliased_input_tensor
+    try:
+        return run_engine(path, feed)
+    finally:
+        ICudaEngine.get_aliased_input_tensor = method
+
+
+def test_a_release_that_reports_no_aliases(on_fake_gpu, tmp_path):
+    text = '<ir_version: 10, opset_import: ["" : 17]> g (float[1] x) => (float[1] y) { y = Neg(x) }'
+    save_model(onnx.parser.parse_model(text), tmp_path / "x.engine")
+    assert on_fake_gpu(run_on_an_older_release, tmp_path / "x.engine", {"x": [2]})["y"] == [-2]
+
+
 def verify_in_engines(error):
     fused = trt_fmha_plugin.rewrite(demo_model()).model
     fused.doc_string = str(error)
@@ -232,3 +265,24 @@ def test_an_old_machine_verifies_on_the_cpu_and_builds_nothing(on_fake_gpu, tmp_
     for arguments in (("build", fused, "-o", tmp_path / "x.engine"), ("compare", original, fused)):
         status, text = on_fake_gpu(on_old_machine, part, *arguments)
         assert status == 2 and remedy in text
+
+
+def on_sm(sm, *arguments):
+    with mock.patch.object(gpu.Gpu, "at", lambda index: gpu.Gpu("Card", sm)):
+        return command(*arguments)
+
+
+@pytest.mark.parametrize("sm", [90, 100, 120])
+def test_later_gpus_are_told_to_compare(on_fake_gpu, tmp_path, sm):
+    original, fused = tmp_path / "model.onnx", tmp_path / "fused.onnx"
+    save_model(demo_model(), original)
+    trt_fmha_plugin.rewrite(original, fused)
+    dry_run = ("-o", tmp_path / "x.engine", "--dry-run")
+    for arguments, count in (
+        (["doctor"], int(sm >= 100)),
+        (["build", fused, *dry_run], int(sm >= 100)),
+        (["build", original, *dry_run], 0),
+    ):
+        status, text = on_fake_gpu(on_sm, sm, *arguments)
+        assert status == 0, text
+        assert text.count("mma.sync") == text.count("'trt-fmha compare'") == count

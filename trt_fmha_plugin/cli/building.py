@@ -7,6 +7,7 @@ import typer
 
 from trt_fmha_plugin.cli.options import CalibrationOption, EnginePrecisionOption, HalfCacheOption
 from trt_fmha_plugin.cli.output import progress_bar, say, table
+from trt_fmha_plugin.errors import InputError
 
 
 def build(
@@ -38,7 +39,8 @@ def build(
     ] = False,
     tf32: Annotated[bool, typer.Option(help="Let FP32 products use TF32, as trtexec does.")] = True,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the profile and the command; build nothing.")
+        bool,
+        typer.Option("--dry-run", help="Check the operators and print the command; build nothing."),
     ] = False,
 ) -> None:
     """Build a TensorRT engine, and print the equal trtexec command."""
@@ -74,6 +76,8 @@ def build(
     if plan.profile.suggested:
         say("These shapes are suggestions: see --min-shapes, --opt-shapes and --max-shapes.")
     say(f"The same with trtexec: {plan.trtexec}")
+    if dry_run and plan.refusal:
+        raise InputError(plan.refusal)
     if dry_run:
         return
     with progress_bar("Parsing") as progress:

@@ -100,7 +100,7 @@ def _gpus() -> str:
     )
     if not any(card.families() for card in found):
         raise UnavailableError(f"{text}: {gpu.NO_KERNEL_REMEDY}")
-    return text
+    return "; ".join((text, *gpu.speed_notes()))
 
 
 def _tensorrt() -> str:

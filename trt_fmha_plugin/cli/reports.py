@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def show_blocks(report: Report) -> None:
     """Every block and what became of it."""
     if report.blocks:
-        headings = ("#", "Block", "Status", "Heads", "Size", "Type", "Mask", "Kernels")
+        headings = ("#", "Block", "Status", "Heads", "Size", "Type", "Mask")
         table(headings, map(_block_row, report.blocks))
     remarks: dict[str, list[str]] = {}
     for block in report.blocks:
@@ -73,5 +73,4 @@ def _block_row(block: Block) -> tuple[object, ...]:
         pair(block.head_size, block.v_head_size),
         f"{block.dtype}, {block.form}" if block.form not in (None, "FP8") else block.dtype,
         block.mask,
-        block.family,
     )

@@ -84,9 +84,14 @@ class ElementTypes:
         return _signature_outputs(schema, inputs, len(node.output))
 
 
-def declare_plugin_outputs(model: ModelProto) -> None:
-    """Adds value_info for them. ONNX Runtime's TensorRT provider cannot infer a plugin's types."""
-    element_types = ElementTypes(model)
+def declare_plugin_outputs(model: ModelProto) -> bool:
+    """Adds value_info for them, and says whether any lacked it. The nodes must be sorted.
+
+    ONNX Runtime's TensorRT provider cannot infer a plugin's types.
+    """
+    if not any(map(protos.is_plugin, protos.all_nodes(model))):
+        return False
+    element_types, added = ElementTypes(model), []
 
     def visit(graph: GraphProto, outer: Types) -> None:
         types = element_types.of(graph, outer)
@@ -94,11 +99,14 @@ def declare_plugin_outputs(model: ModelProto) -> None:
         for node in graph.node:
             for name in filter(types.get, node.output) if protos.is_plugin(node) else ():
                 value = declared.get(name) or graph.value_info.add(name=name)
-                value.type.tensor_type.elem_type = types[name]
+                if value.type.tensor_type.elem_type != types[name]:
+                    value.type.tensor_type.elem_type = types[name]
+                    added.append(name)
             for body in protos.subgraphs(node):
                 visit(body, types)
 
     visit(model.graph, {})
+    return bool(added)
 
 
 def plugin_outputs(

@@ -48,6 +48,9 @@ class Axis:
     # "batch", "length", "past", "side" (of an image), "channels", "room" (of a static cache),
     # "mask" (past and new tokens) or "formula" (its name is one).
     kind: str
+    # If convolutions make frames of it, what the first takes, and what each further one adds.
+    first_frame: int = 1
+    hop: int = 1
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,8 @@ class Input:
     traced: Mapping[int, Axis] = field(default_factory=dict, compare=False)
     # Set for `token_indices` of an unpadded model, which follow from another input.
     unpadded: Unpadded | None = field(default=None, compare=False)
+    # Formulas of the axes that must not be negative, such as the rows left in a table of positions.
+    limits: tuple[Poly, ...] = field(default=(), compare=False)
 
     @functools.cached_property
     def dynamic_axes(self) -> dict[int, Axis]:
@@ -254,13 +259,21 @@ def format_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
     )
 
 
-def choose_shapes(inputs: Sequence[Input], sizes: Sizes, given: Shapes | None = None) -> Shapes:
-    """A shape for each input that `given` lacks, from the kinds of its axes and their ties."""
+def choose_shapes(
+    inputs: Sequence[Input],
+    sizes: Sizes,
+    given: Shapes | None = None,
+    lengths: dict[str, int] | None = None,
+) -> Shapes:
+    """A shape for each input that `given` lacks, from the kinds of its axes and their ties.
+
+    `lengths` has sizes for single symbols, which come before those of their kinds.
+    """
     given = given or {}
     for entry in inputs:
         if entry.axes is None and entry.name not in given:
             raise InputError(f"input {entry.name!r} has no declared shape: give its shape")
-    known = _choose_lengths(inputs, sizes, axis_lengths(inputs, given))
+    known = _choose_lengths(inputs, sizes, (lengths or {}) | axis_lengths(inputs, given))
 
     def shape(entry: Input) -> tuple[int, ...]:
         return tuple(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from trt_fmha_plugin.ops.forms import FP4, Form
 from trt_fmha_plugin.ops.operators import FP8, AttentionSpec
-from trt_fmha_plugin.rewrite.emit.fusion import HOPPER, Fusion, best_family
+from trt_fmha_plugin.rewrite.emit.fusion import HOPPER, Fusion, families
 from trt_fmha_plugin.rewrite.report import Block
 
 _SMS = (HOPPER, 80)
@@ -64,7 +64,5 @@ def _mask_words(spec: AttentionSpec) -> str:
 
 
 def _family(fusion: Fusion) -> str | None:
-    families = {sm: family for sm in _SMS if (family := best_family(fusion, sm))}
-    if len(families) == len(_SMS) and len(set(families.values())) == 1:
-        return families[_SMS[0]]
-    return ", ".join(f"{family} (sm{sm})" for sm, family in families.items()) or None
+    found = {sm: " or ".join(own) for sm in _SMS if (own := families(fusion, sm))}
+    return ", ".join(f"{words} (sm{sm})" for sm, words in found.items()) or None

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,6 +19,7 @@ from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.caches import static_caches
 from trt_fmha_plugin.graph.element_types import declare_plugin_outputs
+from trt_fmha_plugin.graph.foreign import foreign_remark
 from trt_fmha_plugin.graph.scope import Document
 from trt_fmha_plugin.graph.small_floats import TRT_DOMAIN
 from trt_fmha_plugin.ops import operators
@@ -38,7 +38,6 @@ from trt_fmha_plugin.rewrite.standardise import Standardised, standardise
 # The precisions that need scales.
 STATIC = ("int8", "fp8")
 _SCALED = ("DequantizeLinear", migrate.OPERATOR, operators.ATTENTION)
-_TENSORRTS_OWN = re.compile("^TRT_|_TRT$|^Custom.*Plugin")
 
 
 @dataclass(kw_only=True)
@@ -190,7 +189,8 @@ def page_cache(job: Job) -> None:
 
 
 def declare(job: Job) -> None:
-    """Declares the domains and the outputs of the new nodes."""
+    """Declares the outputs of all plugin nodes, and the domains of new nodes."""
+    job.changed |= declare_plugin_outputs(job.model)
     if not job.changed:
         return
     # Before version 4, every initializer had to be an input as well.
@@ -200,24 +200,12 @@ def declare(job: Job) -> None:
     for domain, version in ((operators.DOMAIN, operators.DOMAIN_VERSION), (TRT_DOMAIN, 1)):
         if domain in missing:
             job.model.opset_import.add(domain=domain, version=version)
-    declare_plugin_outputs(job.model)
 
 
 def warn_of_foreign_operators(job: Job) -> None:
     """Names the operators that TensorRT would refuse."""
-    local = {(function.domain, function.name) for function in job.model.functions}
-    names = {
-        f"{node.domain}.{node.op_type}"
-        for node in protos.all_nodes(job.model)
-        if node.domain not in (*protos.STANDARD_DOMAINS, operators.DOMAIN, TRT_DOMAIN)
-        and (node.domain, node.op_type) not in local
-        and not _TENSORRTS_OWN.search(node.op_type)
-    }
-    if names:
-        job.warnings.append(
-            f"TensorRT lacks {', '.join(sorted(names))}: an engine needs plugins for them, "
-            "or an export with standard operators only"
-        )
+    if remark := foreign_remark(job.model):
+        job.warnings.append(remark)
 
 
 PASSES: tuple[Callable[[Job], None], ...] = (

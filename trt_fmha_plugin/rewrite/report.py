@@ -40,6 +40,7 @@ class Block:
     dtype: str | None = None
     form: str | None = None
     mask: str | None = None
+    # The kernel families among which the dispatcher chooses, by the shapes of each run.
     family: str | None = None
     notes: tuple[str, ...] = ()
 

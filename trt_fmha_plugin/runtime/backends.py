@@ -16,6 +16,7 @@ from onnx import ModelProto
 from trt_fmha_plugin.errors import InputError, UnavailableError
 from trt_fmha_plugin.files import Arrays
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.foreign import foreign_operators
 from trt_fmha_plugin.graph.onnx_io import save_model
 from trt_fmha_plugin.runtime import cuda, engine_api, gpu
 from trt_fmha_plugin.runtime.engine import build_for
@@ -132,8 +133,8 @@ def _open_tensorrt(model: ModelProto, folder: Path | None) -> Run:
     engine_api.require_plugin_layers()
     engine_api.tensorrt()
     _require_gpu()
-    if foreign := next((n for n in protos.all_nodes(model) if n.domain == "com.microsoft"), None):
-        raise UnavailableError(f"TensorRT lacks the operator com.microsoft.{foreign.op_type}")
+    if foreign := foreign_operators(model):
+        raise UnavailableError(f"TensorRT lacks {', '.join(foreign)}")
     scratch = tempfile.mkdtemp(prefix="trt-fmha-")
     source = Path(scratch, "model.onnx")
 

@@ -11,11 +11,11 @@ from typing import Any
 from onnx import ModelProto
 from polygraphy.backend import trt as polygraphy_trt
 from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
-from polygraphy.exception import PolygraphyException
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.files import Arrays, StrPath, atomic_write, check_output
 from trt_fmha_plugin.graph import protos
+from trt_fmha_plugin.graph.foreign import foreign_remark
 from trt_fmha_plugin.graph.inputs import traced_inputs
 from trt_fmha_plugin.graph.onnx_io import load_model, model_files, save_model
 from trt_fmha_plugin.graph.signature import (
@@ -29,7 +29,13 @@ from trt_fmha_plugin.progress import Progress as Progress
 from trt_fmha_plugin.runtime import cuda, gpu
 from trt_fmha_plugin.runtime.calibration import Calibration
 from trt_fmha_plugin.runtime.conversion import convert_precision, precision_notes
-from trt_fmha_plugin.runtime.engine_api import explained, require_plugin_layers, tensorrt, uses_rtx
+from trt_fmha_plugin.runtime.engine_api import (
+    ParseError,
+    explained,
+    require_plugin_layers,
+    tensorrt,
+    uses_rtx,
+)
 from trt_fmha_plugin.runtime.engine_profile import Profile, make_profile
 from trt_fmha_plugin.runtime.engine_run import ENGINE_SUFFIXES
 from trt_fmha_plugin.runtime.library import library_path, register
@@ -53,11 +59,13 @@ class EngineBuild:
     timing_cache: Path | None
     embed_plugin: bool
     tf32: bool
-    # What the user should know about the model's precision.
+    # What the user should know about the model's precision, and its speed on this GPU.
     notes: tuple[str, ...] = ()
     # A paged model has a second profile, for steps with one new token in each sequence.
     decode_profile: Profile | None = None
     paged: PagedInterface | None = None
+    # Names the operators that TensorRT lacks. Only its parser knows if a plugin supplies them.
+    refusal: str | None = None
 
     @property
     def profiles(self) -> list[Profile]:
@@ -101,7 +109,7 @@ class EngineBuild:
                 register()
                 if self.embed_plugin:
                     builder.get_plugin_registry().load_library(str(library_path()))
-            parser = _parse(trt, network, self.source)
+            parser = _parse(trt, network, self.source, self.refusal)
             if self.paged:
                 network.name = self.paged.engine_name
             monitor = progress and _monitor(trt, progress)
@@ -189,8 +197,21 @@ def plan_build(
         _save_converted(model, precision, source.parent, half)
         source = half
     notes = precision_notes(model, precision, half_cache) if precision or has_plugin else ()
+    if has_plugin:
+        notes += gpu.speed_notes()
+    refusal = foreign_remark(model)
     return EngineBuild(
-        source, output, profile, has_plugin, cache, embed_plugin, tf32, notes, decode, paged
+        source,
+        output,
+        profile,
+        has_plugin,
+        cache,
+        embed_plugin,
+        tf32,
+        notes,
+        decode,
+        paged,
+        refusal,
     )
 
 
@@ -266,13 +287,13 @@ def _shape_values(network: Any, feed: Arrays) -> Shapes:
     }
 
 
-def _parse(trt: Any, network: Any, source: Path) -> Any:
+def _parse(trt: Any, network: Any, source: Path, refusal: str | None) -> Any:
     """Returns the parser, which owns the weights until the build ends."""
     logger = polygraphy_trt.get_trt_logger()
     trt.init_libnvinfer_plugins(logger, "")
     parser = trt.OnnxParser(network, logger)
     if not parser.parse_from_file(os.fsencode(source)):
-        raise PolygraphyException("the ONNX parser refused it")
+        raise ParseError(parser, refusal)
     return parser
 
 

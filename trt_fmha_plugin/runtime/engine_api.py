@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import logging
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,9 @@ from polygraphy.logger import G_LOGGER
 from trt_fmha_plugin.errors import InputError, UnavailableError
 
 INSTALL = "install it with 'pip install tensorrt' (version 10 or 11)"
+_MOST_CAUSES = 3
+# The parser's entries that print a node, and leave the cause to another.
+_NODE_DUMP = re.compile("While parsing node number|--- (Begin|End) node ---|^Node name:")
 
 
 def uses_rtx() -> bool:
@@ -46,6 +50,29 @@ def tensorrt() -> Any:
     return module
 
 
+class ParseError(PolygraphyException):
+    """The ONNX parser's own list of errors. Nodes that fail for the same reason are named once."""
+
+    def __init__(self, parser: Any, remark: str | None) -> None:
+        nodes: dict[tuple[str, str], list[str]] = {}
+        for error in map(parser.get_error, range(parser.num_errors)):
+            # The text is a failed assertion, which may end in an explanation.
+            text = " ".join(error.desc().split())
+            reason = found[1] if (found := re.search('&& "(.*)"', text)) else text
+            reason = "the parser does not support it" if reason == "false" else reason
+            name = repr(error.node_name()) if error.node_name() else f"number {error.node()}"
+            nodes.setdefault((error.node_operator(), reason.rstrip(".?")), []).append(name)
+        causes = [
+            f"{operator} at node {first}{f' and {len(rest)} more' if rest else ''}: {reason}"
+            if operator
+            else reason
+            for (operator, reason), (first, *rest) in nodes.items()
+        ]
+        if len(causes) > _MOST_CAUSES:
+            causes[_MOST_CAUSES:] = [f"and {len(causes) - _MOST_CAUSES} more"]
+        super().__init__(". ".join(filter(None, ("; ".join(causes), remark))))
+
+
 class _Collector(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
@@ -72,7 +99,12 @@ def explained(action: str) -> Iterator[list[str]]:
         # The bindings raise TypeError where TensorRT cannot make a builder or a runtime.
         if isinstance(error, TypeError) and not collector.errors:
             raise
-        causes = list(dict.fromkeys(collector.errors))[:3] or [str(error)]
+        logged = [x for x in dict.fromkeys(collector.errors) if not _NODE_DUMP.search(x)]
+        if isinstance(error, ParseError) and str(error):
+            # The parser says only that a plugin could not be made. The plugin has logged why.
+            causes = [*[f"{x}." for x in logged if x.startswith("Fmha")][:1], str(error)]
+        else:
+            causes = logged[:_MOST_CAUSES] or [str(error) or "the ONNX parser refused it"]
         raise InputError(f"TensorRT cannot {action}: {' '.join(causes)}") from error
     finally:
         G_LOGGER.use_python_logging_system, G_LOGGER.colors = saved[:2]

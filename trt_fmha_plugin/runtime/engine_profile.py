@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.graph.signature import (
+    Axis,
     Input,
     Shapes,
     ShapesLike,
     Sizes,
+    axis_lengths,
     choose_shapes,
+    evaluate,
     parse_shapes,
 )
 
@@ -22,6 +26,8 @@ SUGGESTED_SIZES = (
     Sizes(batch=4, length=128, past=128, side=224),
     Sizes(batch=16, length=512, past=512, side=224),
 )
+# Latents are smaller than images: these are those of 512 x 512 pixels.
+_LATENT_SIDE = 64
 
 
 @dataclass(frozen=True)
@@ -56,13 +62,14 @@ def make_profile(
     given = [fixed | low, _past_suggestion(inputs, low, high | best) | high | best, fixed | high]
     dynamic = [entry.name for entry in inputs if entry.is_dynamic]
 
-    def complete(sizes: Sequence[Sizes]) -> list[Shapes]:
-        chosen = (choose_shapes(inputs, *pair) for pair in zip(sizes, given, strict=True))
+    def complete(choose: Callable[..., Shapes], sizes: Sequence[Sizes]) -> list[Shapes]:
+        chosen = (choose(inputs, *pair) for pair in zip(sizes, given, strict=True))
         return [{name: shapes[name] for name in dynamic} for shapes in chosen]
 
-    low, best, high = complete([_within_caches(inputs, sizes) for sizes in SUGGESTED_SIZES])
+    low, best, high = complete(_suggest, SUGGESTED_SIZES)
     # A shape is a guess if other suggestions would have changed it.
-    suggested = [low, best, high] != complete([Sizes(batch=3, length=5, past=7, side=9)] * 3)
+    others = [Sizes(batch=3, length=5, past=7, side=9)] * 3
+    suggested = [low, best, high] != complete(choose_shapes, others)
     for entry in derived:
         _add_token_indices(entry, inputs, stated, (low, best, high))
         suggested |= entry.name not in stated[1]
@@ -94,17 +101,67 @@ def _add_token_indices(
         point[entry.name] = shape
 
 
-def _within_caches(inputs: Sequence[Input], sizes: Sizes) -> Sizes:
-    """No more new tokens than a static cache has room for."""
+def _suggest(inputs: Sequence[Input], sizes: Sizes, given: Shapes) -> Shapes:
+    """Shapes near these sizes, with no more tokens than static caches and tables have room for."""
     uses = [entry.use for entry in inputs if entry.use and entry.use.count]
     rooms = [room for use in uses if use.extent and (room := use.extent.size)]
-    return dataclasses.replace(sizes, length=min([sizes.length, *rooms]))
+    sizes = dataclasses.replace(sizes, length=min([sizes.length, *rooms]))
+    usual = choose_shapes(inputs, sizes, given, _own_lengths(inputs, sizes))
+    known = axis_lengths(inputs, usual)
+    limits = {x for e in inputs for x in e.limits if all(s.key in known for s in x.symbols)}
+    if all(evaluate(-limit, known) == 0 for limit in limits):
+        return usual
+    kinds = ("length", "past", "side")
+    free = {key: known[key] for _, axis, key in _free_axes(inputs) if axis.kind in kinds}
+    limited = {symbol.key for limit in limits for symbol in limit.symbols}
+    if not limited <= free.keys():  # such as a mask's length, which follows from the others
+        limited = set(free)
+    pasts = {key for _, axis, key in _free_axes(inputs) if axis.kind == "past"}
+    limited |= pasts if pasts & limited else set()
+
+    def up_to(most: int) -> Shapes:
+        lengths = free | {key: min(free[key], most) for key in limited}
+        return choose_shapes(inputs, sizes, given, lengths)
+
+    def exceeded(most: int) -> int:
+        lengths = axis_lengths(inputs, up_to(most))
+        return sum(evaluate(-limit, lengths) > 0 for limit in limits)
+
+    # What the given shapes exceed by themselves is not for a suggestion to mend.
+    return up_to(bisect.bisect(range(1, max([1, *free.values()]) + 1), exceeded(1), key=exceeded))
+
+
+def _free_axes(inputs: Sequence[Input]) -> list[tuple[Input, Axis, str]]:
+    """The axes that follow from no other, each with its input and its symbol."""
+    axes = ((entry, axis) for entry in inputs for axis in entry.dynamic_axes.values())
+    return [(entry, axis, symbol.key) for entry, axis in axes if (symbol := axis.size.symbol)]
+
+
+def _own_lengths(inputs: Sequence[Input], sizes: Sizes) -> dict[str, int]:
+    """Those of latents, and of signals, which get as many frames as a text gets tokens."""
+    axes = _free_axes(inputs)
+    lengths = {key: _LATENT_SIDE for e, axis, key in axes if axis.kind == "side" and _is_latent(e)}
+    signals = {
+        key: axis.first_frame + (sizes.length - 1) * axis.hop
+        for entry, axis, key in axes
+        if entry.use and entry.use.role == "signal" and axis.kind == "length"
+    }
+    texts = {key: sizes.length for _, axis, key in axes if axis.kind == "length" and signals}
+    return lengths | texts | signals
+
+
+def _is_latent(entry: Input) -> bool:
+    """An image has one channel or three. Some latents have three too, so their name counts."""
+    fixed = [axis.size.size for axis in entry.dynamic_axes.values()]
+    fixed += [axis for axis in (entry.axes or ())[1:] if isinstance(axis, int)]
+    is_mask = entry.use is not None and entry.use.role in ("mask", "additive")
+    is_deep = 3 not in fixed and any(size and size > 3 for size in fixed)
+    return "latent" in entry.name.lower() or (is_deep and not is_mask)
 
 
 def _past_suggestion(inputs: Sequence[Input], low: Shapes, others: Shapes) -> Shapes:
     """The minimal shapes that must be the optimal ones too, as the suggestion lies below them."""
     unranked = {entry.name for entry in inputs if entry.axes is None} & set(low)
-    sizes = _within_caches(inputs, SUGGESTED_SIZES[1])
-    usual = choose_shapes(inputs, sizes, {n: low[n] for n in unranked} | others)
+    usual = _suggest(inputs, SUGGESTED_SIZES[1], {n: low[n] for n in unranked} | others)
     fits = all(a <= b for name in low for a, b in zip(low[name], usual[name], strict=False))
     return {name: low[name] for name in unranked} if fits else low

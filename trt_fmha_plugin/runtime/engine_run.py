@@ -130,12 +130,15 @@ class Execution:
 
     def __init__(self, engine: Any, stream: int, pools: Mapping[str, str]) -> None:
         self._engine, self._stream, self._profile = engine, stream, 0
+        self._outputs = _names(engine, tensorrt().TensorIOMode.OUTPUT)
         self._pasts = {present: past for past, present in pools.items()}
+        # A cache that TensorRT updates itself needs that too. Older releases have no such layer.
+        if aliased := getattr(engine, "get_aliased_input_tensor", None):
+            self._pasts |= {name: past for name in self._outputs if (past := aliased(name))}
         self._context = engine.create_execution_context()
         _require(self._context, "no execution context could be made")
         self._buffers: dict[str, cuda.DeviceArray | NDArray[Any]] = {}
         self._kept: dict[str, cuda.DeviceArray] = {}
-        self._outputs = _names(engine, tensorrt().TensorIOMode.OUTPUT)
         self._allocator = _output_allocator()
 
     def keep(self, pools: Arrays) -> None:

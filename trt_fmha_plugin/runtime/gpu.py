@@ -44,6 +44,17 @@ class Gpu:
         return sorted({plan.variant.family for plan in plans})
 
 
+def speed_notes() -> tuple[str, ...]:
+    """What to expect on those of this machine's GPUs whose tensor cores we use only in part."""
+    count = cuda.call("cuDeviceGetCount") if cuda.gpu_available() else 0
+    return tuple(
+        f"on {card.name} (SM {card.sm}) the kernels use only mma.sync, so TensorRT's own attention "
+        "may well be faster on long sequences: measure with 'trt-fmha compare'"
+        for card in dict.fromkeys(map(Gpu.at, range(count)))
+        if card.sm >= 100
+    )
+
+
 def require_driver() -> str:
     """The CUDA version that the driver supports, or UnavailableError if it is too old.
 

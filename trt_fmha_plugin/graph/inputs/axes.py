@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.graph.inputs import attention
+from trt_fmha_plugin.graph.inputs import attention, limits
 from trt_fmha_plugin.graph.scope import Node, kind, result
 from trt_fmha_plugin.graph.signature import Axis, Input, Use, is_side_name, kind_by_name
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
@@ -44,7 +44,7 @@ class InputAxes:
     def __init__(
         self, root: Analysis, inputs: Sequence[Input], nodes: Sequence[tuple[Analysis, Node]]
     ) -> None:
-        self._root, self._inputs = root, inputs
+        self._root, self._inputs, self._nodes = root, inputs, nodes
         self._places = [
             _Place(entry, index, axis)
             for entry in inputs
@@ -57,6 +57,7 @@ class InputAxes:
                 self._visit(analysis, analysis.call(node))
         for entry in inputs:
             self._visit_use(entry)
+        limits.undo_strides(nodes, {s for p in self._places for s in self._length(p).symbols})
         # A body's equalities hold only while it runs, but the widths of its weights always do.
         for body in {analysis for analysis, _ in nodes} - {root}:
             for length in map(self._length, self._places):
@@ -81,6 +82,9 @@ class InputAxes:
                 length.substitute(names) if length and set(length.symbols) <= set(names) else None
             )
 
+        frames = {named(Poly(s)): own for s, own in limits.frames(self._nodes).items()}
+        left = dict.fromkeys(filter(None, map(named, limits.table_limits(self._nodes))))
+
         def rewritten(entry: Input) -> Input:
             use = entry.use or Use()
             rows = tuple(filter(None, map(named, use.rows)))
@@ -88,11 +92,13 @@ class InputAxes:
                 use, rows=rows, extent=named(use.extent), count=named(use.count)
             )
             traced = {
-                place.index: Axis(size, kinds[place])
+                place.index: Axis(size, kinds[place], *frames.get(size, ()))
                 for place in self._places
                 if place.entry is entry and (size := named(self._length(place)))
             }
-            return dataclasses.replace(entry, use=use, traced=traced)
+            symbols = {symbol for axis in traced.values() for symbol in axis.size.symbols}
+            own = tuple(limit for limit in left if symbols.intersection(limit.symbols))
+            return dataclasses.replace(entry, use=use, traced=traced, limits=own)
 
         return list(map(rewritten, self._inputs))
 
@@ -175,5 +181,5 @@ def _meet(call: Call, target: Shape, shapes: Sequence[Shape]) -> None:
     for shape in shapes:
         for length, other in zip(shape[::-1], target[::-1], strict=False):
             pair = call.lengths.resolve(length), call.lengths.resolve(other)
-            if ONE not in pair:
-                call.lengths.require(*pair)
+            if ONE not in pair and not call.lengths.require(*pair):
+                limits.require_square(call.lengths, *pair)

@@ -48,24 +48,30 @@ def add_attention(builder: Builder, blamed: Node, fusion: Fusion, inputs: Sequen
     spec = fusion.spec
     if refusal := support.refusal(spec, **fusion.form.types):
         raise Refused(blamed, refusal)
-    if fusion.form.is_scaled and not best_family(fusion, HOPPER):
+    if fusion.form.is_scaled and not _families(fusion, HOPPER, fusion.queries or _TOKENS):
         raise Refused(blamed, "no kernel in this library has its head sizes and masks")
     return builder.node(operators.ATTENTION, inputs, 1, operators.DOMAIN, **spec.to_attributes())[0]
 
 
+def families(fusion: Fusion, sm: int) -> list[str]:
+    """Those with a kernel that can run the node on a typical GPU of `sm`."""
+    counts = [fusion.queries] if fusion.queries else [1, _TOKENS]
+    return sorted({family for queries in counts for family in _families(fusion, sm, queries)})
+
+
 @functools.lru_cache(maxsize=64)
-def best_family(fusion: Fusion, sm: int) -> str | None:
-    """The family of the kernel that would run the node on a typical GPU of `sm`, if any can."""
+def _families(fusion: Fusion, sm: int, queries: int) -> frozenset[str]:
+    shapes = _shapes(fusion, queries)
     try:
-        plans = support.plans(fusion.spec, shapes=_shapes(fusion), sm=sm, **fusion.form.types)
+        plans = support.plans(fusion.spec, shapes=shapes, sm=sm, **fusion.form.types)
     except InputError:
-        return None
-    return plans[0].variant.family if plans else None
+        return frozenset()
+    return frozenset(plan.variant.family for plan in plans)
 
 
-def _shapes(fusion: Fusion) -> dict[str, tuple[int, ...]]:
+def _shapes(fusion: Fusion, queries: int) -> dict[str, tuple[int, ...]]:
     spec = fusion.spec
-    batch, queries, keys = fusion.batch or _BATCH, fusion.queries or _TOKENS, fusion.keys or _TOKENS
+    batch, keys = fusion.batch or _BATCH, fusion.keys or _TOKENS
     shapes = {
         "kv_lengths": (batch,),
         "key_mask": (1, keys),

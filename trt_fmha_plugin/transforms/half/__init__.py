@@ -17,6 +17,7 @@ from onnx.version_converter import ConvertError, convert_version
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.dataflow import PRODUCTS, Dataflow
+from trt_fmha_plugin.graph.element_types import declare_plugin_outputs
 from trt_fmha_plugin.transforms.half.casts import apply_selection
 from trt_fmha_plugin.transforms.half.selection import Selection, takes_type
 
@@ -49,6 +50,7 @@ def to_half(
     flow = _without_cast_like(Dataflow(model))
     peaks = measure(flow.model) if measure else {}
     apply_selection(Selection(flow, folder, half, peaks, half_cache), folder)
+    declare_plugin_outputs(flow.model)
     return flow.model
 
 
