@@ -1,17 +1,17 @@
 """Torch views that start off a 16-byte boundary are copied. The fake driver runs no kernel."""
 
-import contextlib
 import ctypes
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 import trt_fmha_plugin
 from trt_fmha_plugin import InputError
-from trt_fmha_plugin.runtime import cuda, host, support
+from trt_fmha_plugin.runtime import host, support
 
 torch = pytest.importorskip("torch")
+
+from ..torch.fake_kernels import cpu_tensors_on_the_gpu  # noqa: E402
 
 SHAPE = (2, 24, 4, 64)
 
@@ -23,17 +23,6 @@ def random(*shape, dtype=torch.float16):
 def shifted(tensor):
     """Contiguous, so that `contiguous()` makes no copy, but one element past a boundary."""
     return tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor)
-
-
-@contextlib.contextmanager
-def cpu_tensors_on_the_gpu():
-    on_device = cuda.on_device
-    with (
-        mock.patch.object(torch.Tensor, "is_cuda", True),
-        mock.patch("torch.cuda.current_stream", return_value=SimpleNamespace(cuda_stream=0)),
-        mock.patch.object(cuda, "on_device", lambda _: on_device(0)),
-    ):
-        yield
 
 
 def inputs_of_latent_attention():

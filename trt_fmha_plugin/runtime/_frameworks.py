@@ -84,8 +84,8 @@ class Torch(Framework):
         if not q.is_cuda:
             raise InputError(f"{first} is on the device '{q.device}': move it to an NVIDIA GPU")
         self._torch_device = q.device
-        self.device = q.device.index
-        self.stream = self._torch.cuda.current_stream(self.device).cuda_stream
+        self.device = self._torch_device.index
+        self.stream = current_stream(self._torch, self.device)
         if stream is not None and stream != self.stream:
             raise InputError(
                 "torch tensors run on torch's current stream: leave out 'stream', and call inside "
@@ -118,16 +118,22 @@ class Torch(Framework):
         return result
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> View:
-        torch = self._torch
-        return self.view(
-            "", torch.empty(shape, dtype=getattr(torch, dtype), device=self._torch_device)
-        )
+        kind = getattr(self._torch, dtype)
+        array = self._torch.empty(shape, dtype=kind, device=self._torch_device)
+        return View(array.data_ptr(), dtype, kind.itemsize, shape, array.stride(), array)
 
     def is_capturing(self) -> bool:
         return cuda.is_capturing(self.stream)
 
     def finish(self, outputs: list[View]) -> list[Any]:
         return [view.owner for view in outputs]
+
+
+def current_stream(torch: Any, device: int) -> int:
+    """Its handle. Torch's compiler reads it by the first way, which makes no Stream object."""
+    if read := getattr(torch._C, "_cuda_getCurrentRawStream", None):
+        return int(read(device))
+    return int(torch.cuda.current_stream(device).cuda_stream)
 
 
 def framework_of(q: Any, stream: int | None, first: str = "q") -> Framework:

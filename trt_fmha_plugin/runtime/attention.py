@@ -11,7 +11,7 @@ from trt_fmha_plugin.ops.forms import ALL_FORMS
 from trt_fmha_plugin.ops.inputs import ATTENTION, PACK_MASK, Kind
 from trt_fmha_plugin.ops.node_specs import attention_spec
 from trt_fmha_plugin.ops.operators import BLOCK_SCALES, FP8, USUAL_BLOCKS, AttentionSpec
-from trt_fmha_plugin.runtime import cuda
+from trt_fmha_plugin.runtime import _decisions, cuda
 from trt_fmha_plugin.runtime._dlpack import View
 from trt_fmha_plugin.runtime._frameworks import Framework, framework_of
 from trt_fmha_plugin.runtime._inputs import cache_view, fp4_scales, optional_input, sort_scales
@@ -93,53 +93,68 @@ def attention(
     default stream) and waits for the result.
     """
     arguments = _given(locals())
-    framework = framework_of(q, arguments.pop("stream", None))
+    return attend(arguments, arguments.pop("stream", None))
+
+
+def attend(arguments: dict[str, Any], stream: int | None = None) -> Any:
+    """``attention`` with just the arguments that are given, of which ``out_layout`` may be one."""
+    framework = framework_of(arguments["q"], stream)
     with cuda.on_device(framework.device):
-        parts = [framework.view("q", q)]
-        read = (
-            functools.partial(cache_view, framework) if parts[0].itemsize == 2 else framework.view
-        )
-        parts += [read("k", k), read("v", v)]
-        _check_types(parts)
-        dtype = parts[0].dtype
-        fp4 = parts[2].dtype == "int8" != dtype
-        _check_shapes(parts, 1 + fp4, ragged=q_offsets is not None, paged=page_table is not None)
-        keys = parts[1].shape[-3]
-        if page_table is not None:
-            keys *= sum(framework.view("page_table", page_table).shape[-1:])
-
-        scale_inputs, scales = sort_scales(framework, ATTENTION, arguments)
-        arrays = {name: array for name, array in arguments.items() if name in _OPTIONAL}
-        attributes = {name: value for name, value in arguments.items() if name not in _INPUTS}
-        spec = _spec(parts, (*scale_inputs, *arrays), attributes | scales)
-
-        # The node reads the tensors that these views lie in, which have layouts of their own.
-        latent = dtype != "int8" and not spec.q_block and _starts(parts[2], parts[1])
-        if fp4:
-            of_cache = {name: arrays.pop(name, None) for name in BLOCK_SCALES[1:]}
-            inputs, layouts = _place_fp4(framework, parts, of_cache, latent=latent)
-        else:
-            inputs, layouts = _place(framework, parts, latent=latent, packable=True)
-        inputs |= scale_inputs
-        for name, array in arrays.items():
-            inputs[name] = optional_input(framework, _INPUTS[name], array, dtype, keys)
-        # Held until the launches are made, so that its memory is not handed out again.
-        unpacked_mask = inputs.pop("mask", None)
-        if unpacked_mask is not None:
-            inputs["mask_bits"], inputs["mask_tiles"] = launch(framework, None, [unpacked_mask])
-        spec = _placed(spec, tuple(inputs), *layouts)
-        results = framework.finish(launch(framework, spec, list(inputs.values())))
+        signature = _decisions.signature_of(arguments)
+        known = _decisions.recall(signature, arguments)
+        spec, inputs = known or _decide(framework, arguments)
+        results = framework.finish(launch(framework, spec, inputs))
+        if not known:
+            _decisions.remember(signature, arguments, spec, inputs)
     return tuple(results) if len(results) > 1 else results[0]
+
+
+_DEFAULTS: dict[str, Any] = dict.fromkeys("qkv", object()) | (attention.__kwdefaults__ or {})
 
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:
     """Those that are not at their defaults, which are the node's too. Flags may be any value."""
-    defaults = attention.__kwdefaults__ or {}
     return {
-        name: bool(value) if defaults.get(name) is False else value
+        name: bool(value) if _DEFAULTS[name] is False else value
         for name, value in arguments.items()
-        if value is not defaults.get(name) and (name not in USUAL_BLOCKS or value)
+        if value is not _DEFAULTS[name] and (name not in USUAL_BLOCKS or value)
     }
+
+
+def _decide(framework: Framework, arguments: dict[str, Any]) -> tuple[AttentionSpec, list[View]]:
+    """The node and its inputs. It makes the copies and packs the mask that they need."""
+    parts = [framework.view("q", arguments["q"])]
+    read = functools.partial(cache_view, framework) if parts[0].itemsize == 2 else framework.view
+    parts += [read("k", arguments["k"]), read("v", arguments["v"])]
+    _check_types(parts)
+    dtype = parts[0].dtype
+    fp4 = parts[2].dtype == "int8" != dtype
+    _check_shapes(parts, 1 + fp4, ragged="q_offsets" in arguments, paged="page_table" in arguments)
+    keys = parts[1].shape[-3]
+    if "page_table" in arguments:
+        keys *= sum(framework.view("page_table", arguments["page_table"]).shape[-1:])
+
+    scale_inputs, scales = sort_scales(framework, ATTENTION, arguments)
+    arrays = {name: array for name, array in arguments.items() if name in _OPTIONAL}
+    attributes = {name: value for name, value in arguments.items() if name not in _INPUTS}
+    spec = _spec(parts, (*scale_inputs, *arrays), attributes | scales)
+
+    # The node reads the tensors that these views lie in, which have layouts of their own.
+    latent = dtype != "int8" and not spec.q_block and _starts(parts[2], parts[1])
+    if fp4:
+        of_cache = {name: arrays.pop(name, None) for name in BLOCK_SCALES[1:]}
+        inputs, layouts = _place_fp4(framework, parts, of_cache, latent=latent)
+    else:
+        inputs, layouts = _place(framework, parts, latent=latent, packable=True)
+    inputs |= scale_inputs
+    for name, array in arrays.items():
+        inputs[name] = optional_input(framework, _INPUTS[name], array, dtype, keys)
+    if (mask := inputs.pop("mask", None)) is not None:
+        bits, tiles = launch(framework, None, [mask])
+        # The mask is held until the launches are made, so that its memory is not handed out again.
+        inputs["mask_bits"] = dataclasses.replace(bits, owner=(bits.owner, mask))
+        inputs["mask_tiles"] = tiles
+    return _placed(spec, tuple(inputs), *layouts), list(inputs.values())
 
 
 def _spec(parts: list[View], others: tuple[str, ...], attributes: dict[str, Any]) -> AttentionSpec:

@@ -72,18 +72,22 @@ def ensure_context() -> Any:
     return context
 
 
-@contextlib.contextmanager
-def _current(context: Any) -> Iterator[None]:
-    call("cuCtxPushCurrent", context)
-    try:
-        yield
-    finally:
+class _Current:
+    """Every eager call enters one, and a class is quicker than a generator."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent", self._context)
+
+    def __exit__(self, *_: object) -> None:
         call("cuCtxPopCurrent")
 
 
 def on_device(device: int) -> contextlib.AbstractContextManager[None]:
     """Makes a GPU's primary context, the one that frameworks use, current for a while."""
-    return _current(_primary_context(device))
+    return _Current(_primary_context(device))
 
 
 def synchronize() -> None:
@@ -123,7 +127,7 @@ def milliseconds(stream: int, launch: Callable[[], None], runs: int) -> float:
 
 def _free(context: Any, pointer: int) -> None:
     # After a fault in a kernel the context is unusable, and its memory goes with it.
-    with contextlib.suppress(UnavailableError), _current(context):
+    with contextlib.suppress(UnavailableError), _Current(context):
         synchronize()
         call("cuMemFree", pointer)
 
@@ -158,7 +162,7 @@ class DeviceArray:
     def to_numpy(self) -> npt.NDArray[Any]:
         """Copies the array from the GPU."""
         result = np.empty(self.shape, self.dtype)
-        with _current(self._context):
+        with _Current(self._context):
             synchronize()
             if self.nbytes:
                 call("cuMemcpyDtoH", result.ctypes.data, self.pointer, self.nbytes)
@@ -178,7 +182,7 @@ class DeviceArray:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a DeviceArray is exported only in place: use to_numpy() to copy it")
         if stream != -1:
-            with _current(self._context):
+            with _Current(self._context):
                 synchronize()
         return _dlpack.make_capsule(self, self.pointer, self.shape, self.dtype, self.device)
 

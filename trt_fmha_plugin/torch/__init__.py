@@ -4,151 +4,16 @@ On a GPU they launch the plugin's kernels. On the CPU they run their expansion i
 which gives the same results slowly. They are for inference, and have no gradient.
 """
 
-from __future__ import annotations
+from trt_fmha_plugin.torch._libraries import register_with_transformers, use_in_diffusers
+from trt_fmha_plugin.torch._nodes import attention, batched_gemm, kv_append, pack_mask
+from trt_fmha_plugin.torch._sdpa import scaled_dot_product_attention
 
-import numbers
-from collections.abc import Mapping
-from typing import Any
-
-import torch
-from torch import Tensor
-
-from trt_fmha_plugin.errors import InputError
-from trt_fmha_plugin.ops import operators
-from trt_fmha_plugin.ops.inputs import (
-    ATTENTION,
-    BATCHED_GEMM,
-    HALVES,
-    KV_APPEND,
-    PACK_MASK,
-    Input,
-    Kind,
-)
-from trt_fmha_plugin.ops.node_specs import (
-    Tensors,
-    attention_spec,
-    gemm_spec,
-    input_types,
-    kv_append_spec,
-)
-from trt_fmha_plugin.torch._eager import type_of
-from trt_fmha_plugin.torch._ops import call
-
-__all__ = ["attention", "batched_gemm", "kv_append", "pack_mask"]
-
-
-def attention(
-    q: Tensor | None,
-    k: Tensor | None,
-    v: Tensor | None = None,
-    *,
-    layout: str = "bshd",
-    **options: Any,
-) -> Any:
-    """FmhaAttention. Returns its output, and with ``output_lse`` also the log-sum-exp.
-
-    ``options`` are the other inputs and attributes of docs/operators.md, and ``mask``, the input of
-    FmhaPackMask. ``layout`` serves every tensor that is not given one. Head counts and sizes are
-    read from the shapes where the layout gives them an axis, and ``scale`` defaults to
-    1 / sqrt(size). For MLA, leave out ``v`` and give ``v_head_size``.
-
-    The forms of docs/quantised.md are selected as in ``trt_fmha_plugin.attention``. FP4 is int8, a
-    scale is a number or a tensor, and the block scales of an FP4 output are returned last.
-    """
-    arguments = {"q": q, "k": k, "v": v, **options}
-    _check_tensors(ATTENTION | PACK_MASK, arguments)
-    spec, tensors = attention_spec(arguments, layout, type_of)
-    dtype = input_types(tensors, type_of)["dtype"]
-    _check_type("Q", dtype, "int8")
-    mask = tensors.pop("mask", None)
-    inputs = [*_converted(ATTENTION, tensors, dtype), *(() if mask is None else pack_mask(mask))]
-    outputs = call(spec.op_type, spec.to_attributes(), inputs)
-    return tuple(outputs) if len(outputs) > 1 else outputs[0]
-
-
-def pack_mask(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """FmhaPackMask. Returns ``mask_bits`` and ``mask_tiles``, which layers may share."""
-    _check_tensors(PACK_MASK, {"mask": mask})
-    if mask.ndim != 4:
-        raise InputError(f"mask has {mask.ndim} axes: give [batch, heads, queries, keys]")
-    inputs = _converted(PACK_MASK, {"mask": mask})
-    bits, tiles = call(operators.PACK_MASK, operators.common_attributes(), inputs)
-    return bits, tiles
-
-
-def kv_append(
-    k_cache: Tensor | None,
-    v_cache: Tensor | None,
-    k: Tensor,
-    v: Tensor | None,
-    kv_lengths: Tensor,
-    *,
-    layout: str = "bshd",
-    **options: Any,
-) -> tuple[Tensor, ...]:
-    """FmhaKvAppend. Writes into the caches, which must be contiguous, and returns them.
-
-    Go on with what it returns: in an exported model those are the node's outputs. For MLA,
-    ``v_cache`` and ``v`` are None. ``layout`` and ``options`` are as for ``attention``. The
-    block scales of an FP4 cache are written too, and returned after the caches.
-    """
-    arguments = {"k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "kv_lengths": kv_lengths}
-    _check_tensors(KV_APPEND, arguments | options)
-    spec, tensors = kv_append_spec(arguments | options, layout, type_of)
-    _check_type("K", type_of(k))
-    return tuple(call(spec.op_type, spec.to_attributes(), _converted(KV_APPEND, tensors)))
-
-
-def batched_gemm(a: Tensor, b: Tensor, **options: Any) -> Any:
-    """FmhaBatchedGemm. Returns its output, and with ``output_block_scales`` also those.
-
-    ``options`` are the other inputs and attributes of docs/gemm.md. A scale is a number or a
-    tensor. The layouts follow the operands' ranks, and ``out_type`` defaults to "bfloat16".
-    """
-    arguments = {"a": a, "b": b, **options}
-    _check_tensors(BATCHED_GEMM, arguments)
-    spec, tensors = gemm_spec(arguments)
-    for name, operand in (("a", a), ("b", b)):
-        if type_of(operand) != operators.FP8:
-            raise InputError(f"{name} is {type_of(operand)}: quantise it to {operators.FP8}")
-    outputs = call(spec.op_type, spec.to_attributes(), _converted(BATCHED_GEMM, tensors))
-    return tuple(outputs) if spec.output_block_scales else outputs[0]
-
-
-def _check_tensors(table: Mapping[str, Input], arguments: dict[str, Any]) -> None:
-    for name, row in table.items():
-        value = arguments.get(name)
-        if row.kind is Kind.SCALE and isinstance(value, numbers.Number | str):
-            continue
-        if not isinstance(value, Tensor | None):
-            raise InputError(f"{name} is a {type(value).__name__}: give a torch tensor")
-        if row.kind in (Kind.K, Kind.V) and value is not None and value.dtype == torch.uint8:
-            raise InputError(f"{name} is uint8, but FP4 travels as int8: use .view(torch.int8)")
-
-
-def _check_type(name: str, dtype: str, *others: str) -> None:
-    if dtype not in (*HALVES, operators.FP8, *others):
-        raise InputError(f"{name} is {dtype}: cast it to float16 or bfloat16")
-
-
-def _converted(table: Mapping[str, Input], tensors: Tensors, q_type: str = "") -> list[Tensor]:
-    """Each in the type that the node takes."""
-
-    def convert(row: Input, tensor: Tensor) -> Tensor:
-        if row.kind in (Kind.FLAGS, Kind.INDEX):
-            if tensor.is_floating_point():
-                raise InputError(f"{row.name} is {tensor.dtype}: give integers or booleans")
-            if row.kind is Kind.INDEX:
-                return tensor.int()
-            return tensor if tensor.dtype == torch.int32 else tensor.bool().int()
-        if row.kind in (Kind.REAL, Kind.SCALE, Kind.BIAS):
-            if not tensor.is_floating_point():
-                raise InputError(f"{row.name} is {tensor.dtype}: give floating-point values")
-            return tensor if row.dtype_for(type_of(tensor), q_type) in HALVES else tensor.float()
-        return tensor
-
-    return [convert(table[name], tensor) for name, tensor in tensors.items()]
-
-
-# They only read shapes and call custom ops, but in Python that torch.compile cannot follow.
-torch.compiler.allow_in_graph([attention, batched_gemm, kv_append, pack_mask])
+__all__ = [
+    "attention",
+    "batched_gemm",
+    "kv_append",
+    "pack_mask",
+    "register_with_transformers",
+    "scaled_dot_product_attention",
+    "use_in_diffusers",
+]

@@ -8,22 +8,64 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.ops.operators import Attribute, KvAppendSpec
 from trt_fmha_plugin.ops.outputs import output_shapes, output_types
-from trt_fmha_plugin.runtime._views import ALIGNMENT
-from trt_fmha_plugin.torch._eager import run
+from trt_fmha_plugin.torch._eager import append, compute
 
 Attributes = Mapping[str, Attribute]
 Output = tuple[Any, list[Any]]  # a type, and a shape that may be symbolic
 
+_ORDINARY = frozenset((Tensor, torch.nn.Parameter))
 _SUFFIXES = {int: "i", float: "f", str: "s"}
 
 
-def call(op_type: str, attributes: Attributes, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs of one node, in whichever way PyTorch is running."""
+def is_traced(tensors: Sequence[Tensor]) -> bool:
+    """Whether something records or redirects what is done with these, so shapes may be symbols."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or is_in_torch_dispatch_mode()
+        or not _ORDINARY.issuperset(map(type, tensors))
+    )
+
+
+def _has_tangents(tensors: Sequence[Tensor]) -> bool:
+    """Whether forward-mode differentiation follows any of them."""
+    return forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    )
+
+
+def _no_gradient(op_type: str) -> InputError:
+    return InputError(
+        f"{op_type} is for inference, and has no gradient: train with PyTorch's own operators"
+    )
+
+
+def needs_dispatcher(tensors: Sequence[Tensor]) -> bool:
+    """A custom op costs several times as much as the launch, so it serves only where it must."""
+    return (
+        is_traced(tensors)
+        or not tensors[0].is_cuda
+        or torch.overrides.has_torch_function(tensors)
+        or torch._C._are_functorch_transforms_active()
+        or _has_tangents(tensors)
+        or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+    )
+
+
+def call(op_type: str, text: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs of one node, in whichever way PyTorch is running. `text` is its JSON."""
+    if op_type != operators.KV_APPEND and not needs_dispatcher(inputs):
+        return compute(op_type, text, inputs)
+    if _has_tangents(inputs):
+        raise _no_gradient(op_type)
+    attributes = json.loads(text)
     if torch.onnx.is_in_onnx_export():
         outputs = _describe(op_type, attributes, inputs)
         if torch.jit.is_tracing():
@@ -40,7 +82,6 @@ def call(op_type: str, attributes: Attributes, inputs: Sequence[Tensor]) -> list
                 version=operators.DOMAIN_VERSION,
             )
         )
-    text = json.dumps(attributes)
     if op_type == operators.ATTENTION:
         return list(torch.ops.trt_fmha.attention(list(inputs), text))
     if op_type == operators.PACK_MASK:
@@ -78,33 +119,21 @@ class _Traced(torch.autograd.Function):
         return graph.op(f"{operators.DOMAIN}::{op_type}", *inputs, outputs=len(outputs), **typed)
 
 
-def _readable(tensor: Tensor) -> Tensor:
-    """Contiguous, and aligned if it has 8 or 16 bits: the kernels read those 16 bytes at a time."""
-    tensor = tensor.contiguous()
-    is_off = tensor.element_size() < 4 and tensor.data_ptr() % ALIGNMENT
-    return tensor.clone() if is_off else tensor
-
-
 def _define_functional(name: str, op_type: str) -> None:
     def fake(inputs: list[Tensor], attributes: str) -> list[Tensor]:
         outputs = _describe(op_type, json.loads(attributes), inputs)
         return [inputs[0].new_empty(shape, dtype=dtype) for dtype, shape in outputs]
 
     def real(inputs: list[Tensor], attributes: str) -> list[Tensor]:
-        outputs = fake(inputs, attributes)
-        run(op_type, json.loads(attributes), list(map(_readable, inputs)), outputs)
-        return outputs
+        return compute(op_type, attributes, inputs)
+
+    def backward(*_: Any) -> None:
+        raise _no_gradient(op_type)
 
     schema = "(Tensor[] inputs, str attributes) -> Tensor[]"
     op = torch.library.custom_op(f"trt_fmha::{name}", real, mutates_args=(), schema=schema)
     op.register_fake(fake)
-
-
-def _append(caches: list[Tensor], others: list[Tensor], attributes: str) -> None:
-    if not all(cache.is_contiguous() for cache in caches):
-        raise InputError("a cache is not contiguous: give the whole tensor, and its cache_layout")
-    inputs = [*caches, *map(_readable, others)]
-    run(operators.KV_APPEND, json.loads(attributes), inputs, caches)
+    op.register_autograd(backward)
 
 
 _define_functional("attention", operators.ATTENTION)
@@ -112,7 +141,7 @@ _define_functional("pack_mask", operators.PACK_MASK)
 _define_functional("batched_gemm", operators.BATCHED_GEMM)
 torch.library.custom_op(
     "trt_fmha::kv_append",
-    _append,
+    append,
     mutates_args=("caches",),
     schema="(Tensor(a!)[] caches, Tensor[] others, str attributes) -> ()",
 )
