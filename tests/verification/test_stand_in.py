@@ -119,7 +119,7 @@ def test_group_query_attention_is_compared(cache):
 
 
 def test_a_built_in_decoder_is_paged(tmp_path):
-    workload = models.ModelWorkload("small", "smollm2", 2, 1, past=70, paged=True)
+    workload = models.ModelWorkload("small", "smollm2_135m", 2, 1, past=70, paged=True)
     models.measure(workload, tmp_path, "cpu").check()
 
 

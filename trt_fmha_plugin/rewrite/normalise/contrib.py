@@ -8,7 +8,6 @@ from onnx import TensorProto
 
 from trt_fmha_plugin.graph.scope import arg
 from trt_fmha_plugin.rewrite.normalise.lower import INT64, Heads, Lowering
-from trt_fmha_plugin.rewrite.normalise.rotation import rotate
 
 _COMMON = "num_heads scale mask_filter_value unidirectional"
 
@@ -121,11 +120,3 @@ def _mask(it: Lowering, mask: str, bias: str, q: Heads, k: Heads) -> None:
     if it.node.op == "Attention":
         starts = build.op("Cast", build.slice(both, 0, count, build.op("Mul", count, 2)), to=INT64)
         it.keep(build.at_least(build.range(it.tokens(k)), it.per_sequence(starts)), fill)
-
-
-def _rotate(it: Lowering, heads: Heads, steps: str) -> Heads:
-    build, half = it.build, it.size(arg(it.node, 7), 1)
-    cos, sin = (build.unsqueeze(build.op("Gather", arg(it.node, n), steps), [1]) for n in (7, 8))
-    interleaved = bool(it.node.attrs.get("rotary_interleaved"))
-    name = rotate(build, heads.name, cos, sin, half=half, size=heads.size, interleaved=interleaved)
-    return Heads(name, heads.count, heads.size)

@@ -20,13 +20,14 @@ from trt_fmha_plugin.rewrite.emit.block import GROWING, PAGED
 from trt_fmha_plugin.rewrite.emit.precision import HALF_PRECISIONS
 from trt_fmha_plugin.rewrite.normalise import contrib
 from trt_fmha_plugin.rewrite.normalise.lower import INT64, Heads, Lowering
+from trt_fmha_plugin.rewrite.normalise.rotation import rotate
 
 OPERATOR = "GroupQueryAttention"
 _ATTRIBUTES = (
     "num_heads kv_num_heads scale softcap local_window_size do_rotary rotary_interleaved "
     "smooth_softmax causal sliding_window_cache"
 )
-_LENGTHS, _TOTAL, _BIAS, _SINKS, _Q_NORM, _K_NORM = 5, 6, 10, 11, 14, 15
+_LENGTHS, _TOTAL, _COS, _SIN, _BIAS, _SINKS, _Q_NORM, _K_NORM = 5, 6, 7, 8, 10, 11, 14, 15
 
 
 def has_cache(node: NodeProto) -> bool:
@@ -72,7 +73,7 @@ def lower_group_query(it: Lowering) -> None:
     q, k = _normalised(it, q, "q", _Q_NORM), _normalised(it, k, "k", _K_NORM)
     if attrs.get("do_rotary"):
         steps = build.op("Add", build.unsqueeze(start, [1]), build.range(new))
-        q, k = contrib._rotate(it, q, steps), contrib._rotate(it, k, steps)
+        q, k = _rotated(it, q, steps), _rotated(it, k, steps)
     if arg(node, 3) and _is_in_place(it, k, v):
         k, v = _write(it, k, v, end)
     elif arg(node, 3):
@@ -101,6 +102,15 @@ def _normalised(it: Lowering, heads: Heads, part: str, place: int) -> Heads:
     mean = it.build.value(it.build.reduce("ReduceMean", (x * x).name, [3], keep=True))
     scaled = x / (mean + epsilon).apply("Sqrt") * it.build.value(weight).cast()
     return Heads(it.build.cast(scaled.name, TensorProto.FLOAT, it.dtype), heads.count, heads.size)
+
+
+def _rotated(it: Lowering, heads: Heads, steps: str) -> Heads:
+    build, half = it.build, it.size(arg(it.node, _COS), 1)
+    tables = (arg(it.node, place) for place in (_COS, _SIN))
+    cos, sin = (build.unsqueeze(build.op("Gather", table, steps), [1]) for table in tables)
+    interleaved = bool(it.node.attrs.get("rotary_interleaved"))
+    name = rotate(build, heads.name, cos, sin, half=half, size=heads.size, interleaved=interleaved)
+    return Heads(name, heads.count, heads.size)
 
 
 def _is_in_place(it: Lowering, k: Heads, v: Heads) -> bool:
