@@ -18,31 +18,51 @@ include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 
-# nvcc only makes the embedded images; nothing links to CUDA. The one from PyPI comes first.
+# CUDA only makes the embedded images; nothing links to it. The compiler from PyPI comes first.
+# PyPI's CUDA 12 has no nvcc, so its ptxas stands for it: see cubins/toolkit.py.
 set(nvcc "${TRT_FMHA_NVCC}")
+if(NOT nvcc)
+  set(nvcc "$ENV{TRT_FMHA_NVCC}")
+endif()
 if(NOT nvcc)
   unset(nvcc)
   execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*(p + '/nvidia/cu13/bin' for p in sys.path if p), sep=';', end='')"
-    OUTPUT_VARIABLE wheel_bins)
-  find_program(nvcc nvcc PATHS ${wheel_bins} NO_DEFAULT_PATH NO_CACHE)
+    COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*(p + '/nvidia' for p in sys.path if p), sep=';', end='')"
+    OUTPUT_VARIABLE wheels)
+  if(NOT "$ENV{TRT_FMHA_CUDA}" STREQUAL "12")
+    find_program(nvcc nvcc PATHS ${wheels} PATH_SUFFIXES cu13/bin NO_DEFAULT_PATH NO_CACHE)
+  endif()
+  # Under pip, pyproject.toml has chosen. Elsewhere these wheels may be there for another package.
+  if(SKBUILD OR "$ENV{TRT_FMHA_CUDA}" STREQUAL "12")
+    find_program(nvcc ptxas PATHS ${wheels} PATH_SUFFIXES cuda_nvcc/bin NO_DEFAULT_PATH NO_CACHE)
+  endif()
   find_program(nvcc nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin NO_CACHE)
 endif()
 if(NOT nvcc)
-  message(FATAL_ERROR "nvcc was not found: set TRT_FMHA_NVCC, or run "
-                      "pip install 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*'")
+  message(FATAL_ERROR "nvcc was not found: name one of CUDA 12 or 13 in TRT_FMHA_NVCC, "
+                      "or install with pip, which brings a compiler")
 endif()
 
-# nvcc may be a link or a wrapper, so it is asked where its headers are.
-execute_process(COMMAND "${nvcc}" --dryrun -E -x cu /dev/null ERROR_VARIABLE nvcc_plan OUTPUT_QUIET)
-string(REGEX MATCH "INCLUDES=\"-I([^\"]+)\"" _ "${nvcc_plan}")
-find_path(cuda_include cuda.h HINTS "${CMAKE_MATCH_1}" NO_CACHE REQUIRED)
+if(nvcc MATCHES "^(.*)/cuda_nvcc/bin/ptxas$")
+  set(cuda_headers "${CMAKE_MATCH_1}/cuda_runtime/include")
+else()
+  # nvcc may be a link or a wrapper, so it is asked where its headers are.
+  execute_process(COMMAND "${nvcc}" --dryrun -E -x cu /dev/null
+                  RESULT_VARIABLE status ERROR_VARIABLE nvcc_plan OUTPUT_QUIET)
+  if(status)
+    message(FATAL_ERROR "${nvcc} does not run (${status}): name an nvcc in TRT_FMHA_NVCC\n${nvcc_plan}")
+  endif()
+  string(REGEX MATCH "INCLUDES=\"-I([^\"]+)\"" _ "${nvcc_plan}")
+  set(cuda_headers "${CMAKE_MATCH_1}")
+endif()
+# cuda.h is the same for every CPU, so a cross build takes it from outside its sysroot too.
+find_path(cuda_include cuda.h HINTS "${cuda_headers}" NO_CMAKE_FIND_ROOT_PATH NO_CACHE REQUIRED)
 message(STATUS "Kernels are compiled by ${nvcc}")
 
 set(variants_source "${PROJECT_BINARY_DIR}/cubins/variants.cpp")
 add_custom_target(cubins
   COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/cubins/build.py"
-          --nvcc "${nvcc}" --out "${PROJECT_BINARY_DIR}/cubins"
+          --nvcc "${nvcc}" --processor "${CMAKE_SYSTEM_PROCESSOR}" --out "${PROJECT_BINARY_DIR}/cubins"
   BYPRODUCTS "${variants_source}"
   COMMENT "Compiling the kernels"
   VERBATIM)

@@ -102,7 +102,7 @@ _TUNED_INT8 = (
 
 
 def rows() -> list[Variant]:
-    """Every variant of the family. SM 86, 87 and 89 run the code of SM 80."""
+    """Every variant of the family. SM 86 and 89 run the code of SM 80."""
     table = [shape.variant(dtype, (75,), (75,)) for dtype in ("f16", "int8") for shape in _TURING]
     for dtype in ("f16", "bf16", "int8"):
         general = _GENERAL_INT8 if dtype == "int8" else _GENERAL

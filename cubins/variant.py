@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+# Machine code is not promised to pass between Tegra and other GPUs, so Jetson Orin has its own.
+ORIN = 87
+
 _CPP_TYPES = {
     "f32": "fmha::DType::kF32",
     "f16": "fmha::DType::kF16",
@@ -32,6 +35,11 @@ class Variant:
     stages: int = 0
     scored: bool = False
     options: int = 0
+
+    @property
+    def machine_sms(self) -> tuple[int, ...]:
+        """`sms`, and Orin wherever SM 80 is served."""
+        return (*self.sms, ORIN) if 80 in self.sms else self.sms
 
     @property
     def name(self) -> str:

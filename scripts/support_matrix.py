@@ -14,7 +14,6 @@ GPUS = {
     75: "T4",
     80: "A100",
     86: "A10",
-    87: "Jetson Orin",
     89: "L4, L40S",
     90: "H100, H200",
     100: "B200",
@@ -150,7 +149,7 @@ def tiles(types: Types) -> Iterator[str]:
     sizes: dict[tuple[str, int], dict[str, set[int]]] = {}
     for variant in support.variants():
         name = names.get(Form(variant.dtype, variant.kv_dtype))
-        if name and variant.family in FAMILIES and not variant.ptx:
+        if name and variant.family in FAMILIES and not variant.ptx and variant.sm in GPUS:
             by_type = sizes.setdefault((variant.family, variant.sm), {})
             by_type.setdefault(name, set()).add(variant.head_size)
     rows = (
@@ -172,7 +171,8 @@ def page() -> str:
         "\nThe [quantised forms](quantised.md), at the head sizes that each allows:\n",
         *features(QUANTISED),
         "\n## The code that a GPU runs\n",
-        "The driver compiles PTX when a kernel is first used.\n",
+        "The driver compiles PTX when a kernel is first used. Jetson Orin has the kernels of\n"
+        "SM 80, compiled for SM 87, in a build for Arm.\n",
         *table(["SM", "Such as", *FAMILIES], gpus),
         "\n## Head sizes with kernels of their own\n",
         "Another size is filled with zeros inside the kernel, up to one of these.\n",

@@ -2,9 +2,11 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <string>
 
 #include "base/error.h"
+#include "dispatch/variant.h"
 
 namespace fmha {
 namespace {
@@ -40,7 +42,12 @@ const Loaded& loaded() {
 
 const Driver& driver() {
   if (!loaded().problem.empty()) {
-    fail(loaded().problem, ": install an NVIDIA driver for CUDA 13 (release 580 or later)");
+    const auto& all = variants();
+    const auto least = std::min_element(all.begin(), all.end(), [](const auto& a, const auto& b) {
+      return a.driver.cuda < b.driver.cuda;
+    });
+    fail(loaded().problem, ": install ", all.empty() ? "today's driver" : least->driver.name,
+         " or later");
   }
   return loaded().functions;
 }

@@ -5,6 +5,7 @@
 
 namespace fmha {
 
+// All of these are in CUDA 12.0, the oldest that a build may serve.
 // cuda.h maps some names to versioned ones; members and symbols both follow that mapping.
 #define FMHA_DRIVER_FUNCTIONS(X) \
   X(cuCtxGetCurrent)             \
@@ -13,6 +14,7 @@ namespace fmha {
   X(cuCtxPopCurrent)             \
   X(cuCtxPushCurrent)            \
   X(cuDeviceGetAttribute)        \
+  X(cuDriverGetVersion)          \
   X(cuFuncSetAttribute)          \
   X(cuGetErrorString)            \
   X(cuLaunchKernelEx)            \

@@ -6,6 +6,18 @@
 #include "dispatch/family.h"
 
 namespace fmha {
+namespace {
+
+void checkDriver(const Variant& image, int cuda) {
+  if (cuda >= image.driver.cuda) return;
+  const bool wrongMajor = cuda / 1000 == 12 && image.driver.cuda / 1000 > 12;
+  fail("the driver supports CUDA ", cuda / 1000, ".", cuda % 1000 / 10, ", but ",
+       image.ptx ? "the PTX of " : "", image.name, " needs ", image.driver.name,
+       " or later: install that",
+       wrongMajor ? ", or build the plugin again with TRT_FMHA_CUDA=12" : "");
+}
+
+}  // namespace
 
 Factory& Factory::current() {
   unsigned long long id = 0;
@@ -33,13 +45,15 @@ Factory::Factory() {
   device_.sharedPerBlock = read(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   device_.sharedPerMultiprocessor = read(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
   device_.l2Bytes = read(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+  check(driver().cuDriverGetVersion(&device_.cuda), "find the driver's version");
 }
 
 CUfunction Factory::kernel(const Variant& variant) {
   const std::lock_guard lock(mutex_);
   if (const auto found = kernels_.find(&variant); found != kernels_.end()) return found->second;
+  checkDriver(variant, device_.cuda);
   const CaptureExemption exemption;
-  const std::string action = concat("load ", variant.name, " (it needs a CUDA 13 driver)");
+  const std::string action = concat("load ", variant.name);
   CUmodule module = nullptr;
   CUfunction function = nullptr;
   check(driver().cuModuleLoadData(&module, variant.image), action.c_str());

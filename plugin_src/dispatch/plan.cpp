@@ -62,8 +62,11 @@ bool isPreferred(const Variant& variant, const Preference& preference) {
 }
 
 // Machine code runs on later SMs of its major version, except the gen family's, which is Hopper's.
+// Nor is it promised to pass between Orin, which is a Tegra, and other GPUs.
 bool runsOn(const Variant& image, int sm) {
+  constexpr int kOrin = 87;
   if (image.family == Family::kGen) return image.sm == sm;
+  if (!image.ptx && (image.sm == kOrin || sm == kOrin)) return image.sm == sm;
   return image.sm <= sm && (image.ptx || image.sm / 10 == sm / 10);
 }
 
@@ -236,6 +239,12 @@ std::vector<Plan> candidatePlans(const Problem& asked, const Device& device,
     addPlans(true);
     const double reading = plans.size() > others ? decode::readingMicroseconds(problem, device) : 0;
     for (size_t n = 0; n < others; ++n) plans[n].microseconds += reading;
+  }
+  // PTX may be too new for a driver that loads the machine code. If nothing else serves the
+  // problem it stays, and loading it names the driver that is needed.
+  const auto isTooNew = [&](const Plan& plan) { return plan.variant->driver.cuda > device.cuda; };
+  if (!std::all_of(plans.begin(), plans.end(), isTooNew)) {
+    plans.erase(std::remove_if(plans.begin(), plans.end(), isTooNew), plans.end());
   }
   sortByCost(plans);
   return plans;

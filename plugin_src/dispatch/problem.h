@@ -50,6 +50,7 @@ struct Device {
   int sharedPerBlock = 0;  // bytes, with opt-in
   int sharedPerMultiprocessor = 0;
   int64_t l2Bytes = 0;
+  int cuda = INT32_MAX;  // the version that its driver supports
 };
 
 // A typical GPU of this SM, for questions asked without one. Throws Error below SM 75.

@@ -11,6 +11,12 @@ enum class Family { kGen, kBert, kDecode, kGemm, kPackMask, kKvAppend, kQuantise
 
 inline bool isAttention(Family family) { return family <= Family::kDecode; }
 
+// The oldest driver that loads an image, which depends on the compiler that made it.
+struct LeastDriver {
+  int cuda = 0;           // as cuDriverGetVersion gives it
+  const char* name = "";  // such as "driver 580 (CUDA 13.0)"
+};
+
 struct Variant {
   const char* name;  // also the kernel's symbol; the same for every SM
   Family family;
@@ -19,6 +25,7 @@ struct Variant {
   Tile tile;
   int registers;  // per thread, as ptxas reported
   const unsigned char* image;
+  LeastDriver driver = {};
 };
 
 const std::vector<Variant>& variants();

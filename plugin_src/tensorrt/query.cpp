@@ -37,7 +37,8 @@ std::string jsonOf(const Variant& variant) {
                 R"(","head_size":)", tile.headSize, R"(,"v_head_size":)", tile.vHeadSize,
                 R"(,"rows":)", tile.rows, R"(,"keys":)", tile.keys, R"(,"warps":)", tile.warps,
                 R"(,"stages":)", tile.stages, R"(,"scored":)", tile.scoreMod, R"(,"options":)",
-                tile.options, R"(,"registers":)", variant.registers, "}");
+                tile.options, R"(,"registers":)", variant.registers, R"(,"least_cuda":)",
+                variant.driver.cuda, R"(,"least_driver":")", variant.driver.name, R"("})");
 }
 
 std::string jsonOf(const Plan& plan) {

@@ -12,7 +12,7 @@ std::deque<std::string> names;
 
 // The fields of Question in test_kernel_choice.py.
 struct Question {
-  int64_t sm, sharedBytes, forcedSm, type, batch, heads, queries, keys, size, vSize;
+  int64_t sm, sharedBytes, forcedSm, cuda, type, batch, heads, queries, keys, size, vSize;
   int64_t causal, keyMask, packedMask, offsets, bias, lse, fixedStep;
 };
 
@@ -48,7 +48,7 @@ extern "C" void clearImages() { table.clear(); }
 
 extern "C" void addImage(const char* name, int isGen, int sm, int ptx, int type, int headSize,
                          int vHeadSize, int rows, int keys, int warps, int stages, int scored,
-                         int options) {
+                         int options, int leastCuda) {
   constexpr int kRegisters = 128;
   const fmha::Tile tile{static_cast<fmha::DType>(type),
                         headSize,
@@ -62,7 +62,7 @@ extern "C" void addImage(const char* name, int isGen, int sm, int ptx, int type,
                         static_cast<fmha::DType>(type)};
   table.push_back({names.emplace_back(name).c_str(),
                    isGen ? fmha::Family::kGen : fmha::Family::kBert, sm, ptx != 0, tile, kRegisters,
-                   nullptr});
+                   nullptr, fmha::LeastDriver{leastCuda}});
 }
 
 // The chosen image's index and its plan, or "!" and the refusal.
@@ -71,6 +71,7 @@ extern "C" const char* choose(const Question* question, const char* family, cons
   try {
     fmha::Device device = fmha::typicalDevice(question->sm);
     if (question->sharedBytes != 0) device.sharedPerBlock = question->sharedBytes;
+    device.cuda = question->cuda;
     const fmha::Preference preference{family, kernel, static_cast<int>(question->forcedSm)};
     const fmha::Plan plan = fmha::choosePlan(problemOf(*question), device, preference);
     answer = fmha::concat(plan.variant - table.data(), " ", plan.blocks, " ", plan.sharedBytes, " ",

@@ -17,7 +17,7 @@
 namespace {
 
 constexpr int kInvalidContext = 201, kInvalidHandle = 400, kLaunchFailed = 719;
-constexpr int kInvalidImage = 200;
+constexpr int kInvalidValue = 1, kInvalidImage = 200;
 constexpr int kCaptureUnsupported = 900, kRelaxedCapture = 2;
 constexpr size_t kArgumentBytes = 1536;
 
@@ -51,6 +51,7 @@ std::string calls;
 void* capturedStream = nullptr;
 bool launchesFail = false, loadsFail = false;
 int sm = 90;
+int cudaVersion = 13000;
 std::atomic<int> tensorMaps = 0;
 thread_local std::vector<Context*> stack{nullptr};
 thread_local int captureMode = 0;
@@ -117,13 +118,16 @@ void fakeFailLoads(int fail) { loadsFail = fail; }
 
 // For contexts that are made from now on.
 void fakeSetSm(int value) { sm = value; }
+void fakeSetCuda(int version) { cudaVersion = version; }
 
 // As after cudaDeviceReset: a new context at the old one's address.
 void fakeReset(int device) { primaries[device].id += 2; }
 
 // The driver.
 
-int cuGetProcAddress_v2(const char* name, void** address, int, uint64_t, int*) {
+int cuGetProcAddress_v2(const char* name, void** address, int version, uint64_t, int*) {
+  *address = nullptr;
+  if (version > cudaVersion) return kInvalidValue;
   void* self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
   *address = dlsym(self, (std::string(name) + "_v2").c_str());
   if (*address == nullptr) *address = dlsym(self, name);
@@ -131,7 +135,7 @@ int cuGetProcAddress_v2(const char* name, void** address, int, uint64_t, int*) {
 }
 
 int cuInit(unsigned) { return 0; }
-int cuDriverGetVersion(int* version) { return give(version, 13000); }
+int cuDriverGetVersion(int* version) { return give(version, cudaVersion); }
 int cuGetErrorString(int, const char** text) { return give(text, "refused"); }
 int cuDeviceGetCount(int* count) { return give(count, 2); }
 int cuDeviceGet(int* device, int index) { return give(device, index); }
@@ -192,7 +196,7 @@ int cuStreamGetCtx(uintptr_t stream, Context** context) {
 int cuEventCreate(void** event, unsigned) { return give<void*>(event, &calls); }
 int cuEventRecord(void*, void*) { return 0; }
 int cuEventSynchronize(void*) { return cuCtxSynchronize(); }
-int cuEventElapsedTime_v2(float* milliseconds, void*, void*) { return give(milliseconds, 1.0f); }
+int cuEventElapsedTime(float* milliseconds, void*, void*) { return give(milliseconds, 1.0f); }
 int cuEventDestroy_v2(void*) { return 0; }
 
 int cuMemAlloc_v2(void** memory, size_t bytes) {

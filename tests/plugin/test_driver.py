@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import re
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ from tests.graph.test_plugin_nodes import NODES
 from trt_fmha_plugin import InputError, attention, graphsurgeon
 from trt_fmha_plugin.cli import doctor
 from trt_fmha_plugin.ops.operators import ATTENTION, FP8, PACK_MASK, common_attributes
-from trt_fmha_plugin.runtime import _frameworks, cuda, support
+from trt_fmha_plugin.runtime import _frameworks, cuda, gpu, support
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
 
 from .nodes import spec_of
@@ -111,16 +112,18 @@ def test_the_default_stream_needs_a_context(on_fake_gpu):
 
 
 @contextlib.contextmanager
-def another_machine(sm, old_driver=False):
+def another_machine(sm, loads_fail=False, version=13000):
     cuda.ensure_context()
     driver().fakeSetSm(sm)
-    driver().fakeFailLoads(old_driver)
+    driver().fakeFailLoads(loads_fail)
+    driver().fakeSetCuda(version)
     driver().fakeReset(0)
     try:
         yield
     finally:
         driver().fakeSetSm(90)
         driver().fakeFailLoads(False)
+        driver().fakeSetCuda(13000)
         driver().fakeReset(0)
 
 
@@ -134,8 +137,12 @@ def test_a_build_fails_without_a_kernel_or_with_an_old_driver(on_fake_gpu, name)
     on_fake_gpu(build_on, name, 90)
     with pytest.raises(InputError, match=r"no .*kernel runs .*on SM 70"):
         on_fake_gpu(build_on, name, 70)
-    with pytest.raises(InputError, match=r"could not load .*driver"):
+    with pytest.raises(InputError, match=r"could not load fmha_.*error 200"):
         on_fake_gpu(build_on, name, 90, True)
+    version, driver_name = gpu.least_driver()
+    on_fake_gpu(build_on, name, 90, False, version)
+    with pytest.raises(InputError, match=f"supports CUDA 11.8, .* {re.escape(driver_name)}"):
+        on_fake_gpu(build_on, name, 90, False, 11080)
 
 
 def gemm_node_on_ampere():

@@ -18,7 +18,7 @@ GPUS = {
     75: (75, 64 * KIB),
     80: (80, 163 * KIB),
     86: (80, 99 * KIB),
-    87: (80, 163 * KIB),
+    87: (87, 163 * KIB),
     89: (80, 99 * KIB),
     90: (90, 227 * KIB),
     100: (100, 227 * KIB),
@@ -37,6 +37,7 @@ class Question:
     sm: int = 90
     shared_bytes: int = 0
     forced_sm: int = 0
+    cuda: int = 13000
     dtype: str = "f16"
     batch: int = 8
     heads: int = 12
@@ -67,14 +68,15 @@ class MissError(Exception):
 
 
 class Dispatcher:
-    def __init__(self, library, jobs):
+    def __init__(self, library, jobs, least_cuda=lambda job: 13000):
         self._library, self._jobs = library, jobs
         library.clearImages()
         for job in jobs:
             row = job.variant
             sizes = (row.head_size, row.v_head_size, row.rows, row.keys, row.warps, row.stages)
             image = (row.name.encode(), row.family == "gen", job.sm, job.ptx)
-            library.addImage(*image, TYPES[row.dtype], *sizes, row.scored, row.options)
+            traits = (TYPES[row.dtype], *sizes, row.scored, row.options)
+            library.addImage(*image, *traits, least_cuda(job))
 
     def choose(self, family="bert", kernel="", **fields):
         values = [TYPES.get(value, value) for value in dataclasses.astuple(Question(**fields))]
@@ -104,8 +106,8 @@ def built_for(library, monkeypatch):
     monkeypatch.syspath_prepend(SOURCES.parent / "cubins")
     select_jobs = importlib.import_module("build").select_jobs
 
-    def build(archs="", only="_(bert|gen)_"):
-        return Dispatcher(library, select_jobs(archs, only))
+    def build(archs="", only="_(bert|gen)_", **options):
+        return Dispatcher(library, select_jobs(archs, only, arm=True), **options)
 
     return build
 
@@ -152,6 +154,8 @@ def test_only_hopper_gets_the_gen_family(dispatcher, sm):
         ("90", 120, (80, True)),
         ("90", 75, (75, True)),
         ("75", 86, (75, True)),
+        ("86", 87, (80, True)),
+        ("87", 89, (80, True)),
     ],
 )
 def test_a_gpu_left_out_of_the_build_falls_back(built_for, archs, sm, image):
@@ -164,6 +168,13 @@ def test_a_forced_sm_runs_its_ptx_within_its_shared_memory(dispatcher, forced, c
     choice = dispatcher.choose(family="", forced_sm=forced, size=256, v_size=256)
     assert (choice.row.family, choice.sm, choice.ptx) == ("bert", code, True)
     assert choice.shared_bytes <= GPUS[forced][1]
+
+
+@pytest.mark.parametrize(("cuda", "family"), [(12080, "gen"), (12040, "bert"), (11080, "gen")])
+def test_an_image_that_the_driver_cannot_load_is_the_last_resort(built_for, cuda, family):
+    """With no other image it stays, so that loading it names the driver."""
+    dispatcher = built_for(least_cuda=lambda job: 12080 if job.variant.family == "gen" else 12000)
+    assert dispatcher.choose(family="", cuda=cuda).row.family == family
 
 
 def test_kernels_that_do_not_fit_shared_memory_are_skipped(dispatcher):

@@ -244,7 +244,7 @@ def on_old_machine(part, *arguments):
     call = cuda.call
 
     def old_driver(function, *others):
-        return 12040 if function == "cuDriverGetVersion" else call(function, *others)
+        return 11080 if function == "cuDriverGetVersion" else call(function, *others)
 
     with (
         mock.patch.object(cuda, "call", old_driver)
@@ -255,7 +255,9 @@ def on_old_machine(part, *arguments):
         return command(*arguments)
 
 
-@pytest.mark.parametrize(("part", "remedy"), [("driver", "driver 580"), ("GPU", "SM 75 or later")])
+@pytest.mark.parametrize(
+    ("part", "remedy"), [("driver", "need driver 5"), ("GPU", "SM 75 or later")]
+)
 def test_an_old_machine_verifies_on_the_cpu_and_builds_nothing(on_fake_gpu, tmp_path, part, remedy):
     status, text = on_fake_gpu(on_old_machine, part, "demo", "--keep", tmp_path)
     assert status == 0, text

@@ -45,7 +45,9 @@ def check(name, dtype=torch.float16, device="cpu", tokens_first=False):
     torch.manual_seed(0)
     parts = [torch.randn(shape).to(device, dtype) for shape in shapes]
     if tokens_first:
-        parts = [x.transpose(1, 2).contiguous().transpose(1, 2) if x.ndim == 4 else x for x in parts]
+        parts = [
+            x.transpose(1, 2).contiguous().transpose(1, 2) if x.ndim == 4 else x for x in parts
+        ]
     ours, theirs = dict(options), dict(options)
     if isinstance(options.get("attn_mask"), tuple):
         kind, *shape = options["attn_mask"]

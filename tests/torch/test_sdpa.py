@@ -155,7 +155,9 @@ def test_an_export_serves_other_sizes(dynamo, tmp_path):
     for given in (block_inputs(3, 7, 40), block_inputs(1, 1, 2)):
         feed = {name: x.numpy() for name, x in zip(axes, given, strict=True)}
         (out,) = open_runner(model, tmp_path, "cpu").run(feed).values()
-        torch.testing.assert_close(torch.from_numpy(out), Block(theirs)(*given), rtol=2e-3, atol=4e-3)
+        torch.testing.assert_close(
+            torch.from_numpy(out), Block(theirs)(*given), rtol=2e-3, atol=4e-3
+        )
 
 
 def test_an_export_refuses_what_no_engine_would_build():

@@ -33,7 +33,9 @@ def test_steps_on_a_cache(name, cache):
 def test_generate(cache):
     ids, mask = tiny.tokens(2, 7, "left")
     options = {"max_new_tokens": 5, "do_sample": False, "cache_implementation": cache}
-    ours, eager, _ = (m.generate(ids, attention_mask=mask, **options) for m in tiny.models("gemma2"))
+    ours, eager, _ = (
+        m.generate(ids, attention_mask=mask, **options) for m in tiny.models("gemma2")
+    )
     assert torch.equal(ours, eager)
 
 

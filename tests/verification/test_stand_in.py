@@ -105,7 +105,10 @@ def test_a_wrong_paged_model_fails():
 def test_a_static_cache_is_compared(cache, with_lengths):
     graph = Scattered(with_lengths=with_lengths)
     source = graph.whole()
-    feed = graph.feed(B=2, S=2, R=20) | {"input_ids": IDS[:, :2], "write_indices": np.array([3, 17])}
+    feed = graph.feed(B=2, S=2, R=20) | {
+        "input_ids": IDS[:, :2],
+        "write_indices": np.array([3, 17]),
+    }
     trial = compare_caches(source, feed, cache=cache)
     trial.check()
     assert 0 < trial.fused.error < 0.02

@@ -84,8 +84,9 @@ def _kernels() -> str:
 
 def _driver() -> str:
     if reason := cuda.unavailable_reason():
+        _, name = gpu.least_driver()
         raise UnavailableError(
-            f"{reason}: install NVIDIA's driver, 580 or later, and give a container '--gpus all'"
+            f"{reason}: install {name} or later from NVIDIA, and give a container '--gpus all'"
         )
     return f"supports CUDA {gpu.require_driver()}"
 
@@ -95,7 +96,9 @@ def _gpus() -> str:
         raise UnavailableError("none found: rewrite, inspect, expand and verify work without one")
     found = [gpu.Gpu.at(index) for index in range(cuda.call("cuDeviceGetCount"))]
     text = "; ".join(
-        f"{card.name} (SM {card.sm}, kernels: {', '.join(card.families()) or 'none'})"
+        f"{card.name} (SM {card.sm}, kernels: {', '.join(card.families()) or 'none'}"
+        + "".join(f"; {family} needs {name} or later" for family, name in card.held_back().items())
+        + ")"
         for card in found
     )
     if not any(card.families() for card in found):

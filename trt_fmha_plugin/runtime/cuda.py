@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import math
 import weakref
@@ -110,6 +111,15 @@ def new_stream() -> Iterator[int]:
         driver().cuStreamDestroy(stream)
 
 
+def _elapsed(start: Any, end: Any) -> float:
+    # cuda-bindings 13 binds only the form of this function that came with CUDA 12.8.
+    elapsed, events = ctypes.c_float(), (ctypes.c_void_p(int(event)) for event in (start, end))
+    if status := ctypes.CDLL("libcuda.so.1").cuEventElapsedTime(ctypes.byref(elapsed), *events):
+        name = driver().CUresult(status).name
+        raise UnavailableError(f"the GPU reported {name} in cuEventElapsedTime")
+    return elapsed.value
+
+
 def milliseconds(stream: int, launch: Callable[[], None], runs: int) -> float:
     """The GPU's mean time for the work that each call of ``launch`` puts on the stream."""
     start, end = call("cuEventCreate", 0), call("cuEventCreate", 0)
@@ -119,7 +129,7 @@ def milliseconds(stream: int, launch: Callable[[], None], runs: int) -> float:
             launch()
         call("cuEventRecord", end, stream)
         call("cuEventSynchronize", end)
-        return float(call("cuEventElapsedTime", start, end)) / runs
+        return _elapsed(start, end) / runs
     finally:
         driver().cuEventDestroy(start)
         driver().cuEventDestroy(end)

@@ -14,6 +14,7 @@ from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
 from trt_fmha_plugin.errors import InputError, UnavailableError
+from trt_fmha_plugin.runtime import gpu
 
 INSTALL = "install it with 'pip install tensorrt' (version 10 or 11)"
 _MOST_CAUSES = 3
@@ -36,6 +37,8 @@ def require_plugin_layers() -> None:
 
 def tensorrt() -> Any:
     """The TensorRT module that Polygraphy uses, or UnavailableError."""
+    if not uses_rtx():
+        gpu.require_driver_for_tensorrt()
     try:
         module = importlib.import_module("tensorrt_rtx" if uses_rtx() else "tensorrt")
     except (ImportError, OSError) as error:

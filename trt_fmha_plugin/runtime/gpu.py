@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 from dataclasses import dataclass
 
 from trt_fmha_plugin.errors import FmhaError, UnavailableError
 from trt_fmha_plugin.ops.operators import AttentionSpec
 from trt_fmha_plugin.runtime import cuda, support
 
-# The kernels are compiled by CUDA 13, which needs driver 580 or later.
-_MIN_DRIVER_CUDA = 13000
 NO_KERNEL_REMEDY = "SM 75 or later is needed; install again with TRT_FMHA_ARCHS unset"
 
 
@@ -35,13 +34,36 @@ class Gpu:
 
     def families(self) -> list[str]:
         """The kernel families that can run an ordinary problem on it."""
+        return sorted({image.family for image in self._images()})
+
+    def held_back(self) -> dict[str, str]:
+        """Those of them that this driver cannot load, each with the driver that it needs."""
+        version = _driver_cuda()
+        return {
+            each.family: each.least_driver for each in self._images() if each.least_cuda > version
+        }
+
+    def _images(self) -> list[support.Variant]:
         spec = AttentionSpec(num_heads=1, num_kv_heads=1, head_size=64, v_head_size=64, scale=1.0)
         shapes = dict.fromkeys(spec.inputs, (1, 128, 1, 64))
         try:
-            plans = support.plans(spec, "float16", shapes, self.sm)
+            return [plan.variant for plan in support.plans(spec, "float16", shapes, self.sm)]
         except FmhaError:
             return []
-        return sorted({plan.variant.family for plan in plans})
+
+
+def _driver_cuda() -> int:
+    return int(cuda.call("cuDriverGetVersion"))
+
+
+def _release(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def least_driver() -> tuple[int, str]:
+    """The oldest driver that loads any of the kernels: its CUDA version, and its name."""
+    needs = ((variant.least_cuda, variant.least_driver) for variant in support.variants())
+    return min(needs, default=(0, "today's driver"))
 
 
 def speed_notes() -> tuple[str, ...]:
@@ -60,19 +82,36 @@ def require_driver() -> str:
 
     Check this before calling TensorRT, whose bindings can crash when CUDA does not start.
     """
-    version = int(cuda.call("cuDriverGetVersion"))
-    text = f"{version // 1000}.{version % 1000 // 10}"
-    if version < _MIN_DRIVER_CUDA:
+    version, (least, name) = _driver_cuda(), least_driver()
+    if version < least:
+        rebuild = ", or install this package again with TRT_FMHA_CUDA=12"
         raise UnavailableError(
-            f"the driver supports CUDA {text}, and 13.0 is needed: install driver 580 or later"
+            f"the driver supports CUDA {_release(version)}, but the kernels need {name} or later: "
+            f"install that{rebuild if version // 1000 == 12 < least // 1000 else ''}"
         )
-    return text
+    return _release(version)
+
+
+def require_driver_for_tensorrt() -> None:
+    """Raises UnavailableError if pip's TensorRT is for CUDA 13 and the driver is older."""
+    if not cuda.gpu_available() or (version := _driver_cuda()) >= 13000:
+        return
+    if any(importlib.metadata.distributions(name="tensorrt-cu13-libs")):
+        raise UnavailableError(
+            f"the driver supports CUDA {_release(version)}, but TensorRT is for CUDA 13: "
+            "uninstall tensorrt and the tensorrt-cu13 packages, and run 'pip install tensorrt-cu12'"
+        )
 
 
 def require_kernels() -> None:
     """Raises UnavailableError if the driver, or this thread's GPU, is too old for the kernels."""
-    require_driver()
+    release = require_driver()
     cuda.ensure_context()
     gpu = Gpu.at(int(cuda.call("cuCtxGetDevice")))
     if all(variant.sm > gpu.sm for variant in support.variants()):
         raise UnavailableError(f"no kernel suits {gpu.name} (SM {gpu.sm}): {NO_KERNEL_REMEDY}")
+    if (needs := gpu.held_back()) and sorted(needs) == gpu.families():
+        raise UnavailableError(
+            f"the driver supports CUDA {release}, but the kernels for {gpu.name} (SM {gpu.sm}) "
+            f"need {max(needs.values())} or later: install that"
+        )

@@ -87,6 +87,4 @@ def register(registry: Any = None) -> None:
                 return
         path = library_path()
         if registry.load_library(str(path)) is None:
-            raise UnavailableError(
-                f"TensorRT could not load {path}: it needs TensorRT 10 or 11 on Linux x86-64"
-            )
+            raise UnavailableError(f"TensorRT could not load {path}: it needs TensorRT 10 or 11")

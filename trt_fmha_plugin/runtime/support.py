@@ -34,6 +34,10 @@ class Variant:
     scored: bool
     options: int
     registers: int
+    # The oldest driver that loads it, as cuDriverGetVersion numbers it and by name. Libraries that
+    # do not say were compiled by CUDA 13.0.
+    least_cuda: int = 13000
+    least_driver: str = "driver 580 (CUDA 13.0)"
 
 
 @dataclass(frozen=True)
