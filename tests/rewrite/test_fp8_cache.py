@@ -63,8 +63,8 @@ def test_calibration_covers_the_largest_value_of_each_cache():
     feed = graph.feed(B=2, S=25, T=25, P=0) | {"input_ids": IDS, "mask": np.ones_like(IDS)}
     results = CpuSession(source).run(feed)
     peaks = [np.abs(results[name]).max() for name in graph.presents]
-    room = np.multiply(steps(fused), FP8_MAX) / peaks
-    assert room.min() > 0.99 and np.ptp(room) < 0.01
+    # Each step is the least power of two that leaves room for twice the peak.
+    assert steps(fused) == list(2 ** np.ceil(np.log2(np.multiply(peaks, 2 / FP8_MAX))))
     assert pool_types(fused) == {"float8_e4m3fn"}
     assert HALF < worst_error(source, fused) < 0.1
     verify(source, fused, backend="cpu").check()

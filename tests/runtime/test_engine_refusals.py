@@ -109,7 +109,7 @@ def build_with_the_library(source, output):
 def test_a_parse_error_keeps_the_reason_of_the_plugin(rtx, fused, tmp_path):  # noqa: F811
     model = onnx.load(fused)
     for node in filter(protos.is_plugin, model.graph.node):
-        next(x for x in node.attribute if x.name == "schema").i = 99
+        next(x for x in node.attribute if x.name == "num_kv_heads").i = 99
     onnx.save(model, fused)
-    with pytest.raises(InputError, match=r"onnx: Fmha.* the node has schema 99"):
+    with pytest.raises(InputError, match=r"onnx: Fmha.*num_kv_heads"):
         rtx(build_with_the_library, fused, tmp_path / "x.engine")

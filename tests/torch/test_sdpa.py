@@ -123,7 +123,7 @@ class Block(torch.nn.Module):
         self.function = function
 
     def forward(self, q, k, mask):
-        q, k = (x.unflatten(2, (-1, 16)).transpose(1, 2) for x in (q, k))
+        q, k = (x.view(*x.shape[:2], x.shape[2] // 16, 16).transpose(1, 2) for x in (q, k))
         out = self.function(q, k, k, mask[:, None], enable_gqa=True)
         return out + self.function(q, k, k, is_causal=True, enable_gqa=True)
 

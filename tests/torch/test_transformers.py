@@ -64,11 +64,12 @@ class ChangesItsMask(torch.nn.Module):
         return forward(self, x, x, x, mask)[0]
 
 
-@pytest.mark.parametrize("how", ["eager", "export", "compile"])
+@pytest.mark.parametrize("how", ["eager", "export", "export for inference", "compile"])
 def test_a_mask_that_the_model_changed_is_read(how):
     x, model = torch.randn(1, 2, 6, 16).half(), ChangesItsMask()
-    if how == "export":
-        model = torch.export.export(model, (x,)).module()
+    if "export" in how:
+        with torch.inference_mode("inference" in how):
+            model = torch.export.export(model, (x,)).module()
     elif how == "compile":
         model = torch.compile(model, backend="aot_eager")
     visible = torch.ones(6, 6).tril().bool() & (torch.arange(6) != 1)
@@ -105,11 +106,11 @@ class Outputs(torch.nn.Module):
 
 
 def test_compiles_as_one_graph():
-    model = Outputs(tiny.models("gemma2")[0])
-    given = tiny.tokens(2, 9, "left")
+    model, *others = map(Outputs, tiny.models("gemma2"))
+    ids, mask = tiny.tokens(2, 9, "left")
     with torch.no_grad():
         compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-        assert torch.equal(compiled(*given), model(*given))
+        tiny.assert_as_exact_as_eager(*(m(ids, mask)[mask.bool()] for m in (compiled, *others)))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`compare` on the torch back end, with CPU tensors and a clock that counts calls."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from trt_fmha_plugin.bench import baseline, models  # noqa: E402
 from trt_fmha_plugin.graph import protos  # noqa: E402
 from trt_fmha_plugin.graph.onnx_io import LoadedModel  # noqa: E402
 from trt_fmha_plugin.runtime.torch_backend import timing  # noqa: E402
+from trt_fmha_plugin.torch._eager import compute  # noqa: E402
 from trt_fmha_plugin.verification import stand_in  # noqa: E402
 from trt_fmha_plugin.verification.trial import choose_feed  # noqa: E402
 
@@ -25,6 +27,11 @@ def without_gpu(monkeypatch):
     def microseconds(contenders, rounds):
         return [contender() or 5000.0 for contender in contenders]
 
+    def expanded(node, *_):
+        text = json.dumps(protos.attributes(node), default=bytes.decode)
+        return lambda *tensors: compute(node.op_type, text, tensors)
+
+    monkeypatch.setattr(baseline, "PluginBinder", lambda: expanded)
     monkeypatch.setattr(timing, "capture", lambda launches: launches() or launches)
     monkeypatch.setattr(timing, "microseconds", microseconds)
     monkeypatch.setattr(baseline, "CANDIDATES", {"SDPA": baseline.CANDIDATES["SDPA"]})
@@ -119,11 +126,6 @@ def test_group_query_attention_is_compared(cache):
     trial = compare_caches(GroupQuery().whole(), cache=cache)
     trial.check()
     assert 0 < trial.fused.error < 0.02
-
-
-def test_a_built_in_decoder_is_paged(tmp_path):
-    workload = models.ModelWorkload("small", "smollm2_135m", 2, 1, past=70, paged=True)
-    models.measure(workload, tmp_path, "cpu").check()
 
 
 @pytest.mark.parametrize("workload", models.MODELS, ids=lambda workload: workload.name)

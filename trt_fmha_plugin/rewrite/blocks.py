@@ -30,7 +30,7 @@ from trt_fmha_plugin.rewrite.match.broadcasts import confuses_axes
 from trt_fmha_plugin.rewrite.match.core import Core, NotAttention, Unshaped
 from trt_fmha_plugin.rewrite.match.scores import INTEGER_REASON
 from trt_fmha_plugin.rewrite.match.trace import trace, weights_values
-from trt_fmha_plugin.rewrite.normalise import contrib, group_query, lower
+from trt_fmha_plugin.rewrite.normalise import contrib, lower
 from trt_fmha_plugin.rewrite.normalise import softmax as softmax_forms
 from trt_fmha_plugin.rewrite.normalise.lower import Lowering
 from trt_fmha_plugin.rewrite.report import Block
@@ -40,7 +40,7 @@ LOWERINGS: dict[str, Callable[[Lowering], None]] = {
     "Attention": lower.lower_standard,
     "com.microsoft.Attention": contrib.lower_attention,
     "com.microsoft.MultiHeadAttention": contrib.lower_multi_head,
-    "com.microsoft.GroupQueryAttention": group_query.lower_group_query,
+    "com.microsoft.GroupQueryAttention": contrib.lower_group_query,
     "Softmax": softmax_forms.lower_reshaped_bias,
     "Div": softmax_forms.lower_spelt,
     "Exp": softmax_forms.lower_spelt,

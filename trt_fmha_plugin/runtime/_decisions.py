@@ -36,7 +36,7 @@ _decisions: dict[Hashable, _Decision] = {}
 def signature_of(arguments: Arguments) -> Hashable:
     """All that a decision depends on, but for its offsets. None if a value could hide a change."""
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-    parts: list[Hashable] = []
+    parts: list[tuple[Any, ...]] = []
     for name, x in arguments.items():
         if type(x) in _PLAIN:
             parts.append((name, type(x), x))
@@ -71,7 +71,7 @@ def remember(
     for name, view in zip(spec.inputs, views, strict=True):
         # A holder is named after its parts, and a node without V finds it in K.
         holds_v = name == "k" and "v" not in spec.inputs
-        first, *others = "kv" if holds_v else name if name in HOLDERS else [name]
+        first, *others = list("kv" if holds_v else name) if name in HOLDERS else [name]
         if not view.pointer or pointers.pop(first, None) != view.pointer:
             return
         inputs.append((first, view.dtype, view.itemsize, view.shape))

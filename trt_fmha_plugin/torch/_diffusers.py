@@ -20,6 +20,8 @@ class _Redirect(TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.nn.functional.scaled_dot_product_attention:
             return scaled_dot_product_attention(*args, **(kwargs or {}))
+        if function is torch.Tensor.unflatten:  # torch.compile cannot follow this method here.
+            function = torch.unflatten
         return function(*args, **(kwargs or {}))
 
 

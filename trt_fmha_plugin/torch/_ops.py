@@ -61,7 +61,7 @@ def needs_dispatcher(tensors: Sequence[Tensor]) -> bool:
 
 def call(op_type: str, text: str, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The outputs of one node, in whichever way PyTorch is running. `text` is its JSON."""
-    if op_type != operators.KV_APPEND and not needs_dispatcher(inputs):
+    if op_type in (operators.ATTENTION, operators.PACK_MASK) and not needs_dispatcher(inputs):
         return compute(op_type, text, inputs)
     if _has_tangents(inputs):
         raise _no_gradient(op_type)
@@ -125,6 +125,7 @@ def _define_functional(name: str, op_type: str) -> None:
         return [inputs[0].new_empty(shape, dtype=dtype) for dtype, shape in outputs]
 
     def real(inputs: list[Tensor], attributes: str) -> list[Tensor]:
+        _describe(op_type, json.loads(attributes), inputs)  # Refuses what an export would.
         return compute(op_type, attributes, inputs)
 
     def backward(*_: Any) -> None:

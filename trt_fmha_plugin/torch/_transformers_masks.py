@@ -48,8 +48,12 @@ class _LazyMask(Tensor):
 def create_mask(**arguments: Any) -> Tensor | None:
     """Takes the arguments of transformers' mask functions."""
     build = functools.partial(masking_utils.eager_mask, **arguments)
-    options = _pattern(**arguments)
-    if options is None:
+    # Neither of these counts the writes to a tensor, so a changed mask would go unnoticed.
+    if torch.compiler.is_dynamo_compiling() or (
+        is_traced(()) and torch.is_inference_mode_enabled()
+    ):
+        return build()
+    if (options := _pattern(**arguments)) is None:
         return build()
     keys, first = arguments["kv_length"], arguments.get("kv_offset", 0)
     if (padding := arguments.get("attention_mask")) is not None:
@@ -62,7 +66,7 @@ def create_mask(**arguments: Any) -> Tensor | None:
     if is_traced(()):
         # The graph drops these values if nothing reads them.
         mask = build()
-        mask.trt_fmha_version = _version(mask)
+        mask.trt_fmha_version = mask._version
     else:
         shape = (arguments["batch_size"], 1, arguments["q_length"], keys)
         dtype, device = arguments.get("dtype", torch.float32), arguments.get("device", "cpu")
@@ -74,7 +78,7 @@ def create_mask(**arguments: Any) -> Tensor | None:
 def options_of(mask: Tensor) -> Options | None:
     """What replaces the mask, if it is one of ours and nothing has changed it."""
     options: Options | None = getattr(mask, "trt_fmha_options", None)
-    if options is None or isinstance(mask, _LazyMask) or mask.trt_fmha_version == _version(mask):
+    if options is None or isinstance(mask, _LazyMask) or mask.trt_fmha_version == mask._version:
         return options
     return None
 
@@ -82,11 +86,6 @@ def options_of(mask: Tensor) -> Options | None:
 def values_of(mask: Tensor) -> Tensor:
     """The mask as a tensor that has an address."""
     return mask.dense() if isinstance(mask, _LazyMask) else mask
-
-
-def _version(tensor: Tensor) -> int:
-    """Counts the writes to it."""
-    return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def _pattern(

@@ -49,6 +49,7 @@ _FP8_NOISE = 3 / 64
 # A node with block scales rounds by itself, and this makes it round differently.
 _BLOCKS_NOISE = 2.0**-6
 _SUM_NOISE = 2.0**-10  # of the tensor cores' sums of FP8 products
+_GROUP_QUERY = "GroupQueryAttention"
 _SETTING = "trt_fmha_plugin/probe_setting"
 # A prime, so that the noise repeats along no axis.
 _NOISE_PERIOD = 8191
@@ -117,21 +118,32 @@ def rounding_noise(
 
 
 def hidden_rows(original: ModelProto, folder: Path | None, cases: Iterable[Case]) -> list[Movement]:
-    """Negates each row of a Softmax whose keys are all hidden."""
-    original = protos.inline_functions(original, _is_softmax)
+    """Negates each row of a Softmax whose keys are all hidden, and the padding of a prompt."""
+    original = protos.inline_functions(original, _has_hidden_rows)
     sources = _sources(original)
 
     def rule(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
+        if node.op_type == _GROUP_QUERY:
+            return _with_negated_padding(builder, node)
         (weights,) = builder.copy(node, node.input)
         scores = Value(builder, _before_centring(node.input[0], sources))
         is_hidden = scores.cast().max(protos.attributes(node).get("axis", -1)) < HIDDEN_BELOW
         return [(is_hidden & (Value(builder, _SETTING) > 0)).where(weights.apply("Neg"), weights)]
 
-    return list(_measure(original, folder, cases, _is_softmax, rule))
+    return list(_measure(original, folder, cases, _has_hidden_rows, rule))
 
 
-def _is_softmax(node: NodeProto) -> bool:
-    return node.op_type == "Softmax"
+def _has_hidden_rows(node: NodeProto) -> bool:
+    return node.op_type in ("Softmax", _GROUP_QUERY)
+
+
+def _with_negated_padding(builder: Builder, node: NodeProto) -> list[Value]:
+    """GroupQueryAttention does not define its result behind the last token of a first prompt."""
+    output, *others = builder.copy(node, node.input)
+    last = Value(builder, node.input[5]).cast(TensorProto.INT64).reshape([-1, 1, 1])
+    is_padding = output.size(1).indices().unsqueeze(1) > last
+    negated = (is_padding & (Value(builder, _SETTING) > 0)).where(output.apply("Neg"), output)
+    return [negated, *others]
 
 
 def _sources(model: ModelProto) -> dict[str, NodeProto]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from onnx import ModelProto
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.dataflow import PRODUCTS, Dataflow
 from trt_fmha_plugin.graph.paged import read_paged
+from trt_fmha_plugin.ops.operators import KV_APPEND
 from trt_fmha_plugin.verification import rows
 from trt_fmha_plugin.verification.cases import Case
 from trt_fmha_plugin.verification.probes import EPSILON, Movement
@@ -44,6 +45,7 @@ class Judge:
         self.is_converted = bool(narrow) and bool(narrow - _narrow_types(original))
         # What the rounding of those nodes may add.
         self._floor = max([FP32_FLOOR, *(FLOOR_STEPS * EPSILON[found] for found in own | narrow)])
+        self._cache_floors = _cache_floors(fused, self.unspecified.static.values())
         self._rounds = self.is_converted or any(map(protos.is_attention, protos.all_nodes(fused)))
 
     def compare(
@@ -62,7 +64,8 @@ class Judge:
             left_out = left_out | (movement.get(output, 0) > _NEGLIGIBLE)
         if self._tolerance is not None:
             return _compare(case, output, results[output], left_out, np.asarray(self._tolerance))
-        limits = _limits(np.zeros(()) if moved is None else moved, left_out, self._floor)
+        floor = max(self._floor, self._cache_floors.get(output, 0))
+        limits = _limits(np.zeros(()) if moved is None else moved, left_out, floor)
         # Rounding flips an integer in any row, whether or not the noise did.
         limits = limits if rows.is_float(expected) else np.asarray(limits.max(initial=0))
         entry = _compare(case, output, results[output], left_out, limits)
@@ -76,12 +79,26 @@ def _narrow_types(model: ModelProto) -> set[int]:
     """The 16-bit types of a model's inputs, outputs and products. Pools belong to attention."""
     paged = read_paged(model)
     pools = {*paged.pools, *paged.pools.values()} if paged else set()
-    model = protos.inline_functions(model, lambda _: True)
-    protos.sort_graph(model.graph)
-    flow = Dataflow(model)
+    flow = _flow(model)
     names = [value.name for value in (*model.graph.input, *model.graph.output)]
     names += [node.output[0] for node in flow.nodes if node.op_type in PRODUCTS]
     return {flow.types[name] for name in names if name not in pools} & set(EPSILON)
+
+
+def _cache_floors(model: ModelProto, presents: Collection[str]) -> dict[str, float]:
+    """FmhaKvAppend rounds a cache to 16 bits once, even if the model gives it out in FP32."""
+    if not presents or read_paged(model):
+        return {}
+    flow = _flow(model)
+    appends = (node for node in flow.nodes if node.op_type == KV_APPEND)
+    step = max((EPSILON.get(flow.types[node.input[0]], 0) for node in appends), default=0)
+    return dict.fromkeys(presents, step)
+
+
+def _flow(model: ModelProto) -> Dataflow:
+    model = protos.inline_functions(model, lambda _: True)
+    protos.sort_graph(model.graph)
+    return Dataflow(model)
 
 
 def _limits(noise: NDArray[Any], left_out: NDArray[np.bool_], floor: float) -> NDArray[Any]:

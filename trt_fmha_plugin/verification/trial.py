@@ -13,6 +13,7 @@ from onnx import ModelProto
 
 from trt_fmha_plugin.errors import CheckError, InputError
 from trt_fmha_plugin.files import Arrays
+from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.caches import static_caches
 from trt_fmha_plugin.graph.inputs import traced_inputs
 from trt_fmha_plugin.graph.onnx_io import LoadedModel
@@ -25,7 +26,8 @@ from trt_fmha_plugin.graph.signature import (
     choose_shapes,
     read_feed,
 )
-from trt_fmha_plugin.runtime.engine_profile import make_profile
+from trt_fmha_plugin.rewrite.normalise import group_query
+from trt_fmha_plugin.runtime.engine_profile import SUGGESTED_SIZES, make_profile
 from trt_fmha_plugin.verification import (
     MAX_TOLERANCE,
     NOISE_FACTOR,
@@ -124,6 +126,9 @@ def choose_feed(
     if inputs is not None:
         return read_feed(signature, inputs)
     chosen = choose_shapes(signature, Sizes(1, 1), make_profile(signature, opt_shapes=shapes).opt)
+    if not shapes and any(map(group_query.has_cache, protos.all_nodes(model))):
+        # ONNX Runtime lets a batch add only one token to each past.
+        chosen = choose_shapes(signature, dataclasses.replace(SUGGESTED_SIZES[1], length=1))
     return FeedMaker(signature, model).make(chosen)
 
 

@@ -55,6 +55,13 @@ def _like_input(call: Call) -> list[Info]:
     return [same, Info(), Info(), same] if call.node.op.startswith("Skip") else [same]
 
 
+@_rule("TensorScatter")
+def _tensor_scatter(call: Call) -> list[Info]:
+    for place in filter(call.has, (1, 2)):
+        call.lengths.require(call.dims(place)[0], call.dims()[0])
+    return _like(call, call.dims())
+
+
 @_rule("Softmax")
 def _softmax(call: Call) -> list[Info]:
     call.lengths.nonempty.update(dim.symbol for dim in call.inputs[0].shape or () if dim.symbol)

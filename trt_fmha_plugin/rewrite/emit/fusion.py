@@ -48,7 +48,7 @@ def add_attention(builder: Builder, blamed: Node, fusion: Fusion, inputs: Sequen
     spec = fusion.spec
     if refusal := support.refusal(spec, **fusion.form.types):
         raise Refused(blamed, refusal)
-    if fusion.form.is_scaled and not _families(fusion, HOPPER, fusion.queries or _TOKENS):
+    if fusion.form.is_scaled and not best_family(fusion, HOPPER):
         raise Refused(blamed, "no kernel in this library has its head sizes and masks")
     return builder.node(operators.ATTENTION, inputs, 1, operators.DOMAIN, **spec.to_attributes())[0]
 
@@ -59,14 +59,19 @@ def families(fusion: Fusion, sm: int) -> list[str]:
     return sorted({family for queries in counts for family in _families(fusion, sm, queries)})
 
 
+def best_family(fusion: Fusion, sm: int) -> str | None:
+    """The family of the kernel that would run the node at typical shapes, if any can."""
+    return next(iter(_families(fusion, sm, fusion.queries or _TOKENS)), None)
+
+
 @functools.lru_cache(maxsize=64)
-def _families(fusion: Fusion, sm: int, queries: int) -> frozenset[str]:
+def _families(fusion: Fusion, sm: int, queries: int) -> tuple[str, ...]:
     shapes = _shapes(fusion, queries)
     try:
         plans = support.plans(fusion.spec, shapes=shapes, sm=sm, **fusion.form.types)
     except InputError:
-        return frozenset()
-    return frozenset(plan.variant.family for plan in plans)
+        return ()
+    return tuple(plan.variant.family for plan in plans)
 
 
 def _shapes(fusion: Fusion, queries: int) -> dict[str, tuple[int, ...]]:

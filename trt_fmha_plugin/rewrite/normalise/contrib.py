@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
-
 from onnx import TensorProto
 
 from trt_fmha_plugin.graph.scope import arg
+from trt_fmha_plugin.rewrite.normalise.group_query import lower_group_query as lower_group_query
 from trt_fmha_plugin.rewrite.normalise.lower import INT64, Heads, Lowering
 
 _COMMON = "num_heads scale mask_filter_value unidirectional"
@@ -15,11 +14,11 @@ _COMMON = "num_heads scale mask_filter_value unidirectional"
 def lower_attention(it: Lowering) -> None:
     """Attention, which holds its own projection."""
     node, build = it.node, it.build
-    check(it, f"{_COMMON} qkv_hidden_sizes rotary_embedding_dim", inputs=range(6), outputs=2)
+    it.check(f"{_COMMON} qkv_hidden_sizes rotary_embedding_dim", inputs=range(6), outputs=2)
     widths = node.attrs.get("qkv_hidden_sizes") or [it.size(arg(node, 1), 1) // 3] * 3
     packed = build.op("MatMul", arg(node), arg(node, 1))
     packed = build.op("Add", packed, arg(node, 2)) if arg(node, 2) else packed
-    q, k, v = unpack(it, packed, [node.attrs["num_heads"]] * 3, widths)
+    q, k, v = it.unpack(packed, [node.attrs["num_heads"]] * 3, widths)
     if past := arg(node, 4):
         k, v = (it.after(build.op("Gather", past, n), part) for n, part in enumerate((k, v)))
     _mask(it, arg(node, 3), arg(node, 5), q, k)
@@ -32,7 +31,7 @@ def lower_attention(it: Lowering) -> None:
 def lower_multi_head(it: Lowering) -> None:
     """MultiHeadAttention, with separate, packed or already split inputs."""
     node, build, count = it.node, it.build, it.node.attrs["num_heads"]
-    check(it, _COMMON, inputs=range(8), outputs=3)
+    it.check(_COMMON, inputs=range(8), outputs=3)
     names, bias, start = [arg(node, place) for place in range(3)], arg(node, 3), 0
     parts: list[Heads] = []
     for name in filter(None, names):
@@ -63,29 +62,6 @@ def lower_multi_head(it: Lowering) -> None:
         it.give(output, name)
 
 
-def check(it: Lowering, attributes: str, *, inputs: Container[int], outputs: int) -> None:
-    """Refuses whatever the lowering does not read."""
-    node = it.node
-    for name in sorted(set(node.attrs) - set(attributes.split())):
-        default = "NONE" if name.endswith("quant_type") else 0
-        it.refuse(
-            node.attrs[name] != default and "epsilon" not in name, f"{name}={node.attrs[name]}"
-        )
-    for place in range(len(node.inputs)):
-        it.refuse(place not in inputs and arg(node, place), f"input {place} ({arg(node, place)})")
-    for place in range(outputs, len(node.outputs)):
-        it.refuse(it.is_used(place), "the scores as an output")
-
-
-def unpack(it: Lowering, packed: str, counts: list[int], widths: list[int]) -> list[Heads]:
-    """Q, K and V, which follow each other along the last axis."""
-    starts = [sum(widths[:part]) for part in range(3)]
-    return [
-        it.split(it.build.slice(packed, 2, start, start + width), count, width)
-        for start, count, width in zip(starts, counts, widths, strict=True)
-    ]
-
-
 def _part(it: Lowering, bias: str, start: int, width: int) -> str:
     """A third of the bias, stored so that the projections can be packed."""
     scope = it.build.scope
@@ -109,7 +85,8 @@ def _mask(it: Lowering, mask: str, bias: str, q: Heads, k: Heads) -> None:
         it.keep(build.unsqueeze(visible, [1, 2] if rank == 2 else [1]), fill)
         return
     entries, batch = (it.analysis[name].dims[0] for name in (mask, arg(it.node)))
-    if entries == batch:
+    # One entry would not be broadcast, so equal names mean equal lengths.
+    if it.is_as_long(entries, batch):
         it.keep_first(mask, k, fill)
         return
     # Ends may be followed by starts. Where there are none, the zeros behind stand for them.

@@ -18,7 +18,6 @@ from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.ops.operators import KvAppendSpec
 from trt_fmha_plugin.rewrite.emit.block import GROWING, PAGED
 from trt_fmha_plugin.rewrite.emit.precision import HALF_PRECISIONS
-from trt_fmha_plugin.rewrite.normalise import contrib
 from trt_fmha_plugin.rewrite.normalise.lower import INT64, Heads, Lowering
 from trt_fmha_plugin.rewrite.normalise.rotation import rotate
 
@@ -53,7 +52,7 @@ def shares_buffers(model: ModelProto, folder: Path | None) -> bool:
 def lower_group_query(it: Lowering) -> None:
     """Its cache holds a different number of tokens for each sequence."""
     node, build, attrs = it.node, it.build, it.node.attrs
-    contrib.check(it, _ATTRIBUTES, inputs={*range(9), _BIAS, _SINKS, _Q_NORM, _K_NORM}, outputs=3)
+    it.check(_ATTRIBUTES, inputs={*range(9), _BIAS, _SINKS, _Q_NORM, _K_NORM}, outputs=3)
     it.refuse(
         attrs.get("sliding_window_cache") and it.options.cache != PAGED,
         "a cache that holds only its window, unless --cache paged replaces that cache,",
@@ -63,7 +62,7 @@ def lower_group_query(it: Lowering) -> None:
         q, k, v = (it.split(arg(node, n), counts[n], it.size(arg(node, n), 2)) for n in range(3))
     else:
         size = it.size(arg(node), 2) // sum(counts)
-        q, k, v = contrib.unpack(it, arg(node), counts, [count * size for count in counts])
+        q, k, v = it.unpack(arg(node), counts, [count * size for count in counts])
     new = it.length(arg(node), 1)
     last = build.reshape(build.op("Cast", arg(node, _LENGTHS), to=INT64), [-1])
     filled = build.op("Add", last, 1)

@@ -6,7 +6,7 @@ The plain nodes stay only if the block fuses.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from onnx import TensorProto
@@ -56,6 +56,18 @@ class Lowering:
         if condition:
             raise Blocked(self.node, f"{self.node.op} with {feature} is not converted")
 
+    def check(self, attributes: str, *, inputs: Container[int], outputs: int) -> None:
+        """Refuses whatever the lowering of one of ONNX Runtime's operators does not read."""
+        node = self.node
+        for name in sorted(set(node.attrs) - set(attributes.split())):
+            value, default = node.attrs[name], "NONE" if name.endswith("quant_type") else 0
+            self.refuse(value != default and "epsilon" not in name, f"{name}={value}")
+        for place in range(len(node.inputs)):
+            name = arg(node, place)
+            self.refuse(place not in inputs and name, f"input {place} ({name})")
+        for place in range(outputs, len(node.outputs)):
+            self.refuse(self.is_used(place), "the scores as an output")
+
     def is_used(self, output: int) -> bool:
         """Whether anything reads an output."""
         name, scope = result(self.node, output), self.analysis.scope
@@ -98,6 +110,14 @@ class Lowering:
         """From [batch, tokens, width]."""
         parts = self.build.reshape(name, [0, 0, count, width // count])
         return Heads(self.build.transpose(parts, [0, 2, 1, 3]), count, width // count)
+
+    def unpack(self, packed: str, counts: list[int], widths: list[int]) -> list[Heads]:
+        """Q, K and V, which follow each other along the last axis."""
+        starts = [sum(widths[:part]) for part in range(3)]
+        return [
+            self.split(self.build.slice(packed, 2, start, start + width), count, width)
+            for start, count, width in zip(starts, counts, widths, strict=True)
+        ]
 
     def merge(self, heads: Heads) -> str:
         """To [batch, tokens, width]."""

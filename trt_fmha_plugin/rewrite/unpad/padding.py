@@ -303,7 +303,7 @@ def _row_sum(analysis: Analysis, lengths: str) -> Node | None:
     node = analysis.scope.producer(lengths)
     if node is None or analysis[lengths].dtype not in (TensorProto.INT32, TensorProto.INT64):
         return None
-    if kind(node) in ("Cast", "Identity"):
+    if kind(node) in ("Cast", "Expand", "Identity"):
         return _row_sum(analysis, arg(node))
     is_sum = kind(node) == "ReduceSum" and analysis.call(node).integers(1, "axes") == [1]
     return node if is_sum else None
