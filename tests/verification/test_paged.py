@@ -29,6 +29,20 @@ def test_the_tolerance_is_that_of_a_model_without_pages():
     assert 0.5 < largest(paged(GPT2)) / largest(rewrite(original(GPT2)).model) < 2
 
 
+@pytest.mark.parametrize(("quiet", "tolerance"), [(2e-3, 8e-3), (1e-4, 8e-4)])
+def test_a_quiet_step_shares_the_noise_of_the_others_within_its_own_limit(
+    quiet, tolerance, monkeypatch
+):
+    def noise(model, folder, cases, *_):
+        sizes = [4e-3] * (len(cases) - 1) + [quiet]
+        pairs = zip(cases, sizes, strict=True)
+        return [{n: np.full(len(x), size) for n, x in c.expected.items()} for c, size in pairs]
+
+    monkeypatch.setattr("trt_fmha_plugin.verification.probes.rounding_noise", noise)
+    last = verify(original(LLAMA), paged(LLAMA), backend="cpu").comparisons[-1]
+    assert last.tolerance == pytest.approx(tolerance + 1e-4)
+
+
 def test_an_export_that_derives_few_positions_from_its_mask():
     source = Decoder().whole(counted_in_the_mask)
     result = check(source, rewrite(source, cache="paged", page_size=8, strict=True).model)

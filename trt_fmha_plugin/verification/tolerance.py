@@ -55,8 +55,12 @@ class Judge:
         hidden: Sequence[Movement],
         noise: Movement,
         results: Mapping[str, Any],
+        peak: float = 0.0,
     ) -> Comparison:
-        """One output. Rows that an entry of `hidden` moves are left out."""
+        """One output. Rows that an entry of `hidden` moves are left out.
+
+        `peak` is the most that noise moved any other row of the same sequences.
+        """
         expected, moved = case.expected[output], noise.get(output)
         results = self.unspecified.aligned(case.feed, results, {output: expected})
         left_out = rows.nan_rows(expected)
@@ -65,7 +69,7 @@ class Judge:
         if self._tolerance is not None:
             return _compare(case, output, results[output], left_out, np.asarray(self._tolerance))
         floor = max(self._floor, self._cache_floors.get(output, 0))
-        limits = _limits(np.zeros(()) if moved is None else moved, left_out, floor)
+        limits = _limits(np.zeros(()) if moved is None else moved, left_out, floor, peak)
         # Rounding flips an integer in any row, whether or not the noise did.
         limits = limits if rows.is_float(expected) else np.asarray(limits.max(initial=0))
         entry = _compare(case, output, results[output], left_out, limits)
@@ -101,12 +105,14 @@ def _flow(model: ModelProto) -> Dataflow:
     return Dataflow(model)
 
 
-def _limits(noise: NDArray[Any], left_out: NDArray[np.bool_], floor: float) -> NDArray[Any]:
+def _limits(
+    noise: NDArray[Any], left_out: NDArray[np.bool_], floor: float, peak: float
+) -> NDArray[Any]:
     """Each row's tolerance. One very sensitive row must not excuse a fault in the others."""
     usable = np.where(left_out | np.isinf(noise), 0, noise)
     typical = np.median(usable[usable > 0]) if usable.any() else 0.0
     own = ROW_NOISE_FACTOR * np.maximum(noise, typical)
-    shared = NOISE_FACTOR * usable.max(initial=0)
+    shared = NOISE_FACTOR * usable.max(initial=peak)
     return np.asarray(np.minimum(MAX_TOLERANCE, np.minimum(own, shared) + floor))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from pathlib import Path
 
+import numpy as np
 from onnx import ModelProto
 
 from trt_fmha_plugin.errors import InputError
@@ -52,8 +53,12 @@ def verify_steps(
     noise: list[probes.Movement] = [{}] * len(ran)
     if judge.needs_noise and ran:
         noise = probes.rounding_noise(model, folder, ran, judge.is_converted, progress)
+    # A step may have a single row, whose noise alone is too rough an estimate.
+    peaks = dict.fromkeys(outputs, 0.0)
+    for name, rows in (pair for moved in noise for pair in moved.items()):
+        peaks[name] = rows.max(initial=peaks[name], where=np.isfinite(rows))
     comparisons = [
-        dataclasses.replace(judge.compare(case, name, (), moved, own), cause=_CAUSE)
+        dataclasses.replace(judge.compare(case, name, (), moved, own, peaks[name]), cause=_CAUSE)
         for case, moved, own in zip(ran, noise, results, strict=True)
         for name in case.expected
     ]
