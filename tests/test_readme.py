@@ -13,7 +13,7 @@ from trt_fmha_plugin.graph.onnx_io import save_model
 from trt_fmha_plugin.runtime.engine import plan_build
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):
@@ -37,7 +37,7 @@ def test_the_readme_commands_run_in_order(cli, tmp_path, monkeypatch):
 
 
 def test_every_command_is_in_the_manual():
-    table = (ROOT / "docs" / "commands.md").read_text().partition("| Exit status")[0]
+    table = (ROOT / "docs" / "commands.md").read_text().partition("The exit status")[0]
     assert [c for c in app.registered_commands if f"`{c.callback.__name__}`" not in table] == []
 
 
