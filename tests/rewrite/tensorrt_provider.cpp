@@ -21,9 +21,8 @@ Result constant() {
 
 struct CustomOp {
   uint32_t version = kVersion;
-  const void* (*createKernel)(const CustomOp*) = [](const CustomOp* op) -> const void* {
-    return op;
-  };
+  const void* (*createKernel)(const CustomOp*) = [](const CustomOp* op) -> const
+      void* { return op; };
   const char* (*getName)(const CustomOp*) = [](const CustomOp* op) { return op->name; };
   const char* (*provider)() = constant<const char*, nullptr>;
   int (*inputType)() = constant<int, kAnyType>;
