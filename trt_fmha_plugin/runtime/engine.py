@@ -36,7 +36,7 @@ from trt_fmha_plugin.runtime.engine_api import (
     tensorrt,
     uses_rtx,
 )
-from trt_fmha_plugin.runtime.engine_profile import Profile, make_profile
+from trt_fmha_plugin.runtime.engine_profile import Profile, make_profile, with_total_lengths
 from trt_fmha_plugin.runtime.engine_run import ENGINE_SUFFIXES
 from trt_fmha_plugin.runtime.library import library_path, register
 from trt_fmha_plugin.runtime.paged import PagedInterface, model_interface
@@ -178,7 +178,9 @@ def plan_build(
     if paged and not is_fixed:
         profile, decode = paged_profiles(paged, min_shapes, opt_shapes, max_shapes)
     else:
-        profile = make_profile(traced_inputs(model), min_shapes, opt_shapes, max_shapes)
+        inputs = traced_inputs(model)
+        profile = make_profile(inputs, min_shapes, opt_shapes, max_shapes)
+        profile = with_total_lengths(profile, model, inputs)
     has_plugin = any(map(protos.is_plugin, protos.all_nodes(model)))
     if precision is not None:
         half = check_output(output.with_name(f"{output.name}.onnx"), *sources)

@@ -8,7 +8,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from onnx import ModelProto
+
 from trt_fmha_plugin.errors import InputError
+from trt_fmha_plugin.graph.dataflow import reach
 from trt_fmha_plugin.graph.signature import (
     Axis,
     Input,
@@ -80,6 +83,41 @@ def make_profile(
                 f"max {list(high[name])}: give all three, with min <= opt <= max on every axis"
             )
     return Profile(low, best, high, suggested)
+
+
+def with_total_lengths(profile: Profile, model: ModelProto, inputs: Sequence[Input]) -> Profile:
+    """Adds the range of each input that counts all tokens and sets a shape with that count.
+
+    As in trtexec, such an input's value takes the place of its shape.
+    """
+    producers = {name: node for node in model.graph.node for name in node.output}
+
+    def sources(name: str) -> Sequence[str]:
+        node = producers.get(name)
+        return node.input if node and node.op_type not in ("Shape", "Size") else ()
+
+    def tokens(shapes: Shapes) -> int:
+        axes = [(e, n, axis) for e in inputs for n, axis in e.dynamic_axes.items()]
+        return sum(
+            max((shapes[e.name][n] for e, n, axis in axes if axis.kind == kind), default=0)
+            for kind in ("past", "length")
+        )
+
+    counted = reach(
+        [node.input[1] for node in model.graph.node if node.op_type == "Range"], sources
+    )
+    names = [
+        entry.name
+        for entry in inputs
+        if entry.name in counted and "total" in entry.name.lower() and entry.axes in ((), (1,))
+    ]
+    points = zip(
+        (profile.min, profile.opt, profile.max),
+        (1, tokens(profile.opt), tokens(profile.max)),
+        strict=True,
+    )
+    low, best, high = (own | dict.fromkeys(names, (max(1, value),)) for own, value in points)
+    return Profile(low, best, high, profile.suggested)
 
 
 def _add_token_indices(
