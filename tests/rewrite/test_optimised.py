@@ -13,8 +13,9 @@ from trt_fmha_plugin.runtime.engine_run import is_engine
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.verification.rows import row_errors
 
-from .checks import EXACT, HALF, operators, specs, unrounded
-from .encoders import MASKS, RIGHT
+from .building import INT32
+from .checks import EXACT, HALF, fused_alike, operators, specs, unrounded
+from .encoders import MASKS, RIGHT, WIDTH, Encoder, assert_same
 
 optimizer = pytest.importorskip("onnxruntime.transformers.optimizer")
 SOURCE = "bert_ts14_eager_hf4"
@@ -79,3 +80,41 @@ def test_it_verifies_and_builds(lengths, rtx, tmp_path):  # noqa: F811
     shapes = {name: array.shape for name, array in feed.items()}
     rtx(build_engine, tmp_path / "m.onnx", tmp_path / "engine", opt_shapes=shapes)
     assert is_engine(tmp_path / "engine")
+
+
+def attention(g, mask, **options):
+    weights = g.rng.standard_normal((WIDTH, 3 * WIDTH)) / 6, g.rng.standard_normal(3 * WIDTH)
+    y = g.Attention(g.x, *weights, mask, num_heads=2, domain="com.microsoft", **options)
+    return g.model(g.linear(y))
+
+
+def some(g):
+    return g.length(g.input("other", ["P"]), 0)
+
+
+SUMMED = {
+    "the mask": lambda g: g.given,
+    "twice": lambda g: g.Add(g.given, g.given),
+    "weighted": lambda g: g.Mul(g.given, g.CumSum(g.given, 1)),
+    "gathered": lambda g: g.Gather(g.given, g.Range(0, some(g), 1), axis=1),
+    "sliced": lambda g: g.Slice(g.given, [0], g.Unsqueeze(some(g), axes=[0]), [1]),
+    "one row for all": lambda g: g.Expand(
+        g.Slice(g.given, [0], g.Shape(g.input("rows", ["T"])), [0]), g.Shape(g.given)
+    ),
+}
+
+
+@pytest.mark.parametrize("shape", [("B", "S"), RIGHT.shape])
+@pytest.mark.parametrize("summed", SUMMED)
+def test_only_a_count_of_the_whole_mask_shows_the_padding(summed, shape):
+    g = Encoder(shape)
+    model = attention(g, g.Cast(g.ReduceSum(SUMMED[summed](g), axes=[1], keepdims=0), to=INT32))
+    report = rewrite(model, unpad=True, right_padded=True)
+    assert_same(model, report, g.feed(B=5, S=7, P=3, T=1) | {"mask": RIGHT})
+    assert report.unpadding.done == (summed == "the mask")
+
+
+def test_a_mask_of_one_column_hides_nothing():
+    g = Encoder()
+    model = attention(g, g.input("column", ["B", 1], INT32, np.zeros), mask_filter_value=-3e38)
+    fused_alike(model, g.feeds())

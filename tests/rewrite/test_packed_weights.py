@@ -115,6 +115,21 @@ def test_only_those_with_equal_inputs_are_packed(given, count):
     assert products(*layer(Graph(), WEIGHTS["channels"], given)) == count
 
 
+def test_inputs_that_are_rounded_to_different_types_stay_apart():
+    def given(g, x, part):
+        if part == "k":
+            return g.DequantizeLinear(g.QuantizeLinear(x, 0.01), 0.01)
+        narrow = g.TRT_FP8QuantizeLinear(x, 0.01, domain="trt")
+        return g.TRT_FP8DequantizeLinear(narrow, 0.01, domain="trt")
+
+    assert products(*layer(Graph(19), floats, given)) == 3
+
+
+def test_scales_of_two_axes_stay_apart():
+    model, _ = layer(Graph(), lambda g: g.DequantizeLinear(integers(g), steps(g, (1, WIDTH))))
+    assert operators(rewrite(model, strict=True).model)["MatMul"] == 3
+
+
 @pytest.mark.parametrize(
     ("opset", "weight"),
     [

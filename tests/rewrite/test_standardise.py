@@ -11,6 +11,7 @@ from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 
 from .building import BOOL, FLOAT, HALF, INT32, INT64, Graph
+from .checks import fused_alike
 
 MICROSOFT = {"domain": "com.microsoft"}
 WIDTH = 24
@@ -200,6 +201,16 @@ def test_a_product_that_only_its_factor_brings_into_fp16():
     g = Graph(14, HALF)
     x = g.input("x", TOKENS, make=lambda shape: 100 * g.rng.standard_normal(shape))
     assert_as_the_kernel(g, g.FusedMatMul(x, x, transB=1, alpha=1 / 64, **MICROSOFT))
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "alpha"), [(300, 300, 1e-7), (3e-3, 3e-3, 1e5), (1e-4, 1e4, 1e-3)]
+)
+def test_a_factor_far_from_one_in_fp16(left, right, alpha):
+    g = Graph(14, HALF)
+    x = g.input("x", TOKENS, make=lambda shape: g.rng.uniform(-left, left, shape))
+    weight = g.rng.uniform(-right, right, (WIDTH, 5))
+    assert_as_the_kernel(g, g.FusedMatMul(x, weight, alpha=alpha, **MICROSOFT))
 
 
 @pytest.mark.parametrize("opset", [11, 21])
@@ -399,3 +410,14 @@ def test_bodies_and_functions_are_spelt():
         feed = g.feeds()[0] | {"c": np.array(choice)}
         results = (CpuSession(m).run(feed).popitem()[1] for m in (report.model, model))
         assert_close(*results)
+
+
+def test_the_weights_of_ir_3_stay_constants():
+    g = Graph(11)
+    model = g.model(g.Gelu(g.layer(g.input("x", ["B", "S", 32])), **MICROSOFT))
+    model.ir_version = 3
+    for tensor in g.stored:
+        model.graph.input.append(
+            helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        )
+    assert [value.name for value in fused_alike(model, g.feeds()).model.graph.input] == ["x"]

@@ -37,7 +37,8 @@ def are_equal(scope: Scope, first: str, second: str) -> bool:
     left, right = map(scope.producer, names)
     if left is None or right is None or kind(left) not in _PREPARATIONS:
         return False
-    return (kind(left), left.attrs) == (kind(right), right.attrs) and all(
+    # One kind of Q node has several operators, which round to different types.
+    return (kind(left), left.op, left.attrs) == (kind(right), right.op, right.attrs) and all(
         are_equal(scope, arg(left, place), arg(right, place)) for place in range(3)
     )
 
@@ -126,10 +127,12 @@ class Joiner:
 
     def _per_channel(self, nodes: Sequence[Node], place: int, axis: int) -> str:
         """The nodes' scales, or their zero points."""
-        parts = [
-            np.broadcast_to(self._read(arg(node, place)), self._shape(result(node))[axis])
-            for node in nodes
-        ]
+        parts = []
+        for node in nodes:
+            given, channels = self._read(arg(node, place)), self._shape(result(node))[axis]
+            if given.shape not in ((), (1,), (channels,)):
+                raise Unknown
+            parts.append(np.broadcast_to(given, channels))
         return self._constant(parts, 0)
 
     def _constant(self, parts: Sequence[NDArray[Any]], axis: int) -> str:

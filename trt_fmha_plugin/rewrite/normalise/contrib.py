@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from onnx import TensorProto
 
 from trt_fmha_plugin.graph.scope import arg
@@ -9,6 +11,7 @@ from trt_fmha_plugin.rewrite.normalise.group_query import lower_group_query as l
 from trt_fmha_plugin.rewrite.normalise.lower import INT64, Heads, Lowering
 
 _COMMON = "num_heads scale mask_filter_value unidirectional"
+_LOWEST_HALF = -65504
 
 
 def lower_attention(it: Lowering) -> None:
@@ -72,6 +75,8 @@ def _part(it: Lowering, bias: str, start: int, width: int) -> str:
 
 def _mask(it: Lowering, mask: str, bias: str, q: Heads, k: Heads) -> None:
     build, fill = it.build, it.node.attrs.get("mask_filter_value", -10000.0)
+    if it.dtype == TensorProto.FLOAT16 and fill < _LOWEST_HALF:
+        fill = -math.inf
     if bias:
         it.add(bias)
     if it.node.attrs.get("unidirectional"):
@@ -80,6 +85,9 @@ def _mask(it: Lowering, mask: str, bias: str, q: Heads, k: Heads) -> None:
         return
     rank = it.rank(mask)
     it.refuse(rank > 3, "a 4-D mask")
+    if it.node.op == "Attention" and rank == 2 and it.analysis[mask].dims[1] == 1:
+        # ONNX Runtime ignores a mask of one column, whatever it holds.
+        return
     if rank > 1:
         visible = build.op("Greater", mask, build.constant(0, TensorProto.INT32))
         it.keep(build.unsqueeze(visible, [1, 2] if rank == 2 else [1]), fill)

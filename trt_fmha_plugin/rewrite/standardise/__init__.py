@@ -15,7 +15,7 @@ from onnx import ModelProto, NodeProto
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.builder import MIN_OPSET, Builder
 from trt_fmha_plugin.graph.node_replacement import sorted_document
-from trt_fmha_plugin.graph.scope import Blocked, Node, Scope, arg, kind, result, title
+from trt_fmha_plugin.graph.scope import Blocked, Document, Node, Scope, arg, kind, result, title
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.facts import Unknown
 from trt_fmha_plugin.graph.writing import keep
@@ -64,10 +64,18 @@ def standardise(
         _spell_scope(Analysis(document.root), names, found)
         if found.spelt.total() == before:
             break
-        document.root.write()
+        _write(document)
     if found.spelt and all(node.domain != DOMAIN for node in protos.all_nodes(model)):
         keep(model.opset_import, lambda entry: entry.domain != DOMAIN)
     return found
+
+
+def _write(document: Document) -> None:
+    """From IR 4 on, which new constants need, a weight that is also an input is no constant."""
+    for scope in document.scopes if document.model.ir_version < 4 else ():
+        for tensor in scope.proto.initializer:
+            scope.remove_input(tensor.name)
+    document.root.write()
 
 
 def _spell_scope(analysis: Analysis, names: Container[str], found: Standardised) -> None:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from onnx import TensorProto
+
 from trt_fmha_plugin.graph.value import Value
 from trt_fmha_plugin.rewrite.standardise.activations import gelu
 from trt_fmha_plugin.rewrite.standardise.operator import Operator, Spelling
 
 _GEMM = "alpha beta transA transB"
 _CONV = "auto_pad dilations group kernel_shape pads strides"
+# A factor further from 1 than this may take itself, or what it scales, out of FP16's range.
+_MILD = 256
 # The standard operators that may follow, and the names of their parameters.
 _ACTIVATIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
@@ -38,7 +42,10 @@ def _fused_product(it: Operator) -> list[Value]:
     left, right, alpha = _operand(it, 0), _operand(it, 1), it.attribute("alpha", 1)
     if alpha == 1:
         return [left @ right]
-    factor = it.number(alpha, it.dtype(0, 1))
+    dtype = it.dtype(0, 1)
+    if dtype == TensorProto.FLOAT16 and not 1 / _MILD <= abs(alpha) <= _MILD:
+        return [((left.cast() @ right.cast()) * float(alpha)).cast(dtype)]
+    factor = it.number(alpha, dtype)
     # The kernel scales before it rounds, so nothing here may be larger than its result.
     return [(left * factor) @ right if abs(alpha) < 1 else (left @ right) * factor]
 

@@ -75,6 +75,8 @@ class Padding:
         masks = dict(_key_masks(self.tokens.analysis, node))
         if bias := self.hiding_bias(node):
             return "kv_lengths" not in roles_of(node) and self._is_filled_for_keys(bias)
+        if "kv_lengths" in masks and not self._counts_once(masks["kv_lengths"]):
+            del masks["kv_lengths"]
         return any(self._is_zero_for_keys(masks[role]) for role in masks.keys() - {"bias"})
 
     def hiding_bias(self, node: Node) -> str | None:
@@ -191,6 +193,14 @@ class Padding:
             return all(value == 0 for value in self._given(_of_keys(self.tokens, name), self.value))
         return False
 
+    def _counts_once(self, name: str) -> bool:
+        """Whether no key adds more than 1 to a sum, which could then reach into the padding."""
+        with contextlib.suppress(Unknown):
+            known: dict[Symbol, Poly] = {self._own_entry: Poly(self._real_value)}
+            values = (value.substitute(known) for _, value in _of_keys(self.tokens, name))
+            return all(value in (ZERO, ONE) for value in values)
+        return False
+
     def _is_the_mask(self, name: str) -> bool:
         """Whether a tensor of keys is 0 for padding, and 1 for every real token."""
         if not self._is_zero_for_keys(name):
@@ -295,7 +305,23 @@ def _key_masks(analysis: Analysis, node: Node) -> Iterator[tuple[str, str]]:
         elif role == "mask_bits" and kind(source) == _PACK_MASK:
             yield role, arg(source)
         elif role == "kv_lengths" and (total := _row_sum(analysis, name)):
-            yield role, arg(total)
+            # The sum that `rewrite` makes is of a tensor that it has fitted to the keys.
+            is_fitted = result(total) == name
+            if is_fitted or _reads_whole(analysis, arg(total)):
+                yield role, arg(total)
+
+
+def _reads_whole(analysis: Analysis, name: str) -> bool:
+    """Whether a tensor has the shape of each mask that it is made from.
+
+    A sum never meets the keys, so the graph runs just as well if it is of a part of the mask.
+    """
+    with contextlib.suppress(Unknown):
+        dims = analysis[name].dims
+        symbols = symbols_of(_of_keys(Tokens(analysis, dims[0], dims[-1]), name))
+        masks = [x.tensor for x in symbols if isinstance(x, Load)]
+        return all(analysis.strict[mask].dims == analysis.strict[name].dims for mask in masks)
+    return False
 
 
 def _row_sum(analysis: Analysis, lengths: str) -> Node | None:
