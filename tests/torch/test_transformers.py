@@ -6,7 +6,7 @@ from unittest import mock
 import onnx
 import pytest
 
-from trt_fmha_plugin import InputError
+from trt_fmha_plugin import InputError, UnavailableError
 from trt_fmha_plugin.runtime.backends import open_runner
 
 torch = pytest.importorskip("torch")
@@ -75,6 +75,32 @@ def test_a_mask_that_the_model_changed_is_read(how):
     visible = torch.ones(6, 6).tril().bool() & (torch.arange(6) != 1)
     wanted = torch.nn.functional.scaled_dot_product_attention(x, x, x, visible)
     torch.testing.assert_close(model(x), wanted.transpose(1, 2), rtol=1e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("where", ["before", "inside"])
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_layer_reads_the_changes_to_an_eager_mask(where):
+    def layer(x, mask):
+        if where == "inside":
+            mask[..., 1] = -torch.inf
+        return forward(None, x, x, x, mask)[0]
+
+    x = torch.randn(1, 2, 6, 16).half()
+    mask = masks.create_mask(batch_size=1, q_length=6, kv_length=6, dtype=x.dtype)
+    if where == "before":
+        mask[..., 1] = -torch.inf
+    visible = torch.ones(6, 6).tril().bool() & (torch.arange(6) != 1)
+    wanted = torch.nn.functional.scaled_dot_product_attention(x, x, x, visible)
+    out = torch.compile(layer, backend="aot_eager")(x, mask)
+    torch.testing.assert_close(out, wanted.transpose(1, 2), rtol=1e-3, atol=2e-3)
+
+
+def test_transformers_4_is_refused():
+    with (
+        mock.patch("transformers.__version__", "4.57.1"),
+        pytest.raises(UnavailableError, match="5 or later"),
+    ):
+        tiny.register_with_transformers()
 
 
 def test_refusals():

@@ -27,11 +27,12 @@ class _LazyMask(Tensor):
     """Has a shape, but takes no memory until something reads or writes its values."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
+    built: Tensor | None  # torch.compile would ignore a functools.cache, and lose what was written.
 
     @staticmethod
     def __new__(cls: Any, build: Callable[[], Tensor], shape: tuple[int, ...], **kind: Any) -> Any:
         mask = Tensor._make_wrapper_subclass(cls, shape, **kind)
-        mask.build = functools.cache(lambda: build().contiguous())
+        mask.build, mask.built = build, None
         return mask
 
     @classmethod
@@ -42,7 +43,9 @@ class _LazyMask(Tensor):
     def dense(self) -> Tensor:
         """The values. From now on they may change, so the options no longer stand for them."""
         self.trt_fmha_options = None
-        return self.build()
+        if self.built is None:
+            self.built = self.build().contiguous()
+        return self.built
 
 
 def create_mask(**arguments: Any) -> Tensor | None:
