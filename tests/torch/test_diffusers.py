@@ -1,5 +1,6 @@
 """use_in_diffusers against diffusers' own attention."""
 
+import copy
 import importlib
 
 import onnx
@@ -73,3 +74,16 @@ def test_anything_without_attention_is_refused():
     for model in (diffusers.DDPMScheduler(), torch.nn.Linear(2, 2)):
         with pytest.raises(InputError, match="unet or transformer"):
             use_in_diffusers(model)
+
+
+@torch.no_grad()
+def test_a_copy_never_uses_the_originals_weights():
+    model, inputs, check = tiny.prepare(tiny.flux)
+    with pytest.raises(InputError, match="enabled=False"):
+        copy.deepcopy(model)
+    use_in_diffusers(model, enabled=False)
+    other = copy.deepcopy(model)
+    use_in_diffusers(other)
+    for weight in model.parameters():
+        weight.zero_()
+    check(other(**inputs)[0])

@@ -6,7 +6,7 @@ all of them end in PyTorch's ``scaled_dot_product_attention``, so that is the ca
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from diffusers.hooks import HookRegistry, ModelHook
@@ -29,6 +29,12 @@ class _Hook(ModelHook):
     def new_forward(self, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with _Redirect():
             return self.fn_ref.original_forward(*args, **kwargs)
+
+    def __deepcopy__(self, _: Any) -> NoReturn:
+        raise InputError(
+            "a copy of a model with a hook of diffusers would use the original's weights: copy "
+            "the model before use_in_diffusers(), or after undoing it with enabled=False"
+        )
 
 
 def set_hooks(model: Any, name: str, enabled: bool) -> None:
