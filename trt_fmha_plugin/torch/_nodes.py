@@ -70,8 +70,8 @@ def attention(
 
 def _signature(arguments: dict[str, Any]) -> _Signature | None:
     """All that the node depends on, unless a size may be a symbol or a value may hide a change."""
-    tensors = [x for x in arguments.values() if type(x) not in _PLAIN]
-    if is_traced(tensors):
+    tensors = {name: x for name, x in arguments.items() if type(x) not in _PLAIN}
+    if is_traced(list(tensors.values())) or not tensors.keys() <= _INPUTS.keys():
         return None
     return tuple(
         (name, type(x), x) if type(x) in _PLAIN else (name, x.dtype, x.shape)
