@@ -59,8 +59,8 @@ def _run(command: list[str], what: str) -> str:
 class Toolkit(ABC):
     """A compiler. `identity` and `flags` hold all of it that decides an image's bytes."""
 
-    # The release that pyproject.toml asks for. The table is free of warnings and spills only there.
-    _PINNED: Release
+    # The default compiler's release. The table is free of warnings and spills only there.
+    _PINNED: Release | None = None
 
     def __init__(self, program: str, debug: bool) -> None:
         self._program = program
@@ -119,7 +119,6 @@ class Nvcc(Toolkit):
 class Nvrtc(Toolkit):
     """PyPI's CUDA 12, which has ptxas but no nvcc. The NVRTC beside it makes the PTX."""
 
-    _PINNED = (12, 9)
     _HEADERS = _HERE / "nvrtc_include"
 
     def __init__(self, ptxas: str, debug: bool) -> None:

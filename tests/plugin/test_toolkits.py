@@ -131,7 +131,7 @@ def test_nvrtc_compiles_every_kernel_source(cubins, tmp_path):
     """It has no standard library, so a new include or built-in function can stop it."""
     folder = os.environ.get("TRT_FMHA_TEST_CUDA12") or pytest.skip("TRT_FMHA_TEST_CUDA12 is unset")
     toolkit = cubins.toolkit_of(f"{folder}/nvidia/cuda_nvcc/bin/ptxas", debug=False)
-    assert toolkit.is_pinned
+    assert not toolkit.is_pinned
     assert toolkit.least_driver(90, ptx=False).name == "driver 525 (CUDA 12.0)"
     assert toolkit.least_driver(80, ptx=True) == toolkit.least_driver(100, ptx=False)
     compiler = cubins.Compiler(toolkit, tmp_path)
