@@ -31,15 +31,17 @@ export TRT_FMHA_CUBIN_CACHE=${TRT_FMHA_CUBIN_CACHE:-$PWD/build/cubins}
 micromamba create --yes --quiet --prefix "$work/gcc" --override-channels --channel conda-forge \
   "gxx_impl_$platform=14" "sysroot_$platform=2.28"
 "${PYTHON:-python3}" -m venv "$work/tools"
-"$work/tools/bin/pip" install --quiet 'auditwheel>=6.4' patchelf
+"$work/tools/bin/pip" install --quiet 'auditwheel>=6.4' patchelf wheel
 export PATH=$work/tools/bin:$PATH
 
 # This compiler's C++ library is later than manylinux_2_28 allows, so it is linked in, and
 # plugin_src/exports.map hides it. Its own specs would write its folder into each library's RPATH.
 compiler=$work/gcc/bin/$processor-conda-linux-gnu-g++
 "$compiler" -dumpspecs >"$work/specs"
-CXX=$compiler LDFLAGS="-static-libstdc++ -specs=$work/specs" _PYTHON_HOST_PLATFORM=linux-$processor \
+CXX=$compiler LDFLAGS="-static-libstdc++ -specs=$work/specs" \
   pip wheel --no-deps --wheel-dir "$work/built" -C build-dir="$work/build" \
   -C cmake.define.CMAKE_SYSTEM_NAME=Linux -C cmake.define.CMAKE_SYSTEM_PROCESSOR="$processor" .
 
+# pip has named this machine's processor, for which it also had to fetch the kernels' compiler.
+wheel tags --remove --platform-tag "linux_$processor" "$work"/built/*.whl
 auditwheel repair --plat "manylinux_2_28_$processor" --only-plat --wheel-dir dist "$work"/built/*.whl
