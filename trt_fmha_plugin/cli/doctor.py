@@ -34,7 +34,11 @@ def examine() -> list[Finding]:
         ("GPU", False, _gpus),
         ("TensorRT", False, _tensorrt),
         ("trtexec", False, _trtexec),
-        ("PyTorch", False, lambda: _version("torch", "only 'bench' needs it: pip install torch")),
+        (
+            "PyTorch",
+            False,
+            lambda: _version("torch", "'bench' and the torch back end need it: pip install torch"),
+        ),
     ]
     findings = []
     for subject, essential, check in checks:
