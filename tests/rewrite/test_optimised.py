@@ -13,9 +13,9 @@ from trt_fmha_plugin.runtime.engine_run import is_engine
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.verification.rows import row_errors
 
-from .building import INT32
+from .building import BOOL, INT32, LOWEST
 from .checks import EXACT, HALF, fused_alike, operators, specs, unrounded
-from .encoders import MASKS, RIGHT, WIDTH, Encoder, assert_same
+from .encoders import MASKS, RIGHT, WIDTH, Encoder, assert_same, unpadded_alike
 
 optimizer = pytest.importorskip("onnxruntime.transformers.optimizer")
 SOURCE = "bert_ts14_eager_hf4"
@@ -118,3 +118,15 @@ def test_a_mask_of_one_column_hides_nothing():
     g = Encoder()
     model = attention(g, g.input("column", ["B", 1], INT32, np.zeros), mask_filter_value=-3e38)
     fused_alike(model, g.feeds())
+
+
+@pytest.mark.parametrize("right_padded", [False, True])
+def test_a_mask_that_is_gathered_from_its_flat_form(right_padded):
+    """As in optimum's decoders, where only the axes' names say that it is as long as the keys."""
+    g = Encoder()
+    rows, columns = (g.Range(0, g.length(g.x, axis), 1) for axis in (0, 1))
+    places = g.Add(columns, g.Mul(g.Unsqueeze(rows, axes=[1]), g.length(g.given, 1)))
+    flat = g.Flatten(g.Cast(g.given, to=BOOL), axis=2)
+    keys = g.per_key(g.Squeeze(g.Gather(flat, places), axes=[2]))
+    model = g.model(g.layer(g.x, lambda scores: g.Where(keys, scores, LOWEST)))
+    unpadded_alike(model, g.padded(RIGHT if right_padded else MASKS), right_padded=right_padded)

@@ -58,7 +58,9 @@ class Padding:
     def of(cls, analysis: Analysis, node: Node) -> Padding | None:
         """The padding that an attention node hides, if an input of the graph shows it."""
         _equate_lengths(analysis, node)
-        entries = _mask_entries(analysis, node)
+        if not (entries := list(_mask_entries(analysis, node))):
+            _equate_namesakes(analysis, node)
+            entries = list(_mask_entries(analysis, node))
         # Another mask may hide real tokens from this attention. Only the names tell them apart.
         for load, root in sorted(entries, key=lambda entry: not _USUAL.search(entry[0].tensor)):
             # Exporters cut the mask to the tokens' shape. The unpadded model needs them equal.
@@ -292,6 +294,23 @@ def _equate_lengths(analysis: Analysis, node: Node) -> None:
                 own = dim.divide(Poly(math.prod(fixed[x] for x in group if x != letter)))
                 for name in names if own else ():
                     analysis.lengths.broadcast(own or dim, analysis[name].dims[-(letter == "s")])
+
+
+def _equate_namesakes(analysis: Analysis, node: Node) -> None:
+    """Makes a mask as long as the keys if its axis has their name. A Gather does not show that."""
+    scope, lengths = analysis.scope, analysis.lengths
+    for _, name in _key_masks(analysis, node):
+        pending, seen = [name], set[int]()
+        while pending:
+            if (source := scope.producer(tensor := pending.pop())) is None:
+                shape, keys = analysis[tensor].shape or (), analysis[name].shape
+                if len(shape) == 2 and keys:
+                    named = shape[1].substitute(lengths.namesakes(shape[1], keys[-1].symbols))
+                    if named == keys[-1]:
+                        lengths.require(shape[1], named)
+            elif id(source) not in seen and kind(source) != "Shape":
+                seen.add(id(source))
+                pending += (x.name for x in source.inputs)
 
 
 def _key_masks(analysis: Analysis, node: Node) -> Iterator[tuple[str, str]]:
