@@ -44,4 +44,7 @@ CXX=$compiler LDFLAGS="-static-libstdc++ -specs=$work/specs" \
 
 # pip has named this machine's processor, for which it also had to fetch the kernels' compiler.
 wheel tags --remove --platform-tag "linux_$processor" "$work"/built/*.whl
-auditwheel repair --plat "manylinux_2_28_$processor" --only-plat --wheel-dir dist "$work"/built/*.whl
+# auditwheel takes no tag of another processor, but finds the oldest that such a wheel allows.
+tag=manylinux_2_28_$processor
+[[ $processor == "$(uname -m)" ]] || tag=auto
+auditwheel repair --plat "$tag" --only-plat --wheel-dir dist "$work"/built/*.whl
