@@ -8,7 +8,7 @@ import pytest
 
 from tests import corpus
 from tests.runtime.test_engine import rtx  # noqa: F401 (a fixture)
-from trt_fmha_plugin import CheckError, InputError, build_engine, expand, rewrite
+from trt_fmha_plugin import CheckError, InputError, build_engine, expand, rewrite, verify
 from trt_fmha_plugin.graph.paged import read_paged
 from trt_fmha_plugin.graph.signature import model_inputs
 from trt_fmha_plugin.runtime.engine_run import is_engine
@@ -133,6 +133,60 @@ def test_only_the_wanted_tokens_reach_the_head():
     assert "MatMul" not in [node.op_type for node in nodes[last:picked]]
 
 
+LAST_TOKENS = {
+    "Gather": lambda g, x: g.Gather(x, -1, axis=1),
+    "Gather and Unsqueeze": lambda g, x: g.Unsqueeze(g.Gather(x, -1, axis=1), axes=[1]),
+    "Gather by length": lambda g, x: g.Gather(x, vector(g, g.Sub(g.length(x, 1), 1)), axis=1),
+    "Slice": lambda g, x: g.Slice(x, [-1], [2**62], [1]),
+}
+
+
+@pytest.mark.parametrize("name", LAST_TOKENS)
+def test_a_head_for_the_last_token_serves_each_wanted_token(name):
+    whole, source = Decoder().whole(), Decoder().whole(head=LAST_TOKENS[name])
+    for theirs, ours in zip(whole.graph.output, source.graph.output, strict=True):
+        whole.graph.node.append(onnx.helper.make_node("Identity", [theirs.name], [ours.name]))
+        theirs.name = ours.name
+    fused = rewrite(source, cache="paged", page_size=8, strict=True).model
+    assert worst_error(whole, fused) < HALF
+    assert verify(source, fused, backend="cpu", shapes="input_ids:1x20").passed
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda g, x: g.Gather(x, 0, axis=1),
+        lambda g, x: g.Slice(x, [-2], [-1], [1]),
+        lambda g, x: g.Slice(x, [-2], [2**62], [1]),
+        lambda g, x: g.Add(x, LAST_TOKENS["Slice"](g, x)),
+        lambda g, x: g.Softmax(LAST_TOKENS["Slice"](g, x), axis=0),
+    ],
+)
+def test_other_picks_of_tokens_are_refused(head):
+    assert "mixes tokens" in rewrite(Decoder().whole(head=head), cache="paged").paging.reason
+
+
+def test_an_output_may_join_the_batch_with_its_tokens():
+    source = Decoder().whole(head=lambda g, x: g.Reshape(x, [-1, WIDTH]))
+    fused = rewrite(source, cache="paged", strict=True).model
+    assert verify(source, fused, backend="cpu", shapes="input_ids:1x20").passed
+
+
+def test_an_output_may_not_join_its_tokens_with_their_features():
+    graph = Decoder()
+    logits, *presents = (value.name for value in graph.whole().graph.output)
+    source = graph.model(graph.Reshape(logits, [0, -1]), *presents)
+    assert "is not [batch, tokens, ...]" in rewrite(source, cache="paged").paging.reason
+
+
+def test_a_table_that_is_read_transposed_is_not_misread():
+    def embed(g, x):
+        table = g.Transpose(g.rng.standard_normal((1, WIDTH, WIDTH)), perm=[0, 2, 1])
+        return g.Add(x, g.Slice(table, vector(g, g.start), vector(g, g.stop), [1]))
+
+    assert "own position" in rewrite(Decoder().whole(embed), cache="paged").paging.reason
+
+
 REFUSALS = {
     "mixes tokens": {"embed": lambda g, x: g.CumSum(x, 1)},
     "it mixes": {"head": lambda g, x: g.Sub(x, g.ReduceMean(x, axes=[1]))},
@@ -153,6 +207,13 @@ def test_what_cannot_be_proved_is_refused(reason):
     assert report.model == rewrite(model).model
     with pytest.raises(CheckError, match="not paged"):
         rewrite(model, cache="paged", strict=True)
+
+
+def test_a_mask_for_each_query_is_not_taken_for_padding():
+    graph = Decoder()
+    graph.inputs[1].type.tensor_type.shape.dim[0].dim_param = "S"
+    graph.per_key = lambda mask: mask
+    assert "mask of [batch, keys]" in rewrite(graph.whole(), cache="paged").paging.reason
 
 
 def test_a_model_without_a_cache_is_refused():

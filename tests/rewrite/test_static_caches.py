@@ -78,6 +78,24 @@ def test_it_stays_in_place(name):
     assert len(assert_verified(source, fused).comparisons) >= 15
 
 
+@pytest.mark.parametrize("from_mask", [True, False])
+def test_a_growing_cache_keeps_its_sinks(from_mask):
+    source = GroupQuery(from_mask, attributes={"smooth_softmax": 1}).whole()
+    fused = rewrite(source, cache="growing", strict=True).model
+    assert all("sinks" in spec.inputs for spec in specs(fused))
+    assert_verified(source, fused)
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [{"local_window_size": 0}, {"do_rotary": 2}, {"rotary_interleaved": -1}, {"smooth_softmax": 2}],
+)
+def test_an_attribute_without_a_clear_meaning_is_refused(odd):
+    report = rewrite(GroupQuery(attributes=odd).whole(), cache="in-place")
+    assert operators(report.model)["GroupQueryAttention"] == 2
+    assert "is not converted" in report.blocks[0].reason
+
+
 def test_a_wrong_write_in_place_is_caught():
     source = GroupQuery().whole()
     fused = rewrite(source, cache="in-place").model

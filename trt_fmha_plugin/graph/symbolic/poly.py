@@ -139,7 +139,9 @@ class Poly:
         return self + -other
 
     def __eq__(self, other: object) -> bool:
-        return self.terms == other.terms if isinstance(other, Poly) else self.number == other
+        if isinstance(other, Poly):
+            return self.terms == other.terms
+        return other is not None and self.number == other
 
     def __hash__(self) -> int:
         return hash(frozenset(self.terms.items()))

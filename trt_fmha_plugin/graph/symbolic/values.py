@@ -171,7 +171,8 @@ def _element(call: Call, dtype: int, operands: tuple[Poly, ...]) -> Poly:
         if exact is not None and len(exact.terms) <= 16:
             return exact
     data = any(isinstance(symbol, Data) for operand in operands for symbol in operand.symbols)
-    positive = op in ("Div", "Mod", "Min", "Max") and all(x.never_negative() for x in operands)
+    keeps_sign = op in ("Div", "Mod", "Min", "Max", "Where")
+    positive = keeps_sign and all(x.never_negative() for x in operands[op == "Where" :])
     origin = (op, dtype, repr(call.node.attrs), *operands)
     return call.lengths.symbol(*origin, signed=not positive, data=data)
 

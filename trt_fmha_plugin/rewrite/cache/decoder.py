@@ -106,6 +106,18 @@ def find_decoder(analysis: Analysis) -> Decoder:
     batch, length, past = map(lengths.resolve, (batch, length, past))
     if length.symbol is None or past.symbol is None or length == past:
         raise NoDecoder(_FIXED)
+    # The first axis of the mask was taken for the batch, so it must not count the queries.
+    rows = [
+        (analysis[layer.roles[role]].shape or ())[2:3]
+        for layer in layers
+        for role in MASKS
+        if role in layer.roles
+    ]
+    if batch.size is None and (batch,) in [(length,), *rows]:
+        raise NoDecoder(
+            "its batch is not known to differ from its new tokens: export both as axes of their "
+            "own, with a mask of [batch, keys]"
+        )
     tokens, all_keys = Tokens(analysis, batch, length), Tokens(analysis, batch, past + length)
     return _with_counts(Decoder(tokens, all_keys, past, layers, mask, positions))
 

@@ -52,7 +52,8 @@ class Pager:
 
     The tensors that depend on the tokens' values are followed forward from the inputs. What they
     meet, such as position tables, is built on demand. The nodes after the last attention form the
-    head, and run on the wanted tokens alone.
+    head, and run on the wanted tokens alone. A head that picks each sequence's last token takes
+    each wanted token as the last, since no token depends on later ones.
 
     With `steps`, the pools are FP8. It has a step for each past that the graph does not quantise.
     """
@@ -75,6 +76,9 @@ class Pager:
         self._limits = [size for cache in decoder.caches if (size := cache.room.size)]
         # The node that mixed tokens on the way to a tensor. It matters if the tensor is needed.
         self._mixing: dict[str, Node] = {}
+        # The tensors of each sequence's last token, whose sequences stand for the wanted tokens.
+        self._last: dict[str, TokenAxes] = {}
+        self._last_tokens = Tokens(self._analysis, ONE, self._tokens.batch)
 
         self._take_inputs()
         layers = {id(layer.node): layer for layer in decoder.layers}
@@ -128,8 +132,8 @@ class Pager:
             features = [dim.size for dim in (info.shape or ())[2:]]
             if (info.shape or ())[:2] != (tokens.batch, tokens.length) or None in features:
                 raise NoDecoder(
-                    f"the input {name!r} is neither a cache nor one entry for each new token: "
-                    "encoder-decoders and recurrent states cannot be paged"
+                    f"the input {name!r} is neither the cache of a fused block nor one entry for "
+                    "each new token: encoder-decoders and recurrent states cannot be paged"
                 )
             self._forms[name] = info.dtype, ["tokens", *sizes(info.dims[2:])]
             self._axes[name] = axes
@@ -149,6 +153,9 @@ class Pager:
             if not reads_only_form(node, place)
             and not (kind(node) == "Concat" and packed.is_empty(self._tokens, name))
         }
+        if in_head:
+            with contextlib.suppress(Unknown):
+                self._follow_last(node, read)
         if causes := [self._mixing[name] for name in read.values() if name in self._mixing]:
             self._mixing.update(dict.fromkeys(node.proto.output, causes[0]))
             return
@@ -169,6 +176,29 @@ class Pager:
                 self._wanted[tensor.name] = name
             else:
                 self._all[tensor.name, axes, self._tokens] = name
+
+    def _follow_last(self, node: Node, read: Mapping[int, str]) -> None:
+        """Copies a node that picks each sequence's last token, or that reads only that token."""
+        build, tokens = self._build, self._last_tokens
+
+        def get(name: str, axes: TokenAxes) -> str:
+            if self._last.get(name) == axes:
+                return self._wanted[name]
+            if axes.position or name in self._mixing:
+                raise Unknown
+            return self._get(name, axes)
+
+        if (first := next((p for p, name in read.items() if name in self._last), None)) is not None:
+            axes = tokens.forward(node, first, self._last[read[first]])
+            outputs = packed.rebuild(build, tokens, node, axes, get, build.dim(OUTPUT_INDICES, 0))
+        elif (own := self._axes.get(read.get(0, ""))) and self._tokens.picks_last(node, own):
+            axes = TokenAxes(position=own.sequence)
+            shape = packed.packed_shape(tokens, result(node), axes)
+            outputs = [build.reshape(self._get_wanted(arg(node), own), shape)]
+        else:
+            return
+        for tensor, name in zip(node.outputs, outputs, strict=True):
+            self._last[tensor.name], self._wanted[tensor.name] = axes, name
 
     def _get(self, name: str, axes: TokenAxes, tokens: Tokens | None = None) -> str:
         """A tensor for all the packed tokens. If `tokens` are the keys, just the new ones count."""
@@ -269,7 +299,7 @@ class Pager:
 
     def _get_wanted(self, name: str, axes: TokenAxes) -> str:
         """A tensor for the tokens whose outputs are wanted."""
-        if name in self._wanted and self._axes[name] == axes:
+        if name in self._wanted and self._axes.get(name) == axes:
             return self._wanted[name]
         whole = self._get(name, axes)
         if axes.position is None:
@@ -284,18 +314,23 @@ class Pager:
         node, axes = self._scope.producer(name), self._axes.get(name)
         if node is None:
             raise NoDecoder(f"the output {name!r} is not computed from the tokens: leave it out")
-        if axes is None:
+        tokens, is_last = self._tokens, name in self._last
+        if is_last:
+            tokens, axes = self._last_tokens, self._last[name]
+        if axes is None or axes.position is None:
             raise Blocked(self._mixing.get(name, node), _MIXES)
         try:
-            shape = packed.packed_shape(self._tokens, name, axes)
-            start = shape.index(-1)
-            if math.prod(shape[:start]) != 1:
+            start = axes.position.axis + 1
+            shape = sizes(tokens.without_tokens(axes, self._analysis[name].dims))
+            if math.prod(shape[:start]) != 1 or 0 in shape:
                 raise Unknown
-            rows = self._get_wanted(name, axes)
+            rows = self._wanted[name] if is_last else self._get_wanted(name, axes)
         except Unknown:
             raise Blocked(node, f"the output {name!r} is not [batch, tokens, ...]") from None
-        self._edits[name] = self._build.reshape(rows, shape[start:])
-        self._forms[name] = self._analysis[name].dtype, ["outputs", *shape[start + 1 :]]
+        # The last token may have kept an axis of its own.
+        features = shape[start + (is_last and shape[start : start + 1] == (1,)) :]
+        self._edits[name] = self._build.reshape(rows, [-1, *features])
+        self._forms[name] = self._analysis[name].dtype, ["outputs", *features]
 
     def _attend(self, layer: Layer) -> None:
         build, node, roles, caches = self._build, layer.node, layer.roles, layer.caches

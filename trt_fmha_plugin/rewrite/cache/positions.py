@@ -51,9 +51,8 @@ class Positions:
         row = self._linear(tokens, load.index[places[0]])
         own = [x if a != axes.position.axis else None for a, x in enumerate(index)]
         stored = [x if a != places[0] else None for a, x in enumerate(load.index)]
-        entries = [
-            [x for x in side if x not in (ZERO, Poly(tokens.sequence))] for side in (own, stored)
-        ]
+        own = [x for x in own if x != Poly(tokens.sequence)]
+        entries = [[x for x in side if x != ZERO] for side in (own, stored)]
         whole = all(
             x is None or dim == (x.symbol.extent if isinstance(x.symbol, Var) else ONE)
             for x, dim in zip(stored, table.dims, strict=True)

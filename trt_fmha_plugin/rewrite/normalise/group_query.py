@@ -26,6 +26,8 @@ _ATTRIBUTES = (
     "num_heads kv_num_heads scale softcap local_window_size do_rotary rotary_interleaved "
     "smooth_softmax causal sliding_window_cache"
 )
+# ONNX Runtime does not take every number other than 0 for on.
+_SWITCHES = ("do_rotary", "rotary_interleaved", "smooth_softmax", "causal")
 _LENGTHS, _TOTAL, _COS, _SIN, _BIAS, _SINKS, _Q_NORM, _K_NORM = 5, 6, 7, 8, 10, 11, 14, 15
 
 
@@ -57,6 +59,11 @@ def lower_group_query(it: Lowering) -> None:
         attrs.get("sliding_window_cache") and it.options.cache != PAGED,
         "a cache that holds only its window, unless --cache paged replaces that cache,",
     )
+    for name in _SWITCHES:
+        # The default of smooth_softmax is -1.
+        least = -1 if name == "smooth_softmax" else 0
+        it.refuse(not least <= attrs.get(name, 0) <= 1, f"{name}={attrs.get(name)}")
+    it.refuse(attrs.get("local_window_size") == 0, "a window of no keys")
     counts = [attrs["num_heads"], attrs["kv_num_heads"], attrs["kv_num_heads"]]
     if arg(node, 1):
         q, k, v = (it.split(arg(node, n), counts[n], it.size(arg(node, n), 2)) for n in range(3))

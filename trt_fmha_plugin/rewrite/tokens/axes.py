@@ -104,6 +104,19 @@ class Tokens:
         before, after = self.analysis[arg(node)], self.analysis[result(node)]
         return after.offsets is not None and before.dims == after.dims
 
+    def picks_last(self, node: Node, axes: TokenAxes) -> bool:
+        """Whether the node takes just each sequence's last token from [batch, length, ...]."""
+        if kind(node) not in ("Gather", "Slice") or axes != (Digit(0, ONE), Digit(1, ONE)):
+            return False
+        (batch, length, *rest), after = self._dims(arg(node)), self.analysis[result(node)]
+        if (batch, length) != (self.batch, self.length):
+            return False
+        if kind(node) == "Slice":
+            starts = (ZERO, length - 1, *[ZERO] * len(rest))
+            return after.offsets == starts and after.dims == (batch, ONE, *rest)
+        call = self.analysis.call(node)
+        return call.axis() == 1 and call.values(1) in ([Poly(-1)], [length - 1])
+
     def flat_strides(self, axes: TokenAxes, dims: Shape) -> list[Poly | None]:
         """How far apart neighbouring sequences, and neighbouring positions, lie in memory."""
         return [digit and digit.stride * product(dims[digit.axis + 1 :]) for digit in axes]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import ModelProto
 
 from trt_fmha_plugin.errors import InputError
@@ -28,6 +30,10 @@ class Original:
         self._inputs = traced_inputs(model, self._origin.static)
         self._session = CpuSession(expand_model(model), folder)
         self._tokens = paged.token_inputs[0].name
+        self._features = {
+            value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim[1:]]
+            for value in fused.graph.output
+        }
         # Otherwise it is as long as a static cache.
         self._mask_grows = any(
             e.name == self._origin.mask and 1 in e.dynamic_axes and e.dynamic_axes[1].kind != "room"
@@ -64,7 +70,15 @@ class Original:
             results = self._session.run(feed)
             caches = {past: results.pop(present) for past, present in origin.pools.items()}
             start += count
-            yield {name: array[0] for name, array in results.items()}
+            batch = shapes[self._tokens][0]
+            yield {name: self._first_rows(name, array, batch) for name, array in results.items()}
+
+    def _first_rows(self, name: str, array: NDArray[Any], batch: int) -> NDArray[Any]:
+        """The first sequence's part of an output, whose tokens need not have their own axis."""
+        features = self._features.get(name)
+        if features is None or 0 in features or array.size % math.prod([batch, *features]):
+            return np.asarray(array[0])
+        return np.asarray(array.reshape(batch, -1, *features)[0])
 
     def _place(self, start: int, count: int, shapes: Shapes) -> Arrays:
         """The inputs which say that `count` new tokens follow `start` others."""

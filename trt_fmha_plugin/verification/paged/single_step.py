@@ -68,10 +68,11 @@ class SingleStep:
         own = dict(expected)
         for name in expected.keys() - self._origin.pools.values():
             own[name] = expected[name].copy()
+            tokens = own[name].reshape(self._batch, -1, *results[name].shape[1:])
             for row, values in zip(self._rows, results[name], strict=True):
                 # An original may give the outputs of its last tokens only.
-                if (place := row.new[-1] - self._length + own[name].shape[1]) >= 0:
-                    own[name][row.index, place] = values
+                if (place := row.new[-1] - self._length + tokens.shape[1]) >= 0:
+                    tokens[row.index, place] = values
         return own
 
     def _row(self, index: int) -> _Row:
