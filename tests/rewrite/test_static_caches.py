@@ -5,6 +5,7 @@ import json
 import numpy as np
 import onnx
 import pytest
+from onnx import helper
 
 from trt_fmha_plugin import InputError, rewrite, verify
 from trt_fmha_plugin.graph.inputs import traced_inputs
@@ -12,7 +13,7 @@ from trt_fmha_plugin.graph.paged import read_paged
 from trt_fmha_plugin.graph.signature import model_inputs
 from trt_fmha_plugin.runtime.engine_profile import make_profile
 
-from .building import HALF
+from .building import HALF, SIZE
 from .checks import operators, run, specs
 from .static_decoders import POSITIONS, GroupQuery, Scattered
 
@@ -94,6 +95,24 @@ def test_an_attribute_without_a_clear_meaning_is_refused(odd):
     report = rewrite(GroupQuery(attributes=odd).whole(), cache="in-place")
     assert operators(report.model)["GroupQueryAttention"] == 2
     assert "is not converted" in report.blocks[0].reason
+
+
+@pytest.mark.parametrize("cache", ["paged", "in-place", "growing"])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_norms_of_q_and_k_within_the_operator_are_verified(cache, is_packed):
+    graph = GroupQuery(attributes={"qk_norm_epsilon": 0.5})
+    source = graph.whole()
+    for node in [node for node in source.graph.node if node.op_type == "GroupQueryAttention"]:
+        node.input.extend([""] * 5 + [graph.constant(graph.rng.random(SIZE) + 0.5) for _ in "qk"])
+        source.graph.initializer.extend(graph.stored[-2:])
+        if is_packed:
+            joined = helper.make_node("Concat", node.input[:3], [f"{node.name}/qkv"], axis=2)
+            source.graph.node.insert(list(source.graph.node).index(node), joined)
+            node.input[:3] = [joined.output[0], "", ""]
+    fused = rewrite(source, cache=cache, strict=True).model
+    assert_verified(source, fused, shapes="input_ids:1x30")
+    node.input[14], node.input[15] = node.input[15], node.input[14]
+    assert not verify(source, fused, backend="cpu", shapes="input_ids:1x30").passed
 
 
 def test_a_wrong_write_in_place_is_caught():

@@ -16,6 +16,7 @@ from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.external_data import Extent, is_external, relocate
 from trt_fmha_plugin.graph.onnx_io import serialize
 from trt_fmha_plugin.graph.small_floats import FP8
+from trt_fmha_plugin.transforms.head_norms import separate_head_norms
 from trt_fmha_plugin.transforms.rounding import round_halves
 from trt_fmha_plugin.transforms.widening import widen_bfloat16, widen_fp8
 
@@ -57,7 +58,7 @@ class CpuSession:
         # In the default order, all the values that probes read stay in memory until the end.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         copy = ModelProto()
-        copy.CopyFrom(model)
+        copy.CopyFrom(separate_head_norms(model))
         copy = widen_fp8(round_halves(copy) if rounding else copy, folder)
         widen_bfloat16(copy, folder)
         if root := _resolve_external_data(copy, folder):
