@@ -216,6 +216,16 @@ def test_a_mask_for_each_query_is_not_taken_for_padding():
     assert "mask of [batch, keys]" in rewrite(graph.whole(), cache="paged").paging.reason
 
 
+@pytest.mark.parametrize("name", ["key_bias", "additive_mask"])
+def test_floats_for_each_key_are_dropped_only_if_they_are_called_a_mask(name):
+    graph = Decoder()
+    del graph.inputs[1]
+    given = graph.input(name, ["B", "T"])
+    graph.given = graph.constant(np.ones((1, 1), np.int64))
+    model = graph.whole(change=lambda g, scores: g.Add(scores, g.per_key(given)))
+    assert rewrite(model, cache="paged").paging.done == ("mask" in name)
+
+
 def test_a_model_without_a_cache_is_refused():
     assert "past" in rewrite(corpus.path("bert_dy18_sdpa"), cache="paged").paging.reason
 

@@ -13,7 +13,7 @@ from trt_fmha_plugin.graph.scope import Blocked, Node, Scope, arg, kind, result
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.cases import Cases, compare, just
 from trt_fmha_plugin.graph.symbolic.elements import Evaluator, Memory
-from trt_fmha_plugin.graph.symbolic.facts import WIDE_INTEGERS, Unknown
+from trt_fmha_plugin.graph.symbolic.facts import FLOATS, WIDE_INTEGERS, Unknown
 from trt_fmha_plugin.graph.symbolic.indexing import Element, Indexer
 from trt_fmha_plugin.graph.symbolic.poly import ONE, ZERO, Index, Load, Poly, Var, variables_of
 from trt_fmha_plugin.rewrite.cache.layers import MASKS, Cache, Layer, find_layer
@@ -165,6 +165,8 @@ def _mask(analysis: Analysis, layers: Sequence[Layer], others: set[str]) -> str 
         for value in analysis.scope.proto.input
         if value.name in sources and len(shape := analysis[value.name].shape or ()) == 2
         if shape[1] != 1
+        # Only its name tells a mask of floats from a bias, which must not be dropped.
+        if analysis[value.name].dtype not in FLOATS or "mask" in value.name.lower()
     ]
     return found[0] if len(found) == 1 else None
 
