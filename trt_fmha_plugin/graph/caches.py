@@ -65,21 +65,19 @@ def static_caches(fused: ModelProto) -> dict[str, str]:
     """The present of each past that the original of a rewritten model is fed with room to spare."""
     if paged := read_paged(fused):
         return {past: paged.pools[past] for past in paged.static}
-    if not any(map(_appends, protos.all_nodes(fused))):
+    if not any(map(protos.is_kv_append, protos.all_nodes(fused))):
         return {}
-    model = protos.inline_functions(fused, lambda _: True)
-    protos.sort_graph(model.graph)
-    caches = find_caches(Dataflow(model))
-    return {cache.past: cache.present for cache in caches if any(map(_appends, cache.updates))}
-
-
-def _appends(node: NodeProto) -> bool:
-    return protos.is_plugin(node) and node.op_type == operators.KV_APPEND
+    caches = find_caches(Dataflow.of_copy(fused))
+    return {
+        cache.past: cache.present
+        for cache in caches
+        if any(map(protos.is_kv_append, cache.updates))
+    }
 
 
 def _pasts(node: NodeProto) -> dict[int, int]:
     """For each output that is the present of one of the node's inputs, that input."""
-    if _appends(node):
+    if protos.is_kv_append(node):
         spec = operators.KvAppendSpec.from_attributes(protos.attributes(node))
         return {index: spec.inputs.index(name) for index, name in enumerate(spec.caches)}
     domain = "" if node.domain in protos.STANDARD_DOMAINS else node.domain

@@ -69,6 +69,13 @@ class Dataflow:
         self._element_types = ElementTypes(model)
         self._visit(model.graph, {})
 
+    @classmethod
+    def of_copy(cls, model: ModelProto) -> Dataflow:
+        """For any model, which stays as it is: a sorted copy has its functions inlined."""
+        model = protos.inline_functions(model, lambda _: True)
+        protos.sort_graph(model.graph)
+        return cls(model)
+
     def floats(self, names: Iterable[str]) -> list[str]:
         """Those that are floating-point tensors of 16 bits or more."""
         return [name for name in names if self.types[name] in FLOATS]

@@ -55,6 +55,11 @@ def is_attention(node: NodeProto) -> bool:
     return is_plugin(node) and node.op_type == operators.ATTENTION
 
 
+def is_kv_append(node: NodeProto) -> bool:
+    """Whether the node is an FmhaKvAppend."""
+    return is_plugin(node) and node.op_type == operators.KV_APPEND
+
+
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     """The bodies of one node."""
     for attribute in node.attribute or ():

@@ -201,6 +201,16 @@ class Scope:
         node = None if name in owner._replaced else owner._producers.get(name)
         return None if node is None else owner._view(node)
 
+    def original(self, name: str) -> str:
+        """The tensor that a name copies through Identity nodes, as exporters share weights."""
+        while (node := self.producer(name)) is not None and kind(node) == "Identity":
+            name = arg(node)
+        return name
+
+    def is_used(self, name: str) -> bool:
+        """Whether a node reads the tensor, or the graph gives it out."""
+        return bool(name and (self.readers.get(name) or name in self.outputs))
+
     def constant(self, name: str) -> TensorProto | None:
         """The stored tensor of this name, if its values are fixed and can be read."""
         owner = self.owner(name)

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 from trt_fmha_plugin.graph.builder import Builder
-from trt_fmha_plugin.graph.scope import Blocked, Node, arg, kind, result
+from trt_fmha_plugin.graph.scope import Blocked, Node, arg, result
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.ops.operators import AttentionSpec
 from trt_fmha_plugin.rewrite.emit.fusion import Fusion, add_attention, form_of
@@ -165,9 +165,8 @@ def _mask(builder: Builder, analysis: Analysis, old: _OldNode) -> dict[str, str]
     mask, shape = arg(old.node, 1), analysis[arg(old.node)].shape
     fixed_length = old.version == 1 and old.dtype != TensorProto.FLOAT
     may_pack = fixed_length and (not shape or shape[0].size in (None, *_PACKED_LENGTHS))
+    mask = analysis.scope.original(mask)
     embedding = analysis.scope.producer(mask)
-    while embedding is not None and kind(embedding) == "Identity":
-        embedding = analysis.scope.producer(mask := arg(embedding))
     if embedding is not None and embedding.op == _EMBEDDING:
         old.refuse(
             str(embedding.attrs.get("plugin_version", "1")) not in ("1", "6")

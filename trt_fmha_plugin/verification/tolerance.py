@@ -13,7 +13,6 @@ from onnx import ModelProto
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.dataflow import PRODUCTS, Dataflow
 from trt_fmha_plugin.graph.paged import read_paged
-from trt_fmha_plugin.ops.operators import KV_APPEND
 from trt_fmha_plugin.verification import rows
 from trt_fmha_plugin.verification.cases import Case
 from trt_fmha_plugin.verification.probes import EPSILON, Movement
@@ -39,13 +38,16 @@ class Judge:
         self._tolerance, self.unspecified = tolerance, Unspecified(fused)
         self.needs_noise = tolerance is None
         stored = {tensor.data_type for tensor in protos.all_tensors(original)}
-        narrow = _narrow_types(fused)
+        flow = Dataflow.of_copy(fused)
+        narrow = _narrow_types(flow)
         own = stored & set(EPSILON)
         # Whether nodes outside the attention have become narrower.
-        self.is_converted = bool(narrow) and bool(narrow - _narrow_types(original))
+        self.is_converted = bool(narrow) and bool(
+            narrow - _narrow_types(Dataflow.of_copy(original))
+        )
         # What the rounding of those nodes may add.
         self._floor = max([FP32_FLOOR, *(FLOOR_STEPS * EPSILON[found] for found in own | narrow)])
-        self._cache_floors = _cache_floors(fused, self.unspecified.static.values())
+        self._cache_floors = _cache_floors(flow, self.unspecified.static.values())
         self._rounds = self.is_converted or any(map(protos.is_attention, protos.all_nodes(fused)))
 
     def compare(
@@ -79,30 +81,22 @@ class Judge:
         return dataclasses.replace(entry, unstable=bool(unstable))
 
 
-def _narrow_types(model: ModelProto) -> set[int]:
+def _narrow_types(flow: Dataflow) -> set[int]:
     """The 16-bit types of a model's inputs, outputs and products. Pools belong to attention."""
-    paged = read_paged(model)
+    model, paged = flow.model, read_paged(flow.model)
     pools = {*paged.pools, *paged.pools.values()} if paged else set()
-    flow = _flow(model)
     names = [value.name for value in (*model.graph.input, *model.graph.output)]
     names += [node.output[0] for node in flow.nodes if node.op_type in PRODUCTS]
     return {flow.types[name] for name in names if name not in pools} & set(EPSILON)
 
 
-def _cache_floors(model: ModelProto, presents: Collection[str]) -> dict[str, float]:
+def _cache_floors(flow: Dataflow, presents: Collection[str]) -> dict[str, float]:
     """FmhaKvAppend rounds a cache to 16 bits once, even if the model gives it out in FP32."""
-    if not presents or read_paged(model):
+    if read_paged(flow.model):
         return {}
-    flow = _flow(model)
-    appends = (node for node in flow.nodes if node.op_type == KV_APPEND)
+    appends = filter(protos.is_kv_append, flow.nodes)
     step = max((EPSILON.get(flow.types[node.input[0]], 0) for node in appends), default=0)
     return dict.fromkeys(presents, step)
-
-
-def _flow(model: ModelProto) -> Dataflow:
-    model = protos.inline_functions(model, lambda _: True)
-    protos.sort_graph(model.graph)
-    return Dataflow(model)
 
 
 def _limits(

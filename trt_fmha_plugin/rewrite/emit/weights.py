@@ -27,7 +27,7 @@ _PREPARATIONS = (*QUANTISERS, "Cast", "Mul")
 
 def are_equal(scope: Scope, first: str, second: str) -> bool:
     """Whether two names are one tensor, equal constants, or equal roundings of one tensor."""
-    names = _original(scope, first), _original(scope, second)
+    names = scope.original(first), scope.original(second)
     if names[0] == names[1] or not all(names):
         return names[0] == names[1]
     one, other = map(scope.constant, names)
@@ -52,7 +52,7 @@ class Joiner:
 
     def join(self, names: Sequence[str], axis: int, *, is_quantised: bool = False) -> str:
         """Their concatenation, which is made from stored tensors by the same nodes as each part."""
-        names = tuple(_original(self._scope, name) for name in names)
+        names = tuple(self._scope.original(name) for name in names)
         if (axis, names) not in self._joined:
             is_stored = all(name in self._scope.owner(name).stored for name in names)
             make = self._stored if is_stored else self._computed
@@ -141,16 +141,9 @@ class Joiner:
         return self._scope.add_constant(np.concatenate(parts, axis))
 
     def _read(self, name: str) -> NDArray[Any]:
-        if (tensor := self._scope.constant(_original(self._scope, name))) is None:
+        if (tensor := self._scope.constant(self._scope.original(name))) is None:
             raise Unknown
         return self._scope.read(tensor)
 
     def _shape(self, name: str) -> tuple[int, ...]:
         return tuple(sizes(self._analysis[name].dims))
-
-
-def _original(scope: Scope, name: str) -> str:
-    """The tensor that a name copies; exporters share equal weights through Identity."""
-    while (node := scope.producer(name)) is not None and kind(node) == "Identity":
-        name = arg(node)
-    return name

@@ -19,7 +19,6 @@ from trt_fmha_plugin.graph.symbolic.poly import Poly
 from trt_fmha_plugin.rewrite.emit.block import Options
 
 INT64, BOOL = TensorProto.INT64, TensorProto.BOOL
-END = 2**63 - 1
 _STANDARD = {"is_causal", "kv_num_heads", "q_num_heads", "scale", "softcap", "softmax_precision"}
 _STANDARD |= {"qk_matmul_output_mode", "left_window_size", "right_window_size"}
 
@@ -70,8 +69,7 @@ class Lowering:
 
     def is_used(self, output: int) -> bool:
         """Whether anything reads an output."""
-        name, scope = result(self.node, output), self.analysis.scope
-        return bool(name and (scope.readers.get(name) or name in scope.outputs))
+        return self.analysis.scope.is_used(result(self.node, output))
 
     def give(self, output: int, name: str) -> None:
         """Sets an output, if the node has it."""

@@ -44,8 +44,7 @@ class Operator:
 
     def is_used(self, output: int) -> bool:
         """Whether anything reads an output."""
-        name, scope = result(self.node, output), self.analysis.scope
-        return bool(name and (scope.readers.get(name) or name in scope.outputs))
+        return self.analysis.scope.is_used(result(self.node, output))
 
     def dtype(self, *places: int) -> int:
         """The floating-point type that these inputs share."""

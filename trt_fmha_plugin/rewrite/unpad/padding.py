@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from onnx import TensorProto
 
+from trt_fmha_plugin.graph.dataflow import reach
 from trt_fmha_plugin.graph.scope import Blocked, Node, arg, kind, result
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.cases import Cases, Literal, compare, only, symbols_of
@@ -299,18 +300,18 @@ def _equate_lengths(analysis: Analysis, node: Node) -> None:
 def _equate_namesakes(analysis: Analysis, node: Node) -> None:
     """Makes a mask as long as the keys if its axis has their name. A Gather does not show that."""
     scope, lengths = analysis.scope, analysis.lengths
+
+    def sources(tensor: str) -> list[str]:
+        source = scope.producer(tensor)
+        return [x.name for x in source.inputs] if source and kind(source) != "Shape" else []
+
     for _, name in _key_masks(analysis, node):
-        pending, seen = [name], set[int]()
-        while pending:
-            if (source := scope.producer(tensor := pending.pop())) is None:
-                shape, keys = analysis[tensor].shape or (), analysis[name].shape
-                if len(shape) == 2 and keys:
-                    named = shape[1].substitute(lengths.namesakes(shape[1], keys[-1].symbols))
-                    if named == keys[-1]:
-                        lengths.require(shape[1], named)
-            elif id(source) not in seen and kind(source) != "Shape":
-                seen.add(id(source))
-                pending += (x.name for x in source.inputs)
+        for tensor in reach([name], sources):
+            shape, keys = analysis[tensor].shape or (), analysis[name].shape
+            if scope.producer(tensor) is None and len(shape) == 2 and keys:
+                named = shape[1].substitute(lengths.namesakes(shape[1], keys[-1].symbols))
+                if named == keys[-1]:
+                    lengths.require(shape[1], named)
 
 
 def _key_masks(analysis: Analysis, node: Node) -> Iterator[tuple[str, str]]:

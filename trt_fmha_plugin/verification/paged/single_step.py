@@ -15,7 +15,7 @@ from trt_fmha_plugin.files import Arrays
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.small_floats import FP8_MAX
 from trt_fmha_plugin.ops.layout import Layout
-from trt_fmha_plugin.ops.operators import KV_APPEND, KvAppendSpec
+from trt_fmha_plugin.ops.operators import KvAppendSpec
 from trt_fmha_plugin.runtime.paged import Chunk, batch_inputs
 from trt_fmha_plugin.verification.paged.original import matching_interface
 
@@ -114,6 +114,6 @@ class SingleStep:
 def _steps(fused: ModelProto) -> Iterator[tuple[str, float]]:
     """Each pool, with the step that it has if it is FP8."""
     for node in fused.graph.node:
-        if protos.is_plugin(node) and node.op_type == KV_APPEND:
+        if protos.is_kv_append(node):
             spec = KvAppendSpec.from_attributes(protos.attributes(node))
             yield from zip(node.input, (spec.k_scale, spec.v_scale), strict=False)
