@@ -130,9 +130,9 @@ def fuse(job: Job) -> None:
         group_query.OPERATOR in kinds or any("uantize" in op for op in kinds)
     ):
         job.unfused = copy.deepcopy(job.model)
-    if has_group_query and not job.options.cache:
-        is_shared = group_query.shares_buffers(job.model, job.folder)
-        job.options = dataclasses.replace(job.options, cache=IN_PLACE if is_shared else None)
+    is_open = has_group_query and not job.options.cache
+    if is_open and group_query.shares_buffers(job.model, job.folder):
+        job.options = dataclasses.replace(job.options, cache=IN_PLACE)
     document = Document(job.model, job.folder)
     rewriter = Rewriter(job.options, job.selection.wants, job.ranges)
     rewriter.run(document.root, progress=job.progress)

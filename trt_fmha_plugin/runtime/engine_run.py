@@ -130,7 +130,8 @@ class Execution:
 
     def __init__(self, engine: Any, stream: int, pools: Mapping[str, str]) -> None:
         self._engine, self._stream, self._profile = engine, stream, 0
-        self._outputs = _names(engine, tensorrt().TensorIOMode.OUTPUT)
+        trt = tensorrt()
+        self._outputs, self._host = _names(engine, trt.TensorIOMode.OUTPUT), trt.TensorLocation.HOST
         self._pasts = {present: past for past, present in pools.items()}
         # A cache that TensorRT updates itself needs that too. Older releases have no such layer.
         if aliased := getattr(engine, "get_aliased_input_tensor", None):
@@ -176,7 +177,7 @@ class Execution:
     def _bind(self, name: str, array: cuda.DeviceArray | NDArray[Any]) -> None:
         if isinstance(array, cuda.DeviceArray):
             self._buffers[name], address = array, array.pointer
-        elif self._engine.get_tensor_location(name) == tensorrt().TensorLocation.HOST:
+        elif self._engine.get_tensor_location(name) == self._host:
             self._buffers[name], address = array, array.ctypes.data
         else:
             self._buffers[name] = on_gpu = cuda.DeviceArray.from_numpy(array)

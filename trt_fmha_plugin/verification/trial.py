@@ -125,10 +125,13 @@ def choose_feed(
         raise InputError("--inputs have shapes of their own: give --inputs or --shapes, not both")
     if inputs is not None:
         return read_feed(signature, inputs)
-    chosen = choose_shapes(signature, Sizes(1, 1), make_profile(signature, opt_shapes=shapes).opt)
     if not shapes and any(map(group_query.has_cache, protos.all_nodes(model))):
         # ONNX Runtime lets a batch add only one token to each past.
         chosen = choose_shapes(signature, dataclasses.replace(SUGGESTED_SIZES[1], length=1))
+    else:
+        chosen = choose_shapes(
+            signature, Sizes(1, 1), make_profile(signature, opt_shapes=shapes).opt
+        )
     return FeedMaker(signature, model).make(chosen)
 
 

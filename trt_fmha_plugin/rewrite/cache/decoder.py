@@ -208,7 +208,7 @@ def _with_counts(decoder: Decoder) -> Decoder:
             analysis.lengths.require(own.item(), value)
     if decoder.numbers:
         analysis.settle()
-    return dataclasses.replace(decoder)
+    return dataclasses.replace(decoder)  # A copy forgets the formulas that settling has outdated.
 
 
 def _solve(decoder: Decoder, cases: Cases, wanted: Poly) -> Iterator[tuple[str, Poly]]:
