@@ -348,7 +348,7 @@ def test_a_scale_that_is_a_tensor_keeps_16_bits():
     [("qkv", "fp8", "not FP8"), ("kv", None, "not FP8"), ("", "block8", "not block-scaled")],
 )
 def test_a_form_without_a_kernel_falls_back_to_16_bits(monkeypatch, parts, precision, note):
-    monkeypatch.setattr(fusion, "_families", lambda *_: frozenset())
+    monkeypatch.setattr(fusion, "best_family", lambda *_: None)
     model, feeds = layer("standard", parts)
     report = rewrite(model, precision=precision)
     assert f"{note}, as the plugin refuses that (no kernel" in only_block(report).notes[0]

@@ -256,9 +256,10 @@ def on_old_machine(part, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("part", "remedy"), [("driver", "need driver 5"), ("GPU", "SM 75 or later")]
+    ("part", "remedy"), [("driver", "need {} or later"), ("GPU", "SM 75 or later")]
 )
 def test_an_old_machine_verifies_on_the_cpu_and_builds_nothing(on_fake_gpu, tmp_path, part, remedy):
+    remedy = remedy.format(gpu.least_driver()[1])
     status, text = on_fake_gpu(on_old_machine, part, "demo", "--keep", tmp_path)
     assert status == 0, text
     assert "Back end: cpu" in text and remedy in text
