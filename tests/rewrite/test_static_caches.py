@@ -151,3 +151,13 @@ def test_the_configuration_of_onnxruntime_genai_decides(shares, tmp_path):
     (tmp_path / "genai_config.json").write_text("{")
     with pytest.raises(InputError, match="--cache in-place"):
         rewrite(path)
+
+
+def test_a_model_that_is_not_paged_is_still_spelt_in_standard_operators():
+    source = GroupQuery(attributes={"causal": 0}).whole()
+    head = [node for node in source.graph.node if node.op_type == "MatMul"][-1]
+    head.op_type, head.domain = "FusedMatMul", "com.microsoft"
+    report = rewrite(source, cache="paged")
+    assert not report.paging.done and not report.warnings
+    assert report.standardised == {"FusedMatMul": 1}
+    assert report.model == rewrite(source).model

@@ -186,6 +186,8 @@ def page_cache(job: Job) -> None:
     if job.unfused and not job.paging.done:
         job.model, job.options = job.unfused, dataclasses.replace(job.options, cache=None)
         fuse(job)
+        # The report already holds these operators.
+        job.model = standardise(job.model, job.folder).model
 
 
 def declare(job: Job) -> None:
