@@ -78,15 +78,15 @@ def bench(
     model: Annotated[
         Path | None, typer.Option(help="Time the attention nodes of this fused ONNX file instead.")
     ] = None,
-    models: Annotated[
-        bool, typer.Option("--models", help="Time built-in whole models instead, as compare does.")
-    ] = False,
     shapes: Annotated[
         str | None, typer.Option(help="The shapes of --model's inputs, such as input_ids:8x128.")
     ] = None,
     inputs: Annotated[
         Path | None, typer.Option(help="An .npz file of --model's inputs, for real padding.")
     ] = None,
+    models: Annotated[
+        bool, typer.Option("--models", help="Time built-in whole models instead, as compare does.")
+    ] = False,
 ) -> None:
     """Time the plugin's kernels beside cuDNN, FlashAttention and cuBLAS, checking every output."""
     dtypes = list(dict.fromkeys(name for text in dtype or ["bf16"] for name in text.split(",")))

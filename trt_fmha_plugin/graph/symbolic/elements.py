@@ -59,13 +59,13 @@ _SCALAR_OPS = (
 class Memory:
     """What the evaluators of one scope share, so that layers with one mask read it once."""
 
-    def __init__(self, opaque: set[str]) -> None:
+    def __init__(self, opaque: set[str] | None = None) -> None:
         self.elements: dict[Element, Cases | None] = {}
         self.tables: dict[str, tables.Reader | None] = {}
         # Inputs whose elements a pass assumes, as formulas of their indices.
         self.given: dict[str, Callable[[Index], Cases]] = {}
         # Tensors to take as they are.
-        self.opaque = opaque
+        self.opaque = set() if opaque is None else opaque
         # The variables along which some tensor may be broadcast from a dynamic length of 1.
         self.stretched: set[Var] = set()
         # Those along which a mask of tokens must not be, since positions are counted in it.

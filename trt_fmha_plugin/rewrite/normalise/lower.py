@@ -19,6 +19,7 @@ from trt_fmha_plugin.graph.symbolic.poly import Poly
 from trt_fmha_plugin.rewrite.emit.block import Options
 
 INT64, BOOL = TensorProto.INT64, TensorProto.BOOL
+_PLAIN = Options(precision=None, pack_qkv=True, right_padded=False)
 _STANDARD = {"is_causal", "kv_num_heads", "q_num_heads", "scale", "softcap", "softmax_precision"}
 _STANDARD |= {"qk_matmul_output_mode", "left_window_size", "right_window_size"}
 
@@ -35,7 +36,9 @@ class Heads:
 class Lowering:
     """The steps that attention operators have in common, for one node."""
 
-    def __init__(self, builder: Builder, analysis: Analysis, node: Node, options: Options) -> None:
+    def __init__(
+        self, builder: Builder, analysis: Analysis, node: Node, options: Options = _PLAIN
+    ) -> None:
         self.build = builder
         self.analysis = analysis
         self.node = node
