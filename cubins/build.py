@@ -30,6 +30,7 @@ _FAMILIES = {
     "gemm": "kGemm",
     "pack_mask": "kPackMask",
     "kv_append": "kKvAppend",
+    "qkv_append": "kQkvAppend",
     "quantise": "kQuantise",
 }
 

@@ -32,7 +32,7 @@ _MEMBER_TYPES = {"int": "int32_t", "bool": "int32_t", "float": "float"}
 # C++ has these too, in headers that do not depend on this one.
 _CONSTANTS = {
     "kSchema": attributes.SCHEMA,
-    "kScaledSchema": attributes.SCALED_SCHEMA,
+    "kLatestSchema": attributes.LATEST_SCHEMA,
     "kMaskWordBits": inputs.MASK_WORD_BITS,
     "kMaskTile": inputs.MASK_TILE,
     "kFp4Block": inputs.FP4_BLOCK,
@@ -100,8 +100,8 @@ def _attributes(kind: type[Spec]) -> Iterator[str]:
         member = _member(field.name)
         members.append(f"{_MEMBER_TYPES.get(str(field.type), 'std::string')} {member}{{{default}}}")
         arguments = f'"{field.name}", self.{member}'
-        if field.metadata["schema"] == attributes.SCALED_SCHEMA:
-            visits.append(f"visitor.scaled({arguments}, {default})")
+        if (schema := field.metadata["schema"]) > attributes.SCHEMA:
+            visits.append(f"visitor.since({schema}, {arguments}, {default})")
         else:
             visits.append(f"visitor({arguments}, {'kOptional' if default else 'kRequired'})")
     yield f"struct {kind.op_type.removeprefix('Fmha')}Attributes {{"

@@ -10,8 +10,6 @@ namespace fmha::decode {
 namespace {
 
 constexpr double kSharpOverlapExponent = 8;  // for jointTime(): the stages hide nearly all waiting
-constexpr int kFewQueries = 32;              // of one sequence
-constexpr int kContextRows = 128;            // a typical query tile of the other families
 constexpr int kNarrowWarpsAtFullSpeed = 8;   // on one multiprocessor
 constexpr int kNarrowFreeColumns = 128;      // of Q, whose conversion the first loads hide
 
@@ -21,6 +19,7 @@ constexpr int kNarrowOverheadKvTilesPerWarp = 2;
 constexpr double kWideIdleMicroseconds = 1.75;  // before a block asks for its first keys
 constexpr double kNarrowIdleMicroseconds = 0.9;
 constexpr double kStreamKIdleMicroseconds = 0.75;  // more, to find its share
+constexpr double kEarlyIdleMicroseconds = 2;       // more, while the kernel before it ends
 
 constexpr double kMostKvTiles = 2e9;  // the kernel counts them in 32 bits
 
@@ -28,7 +27,10 @@ int64_t sequencesOf(const Problem& problem) { return std::max(problem.shape.batc
 
 int64_t queriesOf(const Problem& problem) {
   const int64_t queries = problem.shape.qLen;
-  return problem.offsets ? ceilDiv(queries, sequencesOf(problem)) : queries;
+  if (!problem.offsets) return queries;
+  // Beside prompts that another launch takes, most sequences have one query.
+  const int64_t mean = ceilDiv(queries, sequencesOf(problem));
+  return mean > problem.shape.mostQueries ? 1 : mean;
 }
 
 int64_t visibleKeysOf(const Problem& problem) {
@@ -71,7 +73,7 @@ bool Work::isStreamK(const Split& split) const {
   if (split.count == 1 || shape.kvLen <= kUnsplitKeys || shape.batch == 0) return false;
   if (!problem_.kvLengths && !problem_.offsets && shape.batch % split.count == 0) return false;
   // Garbage offsets may give each sequence every query.
-  const double rows = 1.0 * shape.qLen * (shape.heads / shape.kvHeads);
+  const double rows = 1.0 * std::min(shape.qLen, shape.mostQueries) * (shape.heads / shape.kvHeads);
   const double mostTiles = problem_.offsets ? std::ceil(rows / tile_.rows) : 1;
   return shape.batch * mostTiles * (shape.kvLen / tile_.keys + 1 + overheadKvTiles(split)) <
          kMostKvTiles;
@@ -122,10 +124,12 @@ double Work::microseconds(const Split& split) const {
          waves * segments * endsMicroseconds(split, blocks / waves) + combining;
 }
 
-double Work::idleBytes(const Split& split) const {
+double Work::idleBytes(const Split& split, bool early) const {
   if (isWide(tile_) && 2 * reading_ < microseconds(split)) return 0;  // it would only delay Q
-  const double idle = (isWide(tile_) ? kWideIdleMicroseconds : kNarrowIdleMicroseconds) +
-                      kStreamKIdleMicroseconds * isStreamK(split);
+  const double idle =
+      (isWide(tile_) ? kWideIdleMicroseconds : kNarrowIdleMicroseconds) +
+      kStreamKIdleMicroseconds * isStreamK(split) +
+      (std::getenv("X_HEAD") ? std::atof(std::getenv("X_HEAD")) : kEarlyIdleMicroseconds) * early;
   return idle * kMemoryBytesPerMicrosecond * device_.multiprocessors;
 }
 

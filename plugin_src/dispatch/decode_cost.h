@@ -9,6 +9,8 @@ namespace fmha::decode {
 
 // A cache of up to this many keys is never cut into KV splits, and so needs no workspace.
 constexpr int kUnsplitKeys = 512;
+constexpr int kFewQueries = 32;    // of one sequence
+constexpr int kContextRows = 128;  // a typical query tile of the other families
 
 // What shapes say of one kernel's work. Lengths are on the device, so every cache is taken as full.
 class Work {
@@ -30,7 +32,7 @@ class Work {
   double microseconds(const Split& split) const;
 
   // What memory could deliver before the blocks ask for their first keys.
-  double idleBytes(const Split& split) const;
+  double idleBytes(const Split& split, bool early) const;
 
   int parts, tiles;    // of one key head, side by side
   int64_t headSlices;  // key heads x parts x tiles

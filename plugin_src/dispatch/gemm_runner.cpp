@@ -20,13 +20,13 @@ void Runner::run(const Problem& problem, const Buffers& buffers, void* stream) {
   State& state = *state_;
   Factory& factory = Factory::current();
   const auto plan = [&] {
-    state.launch =
-        Launch::of(choosePlan(problem, factory.device(), state.settings.preference), factory);
+    state.launch = Launch::of(choosePlan(problem, factory.device(), state.settings.preference),
+                              factory, state.settings.early);
     if (state.settings.logs) logPlan(describe(problem), state.launch.plan);
   };
   state.cache.update(factory, problem, buffers, plan,
                      [&] { state.params = bind(state.launch.plan, problem, buffers); });
-  state.launch.start(state.settings.early, &state.params, stream);
+  state.launch.start(&state.params, stream);
 }
 
 void loadKernel(const Problem& problem) {

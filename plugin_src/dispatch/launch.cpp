@@ -16,17 +16,20 @@ bool isSet(const char* variable, const char* value) {
 Settings::Settings()
     : preference(Preference::fromEnvironment()),
       logs(isSet("TRT_FMHA_LOG", "debug")),
-      early(isSet("TRT_FMHA_PDL", "1")) {}
+      early(!isSet("TRT_FMHA_PDL", "0")) {}
 
 void logPlan(const std::string& problem, const Plan& plan) {
   std::fprintf(stderr, "[trt-fmha] %s: %s\n", problem.c_str(), describe(plan).c_str());
 }
 
-Launch Launch::of(const Plan& plan, Factory& factory) {
+Launch Launch::of(Plan plan, Factory& factory, bool early) {
+  constexpr int kFirstToCaptureEarlyLaunches = 12030;
+  plan.early =
+      early && plan.variant->sm >= 90 && factory.device().cuda >= kFirstToCaptureEarlyLaunches;
   return {plan, factory.kernel(*plan.variant)};
 }
 
-void Launch::start(bool early, void* argument, void* stream) const {
+void Launch::start(void* argument, void* stream) const {
   CUlaunchAttribute attributes[2] = {};
   CUlaunchConfig config{
       plan.blocks, 1, 1, plan.threads, 1, 1, plan.sharedBytes, static_cast<CUstream>(stream),
@@ -35,7 +38,7 @@ void Launch::start(bool early, void* argument, void* stream) const {
     attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     attributes[config.numAttrs++].value.clusterDim = {cluster, 1, 1};
   }
-  if (early && plan.variant->sm >= 90) {
+  if (plan.early) {
     attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[config.numAttrs++].value.programmaticStreamSerializationAllowed = 1;
   }

@@ -15,7 +15,7 @@ struct Settings {
 
   Preference preference;
   bool logs;   // each new plan
-  bool early;  // see Launch::start()
+  bool early;  // see Launch::of()
 };
 
 // A plan with its loaded kernel.
@@ -23,11 +23,11 @@ struct Launch {
   Plan plan;
   CUfunction kernel = nullptr;
 
-  static Launch of(const Plan& plan, Factory& factory);
+  // `early` asks for programmatic dependent launch. Only code for SM 90 and later knows to wait for
+  // the kernel before it, and only drivers from CUDA 12.3 on can capture such a launch.
+  static Launch of(Plan plan, Factory& factory, bool early);
 
-  // With `early` the kernel may start while the one before it still runs. Only code for SM 90 and
-  // later knows to wait for it.
-  void start(bool early, void* argument, void* stream) const;
+  void start(void* argument, void* stream) const;
 };
 
 void logPlan(const std::string& problem, const Plan& plan);

@@ -25,6 +25,7 @@ struct Plan {
   unsigned sharedBytes = 0;
   double microseconds = 0;  // the cost model's estimate
   Split split{};
+  bool early = false;  // the kernel may start while the one before it still runs
 };
 
 // Narrows the choice. Empty strings leave it free.

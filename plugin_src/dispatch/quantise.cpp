@@ -11,7 +11,7 @@
 namespace fmha::quantise {
 namespace {
 
-static_assert(kRing < kCounters);
+static_assert(kDraws < kCounters);
 
 // Byte offsets in the workspace. They are real numbers, as the bounds of dynamic shapes may give
 // more than 64 bits hold.

@@ -6,6 +6,7 @@
 #include "dispatch/factory.h"
 #include "dispatch/family.h"
 #include "dispatch/launch.h"
+#include "dispatch/mixed.h"
 #include "dispatch/quantise.h"
 
 namespace fmha {
@@ -30,8 +31,14 @@ struct AttentionRunner::State {
   Factory* factory = nullptr;
   uint32_t* counter = nullptr;
   PlanCache<Problem, AttentionBuffers> cache;
-  Launch quantiser, attention;
-  KernelArgument quantiserArgument, attentionArgument;
+  Launch quantiser;
+  KernelArgument quantiserArgument;
+  struct Attention {
+    Problem problem;
+    Launch launch;
+    KernelArgument argument{};
+  };
+  std::vector<Attention> attentions;
 
   ~State() { detach(); }
 
@@ -64,26 +71,33 @@ void AttentionRunner::run(const Problem& problem, const AttentionBuffers& buffer
   Factory& factory = Factory::current();
   state.attachTo(factory);
   const Device& device = factory.device();
+  const Settings& settings = state.settings;
   const auto plan = [&] {
-    state.attention = Launch::of(choosePlan(problem, device, state.settings.preference), factory);
-    if (problem.quantize) state.quantiser = Launch::of(quantise::plan(problem, device), factory);
-    if (state.settings.logs) logPlan(describe(problem), state.attention.plan);
+    state.attentions.clear();
+    for (const Share& share : chooseShares(problem, device, settings.preference)) {
+      const bool early = settings.early || problem.quantize;
+      state.attentions.push_back({share.problem, Launch::of(share.plan, factory, early)});
+      if (settings.logs) logPlan(describe(problem), share.plan);
+    }
+    if (problem.quantize) {
+      state.quantiser = Launch::of(quantise::plan(problem, device), factory, settings.early);
+    }
   };
   state.cache.update(factory, problem, buffers, plan, [&] {
-    const Family family = state.attention.plan.variant->family;
-    const auto bind = family == Family::kGen    ? gen::bind
-                      : family == Family::kBert ? bert::bind
-                                                : decode::bind;
     const AttentionBuffers read =
         problem.quantize ? quantise::bind(state.quantiser.plan, problem, device, buffers,
                                           state.counter, state.quantiserArgument)
                          : buffers;
-    bind(state.attention.plan, attentionOf(problem), device, read, state.counter,
-         state.attentionArgument);
+    for (auto& [share, launch, argument] : state.attentions) {
+      const Family family = launch.plan.variant->family;
+      const auto bind = family == Family::kGen    ? gen::bind
+                        : family == Family::kBert ? bert::bind
+                                                  : decode::bind;
+      bind(launch.plan, share, device, read, state.counter, argument);
+    }
   });
-  const bool early = state.settings.early;
-  if (problem.quantize) state.quantiser.start(early, &state.quantiserArgument, stream);
-  state.attention.start(early || problem.quantize, &state.attentionArgument, stream);
+  if (problem.quantize) state.quantiser.start(&state.quantiserArgument, stream);
+  for (State::Attention& own : state.attentions) own.launch.start(&own.argument, stream);
 }
 
 struct HelperRunner::State {
@@ -97,12 +111,13 @@ struct HelperRunner::State {
     if (items == 0) return;
     const StreamContext context(stream);
     if (Factory& current = Factory::current(); factory != &current) {
-      launch = Launch::of({&helperFor(family, current.device(), settings.preference)}, current);
+      launch = Launch::of({&helperFor(family, current.device(), settings.preference)}, current,
+                          settings.early);
       factory = &current;
     }
     launch.plan.blocks = static_cast<unsigned>(std::min<int64_t>(items, 1 << 20));
     launch.plan.threads = threads;
-    launch.start(settings.early, &params, stream);
+    launch.start(&params, stream);
   }
 };
 
@@ -117,14 +132,24 @@ void HelperRunner::run(const PackMaskParams& params, void* stream) {
 }
 
 void HelperRunner::run(const AppendParams& params, void* stream) {
-  const int64_t sequences = params.qOffsets != nullptr ? std::min(params.batch, 1) : params.batch;
-  state_->run(Family::kKvAppend, sequences * params.tokens, kAppendThreads, params, stream);
+  state_->run(Family::kKvAppend, newTokensOf(params), kAppendThreads, params, stream);
+}
+
+void HelperRunner::run(QkvAppendParams params, void* stream) {
+  const AppendParams& append = params.append;
+  while (1 << params.laneShift < std::max(append.k.chunks, append.v.chunks)) ++params.laneShift;
+  params.blocksPerToken =
+      ceilDiv((params.qHeads + 2 * append.heads) << params.laneShift, kAppendThreads);
+  state_->run(Family::kQkvAppend, newTokensOf(append) * params.blocksPerToken, kAppendThreads,
+              params, stream);
 }
 
 void loadKernels(const Problem& problem) {
   if (isEmpty(problem) || !hasCurrentContext()) return;
   Factory& factory = Factory::current();
-  factory.kernel(*choosePlan(problem, factory.device()).variant);
+  for (const Share& share : chooseShares(problem, factory.device())) {
+    factory.kernel(*share.plan.variant);
+  }
   if (problem.quantize) factory.kernel(*quantise::plan(problem, factory.device()).variant);
 }
 

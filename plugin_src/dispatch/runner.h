@@ -38,6 +38,7 @@ class HelperRunner {
 
   void run(const PackMaskParams& params, void* stream);
   void run(const AppendParams& params, void* stream);
+  void run(QkvAppendParams params, void* stream);  // it fills in how the threads share the heads
 
  private:
   struct State;

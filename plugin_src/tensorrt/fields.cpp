@@ -75,9 +75,9 @@ FieldReader::FieldReader(const nv::PluginFieldCollection* fields, nv::TensorRTPh
     unread_.push_back(&field);
   }
   (*this)("schema", schema_, kRequired);
-  if (schema_ != kSchema && schema_ != kScaledSchema) {
-    fail("the node has schema ", schema_, ", but this library reads schemas ", kSchema, " and ",
-         kScaledSchema, ": upgrade trt-fmha-plugin, or rewrite the original model again");
+  if (schema_ < kSchema || schema_ > kLatestSchema) {
+    fail("the node has schema ", schema_, ", but this library reads schemas ", kSchema, " to ",
+         kLatestSchema, ": upgrade trt-fmha-plugin, or rewrite the original model again");
   }
 }
 
@@ -141,9 +141,9 @@ bool FieldReader::has(const char* name) const {
                      [&](const auto* field) { return std::strcmp(field->name, name) == 0; });
 }
 
-void FieldReader::refuseScaled(const char* name) const {
+void FieldReader::refuseLater(const char* name, int32_t schema) const {
   fail("attribute '", name, "' is not at its default, but the node has schema ", schema_,
-       ": set schema to ", kScaledSchema);
+       ": set schema to ", schema);
 }
 
 void FieldReader::finish() const {
@@ -159,9 +159,9 @@ void FieldList::operator()(const char* name, Value value, Presence) {
   entries_.push_back({name, std::move(value), kSchema});
 }
 
-void FieldList::scaled(const char* name, Value value, const Value& byDefault) {
-  if (value != byDefault) entries_.front().value = kScaledSchema;
-  entries_.push_back({name, std::move(value), kScaledSchema});
+void FieldList::since(int32_t first, const char* name, Value value, const Value& byDefault) {
+  if (value != byDefault) entries_.front().value = std::max(schema(), first);
+  entries_.push_back({name, std::move(value), first});
 }
 
 const nv::PluginFieldCollection* FieldList::collect(int32_t schema) {
@@ -178,7 +178,7 @@ const nv::PluginFieldCollection* FieldList::collect(int32_t schema) {
 const nv::PluginFieldCollection* FieldList::values() { return collect(schema()); }
 
 const nv::PluginFieldCollection* FieldList::declarations() {
-  collect(kScaledSchema);
+  collect(kLatestSchema);
   for (nv::PluginField& field : fields_) field = {field.name, nullptr, field.type, 1};
   return &collection_;
 }

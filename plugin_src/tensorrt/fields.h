@@ -1,8 +1,8 @@
 // Plugin fields: a node's attributes on the way in, and its serialised form on the way out.
 //
 // An operator's attributes, in operator_tables.h, have a `visit(attributes, visitor)` function that
-// calls `visitor(name, member, presence)` or, for an attribute of kScaledSchema,
-// `visitor.scaled(name, member, default)`. Both classes here are visitors.
+// calls `visitor(name, member, presence)` or, for an attribute of a later schema,
+// `visitor.since(schema, name, member, default)`. Both classes here are visitors.
 #pragma once
 
 #include <string>
@@ -15,9 +15,9 @@ namespace fmha::trt {
 
 // The version of both the attributes and the serialised fields, which are the same list.
 constexpr int32_t kSchema = 1;
-// A node has this one only if an attribute that came with it is not at its default. Both share
+// A node has a later one only if an attribute that came with it is not at its default. All share
 // one creator: of two versions of a name, deregisterLibrary leaves one dangling (10.16, 11.4).
-constexpr int32_t kScaledSchema = 2;
+constexpr int32_t kLatestSchema = 3;
 
 enum Presence { kOptional, kRequired };
 
@@ -32,9 +32,9 @@ class FieldReader {
   void operator()(const char* name, std::string& value, Presence presence = kOptional);
 
   template <typename Value, typename Default>
-  void scaled(const char* name, Value& value, const Default& byDefault) {
-    if (schema_ == kScaledSchema || has(name)) (*this)(name, value);
-    if (schema_ != kScaledSchema && value != byDefault) refuseScaled(name);
+  void since(int32_t schema, const char* name, Value& value, const Default& byDefault) {
+    if (schema_ >= schema || has(name)) (*this)(name, value);
+    if (schema_ < schema && value != byDefault) refuseLater(name, schema);
   }
 
   // Refuses any field that was not asked for.
@@ -43,7 +43,7 @@ class FieldReader {
  private:
   const nv::PluginField* take(const char* name, Presence presence);
   bool has(const char* name) const;
-  [[noreturn]] void refuseScaled(const char* name) const;
+  [[noreturn]] void refuseLater(const char* name, int32_t schema) const;
 
   std::vector<const nv::PluginField*> unread_;
   nv::TensorRTPhase phase_;
@@ -58,7 +58,7 @@ class FieldList {
   FieldList();
 
   void operator()(const char* name, Value value, Presence = kOptional);
-  void scaled(const char* name, Value value, const Value& byDefault);
+  void since(int32_t schema, const char* name, Value value, const Value& byDefault);
 
   // Valid until this object changes. `declarations` has names and types, but no data.
   const nv::PluginFieldCollection* values();

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "dispatch/runner.h"
 #include "operator_tables.h"
+#include "tensorrt/qkv_append.h"
 #include "tensorrt/quantised.h"
 #include "tensorrt/sequences.h"
 #include "tensorrt/type_forms.h"
@@ -23,12 +24,14 @@ class KvAppend final : public Operator, KvAppendTable {
       : attributes_(attributes),
         inputs_(attributes.inputs, kInputs),
         fp4_(isFp4Cache(attributes.kvType)) {
-    const bool separate = has(kKCache) && !has(kKvCache) && has(kVCache) == has(kV);
-    const bool packed = has(kKvCache) && !has(kKCache) && !has(kVCache) && has(kV);
-    if (!has(kK) || !has(kKvLengths) || !(separate || packed)) {
+    const bool hasK = has(kK) || has(kQkv), hasV = has(kV) || has(kQkv);
+    const bool separate = has(kKCache) && !has(kKvCache) && has(kVCache) == hasV;
+    const bool packed = has(kKvCache) && !has(kKCache) && !has(kVCache) && hasV;
+    if (!hasK || !has(kKvLengths) || !(separate || packed)) {
       inputs_.refuse("it must hold kv_lengths and one of 'k_cache,v_cache,k,v', 'kv_cache,k,v' ",
                      "and 'k_cache,k'");
     }
+    qkv::checkAttributes(attributes_, inputs_);
     checkScales();
     readParts();
     for (size_t role = 0; role < std::size(kInputs); ++role) {
@@ -42,16 +45,21 @@ class KvAppend final : public Operator, KvAppendTable {
   void serialize(FieldList& fields) const override { Attributes::visit(attributes_, fields); }
 
   int inputCount() const override { return inputs_.size(); }
-  int outputCount() const override { return static_cast<int>(written_.size()); }
+  int outputCount() const override { return static_cast<int>(written_.size()) + has(kQkv); }
 
   void checkTypes(const Types& types) const override {
     std::vector<Types> forms;
     for (const Form& form : kForms) {
-      if ((form.scaling == Scaling::kFp4Cache) == fp4_) forms.push_back(inputs_.typesIn(form));
+      if (has(kQkv) && !is16Bit(kernelType(form.types[0]))) continue;
+      if ((form.scaling == Scaling::kFp4Cache) != fp4_) continue;
+      forms.push_back(inputs_.typesIn(form));
+      if (!has(kQkv) || form.types[0] != DataType::kHALF) continue;
+      forms.push_back(inputs_.typesIn(form));
+      forms.back()[inputs_[kQkv]] = DataType::kFLOAT;
     }
     checkTypeForms(inputs_, forms, types, fp4_ ? " for an FP4 cache" : "");
     if (static_cast<int>(types.size()) < inputCount()) return;
-    const DataType fresh = types[inputs_[kK]], cache = types[inputs_[parts_[0].cache]];
+    const DataType fresh = tokenTypeOf(types), cache = types[inputs_[parts_[0].cache]];
     for (const Route& route : parts_) {
       if (cache == DataType::kFP8) checkCount(route.sizeName, route.size, kAppendChunk);
       if (fresh != cache || (route.factor == 1 && !has(route.scale))) continue;
@@ -63,13 +71,15 @@ class KvAppend final : public Operator, KvAppendTable {
   Types outputTypes(const Types& types) const override {
     Types outputs;
     for (const Written& tensor : written_) outputs.push_back(types[inputs_[tensor.role]]);
+    if (has(kQkv)) outputs.push_back(tokenTypeOf(types));
     return outputs;
   }
 
   std::vector<Shape> outputShapes(const std::vector<Shape>& shapes) const override {
-    sizesOf(shapes);
+    const Sizes sizes = sizesOf(shapes);
     std::vector<Shape> outputs;
     for (const Written& tensor : written_) outputs.push_back(shapes[inputs_[tensor.role]]);
+    if (has(kQkv)) outputs.push_back(qkv::queriesShape(attributes_, inputs_, shapes, sizes.fresh));
     return outputs;
   }
 
@@ -78,7 +88,8 @@ class KvAppend final : public Operator, KvAppendTable {
   void prepare(const Types& types, const std::vector<Shape>& shapes) override {
     const Sizes sizes = sizesOf(shapes);
     params_ = {};
-    params_.tokenType = kernelType(types[inputs_[kK]]);
+    params_.tokenType = kernelType(tokenTypeOf(types));
+    const DType given = kernelType(types[inputs_[parts_[0].fresh]]);
     params_.cacheType = fp4_ ? DType::kE2M1 : kernelType(types[inputs_[parts_[0].cache]]);
     params_.batch = static_cast<int32_t>(sizes.sequences.value());
     params_.tokens = static_cast<int32_t>(sizes.fresh.tokens.value());
@@ -87,29 +98,32 @@ class KvAppend final : public Operator, KvAppendTable {
     if (has(kPageTable)) {
       params_.paging = pagingOf(sizes.cache, shapes[inputs_[kPageTable]], params_.batch);
     }
-    const auto inBytes = [](const Strides& s, DType type) {
-      return Strides{s.batch * sizeOf(type), s.head * sizeOf(type), s.token * sizeOf(type)};
-    };
     const bool copies = params_.tokenType == params_.cacheType;
     for (size_t n = 0; n < parts_.size(); ++n) {
       Route& route = parts_[n];
       const Placement to = route.cacheLayout.place(has(kKvCache) ? n : 0, sizes.cache);
       route.byteOffset = to.offset * sizeOf(params_.cacheType);
       AppendPart& part = n == 0 ? params_.k : params_.v;
-      part.from = inBytes(route.newLayout.place(0, sizes.fresh).strides, params_.tokenType);
+      const Placement from = route.newLayout.place(has(kQkv) ? n + 1 : 0, sizes.fresh);
+      route.freshByteOffset = from.offset * sizeOf(given);
+      part.from = inBytes(from.strides, given);
       part.to = inBytes(to.strides, params_.cacheType);
       if (fp4_) part.toScales = route.scalesLayout.place(0, sizes.cache).strides;
       part.scale = route.factor;
       part.chunks =
           copies ? rowBytesOf(params_.cacheType, route.size) / 16 : route.size / kAppendChunk;
+      if (has(kQkv)) part.chunks = route.size / kQkvChunk;
     }
+    if (has(kQkv)) qkvParams_ = qkv::paramsOf(attributes_, parts_[0].newLayout, sizes.fresh, given);
     for (Written& tensor : written_) {
       tensor.bytes = bytesOf(types[inputs_[tensor.role]]);
       for (const Dim& dim : shapes[inputs_[tensor.role]]) tensor.bytes *= dim.value();
     }
   }
 
-  void checkDevice() const override { loadHelper(Family::kKvAppend); }
+  void checkDevice() const override {
+    loadHelper(has(kQkv) ? Family::kQkvAppend : Family::kKvAppend);
+  }
 
   void enqueue(const void* const* inputs, void* const* outputs, void*,
                cudaStream_t stream) override {
@@ -117,7 +131,7 @@ class KvAppend final : public Operator, KvAppendTable {
     for (size_t n = 0; n < parts_.size(); ++n) {
       const Route& route = parts_[n];
       AppendPart& part = n == 0 ? params_.k : params_.v;
-      part.tokens = static_cast<const uint8_t*>(input(route.fresh));
+      part.tokens = static_cast<const uint8_t*>(input(route.fresh)) + route.freshByteOffset;
       part.cache = static_cast<uint8_t*>(outputs[has(kVCache) ? n : 0]) + route.byteOffset;
       if (fp4_) part.blockScales = static_cast<uint8_t*>(outputs[parts_.size() + n]);
       part.deviceScale = static_cast<const float*>(input(route.scale));
@@ -132,7 +146,10 @@ class KvAppend final : public Operator, KvAppendTable {
     params_.pageTable = static_cast<const int32_t*>(input(kPageTable));
     params_.qOffsets = static_cast<const int32_t*>(input(kQOffsets));
     if (!runner_) attach();
-    runner_->run(params_, stream);
+    if (!has(kQkv)) return runner_->run(params_, stream);
+    qkvParams_.append = params_;
+    qkv::bind(qkvParams_, inputs_, inputs, outputs[written_.size()]);
+    runner_->run(qkvParams_, stream);
   }
 
  private:
@@ -143,7 +160,7 @@ class KvAppend final : public Operator, KvAppendTable {
     int32_t size;
     float factor;  // the attribute of `scale`
     Layout newLayout{}, cacheLayout{}, scalesLayout{};
-    int64_t byteOffset = 0;
+    int64_t freshByteOffset = 0, byteOffset = 0;
   };
 
   // An input that comes out again.
@@ -159,6 +176,12 @@ class KvAppend final : public Operator, KvAppendTable {
 
   bool has(int role) const { return inputs_.has(role); }
 
+  // The one to which the new tokens are rounded, before any quantisation.
+  DataType tokenTypeOf(const Types& types) const {
+    const DataType given = types[inputs_[parts_[0].fresh]];
+    return given == DataType::kFLOAT ? DataType::kHALF : given;
+  }
+
   static void checkCount(const char* name, int32_t value, int32_t step) {
     constexpr int32_t kMost = 65535;
     if (value >= step && value <= kMost && value % step == 0) return;
@@ -168,7 +191,7 @@ class KvAppend final : public Operator, KvAppendTable {
   void checkScales() const {
     checkScaleAttribute("k_scale", attributes_.kScale);
     checkScaleAttribute("v_scale", attributes_.vScale);
-    if (!has(kV) && (has(kVScale) || attributes_.vScale != 1)) {
+    if (!has(kV) && !has(kQkv) && (has(kVScale) || attributes_.vScale != 1)) {
       fail("v_scale is given, but v is not: leave it out");
     }
     if (fp4_ && has(kKvCache)) inputs_.refuse("an FP4 cache cannot be packed: give K's and V's");
@@ -181,17 +204,19 @@ class KvAppend final : public Operator, KvAppendTable {
     const Attributes& a = attributes_;
     checkCount("num_kv_heads", a.numKvHeads, 1);
     const bool packed = has(kKvCache);
-    parts_.push_back({kK, packed ? kKvCache : kKCache, kKScale, kKBlockScales, "head_size",
-                      a.headSize, a.kScale});
-    if (has(kV)) {
-      parts_.push_back({kV, packed ? kKvCache : kVCache, kVScale, kVBlockScales, "v_head_size",
-                        a.vHeadSize, a.vScale});
+    parts_.push_back({has(kQkv) ? kQkv : kK, packed ? kKvCache : kKCache, kKScale, kKBlockScales,
+                      "head_size", a.headSize, a.kScale});
+    if (has(kV) || has(kQkv)) {
+      parts_.push_back({has(kQkv) ? kQkv : kV, packed ? kKvCache : kVCache, kVScale, kVBlockScales,
+                        "v_head_size", a.vHeadSize, a.vScale});
     }
+    if (has(kQkv)) checkCount("num_heads", a.numHeads, 1);
     for (const Route& route : parts_) checkCount(route.sizeName, route.size, fp4_ ? 64 : 8);
     const std::vector<Part> both{{a.numKvHeads, a.headSize}, {a.numKvHeads, a.vHeadSize}};
+    const std::vector<Part> all{{a.numHeads, a.headSize}, both[0], both[1]};
     for (Route& route : parts_) {
       const Part part{a.numKvHeads, route.size};
-      route.newLayout = Layout("new_layout", a.newLayout, {part});
+      route.newLayout = Layout("new_layout", a.newLayout, has(kQkv) ? all : std::vector{part});
       route.cacheLayout = Layout("cache_layout", a.cacheLayout,
                                  packed ? both : std::vector{fp4_ ? fp4Bytes(part) : part});
       if (fp4_) route.scalesLayout = Layout("cache_layout", a.cacheLayout, {fp4Scales(part)});
@@ -249,6 +274,7 @@ class KvAppend final : public Operator, KvAppendTable {
   std::vector<Route> parts_;
   std::vector<Written> written_;  // in the order of the outputs
   AppendParams params_;
+  QkvAppendParams qkvParams_;
   std::optional<HelperRunner> runner_;
 };
 

@@ -58,6 +58,18 @@ def test_variant(open_route, name, variant):
             route.check(few.but(out_type=out_type, device_scales="q k v out"))
 
 
+@pytest.mark.parametrize(("name", "variant"), list(_kernels()))
+def test_keys_that_the_mask_hides_are_skipped(open_route, name, variant):
+    """One block's warps go through several rounds of the mask, and each row has another pattern."""
+    problem = _fitted(variant).but(batch=4, keys=4608, kv_lengths=(4608, 4599, 4608, 3000))
+    problem = problem.but(key_mask="holes", heads=4, kv_heads=1)
+    tensors, keys = open_route(name).tensors(problem), torch.arange(4608)
+    shown = [(keys < 50) | (keys == 2100), keys > 4500, keys // 100 % 7 == 3, keys > 3000]
+    tensors["key_mask"] = torch.stack(shown).to(tensors["key_mask"])
+    for split in ("1,1", "5,1"):
+        open_route(name, variant.name, split).check(problem, tensors)
+
+
 @pytest.mark.parametrize("split", ["1,1", "4,1", "31,1", "1,2", "6,4", "5,8", "2,3", "7,pair"])
 @pytest.mark.parametrize(("name", "variant"), list(_kernels(without="float16")))
 def test_split(open_route, name, variant, split):

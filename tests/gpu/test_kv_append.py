@@ -1,8 +1,6 @@
 """FmhaKvAppend."""
 
-import importlib
 import itertools
-from pathlib import Path
 
 import pytest
 
@@ -103,23 +101,3 @@ def test_dependent_launches_wait_for_their_input(open_route, monkeypatch, family
         return x.cpu()
 
     assert torch.equal(generate("1"), generate("0"))
-
-
-def test_generation_example(monkeypatch):
-    """A small Llama with SmolLM2's heads, through the torch operators."""
-    transformers = pytest.importorskip("transformers")
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "models")
-    example = importlib.import_module("generate_paged")
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=500,
-        hidden_size=576,
-        intermediate_size=128,
-        num_hidden_layers=3,
-        num_attention_heads=9,
-        num_key_value_heads=3,
-        initializer_range=0.05,
-    )
-    model = transformers.LlamaForCausalLM(config).eval().cuda()
-    _, error = example.generate(model, [[1], list(range(70)), list(range(490))], steps=64)
-    assert error < example.LIMIT

@@ -78,6 +78,8 @@ void HelperRunner::run(const AppendParams& p, void*) {
   // clang-format on
 }
 
+void HelperRunner::run(QkvAppendParams p, void* stream) { run(p.append, stream); }
+
 struct gemm::Runner::State {};
 gemm::Runner::Runner() = default;
 gemm::Runner::~Runner() = default;

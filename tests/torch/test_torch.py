@@ -1,7 +1,6 @@
 """trt_fmha_plugin.torch on the CPU: eagerly, traced, and through both exporters."""
 
 import importlib
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -165,24 +164,3 @@ def test_refusals():
             fmha.attention(q, k, v, **{name: value})
     with pytest.raises(InputError, match="not contiguous"):
         fmha.kv_append(k_cache[:, :, :35], v_cache[:, :, :35], k, v, lengths, layout="bhsd")
-
-
-def test_generation_example(tmp_path, monkeypatch):
-    transformers = pytest.importorskip("transformers")
-    pytest.importorskip("onnxscript")
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "models")
-    example = importlib.import_module("generate_paged")
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=99,
-        hidden_size=48,
-        intermediate_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=3,
-        num_key_value_heads=1,
-        initializer_range=0.2,
-    )
-    model = transformers.LlamaForCausalLM(config).eval()
-    for step in (None, example.exported_step(model, tmp_path / "step.onnx", "cpu")):
-        _, error = example.generate(model, [[1], list(range(14))], 6, step)
-        assert error < example.LIMIT

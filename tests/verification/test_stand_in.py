@@ -101,7 +101,7 @@ def test_a_paged_model_does_the_originals_step(options):
 
 def test_a_wrong_paged_model_fails():
     def change(node):
-        node.input[3] = node.input[2]
+        node.input[0] = node.input[1]
 
     with pytest.raises(CheckError):
         compare_caches(Decoder().whole(), change=change, cache="paged").check()
@@ -134,6 +134,18 @@ def test_a_built_in_model_has_its_share_of_real_tokens(workload):
     assert lengths.mean() / workload.length == pytest.approx(workload.real, abs=0.005)
     assert lengths.max() == workload.length
     assert (models.GRAPHS / f"{workload.graph}{models.SUFFIX}").is_file()
+
+
+def test_a_peer_reads_one_page_for_each_sequence_as_a_static_cache():
+    source = Decoder().whole()
+    original, fused, static = (
+        LoadedModel(rewrite(source, cache="paged", page_size=size).model if size else source, None)
+        for size in (0, 8, 24)
+    )
+    feed = choose_feed(source, fused.model, None, "input_ids:3x1,past.0.k:3x2x20x16")
+    trial = stand_in.compare_in_torch(original, fused, feed, device="cpu", baseline=static)
+    trial.check()
+    assert trial.peers == ("SDPA",) and 0 < trial.original.error < 0.02
 
 
 def test_a_built_in_model_gets_weights_and_runs(tmp_path):

@@ -53,7 +53,8 @@ class PeerBinder:
         masks = {name: x for name, x in named.items() if name not in HOLDERS}
         key = (spec, *((x.shape, x.dtype) for x in inputs), *(x.data_ptr() for x in masks.values()))
         if key not in self._launches:
-            name, launch = _fastest(spec, named) or (PLUGIN, self._plugin(node, inputs, spare))
+            find = _fastest_in_place if "page_table" in named else _fastest
+            name, launch = find(spec, named) or (PLUGIN, self._plugin(node, inputs, spare))
             self.chosen[name] = None
             # The entry holds the masks, so that no other tensor gets their addresses.
             self._launches[key] = launch, masks
@@ -209,6 +210,36 @@ def _fastest(spec: AttentionSpec, named: Mapping[str, Tensor]) -> tuple[str, Lau
     times = dict(zip(launches, timing.microseconds(replays, _ROUNDS), strict=True))
     best = min(times, key=times.__getitem__)
     return best, launches[best]
+
+
+def _fastest_in_place(
+    spec: AttentionSpec, named: Mapping[str, Tensor]
+) -> tuple[str, Launch] | None:
+    """Where each sequence has one page, in order, the pools are a static cache that peers read."""
+    if "q_offsets" not in named or "kv_lengths" not in named or spec.out_layout[0] != "s":
+        return None
+    batch, lengths = len(named["page_table"]), named["kv_lengths"]
+    count, keys = len(named["q"]) // batch, int(lengths.max())
+    if (
+        (spec.q_layout, spec.k_layout, spec.v_layout) != ("shd", "bshd", "bshd")
+        or named["page_table"].flatten().tolist() != list(range(len(named["k"])))
+        or named["q_offsets"].tolist() != [count * n for n in range(batch + 1)]
+    ):
+        return None
+    kept = tuple(name for name in spec.inputs if name not in ("page_table", "q_offsets"))
+    batched = dataclasses.replace(
+        spec, inputs=kept, q_layout="bshd", out_layout=f"b{spec.out_layout}"
+    )
+
+    def as_batch(*tensors: Tensor) -> dict[str, Tensor]:
+        own = dict(zip(spec.inputs, tensors, strict=True))
+        own |= {"q": own["q"].unflatten(0, (batch, count))} | {x: own[x][:, :keys] for x in "kv"}
+        return {name: own[name] for name in kept}
+
+    if (found := _fastest(batched, as_batch(*named.values()))) is None:
+        return None
+    name, launch = found
+    return name, lambda *tensors: [launch(*as_batch(*tensors).values())[0].flatten(0, 1)]
 
 
 def _repeat(launch: Launch, inputs: Sequence[Tensor]) -> None:

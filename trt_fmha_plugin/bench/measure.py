@@ -93,7 +93,9 @@ class Measurement(abc.ABC):
         inputs = self._inputs
         tensors = inputs.tensors(*inputs.caches[0]).values()
         descs = [TensorDesc(str(t.dtype).removeprefix("torch."), tuple(t.shape)) for t in tensors]
-        with _environment(TRT_FMHA_FAMILY=self._family, TRT_FMHA_KERNEL=kernel):
+        # Calls that follow one another would overlap, which the peers' cannot.
+        early = os.environ.get("TRT_FMHA_PDL", "0")
+        with _environment(TRT_FMHA_FAMILY=self._family, TRT_FMHA_KERNEL=kernel, TRT_FMHA_PDL=early):
             context = Layer(
                 inputs.spec.op_type, inputs.spec.to_attributes(), descs
             ).create_context()

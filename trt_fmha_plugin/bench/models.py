@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import lzma
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,6 +29,7 @@ GAINS, SUFFIX, WEIGHTS = "gains.data", ".onnx.xz", "weights.data"
 _WEIGHT_SPREAD = 0.02
 _PERIOD = 1_000_003  # of the random numbers; a prime, so that no two rows of a matrix are equal
 _VOCABULARY = 30_000
+_PAGE_UNIT = 8
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,12 @@ class ModelWorkload:
     even: bool = False  # lengths spread evenly up to the full one; otherwise log-normally
     unpad: bool = False
     paged: bool = False
+    static: bool = False  # the baseline has a static cache, which it writes in place
 
     @property
     def group(self) -> str:
         if self.past:
-            return "paged" if self.paged else "decode"
+            return "static" if self.static else "paged" if self.paged else "decode"
         return "unpad" if self.unpad else "encoder"
 
     def lengths(self) -> NDArray[np.int64]:
@@ -82,6 +85,11 @@ MODELS = (
         if w.graph in ("bert_base", "minilm") and w.batch > 1
     ),
     *(dataclasses.replace(w, name=f"{w.name}_paged", paged=True) for w in _FUSED if w.past),
+    *(
+        dataclasses.replace(w, name=f"{w.name}_static", paged=True, static=True)
+        for w in _FUSED
+        if w.past
+    ),
 )
 
 
@@ -126,7 +134,13 @@ def measure(workload: ModelWorkload, folder: Path, device: str = "cuda") -> Tria
     cache = "paged" if workload.paged else None
     report = rewrite(copy.deepcopy(original), strict=True, unpad=workload.unpad, cache=cache)
     fused = LoadedModel(report.model, folder)
-    return compare_in_torch(original, fused, make_feed(workload, original.model), device=device)
+    feed, baseline = make_feed(workload, original.model), None
+    if workload.static:
+        # One page for each sequence is such a cache. So the baseline has our fused RoPE as well.
+        room = math.ceil((workload.past + workload.length) / _PAGE_UNIT) * _PAGE_UNIT
+        report = rewrite(copy.deepcopy(original), strict=True, cache=cache, page_size=room)
+        baseline = LoadedModel(report.model, folder)
+    return compare_in_torch(original, fused, feed, device=device, baseline=baseline)
 
 
 def _normal(shape: tuple[int, ...], spread: float, mean: float = 0) -> NDArray[np.float16]:

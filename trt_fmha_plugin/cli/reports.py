@@ -37,6 +37,8 @@ def show_blocks(report: Report) -> None:
     if (paging := report.paging) and paging.done:
         pools = count(paging.pools, "pool")
         say(f"Paged: {pools} with pages of {paging.page_size} tokens, in {paging.dtype}.")
+        if paging.fused_rope:
+            say(f"RoPE is fused in {paging.fused_rope} of {count(paging.pools // 2, 'layer')}.")
     elif paging:
         say(f"Warning: {paging.refusal}")
     for hint in report.hints:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 SCHEMA = 1
-# A node has this one only if it needs an attribute that came with it.
+# A node has a later one only if it needs an attribute that came with it.
 SCALED_SCHEMA = 2
+LATEST_SCHEMA = QKV_SCHEMA = 3
 
 REQUIRED = dataclasses.MISSING
 
@@ -79,6 +80,10 @@ class KvAppendAttributes:
     k_scale: float = _scaled(1.0, "for tokens that are [quantised](quantised.md#fmhakvappend)")
     v_scale: float = _scaled(1.0, "likewise")
     kv_type: str = _scaled("", _FP4)
+    num_heads: int = _attribute(0, "H, with `qkv`", QKV_SCHEMA)
+    norm_epsilon: float = _attribute(0.0, "added to the mean square of a head", QKV_SCHEMA)
+    rotary_size: int = _attribute(0, "R, a multiple of 4 up to D; 0 is off", QKV_SCHEMA)
+    rotary_interleaved: bool = _attribute(False, "1 pairs neighbours, and 0 halves", QKV_SCHEMA)
 
 
 @dataclass(frozen=True, kw_only=True)

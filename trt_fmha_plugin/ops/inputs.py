@@ -172,6 +172,17 @@ KV_APPEND = _table(
         )
         for name in "kv"
     ),
+    Input(
+        "qkv", Kind.Q, "by `new_layout`", "a [packed projection](#norms-and-rope), for `k` and `v`"
+    ),
+    *(
+        Input(f"{name}_norm", Kind.REAL, "[D]", f"optional; the weights of {name.upper()}'s norm")
+        for name in "qk"
+    ),
+    *(
+        Input(name, Kind.REAL, "[B, S, R], or with offsets [S, R]", "each new token's, for RoPE")
+        for name in ("cos", "sin")
+    ),
 )
 
 BATCHED_GEMM = _table(

@@ -109,6 +109,8 @@ def kv_append_spec(
     tensors, given = _sort(KvAppendSpec, arguments)
     order = (*operators.KV_APPEND_OUTPUTS, *operators.KV_APPEND_INPUTS)
     tensors = {name: tensors[name] for name in order if name in tensors}
+    if "qkv" in tensors:
+        raise InputError("only `rewrite --cache paged` writes nodes with qkv: give k and v")
     operators.check_kv_append_inputs(list(tensors))
     if type_of(next(iter(tensors.values()))) == "int8":
         given.setdefault("kv_type", "e2m1")

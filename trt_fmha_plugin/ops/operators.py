@@ -10,13 +10,14 @@ from typing import Any, ClassVar, TypeVar
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.ops import inputs as tables
-from trt_fmha_plugin.ops.attributes import SCALED_SCHEMA as SCALED_SCHEMA
-from trt_fmha_plugin.ops.attributes import SCHEMA as SCHEMA
 from trt_fmha_plugin.ops.attributes import (
+    LATEST_SCHEMA,
     AttentionAttributes,
     BatchedGemmAttributes,
     KvAppendAttributes,
 )
+from trt_fmha_plugin.ops.attributes import SCALED_SCHEMA as SCALED_SCHEMA
+from trt_fmha_plugin.ops.attributes import SCHEMA as SCHEMA
 from trt_fmha_plugin.ops.inputs import FP4_BLOCK as FP4_BLOCK
 from trt_fmha_plugin.ops.inputs import FP8 as FP8
 from trt_fmha_plugin.ops.inputs import GEMM_BLOCK as GEMM_BLOCK
@@ -64,11 +65,10 @@ def common_attributes() -> dict[str, Attribute]:
 def check_schema(op_type: str, attributes: Mapping[str, Any]) -> None:
     """Raises InputError unless this release can read a node with these attributes."""
     schema = attributes.get("schema")
-    if schema not in (SCHEMA, SCALED_SCHEMA):
+    if schema not in range(SCHEMA, LATEST_SCHEMA + 1):
         raise InputError(
-            f"{op_type} has schema {schema!r}, but this release reads schemas {SCHEMA} and "
-            f"{SCALED_SCHEMA}: "
-            "upgrade trt-fmha-plugin, or rewrite the original model again"
+            f"{op_type} has schema {schema!r}, but this release reads schemas {SCHEMA} to "
+            f"{LATEST_SCHEMA}: upgrade trt-fmha-plugin, or rewrite the original model again"
         )
 
 
@@ -181,11 +181,19 @@ class KvAppendSpec(KvAppendAttributes, Spec):
         """The inputs that come out again, in the order of the outputs."""
         return tuple(name for name in KV_APPEND_OUTPUTS if name in self.inputs)
 
+    @property
+    def parts(self) -> list[tuple[int, int]]:
+        """The head count and head size of Q, K and V."""
+        keys = self.num_kv_heads, self.head_size
+        return [(self.num_heads, self.head_size), keys, (self.num_kv_heads, self.v_head_size)]
+
 
 def check_kv_append_inputs(names: Sequence[str]) -> None:
     """Raises InputError unless the inputs are one of the operator's forms."""
     forms = ({"k_cache", "v_cache", "k", "v"}, {"kv_cache", "k", "v"}, {"k_cache", "k"})
     tensors = set(names) - {name for name, row in tables.KV_APPEND.items() if row.dtype}
+    if "qkv" in tensors and tensors.isdisjoint("kv"):
+        tensors ^= {"qkv", "k", "v"}
     if "kv_lengths" not in names or tensors not in forms:
         raise InputError(
             f"{KV_APPEND} is given {', '.join(names)}: give kv_lengths, k with its cache and, "

@@ -24,7 +24,7 @@ from trt_fmha_plugin.graph.scope import Document
 from trt_fmha_plugin.graph.small_floats import TRT_DOMAIN
 from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.progress import Progress, begin
-from trt_fmha_plugin.rewrite import cache, migrate, unpad
+from trt_fmha_plugin.rewrite import cache, migrate, rope, unpad
 from trt_fmha_plugin.rewrite.blocks import Rewriter, may_be_candidate
 from trt_fmha_plugin.rewrite.cache.calibration import measure_steps
 from trt_fmha_plugin.rewrite.calibration import Calibration, measure_ranges
@@ -190,6 +190,13 @@ def page_cache(job: Job) -> None:
         job.model = standardise(job.model, job.folder).model
 
 
+def fuse_rope(job: Job) -> None:
+    """Moves a paged model's RoPE and QK norms into the nodes that append to its cache."""
+    if job.paging and job.paging.done:
+        rotated = rope.fuse_rope(job.model, job.folder, pack_qkv=job.options.pack_qkv)
+        job.paging = dataclasses.replace(job.paging, fused_rope=rotated)
+
+
 def declare(job: Job) -> None:
     """Declares the outputs of all plugin nodes, and the domains of new nodes."""
     job.changed |= declare_plugin_outputs(job.model)
@@ -218,6 +225,7 @@ PASSES: tuple[Callable[[Job], None], ...] = (
     standardise_rest,
     drop_padding,
     page_cache,
+    fuse_rope,
     declare,
     warn_of_foreign_operators,
 )

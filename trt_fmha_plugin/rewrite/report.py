@@ -81,6 +81,8 @@ class Paging(Outcome):
     pools: int = 0
     page_size: int = 0
     dtype: str | None = None
+    # The layers whose RoPE runs inside FmhaKvAppend.
+    fused_rope: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

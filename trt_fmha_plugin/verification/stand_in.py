@@ -76,11 +76,19 @@ def prepare(
     precision: str | None = None,
     progress: Progress | None = None,
     device: str = "cuda",
+    baseline: LoadedModel | None = None,
     **conversion: Any,
 ) -> Contest:
-    """The original is rewritten too, so that a peer's fused kernel can run its attention."""
+    """The original is rewritten too, so that a peer's fused kernel can run its attention.
+
+    `baseline` is an FP16 rewriting of it to time instead.
+    """
     begin(progress, "Finding the original's attention")
-    baseline, notes, half = _baseline(original, fused.model, precision)
+    timed, notes, half = (
+        (baseline.model, [], torch.float16)
+        if baseline
+        else _baseline(original, fused.model, precision)
+    )
 
     def compiled(model: ModelProto, folder: Path, feed: Arrays, bind: Binder | None) -> Execution:
         model = convert_precision(model, folder, precision, **conversion) if precision else model
@@ -91,7 +99,7 @@ def prepare(
     begin(progress, "Compiling the fused model")
     after = compiled(*fused, feeds[1], None)
     begin(progress, "Compiling the original")
-    before = compiled(baseline, original.folder, feeds[0], peers)
+    before = compiled(timed, original.folder, feeds[0], peers)
     if PLUGIN in peers.chosen:
         notes.append("no other library runs some of the original's attention, so the plugin did")
     notes += dict.fromkeys(own.note for own in (before, after) if own.note)
@@ -106,17 +114,19 @@ def compare_in_torch(
     precision: str | None = None,
     progress: Progress | None = None,
     device: str = "cuda",
+    baseline: LoadedModel | None = None,
     **conversion: Any,
 ) -> Trial:
     """Times both, and judges their results against the original's own nodes."""
     pairing = Pairing(original, fused, feed)
-    feeds = feed, pairing.fused_feed
-    contest = prepare(
-        original, fused, feeds, precision=precision, progress=progress, device=device, **conversion
-    )
+    other = Pairing(original, baseline, feed) if baseline else None
+    feeds = other.fused_feed if other else feed, pairing.fused_feed
+    conversion.update(precision=precision, progress=progress, device=device)
+    contest = prepare(original, fused, feeds, baseline=baseline, **conversion)
     results = [execution.run() for execution in contest.executions]
     begin(progress, "Checking and timing")
     reference, expected = _reference(original, feed, device) or ("the original's run", results[0])
+    results[0] = other.comparable(results[0], expected) if other else results[0]
     results[1] = pairing.comparable(results[1], expected)
     errors = [worst_rows(own, expected, {}) for own in results]
     limits = {

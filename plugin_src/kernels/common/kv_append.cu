@@ -1,46 +1,9 @@
 // FmhaKvAppend: a block copies or quantises one new token of K and V, all heads, into the cache.
-#include "kernels/common/kv_append.h"
-#include "kernels/common/pages.cuh"
+#include "kernels/common/new_tokens.cuh"
 #include "kernels/ptx/launch.cuh"
 #include "kernels/ptx/narrow_floats.cuh"
 
 namespace fmha {
-
-// Where a token comes from and goes to, each as (batch or page, token).
-struct Move {
-  int fromBatch, fromToken, toBatch, toToken;
-};
-
-// False for a token that has no place: it is dropped, so that it spoils no other sequence.
-__device__ __forceinline__ bool findMove(const AppendParams& params, int64_t index, Move& move) {
-  const int batch = static_cast<int>(index / params.tokens);
-  const int token = static_cast<int>(index % params.tokens);
-  int sequence = batch;
-  int end = params.tokens;
-  if (params.qOffsets != nullptr) {
-    for (int high = params.batch; high - sequence > 1;) {
-      const int middle = (sequence + high) / 2;
-      (__ldg(params.qOffsets + middle) <= token ? sequence : high) = middle;
-    }
-    end = clampedLoad(params.qOffsets + sequence + 1, params.tokens);
-    if (token < __ldg(params.qOffsets + sequence) || token >= end) return false;
-  }
-  const int key = clampedLoad(params.kvLengths + sequence, 2 * kMaxLength) - (end - token);
-  if (key < 0 || key >= params.capacity) return false;
-  move = {batch, token, sequence, key};
-  if (params.pageTable == nullptr) return true;
-  const Paging& paging = params.paging;
-  move.toBatch = __ldg(entryOf(paging, params.pageTable, sequence, key));
-  move.toToken = tokenInPage(paging, key);
-  return move.toBatch >= 0 && move.toBatch < paging.pages;
-}
-
-// The address of one head of one token.
-template <typename Byte>
-__device__ __forceinline__ Byte* rowOf(Byte* tensor, const Strides& strides, int batch, int head,
-                                       int token) {
-  return tensor + batch * strides.batch + head * strides.head + token * strides.token;
-}
 
 using Chunk = float[kAppendChunk];
 
@@ -102,10 +65,9 @@ extern "C" __global__ void __launch_bounds__(fmha::kAppendThreads)
   using namespace fmha;
   ptx::awaitEarlierKernels();
   const int chunks = params.k.chunks + params.v.chunks;
-  const int64_t tokens = int64_t{params.qOffsets != nullptr ? 1 : params.batch} * params.tokens;
-  for (int64_t index = blockIdx.x; index < tokens; index += gridDim.x) {
-    Move move;
-    if (!findMove(params, index, move)) continue;
+  for (int64_t index = blockIdx.x; index < newTokensOf(params); index += gridDim.x) {
+    Move move = moveFrom(params, index);
+    if (!findPlace(params, move)) continue;
 #pragma unroll 1
     for (int item = threadIdx.x; item < params.heads * chunks; item += kAppendThreads) {
       const int chunk = item % chunks;

@@ -1,4 +1,4 @@
-// The argument of kv_append.cu.
+// The arguments of kv_append.cu and qkv_append.cu.
 #pragma once
 
 #include "kernels/common/params.h"
@@ -21,6 +21,11 @@ struct AppendPart {
   int32_t chunks = 0;  // of one head of one token
 };
 
+inline Strides inBytes(const Strides& strides, DType type) {
+  const int bytes = sizeOf(type);
+  return {strides.batch * bytes, strides.head * bytes, strides.token * bytes};
+}
+
 struct AppendParams {
   AppendPart k, v;
   const int32_t* kvLengths = nullptr;
@@ -32,6 +37,29 @@ struct AppendParams {
   int32_t capacity = 0;  // of one sequence
   DType tokenType = DType::kF16, cacheType = DType::kF16;
   Paging paging;
+};
+
+FMHA_HOST_DEVICE int64_t newTokensOf(const AppendParams& params) {
+  return int64_t{params.qOffsets != nullptr ? 1 : params.batch} * params.tokens;
+}
+
+// A thread of qkv_append.cu takes this many values, and a head lies within one warp.
+constexpr int kQkvChunk = 8;
+constexpr int kQkvMostHeadSize = 32 * kQkvChunk;
+constexpr int kRotaryMultiple = 4;
+
+struct QkvAppendParams {
+  AppendParams append;
+  AppendPart q;                                    // its `cache` is the output
+  const float *qNorm = nullptr, *kNorm = nullptr;  // the weights of each head's RMS norm
+  const float *cos = nullptr, *sin = nullptr;      // [tokens, rotarySize]
+  float epsilon = 0;
+  int32_t qHeads = 0;
+  int32_t rotarySize = 0;
+  int32_t interleaved = 0;
+  int32_t wide = 0;            // the projection is FP32, and its results have the tokenType FP16
+  int32_t laneShift = 0;       // a head has 2^laneShift lanes
+  int32_t blocksPerToken = 0;  // which together take all its heads of Q, K and V
 };
 
 }  // namespace fmha

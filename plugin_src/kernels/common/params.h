@@ -105,6 +105,8 @@ struct AttentionShape {
   BlockLayout blocks;
   // The bias's own lengths, along the axes that it does not broadcast.
   int32_t biasQueries = kMaxLength, biasKeys = kMaxLength;
+  // With offsets, a sequence with fewer or more queries is left to another launch.
+  int32_t leastQueries = 0, mostQueries = kMaxLength;
 };
 
 // Only problems with E4M3 or E2M1 values have any of these.

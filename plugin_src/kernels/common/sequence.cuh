@@ -25,7 +25,8 @@ __device__ __forceinline__ Sequence sequenceOf(const AttentionShape& shape,
   Sequence sequence{0, shape.qLen, 0, shape.kvLen};
   if (buffers.qOffsets != nullptr) {
     sequence.qStart = clampedLoad(buffers.qOffsets + batch, shape.qLen);
-    sequence.qLen = max(clampedLoad(buffers.qOffsets + batch + 1, shape.qLen) - sequence.qStart, 0);
+    const int count = clampedLoad(buffers.qOffsets + batch + 1, shape.qLen) - sequence.qStart;
+    sequence.qLen = count >= shape.leastQueries && count <= shape.mostQueries ? count : 0;
   }
   if (buffers.kvOffsets != nullptr) {
     sequence.kvStart = clampedLoad(buffers.kvOffsets + batch, shape.kvLen);

@@ -1,10 +1,12 @@
 // A block reads the lengths, finds its share, reads the page table, and only then can ask for keys.
 // Memory would idle for those microseconds. So the grid first fetches the first pages of every
-// sequence into L2, whichever block will need them.
+// sequence into L2, whichever block will need them. Under programmatic dependent launch that
+// happens while earlier kernels still run. L2 is coherent, so whatever they write stays right.
 #pragma once
 
 #include "kernels/decode/tile_scheduler.cuh"
 #include "kernels/ptx/cluster.cuh"
+#include "kernels/ptx/launch.cuh"
 
 namespace fmha::decode {
 
@@ -18,9 +20,10 @@ __device__ __forceinline__ void fetchFirstPages([[maybe_unused]] const Params& p
   const int pages = start.pieces.divide(unit), piece = unit - pages * start.pieces.value;
   const int index = start.batch.divide(pages), batch = pages - index * start.batch.value;
   const Paging& paging = params.shape.paging;
-  const int length = buffers.kvLengths != nullptr ? __ldg(buffers.kvLengths + batch) : kMaxLength;
-  const int page = clampedLoad(buffers.pageTable + int64_t{batch} * paging.perSequence + index,
-                               paging.pages - 1);
+  const int length =
+      buffers.kvLengths != nullptr ? ptx::loadEarly(buffers.kvLengths + batch) : kMaxLength;
+  const int entry = ptx::loadEarly(buffers.pageTable + int64_t{batch} * paging.perSequence + index);
+  const int page = min(max(entry, 0), paging.pages - 1);
   const HeadStart::Pool& pool = start.pools[piece >= start.piecesOfK];
   const int first = (piece - (piece >= start.piecesOfK ? start.piecesOfK : 0)) * kPieceBytes;
   const int bytes = min(pool.pageBytes - first, kPieceBytes);

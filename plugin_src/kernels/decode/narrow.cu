@@ -7,7 +7,7 @@
 // clang-format off
 //   for each segment of this block's split:             tile_scheduler.cuh
 //     load Q into registers, and fill the ring          queries.cuh, slab.cuh
-//     for each of this warp's KV tiles:
+//     for each of this warp's KV tiles:                 unless key_mask.cuh hides all of it
 //       wait for its copies
 //       S' = K x Q'                                     a quantised cache is widened on the way
 //       modify and mask S                               score_mod.cuh
@@ -20,6 +20,7 @@
 #include "kernels/common/softmax.cuh"
 #include "kernels/common/uncovered.cuh"
 #include "kernels/decode/head_start.cuh"
+#include "kernels/decode/key_mask.cuh"
 #include "kernels/decode/merge.cuh"
 #include "kernels/decode/queries.cuh"
 #include "kernels/decode/score_mod.cuh"
@@ -36,7 +37,8 @@ constexpr int kStageBytes = stageBytes(kTile);
 constexpr int kRingBytes = kStages * kStageBytes;
 constexpr int kVOffset = isLatent(kTile) ? 0 : Slab<kTile.headSize>::kBytes;
 constexpr int kGain = gainOf(kType);
-static_assert(kKeys == 16 && kRows <= 32 && kRows * kPartialPitch * 4 <= kRingBytes);
+static_assert(kKeys == KeyMaskWindow::kTileKeys && kRows <= 32 &&
+              kRows * kPartialPitch * 4 <= kRingBytes);
 
 // Of an accumulator, lane n holds the rows 2 * (n % 4) and the next, at n / 4 and 8 further on.
 struct SwappedOrder {
@@ -91,31 +93,7 @@ class Worker {
     uint32_t stage = ring;
 #pragma unroll 1
     for (int kvTile = 0; kvTile < kvTiles_; ++kvTile) {
-      const int key = firstKey_ + kvTile * keyStride_;
-      const bool masked = isMasked(segment_.clear, key);
-      uint32_t visible = ~0u;  // lane n holds the bits of row n
-      if (__builtin_expect(masked, false)) {
-        visible = keyMaskBits(params_, segment_, key) &
-                  visibleBits(params_, segment_, queryOf(params_, role_, segment_, lane_), key);
-      }
-      ptx::waitCopies<kStages - 1>();
-      __syncwarp();
-      float scores[kOctets][4];
-      multiplyKeys(stage, scores);
-      if (__builtin_expect(masked || params_.modifiesScores, false)) {
-#pragma unroll
-        for (int octet = 0; octet < kOctets; ++octet) {
-          const int row = octet * 8 + lane_ % 4 * 2;
-          modifyScores<SwappedOrder>(params_, role_, segment_, scores[octet], 1, row,
-                                     key + lane_ / 4);
-          hide(scores[octet], visible, row);
-        }
-      }
-      uint32_t probs[kOctets][2];
-#pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet)
-        updateSoftmax(octet, scores[octet], probs[octet]);
-      multiplyValues(stage + kVOffset, probs);
+      if (const uint32_t shown = keyMask_.of(params_, kvTile)) attend(kvTile, stage, shown);
       __syncwarp();
       loadKvTile(kvTile + kStages, stage);
       stage = stage + kStageBytes == ring + kRingBytes ? ring : stage + kStageBytes;
@@ -129,6 +107,33 @@ class Worker {
   }
 
  private:
+  // `visible` has the keys that the key mask shows.
+  __device__ __forceinline__ void attend(int kvTile, uint32_t stage, uint32_t visible) {
+    const int key = firstKey_ + kvTile * keyStride_;
+    const bool masked = isMasked(segment_.clear, key) || visible != KeyMaskWindow::kAll;
+    if (__builtin_expect(masked, false)) {
+      // From here on, lane n holds the bits of row n.
+      visible &= visibleBits(params_, segment_, queryOf(params_, role_, segment_, lane_), key);
+    }
+    ptx::waitCopies<kStages - 1>();
+    __syncwarp();
+    float scores[kOctets][4];
+    multiplyKeys(stage, scores);
+    if (__builtin_expect(masked || params_.modifiesScores, false)) {
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        const int row = octet * 8 + lane_ % 4 * 2;
+        modifyScores<SwappedOrder>(params_, role_, segment_, scores[octet], 1, row,
+                                   key + lane_ / 4);
+        hide(scores[octet], visible, row);
+      }
+    }
+    uint32_t probs[kOctets][2];
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet) updateSoftmax(octet, scores[octet], probs[octet]);
+    multiplyValues(stage + kVOffset, probs);
+  }
+
   __device__ __forceinline__ void loadQueries() {
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
@@ -153,11 +158,14 @@ class Worker {
   __device__ __forceinline__ void loadKvTile(int kvTile, uint32_t stage) {
     if (kvTile < kvTiles_) {
       outer_.reach(params_, segment_, *this, 2 * kvTile);
-      const int key = firstKey_ + kvTile * keyStride_ + lane_ / 16 * kPageUnit;
-      const int outer = outer_.of(2 * kvTile + lane_ / 16);
-      const KeyGroup group(params_, segment_, outer, key);
-      movers_.loadK.load(stage, group);
-      if (!isLatent(kTile)) movers_.loadV.load(stage + kVOffset, group);
+      const int key = firstKey_ + kvTile * keyStride_;
+      keyMask_.reach(params_, segment_, kvTile, kvTiles_, key, keyStride_);
+      if (keyMask_.of(params_, kvTile) != 0) {
+        const int outer = outer_.of(2 * kvTile + lane_ / 16);
+        const KeyGroup group(params_, segment_, outer, key + lane_ / 16 * kPageUnit);
+        movers_.loadK.load(stage, group);
+        if (!isLatent(kTile)) movers_.loadV.load(stage + kVOffset, group);
+      }
     }
     ptx::commitCopies();
   }
@@ -273,6 +281,7 @@ class Worker {
   const int warp_, lane_;
   int firstKey_, keyStride_, kvTiles_;
   OuterIndices outer_;
+  KeyMaskWindow keyMask_;
   QueryOctet q_[kOctets];
   float scales_[kOctets][2];  // of the scores, over a quantised cache
   float output_[kOctets][kTile.vHeadSize / 4] = {};
@@ -320,9 +329,9 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kWarps * 32, 1)
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   ptx::warmArgument<ceilDiv<int>(sizeof params, 64 * kWarps)>(&params, &params + 1, warp);
   const Role role = roleOf(params.schedule);
-  ptx::awaitEarlierKernels();
   if (warp == kWarps - 1) fetchFirstPages(params);
   const Movers movers(params, role, threadIdx.x % 32);
+  ptx::awaitEarlierKernels();
   const Inbox inbox(params.schedule, role.rank, control().inbox, &control() + 1);
   if (inbox.isUsed() && threadIdx.x == 0) inbox.prepare();
   TileScheduler scheduler;

@@ -2,6 +2,7 @@
 // which leaves the shared memory, and its bandwidth, to the keys.
 #pragma once
 
+#include "kernels/decode/key_mask.cuh"
 #include "kernels/decode/merge.cuh"
 #include "kernels/decode/producer.cuh"
 #include "kernels/decode/score_mod.cuh"

@@ -6,17 +6,7 @@
 
 namespace fmha::decode {
 
-// Which of the 32 keys from `first` on the key mask shows. The whole warp calls it.
-__device__ __forceinline__ uint32_t keyMaskBits(const Params& params, const Segment& segment,
-                                                int first) {
-  if (params.buffers.keyMask == nullptr) return ~0u;
-  const int key = first + threadIdx.x % 32;
-  const int32_t* mask =
-      keyMaskOf(params.shape, params.buffers, segment.batch, segment.sequence.kvStart);
-  return __ballot_sync(~0u, key < segment.sequence.kvLen && __ldg(mask + key) != 0);
-}
-
-// Which of them every other mask shows to a query.
+// Which of the 32 keys from `first` on are shown to a query by every mask but the key mask.
 __device__ __forceinline__ uint32_t visibleBits(const Params& params, const Segment& segment,
                                                 Query query, int first) {
   const AttentionShape& shape = params.shape;

@@ -227,7 +227,8 @@ class TileScheduler {
     const KeyRange bottom = visibleKeys(shape, diagonal + sequence.qLen - 1, sequence.kvLen);
     KeyRange clear{bottom.begin, top.end};
     if (buffers.treeMask != nullptr) clear.end = min(clear.end, sequence.kvLen - sequence.qLen);
-    if (buffers.keyMask != nullptr || buffers.maskBits != nullptr) clear.end = 0;
+    // The narrow kernel looks at the key mask by itself.
+    if ((isWide(kTile) && buffers.keyMask != nullptr) || buffers.maskBits != nullptr) clear.end = 0;
     const int firstKey = top.begin & -kKeys;
     const int rows = sequence.qLen * params.schedule.group.value;
     return {sequence, clear, firstKey, max(ceilDiv(bottom.end - firstKey, kKeys), 1),

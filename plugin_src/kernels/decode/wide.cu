@@ -25,6 +25,7 @@
 // clang-format on
 #include "kernels/common/uncovered.cuh"
 #include "kernels/decode/head_start.cuh"
+#include "kernels/decode/key_mask.cuh"
 #include "kernels/decode/pv_consumer.cuh"
 #include "kernels/decode/qk_consumer.cuh"
 #include "kernels/ptx/launch.cuh"
@@ -64,7 +65,7 @@ __device__ __forceinline__ void keepRegisters() {
 __device__ __forceinline__ void findSegment(const Params& params, TileScheduler scheduler,
                                             const Role& role, int slot) {
   Segment segment{};
-  scheduler.next(params, role, segment);
+  if (scheduler.next(params, role, segment)) trimToKeyMask(params, segment);
   __syncwarp();
   if (threadIdx.x == 0) {
     control().scheduler = scheduler;
@@ -138,8 +139,8 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kTile.warps * 32, 1)
     ptx::prefetchTensorMap(&wide.k);
     if (!isLatent(kTile)) ptx::prefetchTensorMap(&wide.v);
   }
-  ptx::awaitEarlierKernels();
   if (warp == 3) fetchFirstPages(params);
+  ptx::awaitEarlierKernels();
   if (warp == 0) {
     const Role role = roleOf(params.schedule);
     TileScheduler scheduler;

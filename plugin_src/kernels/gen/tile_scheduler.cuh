@@ -6,6 +6,7 @@
 #include "kernels/gen/load.cuh"
 #include "kernels/gen/packed_order.cuh"
 #include "kernels/gen/scales.cuh"
+#include "kernels/ptx/async_copy.cuh"
 
 namespace fmha::gen {
 

@@ -9,10 +9,6 @@ __device__ __forceinline__ void prefetchTensorMap(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-__device__ __forceinline__ void prefetchToL1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 // Copies one box to shared memory, with zeros for what lies outside the tensor, and counts its
 // bytes on the barrier.
 __device__ __forceinline__ void loadBox(uint32_t destination, const void* map, uint32_t barrier,

@@ -19,6 +19,8 @@ constexpr int kMostColumns = 256;
 
 // Surveys take their counters from a ring of this many, and one more counts the tiles stored.
 constexpr int kRing = 512;
+// Blocks draw their place in the order from this counter, as CUDA may start them in any order.
+constexpr int kDraws = kRing + 1;
 
 // Q, K or V. It is stored as [batch, heads, tokens, size].
 struct Operand {

@@ -23,6 +23,7 @@ struct Shared {
   alignas(16) Scale scales[kRows > kColumns ? kRows : kColumns];
   alignas(16) float means[kColumns];
   float ofWarps[kTile.warps];
+  uint32_t item;
 };
 
 // All threads call it. The first kCount bring a magnitude each, and each 2^shift of those share a
@@ -126,8 +127,12 @@ __device__ __forceinline__ void storeV(const Params& params, const Work& work, c
 
 __device__ __forceinline__ void run(const Params& params) {
   __shared__ Shared shared;
-  const Work work = workOf(params);
   ptx::awaitEarlierKernels();
+  if (threadIdx.x == 0) shared.item = atomicInc(params.counters + kDraws, gridDim.x - 1);
+  // Blocks start nearly in order, so some block is about to draw the item of this one's index.
+  prefetch(params, workOf(params, blockIdx.x));
+  __syncthreads();
+  const Work work = workOf(params, __shfl_sync(~0u, shared.item, 0));
   const Operand& operand = params.operands[work.part];
   const int length = lengthOf(params, work);
   Patch patch;

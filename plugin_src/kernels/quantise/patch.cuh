@@ -3,6 +3,7 @@
 
 #include "kernels/common/int8_scale.cuh"
 #include "kernels/common/sequence.cuh"
+#include "kernels/ptx/async_copy.cuh"
 #include "kernels/quantise/config.h"
 
 namespace fmha::quantise {
@@ -22,10 +23,10 @@ struct Work {
 };
 
 // The last pair goes first, so that the L2 cache is left with what attention reads first.
-__device__ __forceinline__ Work workOf(const Params& params) {
+__device__ __forceinline__ Work workOf(const Params& params, int item) {
   const int opening = params.lag * params.early.value;
   const int closing = opening + (params.pairs - params.lag) * params.whole.value;
-  int item = blockIdx.x, round = 0;
+  int round = 0;
   const auto split = [&](const Divisor& divisor) {
     const int quotient = divisor.divide(item);
     item -= quotient * divisor.value;
@@ -67,6 +68,25 @@ __device__ __forceinline__ int lengthOf(const Params& params, const Work& work) 
   return clampedLoad(params.kvLengths + work.batch, tokens);
 }
 
+__device__ __forceinline__ const uint16_t* rowOf(const Operand& operand, const Work& work,
+                                                 int token) {
+  const Strides& strides = operand.strides;
+  return operand.data + work.batch * strides.batch + work.head * strides.head +
+         token * strides.token;
+}
+
+// Fetches a tile into L2, a line for each thread.
+__device__ __forceinline__ void prefetch(const Params& params, const Work& work) {
+  constexpr int kLineValues = 64, kLines = kColumns / kLineValues;
+  static_assert(kRows * kLines == kThreads);
+  const Operand& operand = params.operands[work.part];
+  const int token = work.tile * kRows + threadIdx.x / kLines;
+  const int column = threadIdx.x % kLines * kLineValues;
+  if (token < operand.tokens && column < operand.size) {
+    ptx::prefetchToL2(rowOf(operand, work, token) + column);
+  }
+}
+
 // Zero where the tensor has nothing that counts.
 struct Patch {
   int row = threadIdx.x / kAcross * kPatch, column = threadIdx.x % kAcross * kPatch;  // in the tile
@@ -77,15 +97,13 @@ struct Patch {
   template <bool kLast>
   __device__ __forceinline__ void load(const Operand& operand, const Work& work, int length) {
     const int token = work.tile * kRows + row;
-    const Strides& strides = operand.strides;
-    const uint16_t* from = operand.data + work.batch * strides.batch + work.head * strides.head +
-                           token * strides.token + column;
+    const uint16_t* from = rowOf(operand, work, token) + column;
     counted = column < operand.size ? length - token : 0;
 #pragma unroll
     for (int i = 0; i < kPatch; ++i) {
       const auto* address = reinterpret_cast<const uint4*>(from);
       words[i] = i >= counted ? uint4{} : kLast ? __ldcs(address) : __ldcg(address);
-      from += strides.token;
+      from += operand.strides.token;
     }
   }
 

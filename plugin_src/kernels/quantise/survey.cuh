@@ -2,8 +2,8 @@
 //
 // Each tile leaves its own figures in the workspace and counts up. The last to do so combines them,
 // in a fixed order, and counts once more; the blocks that store the head wait for that. A
-// counter goes on to a later head from where it stands. No block waits for a later one, and the GPU
-// starts blocks in order, so every wait ends.
+// counter goes on to a later head from where it stands. A block waits only for items that were
+// drawn before its own, whose blocks are running, so every wait ends.
 #pragma once
 
 #include "kernels/ptx/counter.cuh"

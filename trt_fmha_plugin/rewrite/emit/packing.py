@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trt_fmha_plugin.graph.builder import Builder
-from trt_fmha_plugin.graph.scope import Node, arg, kind
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.facts import Unknown, sizes
 from trt_fmha_plugin.graph.symbolic.indexing import extent, position
 from trt_fmha_plugin.graph.symbolic.poly import ZERO, Index, Poly, Symbol, Var
 from trt_fmha_plugin.ops.layout import Layout
-from trt_fmha_plugin.rewrite.emit.weights import Joiner, are_equal
+from trt_fmha_plugin.rewrite.emit.projections import Projections
 from trt_fmha_plugin.rewrite.match import reading
 from trt_fmha_plugin.rewrite.match.layouts import Letters, Placement, Routes, place
 from trt_fmha_plugin.rewrite.match.routes import Stop
@@ -34,20 +33,12 @@ class Packed:
     retired: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
-class _Projection:
-    product: Node
-    weight: str
-    bias: str
-
-
 class Packer:
     """Finds packed tensors in one scope, and makes them from projections of one input."""
 
     def __init__(self, builder: Builder, analysis: Analysis) -> None:
-        self._build = builder
         self._analysis = analysis
-        self._joiner = Joiner(builder, analysis)
+        self._projections = Projections(builder, analysis)
 
     def existing(self, routes: Routes, parts: str) -> Packed | None:
         """The tensor that the graph already splits into `parts`, "qkv" or "kv"."""
@@ -66,13 +57,7 @@ class Packer:
     def merged(self, routes: Routes, parts: str) -> Packed | None:
         """One projection in place of those of `parts`, if nothing else reads them."""
         scope, stops = self._analysis.scope, [routes.stops[part][-1] for part in parts]
-        found = [self._projection(stop.tensor) for stop in stops]
-        projections = [projection for projection in found if projection is not None]
-        forms = {(p.product.op, p.product.attrs.get("transB", 0)) for p in projections}
-        if len(projections) < len(parts) or len(forms) > 1:
-            return None
-        source = arg(projections[0].product)
-        if not all(are_equal(scope, source, arg(p.product)) for p in projections):
+        if not (projections := self._projections.siblings([stop.tensor for stop in stops])):
             return None
         retired = [p.product.outputs[0].name for p in projections]
         for name in (*retired, *(stop.tensor for part in parts for stop in routes.stops[part])):
@@ -86,49 +71,15 @@ class Packer:
         ]
         if (placed := _concatenated(routes, parts, moved)) is None:
             return None
-        ((op, transposed),) = forms
-        dtype = self._analysis[projections[0].weight].dtype
         try:
-            inputs = [source, self._joiner.join([p.weight for p in projections], 1 - transposed)]
-            if any(p.bias for p in projections):
-                zeros = [self._build.constant([0] * (width.size or 0), dtype) for width in widths]
-                biases = [p.bias or zero for p, zero in zip(projections, zeros, strict=True)]
-                inputs.append(self._joiner.join(biases, 0))
+            name, dtype = self._projections.merge(projections)
         except Unknown:
             return None
-        if op == "Gemm":
-            name = self._build.op("Gemm", *inputs, transB=transposed)
-        else:
-            name = self._build.op("MatMul", *inputs[:2])
-            name = self._build.op("Add", name, inputs[2]) if inputs[2:] else name
         placement, letters = placed
         placement = dataclasses.replace(
             placement, stop=dataclasses.replace(placement.stop, tensor=name)
         )
         return Packed(placement, letters, dtype, stops, _widths(routes, parts), retired)
-
-    def _projection(self, name: str) -> _Projection | None:
-        scope = self._analysis.scope
-        node, bias = scope.producer(name), ""
-        if node is not None and kind(node) == "Add":
-            side = int(self._analysis[arg(node, 1)].weight)
-            bias = arg(node, side)
-            node = scope.producer(arg(node, 1 - side))
-        if node is None or kind(node) not in ("MatMul", "Gemm") or (bias and arg(node, 2)):
-            return None
-        plain = {"alpha": 1, "beta": 1, "transA": 0}
-        if any(node.attrs.get(key, value) != value for key, value in plain.items()):
-            return None
-        bias = bias or arg(node, 2)
-        if not self._is_weight(arg(node, 1), 2) or (bias and not self._is_weight(bias, 1)):
-            return None
-        if bias and self._analysis[bias].dims != self._analysis[name].dims[-1:]:
-            return None
-        return _Projection(node, arg(node, 1), bias)
-
-    def _is_weight(self, name: str, rank: int) -> bool:
-        info = self._analysis[name]
-        return info.weight and info.shape is not None and len(info.shape) == rank
 
 
 def _widths(routes: Routes, parts: str) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from trt_fmha_plugin.ops.layout import Layout
 from trt_fmha_plugin.ops.operators import FP4_BLOCK, KvAppendSpec, check_kv_append_inputs
 from trt_fmha_plugin.transforms.expand.layouts import read, write
 from trt_fmha_plugin.transforms.expand.operands import Inputs
+from trt_fmha_plugin.transforms.expand.projection import read_projection
 from trt_fmha_plugin.transforms.expand.quantised import pack_fp4, scale_of
 
 
@@ -27,7 +28,7 @@ def gather_pages(pool: Value, table: Value) -> Value:
 
 
 def expand_kv_append(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
-    """Returns the caches, and the block scales of FP4. Their values pass through FP32 unchanged."""
+    """Returns the caches, the block scales of FP4, and Q. Values pass through FP32 unchanged."""
     spec = KvAppendSpec.from_attributes(protos.attributes(node))
     check_kv_append_inputs(spec.inputs)
     inputs = Inputs(builder, node, spec.inputs, types)
@@ -36,10 +37,15 @@ def expand_kv_append(builder: Builder, node: NodeProto, types: Types) -> list[Va
 
     sizes = {"k": spec.head_size, "v": spec.v_head_size}
     new_layout, layout = Layout.parse(spec.new_layout), Layout.parse(spec.cache_layout)
+    new, queries = {}, []
+    if "qkv" in inputs:
+        q, new["k"], new["v"] = read_projection(spec, inputs)
+        queries.append(q)
+    for name in filter(inputs.__contains__, "kv"):
+        (new[name],) = read(inputs.wide(name), new_layout, [(spec.num_kv_heads, sizes[name])])
     # The new tokens as they are stored, with their head size.
     fresh: dict[str, tuple[Value, int]] = {}
-    for name in filter(inputs.__contains__, "kv"):
-        (tokens,) = read(inputs.wide(name), new_layout, [(spec.num_kv_heads, sizes[name])])
+    for name, tokens in new.items():
         if (scale := scale_of(spec, inputs, f"{name}_scale")) != 1:
             tokens /= scale
         fresh[name] = tokens, sizes[name]
@@ -60,7 +66,7 @@ def expand_kv_append(builder: Builder, node: NodeProto, types: Types) -> list[Va
         caches = zip(names, read(inputs.wide(role), layout, parts), strict=True)
         updated = [_append(cache, fresh[name][0], inputs) for name, cache in caches]
         outputs.append(narrowed(write(updated, layout, parts), inputs.type_of(role)))
-    return outputs
+    return outputs + queries
 
 
 def _append(cache: Value, fresh: Value, inputs: Mapping[str, Value]) -> Value:

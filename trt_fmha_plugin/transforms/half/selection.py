@@ -25,6 +25,7 @@ from trt_fmha_plugin.graph.dataflow import (
     reach,
 )
 from trt_fmha_plugin.graph.element_types import UNKNOWN
+from trt_fmha_plugin.ops.operators import KvAppendSpec
 from trt_fmha_plugin.transforms.half.sensitivity import Hazard, Sensitivity
 
 FLOAT, FLOAT16, BFLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
@@ -78,6 +79,11 @@ class Selection:
         original = self.flow.types[name]
         if any(protos.subgraphs(node)):
             return self.half if name in node.output and name in self._narrow else original
+        if original == FLOAT and name == _projection_of(node):
+            # It reads FP32 or the type of its results, and from FP32 it makes only FP16.
+            own = self._node_types.get(max(node.output), FLOAT16)
+            is_own = own == self.half and name in self._narrow
+            return own if is_own or own == BFLOAT16 else FLOAT
         if original not in ((FLOAT16,) if protos.is_plugin(node) else self._convertible):
             return original
         return self._node_types.get(max(node.output), original)
@@ -238,6 +244,14 @@ class Selection:
             others = {self.type_at(n, name) for n in flow.readers[name] if n.op_type != "Gather"}
             for node in lookups if others == {self.half} else ():
                 self._set(node, self.half)
+
+
+def _projection_of(node: NodeProto) -> str | None:
+    """The input `qkv` of an FmhaKvAppend node."""
+    if not protos.is_kv_append(node):
+        return None
+    roles = KvAppendSpec.from_attributes(protos.attributes(node)).inputs
+    return dict(zip(roles, node.input, strict=False)).get("qkv")
 
 
 def takes_type(op_type: str, opset: int, element_type: int) -> bool:
