@@ -176,6 +176,32 @@ def test_a_packed_projection_is_read_where_it_lies(order):
     assert spec.new_layout == f"s({order}d)"
 
 
+def reversed_heads(widths, weight):
+    def project(g, x):
+        products = (g.MatMul(x, weight(g, g.rng.normal(0, 0.2, (WIDTH, n)))) for n in widths)
+        sums = (g.Add(y, g.rng.random(n)) for y, n in zip(products, widths, strict=True))
+        whole = g.Concat(*sums, axis=2)
+        order = np.arange(3 * WIDTH).reshape(-1, SIZE)[::-1].reshape(3, WIDTH)
+        return [g.split(g.Gather(whole, own, axis=2)) for own in order]
+
+    return project
+
+
+@pytest.mark.parametrize("widths", [(3 * WIDTH,), (WIDTH, 2 * WIDTH)])
+@pytest.mark.parametrize(
+    ("weight", "joins"),
+    [
+        (lambda g, w: w, False),
+        (lambda g, w: g.Transpose(w.T), False),
+        (lambda g, w: g.DequantizeLinear((w * 100).astype(np.int8), 0.01), True),
+    ],
+)
+def test_weights_are_put_in_order_unless_they_are_quantised(widths, weight, joins):
+    spec, fused = fused_alike(Rotary(halves, reversed_heads(widths, weight)))
+    columns = [n for n in fused.graph.node if protos.attributes(n).get("axis") == 1]
+    assert spec.rotary_size and any(n.op_type == "Concat" for n in columns) == joins
+
+
 def test_projections_that_cannot_be_merged_are_joined():
     def project(g, x):
         return [g.split(g.Add(g.linear(x), g.linear(g.linear(x, columns=4), 4))) for _ in "qkv"]

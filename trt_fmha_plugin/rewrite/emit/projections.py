@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from trt_fmha_plugin.graph.builder import Builder
 from trt_fmha_plugin.graph.scope import Node, arg, kind, result
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
+from trt_fmha_plugin.graph.symbolic.facts import Unknown
 from trt_fmha_plugin.rewrite.emit.weights import Joiner, are_equal
+from trt_fmha_plugin.rewrite.match.reading import QUANTISERS
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,13 @@ class Projections:
         scope, source = self._analysis.scope, arg(found[0].product)
         return found if all(are_equal(scope, source, arg(p.product)) for p in found) else []
 
-    def merge(self, siblings: Sequence[Projection]) -> tuple[str, int]:
-        """Their results side by side, and its type. Raises Unknown if the weights cannot join."""
+    def merge(
+        self, siblings: Sequence[Projection], order: NDArray[np.int64] | None = None
+    ) -> tuple[str, int]:
+        """Their results side by side, and its type. Raises Unknown if the weights cannot join.
+
+        With `order`, the result has those of the columns.
+        """
         build, first = self._build, siblings[0].product
         transposed, dtype = first.attrs.get("transB", 0), self._analysis[siblings[0].weight].dtype
         inputs = [arg(first), self._joiner.join([p.weight for p in siblings], 1 - transposed)]
@@ -46,10 +56,24 @@ class Projections:
             zeros = [build.constant([0] * width, dtype) for width in widths]
             biases = [p.bias or zero for p, zero in zip(siblings, zeros, strict=True)]
             inputs.append(self._joiner.join(biases, 0))
+        if order is not None:
+            axes = 1 - transposed, 0
+            inputs[1:] = [self._taken(x, order, a) for x, a in zip(inputs[1:], axes, strict=False)]
         if first.op == "Gemm":
             return build.op("Gemm", *inputs, transB=transposed), dtype
         name = build.op("MatMul", *inputs[:2])
         return build.op("Add", name, inputs[2]) if inputs[2:] else name, dtype
+
+    def _taken(self, name: str, order: NDArray[np.int64], axis: int) -> str:
+        """Part of a joined weight. TensorRT folds a Gather, but not that of a quantised weight."""
+        scope, source = self._analysis.scope, name
+        if (tensor := scope.constant(name)) is not None:
+            return scope.add_constant(scope.read(tensor).take(order, axis))
+        while (node := scope.producer(source)) is not None:
+            if kind(node) in QUANTISERS:
+                raise Unknown
+            source = arg(node)
+        return self._build.op("Gather", name, order, axis=axis)
 
     def _projection(self, name: str) -> Projection | None:
         scope = self._analysis.scope

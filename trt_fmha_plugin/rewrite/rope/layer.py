@@ -133,18 +133,25 @@ class LayerWriter:
                 return self._rows(sources[0], dtype), "s(phd)"
             if len({index.shape for index in indices}) == 1 and _counts(np.hstack(indices)):
                 return self._rows(sources[0], dtype), "s(hpd)"
-        is_whole = all(
-            _counts(own.index)
-            and self._analysis[x.name].dims[-1] == own.index.size
-            and tracer.numbers(x).size == own.index.size
-            for own, x in zip(parts, sources, strict=True)
-        )
-        if not (is_whole and self._projections):
-            raise Unknown
-        if not (siblings := self._projections.siblings([x.name for x in sources])):
-            raise Unknown
-        name, present = self._projections.merge(siblings)
+        name, present = self._merged(parts, sources)
         return build.cast(build.reshape(name, [-1, sum(widths)]), present, dtype), "s(phd)"
+
+    def _merged(self, parts: Sequence[Elements], sources: Sequence[Tensor]) -> tuple[str, int]:
+        """One product that gives Q, K and V in this order, and its type. May raise Unknown."""
+        starts, width = dict.fromkeys(sources, 0), 0
+        for tensor in starts:
+            size = self._tracer.numbers(tensor).size
+            if self._analysis[tensor.name].dims[-1] != size:
+                raise Unknown
+            starts[tensor], width = width, width + size
+        order = np.concatenate(
+            [own.index + starts[x] for own, x in zip(parts, sources, strict=True)], axis=None
+        )
+        if len(np.unique(order)) < width or not self._projections:
+            raise Unknown
+        if not (siblings := self._projections.siblings([x.name for x in starts])):
+            raise Unknown
+        return self._projections.merge(siblings, None if _counts(order) else order)
 
     def _read_type(self, sources: Sequence[Tensor], half: int) -> int:
         """Before a norm, values may be too large for FP16. So the node reads them in FP32."""
