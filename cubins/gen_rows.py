@@ -10,6 +10,8 @@ TWO_BLOCKS = constant("gen", "kTwoBlocks")
 PAGED = constant("gen", "kPaged")
 SCORES_FIRST = constant("gen", "kScoresFirst")
 BIAS_TILES = constant("gen", "kBiasTiles")
+NO_BIAS = constant("gen", "kNoBias")
+EXACT_SUM = constant("gen", "kExactSum")
 
 # Head size, V's size, queries, keys, stages, options.
 _PLAIN = [
@@ -34,6 +36,9 @@ _PLAIN = [
     (192, 192, 128, 80, 2, LAZY_RESCALE | SCORES_FIRST),
     (256, 256, 128, 64, 2, LAZY_RESCALE | SCORES_FIRST),
     (256, 256, 128, 64, 2, 0),
+    (256, 256, 64, 64, 2, LAZY_RESCALE | SCORES_FIRST),
+    (64, 64, 192, 128, 4, LAZY_RESCALE | EXACT_SUM),
+    (128, 128, 128, 128, 2, LAZY_RESCALE | SCORES_FIRST | EXACT_SUM),
     (64, 64, 128, 128, 2, PAGED),
     (128, 128, 128, 128, 2, PAGED),
     (128, 128, 128, 128, 2, LAZY_RESCALE | SCORES_FIRST | PAGED),
@@ -46,6 +51,13 @@ _SCORED = [
     (64, 64, 128, 128, 2, LAZY_RESCALE | BIAS_TILES),
     (64, 64, 256, 64, 2, LAZY_RESCALE | BIAS_TILES),
     (128, 128, 192, 64, 2, LAZY_RESCALE | BIAS_TILES),
+    (96, 96, 128, 80, 2, LAZY_RESCALE),
+    (64, 64, 192, 128, 4, LAZY_RESCALE | NO_BIAS),
+    (128, 128, 128, 128, 2, LAZY_RESCALE | SCORES_FIRST | NO_BIAS),
+    (128, 128, 192, 80, 2, LAZY_RESCALE | NO_BIAS),
+    (256, 256, 128, 64, 2, LAZY_RESCALE | SCORES_FIRST | NO_BIAS),
+    (128, 128, 128, 128, 2, LAZY_RESCALE | SCORES_FIRST | NO_BIAS | PAGED),
+    (256, 256, 128, 64, 2, LAZY_RESCALE | SCORES_FIRST | NO_BIAS | PAGED),
 ]
 _INT8 = [
     (64, 64, 192, 128, 4, LAZY_RESCALE),

@@ -111,7 +111,9 @@ bool fitsBiasTiles(const Problem& problem) {
 
 std::optional<Plan> plan(const Variant& variant, const Problem& problem, const Device& device) {
   const Tile& tile = variant.tile;
-  if (problem.lse && (tile.options & kLazyRescale)) return std::nullopt;
+  if (problem.lse && tile.options & kLazyRescale && !(tile.options & kExactSum))
+    return std::nullopt;
+  if (problem.bias && tile.options & kNoBias) return std::nullopt;
   if (problem.type == DType::kInt8 && problem.shape.probScale > 0) return std::nullopt;
   if (problem.isBlockScaled() && !tile.scoreMod && 1 << problem.shape.blocks.kShift < tile.keys) {
     return std::nullopt;

@@ -30,6 +30,8 @@ KvTileClocks kvTileClocks(const Tile& tile, const Problem& problem) {
   const int valueBytes = sizeOf(isPromoted(tile) ? DType::kE4M3 : DType::kF16);
   const double pv = tile.keys * tile.vHeadSize * valueBytes / kMmaBytesPerClock;
   double factor = tile.options & kBiasTiles ? kTmaBiasFactor : tile.scoreMod ? kScoreModFactor : 1;
+  if (tile.options & kNoBias) factor = kNoBiasFactor;
+  if (tile.options & kExactSum) factor *= kExactSumFactor;
   if (tile.kvType == DType::kInt8) factor *= kInt8Factor;
   const bool copiesBias = problem.bias && !(tile.options & kBiasTiles);
   const double softmax =

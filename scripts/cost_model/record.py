@@ -170,6 +170,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=timings.RECORDED)
     arguments = parser.parse_args()
+    os.environ["TRT_FMHA_PDL"] = "0"  # or each call would overlap the next
     model = Model()
     drawn = itertools.islice(shapes.random_rows(arguments.seed), max(arguments.shapes, 0))
     deadline = time.monotonic() + arguments.seconds

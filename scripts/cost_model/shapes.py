@@ -107,6 +107,8 @@ def benchmark_rows() -> list[Row]:
     rows = [
         own
         for row in table
+        # The times of these two depend on values, which the estimates cannot know.
+        if isinstance(row, GemmWorkload) or not (row.alibi or row.blocks)
         for pages in (16, 64)
         for own in workloads.in_types(row, ["bf16"], pages)
     ]

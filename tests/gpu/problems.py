@@ -242,9 +242,10 @@ def _mask(pattern, shape, generator):
         share = torch.rand((*outer, rows, 1), generator=generator)
         visible = torch.arange(keys) < share * keys
         visible = visible.flip(-1) if pattern == "left" else visible
-    else:  # "tiles": each is hidden, mixed or visible
+    else:  # "tiles": each is hidden, mixed or visible; "blocks": most are hidden
         tiles = (*outer, math.ceil(rows / MASK_TILE), math.ceil(keys / MASK_TILE))
-        share = torch.tensor([0, 0, 0.5, 1])[torch.randint(4, tiles, generator=generator)]
+        kinds = torch.tensor([0] * (40 if pattern == "blocks" else 2) + [0.5, 1])
+        share = kinds[torch.randint(len(kinds), tiles, generator=generator)]
         share = share.repeat_interleave(MASK_TILE, -1)[..., :keys]
         visible = draws < share[:, :, torch.arange(rows) // MASK_TILE]
     values = torch.tensor([1, 1, -1, 2, 256, -(2**31)], dtype=torch.int32)

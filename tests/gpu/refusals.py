@@ -6,8 +6,9 @@ accident fails. tests/plugin/test_refusals.py checks that the dispatcher takes n
 
 from cubins.config import constant
 
-_LAZY, _PAGED, _TMA_BIAS = (
-    constant("gen", name) for name in ("kLazyRescale", "kPaged", "kBiasTiles")
+_LAZY, _PAGED, _TMA_BIAS, _NO_BIAS, _EXACT_SUM = (
+    constant("gen", name)
+    for name in ("kLazyRescale", "kPaged", "kBiasTiles", "kNoBias", "kExactSum")
 )
 _PROB_SCALE, _PADDING_ONLY = (
     constant("bert", name) for name in ("kFixedProbScale", "kPaddingOnly")
@@ -62,7 +63,9 @@ def _of_gen_kernel(variant, form, spec, shapes, bias_dtype):
     small_blocks = form.has_blocks and spec.k_block < variant.keys
     return {
         "a wider V": spec.v_head_size > variant.v_head_size,
-        "lse with lazy rescaling": spec.output_lse and variant.options & _LAZY,
+        "lse with lazy rescaling": spec.output_lse
+        and variant.options & (_LAZY | _EXACT_SUM) == _LAZY,
+        "a bias": "bias" in spec.inputs and variant.options & _NO_BIAS,
         "pages": paged and not reads_pages,
         "a 16-bit cache without pages": reads_pages and not paged and not form.is_scaled,
         "a problem without a bias for TMA": variant.options & _TMA_BIAS and not tma_can_load,

@@ -35,6 +35,8 @@ def _paths(base, scored, rows=64, keys=64):
     yield base.but(queries=5, keys=3, size=base.size - 16 or 16, v_size=base.v_size - 16 or 16)
     yield cross.but(batch=3, causal=True, kv_lengths=(2**31 - 1, keys + 1, -5), output_lse=True)
     yield cross.but(key_mask="holes", mask="tiles", window_left=keys + 30, sinks=True)
+    yield cross.but(keys=40 * keys, mask="blocks", sinks=True, output_lse=True)
+    yield cross.but(keys=40 * keys, mask="blocks", window_left=30 * keys + 3)
     packed = ragged((3, 0, rows + 1), before=2, after=9, size=base.size, v_size=base.v_size)
     yield packed
     yield packed.but(key_mask="holes")
@@ -42,6 +44,9 @@ def _paths(base, scored, rows=64, keys=64):
         yield packed.but(bias="bhst", padded=(rows + 1, rows + 8))
         yield cross.but(bias="hst", softcap=8.0, alibi=True)
         yield cross.but(keys=keys + 8, bias="hst")
+        long = cross.but(keys=6 * keys, heads=8)
+        yield from (long.but(softcap=cap) for cap in (0.5, 4.0, 50.0))
+        yield from (long.but(alibi=True, causal=causal, sinks=causal) for causal in (False, True))
         yield cross.but(keys=keys + 4, bias="bt", bias_f32=True)
 
 
@@ -63,8 +68,9 @@ def _quantised_paths(base, rows=64, keys=64):
     yield cross.but(out_type="e2m1", blocks=(4, 16, 2))
 
 
-def _paged_paths(base, rows=64):
+def _paged_paths(base, rows=64, scored=False):
     paged = base.but(batch=2, queries=rows + 7, keys=480, kv_lengths=(480, 131))
+    paged = paged.but(softcap=4.0, alibi=True) if scored else paged
     return [paged.but(page_size=size, causal=True, window_left=200) for size in (8, 96)]
 
 
@@ -87,7 +93,7 @@ def test_variant(open_route, name, variant):
     if needs_offsets(variant):
         problems += _packed_paths(base, variant.rows, variant.keys)
     if variant.dtype != "int8":
-        problems += _paged_paths(base, variant.rows)
+        problems += _paged_paths(base, variant.rows, variant.scored)
     if route.form.is_scaled:
         problems += _quantised_paths(base, variant.rows, variant.keys)
     taken = route.check_those_taken(_with_steps(route, problems))

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from trt_fmha_plugin.bench import quantised
 from trt_fmha_plugin.bench.reference import attend
-from trt_fmha_plugin.bench.workloads import Row, Workload
+from trt_fmha_plugin.bench.workloads import MASK_BLOCK, Row, Workload
 from trt_fmha_plugin.ops.forms import FORMS, FP4, HALVES
-from trt_fmha_plugin.ops.operators import Spec
+from trt_fmha_plugin.ops.operators import MASK_TILE, MASK_WORD_BITS, Spec
 
 _SAMPLED_ROWS = 32
 _CACHE_SHARE = 6  # a row's caches take one part in this many of the memory, and their pages another
@@ -90,10 +90,16 @@ class Inputs:
         if w.bias:
             dtype = source if self.form.q in HALVES else "float32"
             self.extras["bias"] = self._normal(dtype, 1, w.q_heads, w.q_len, w.kv_len)
+        if w.alibi:
+            ranks = torch.arange(1, w.q_heads + 1, device=device)
+            self.extras["alibi_slopes"] = 2 ** (-8 * ranks / w.q_heads)
+        masks = self._block_mask() if w.blocks else {}
+        if w.alibi or w.lse or w.blocks:
+            self.withheld = "ALiBi, lse or a block mask"
 
         self.spec = w.spec()
         rows = self._sample(w.q_len)
-        originals = {"q": q, "k": k, "v": v, **self.extras}
+        originals = {"q": q, "k": k, "v": v, **self.extras, **masks}
         expected = attend(self.spec, originals, rows)
         self._original: Tensor | None = expected.out  # in the units of the plugin's output
         stored = {"q": q, "k": k, "v": v}
@@ -103,7 +109,7 @@ class Inputs:
             self.spec = self.form.select(self.spec)
             stored = quantised.quantise(self.form, self.spec, originals)
         if self.form.kv == "int8" or self.form.is_scaled:
-            expected = attend(self.spec, stored | self.extras, rows)
+            expected = attend(self.spec, stored | self.extras | masks, rows)
         self._checks = [(rows, expected)]
         self._lay_out(stored)
 
@@ -139,6 +145,19 @@ class Inputs:
             for wanted in (expected.out, self._original)
         )
         return stored, original
+
+    def _block_mask(self) -> dict[str, Tensor]:
+        """Gives the plugin its packed form, and returns the plain one."""
+        w, device = self.workload, self._generator.device
+        shape = (1, 1, w.q_len // MASK_BLOCK, w.kv_len // MASK_BLOCK)
+        shown = torch.rand(shape, generator=self._generator, device=device) < w.blocks
+
+        def spread(rows: int, columns: int) -> Tensor:
+            return shown.repeat_interleave(rows, 2).repeat_interleave(columns, 3)
+
+        self.extras["mask_bits"] = -spread(MASK_BLOCK, MASK_BLOCK // MASK_WORD_BITS).int()
+        self.extras["mask_tiles"] = 2 * spread(*[MASK_BLOCK // MASK_TILE] * 2).int()
+        return {"mask": spread(MASK_BLOCK, MASK_BLOCK)}
 
     def _calibrate(
         self, parts: Mapping[str, Tensor], out: Tensor, prob_scale: float

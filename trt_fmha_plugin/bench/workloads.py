@@ -22,6 +22,7 @@ from trt_fmha_plugin.ops.operators import AttentionSpec
 
 BUILT_IN = Path(__file__).with_name("workloads.json")
 GEMM = "gemm"
+MASK_BLOCK = 128
 
 _COLD_BYTES = 200e6  # several times any L2 cache
 # The decode kernels stream most of a cache past L2, which then keeps the little that they prefetch
@@ -62,6 +63,9 @@ class Workload:
     bias: bool = False  # [1, heads, q_len, kv_len]
     window: int = 0  # keys visible on each side of a query's own; 0: all
     softcap: float = 0.0
+    alibi: bool = False
+    lse: bool = False  # the log-sum-exp is a second output
+    blocks: float = 0.0  # a packed mask shows this share of the 128 x 128 blocks, at random
     uneven: bool = False  # sequence n has kv_len / n^2 keys, but at least 64 + n
     page_size: int = 0  # the plugin reads shuffled pages of this many tokens; 0: the command's
     mean_len: int = 0  # key lengths are log-normal with this mean, and cut at kv_len
@@ -114,6 +118,7 @@ class Workload:
             window_left=self.window or -1,
             window_right=-1 if self.causal else self.window or -1,
             softcap=self.softcap,
+            output_lse=self.lse,
         )
         if not self.packed:
             return spec
@@ -212,7 +217,11 @@ def _parse(row: dict[str, Any], where: str) -> Row:
         raise InputError(f"{where}: page_size must be a multiple of 8")
     if workload.latent and workload.value_size > workload.head_dim:
         raise InputError(f"{where}: in the group mla, v_dim cannot exceed head_dim")
+    if workload.blocks and (workload.q_len | workload.kv_len) % MASK_BLOCK:
+        raise InputError(f"{where}: blocks needs lengths that are multiples of {MASK_BLOCK}")
     if workload.packed:
+        if workload.alibi or workload.lse or workload.blocks:
+            raise InputError(f"{where}: packed takes no alibi, lse or blocks")
         if workload.q_len != workload.kv_len or workload.value_size != workload.head_dim:
             raise InputError(f"{where}: packed needs q_len = kv_len and v_dim = head_dim")
         if workload.key_mask or workload.bias or workload.page_size or workload.cold:

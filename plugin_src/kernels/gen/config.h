@@ -9,11 +9,13 @@ namespace fmha::gen {
 
 // Tile::options. The build reads these values, so that the rows in cubins/ can name them.
 enum Option : int {
-  kLazyRescale = 1,  // takes mainloop_lazy.cuh, which gives no lse
+  kLazyRescale = 1,  // takes mainloop_lazy.cuh, which gives lse only with kExactSum
   kTwoBlocks = 2,    // share a multiprocessor
   kPaged = 4,        // reads K and V from pages; if they have 16 bits, only so
   kScoresFirst = 8,  // of the lazy main loop: Q x K before P x V, for two warpgroups
   kBiasTiles = 16,   // has a bias that TMA can load with K: see fitsBiasTiles()
+  kNoBias = 32,      // modifies scores only by a soft cap or ALiBi, so it has room for more keys
+  kExactSum = 64,    // of the lazy main loop: also adds up the unrounded probabilities, for lse
 };
 
 constexpr int kGroupThreads = 128;
@@ -121,7 +123,8 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int
   s.out = {kWarpRows, outPanels, 128};
   s.qStages = qStages;
   s.bias = Panels::of(tile.rows, tile.options & kBiasTiles ? tile.keys * 2 : 0);
-  s.biasPerWarp = tile.scoreMod && s.bias.count == 0 ? kWarpRows * biasPitch(tile.keys, 4) : 0;
+  const bool copiesBias = tile.scoreMod && !(tile.options & (kBiasTiles | kNoBias));
+  s.biasPerWarp = copiesBias ? kWarpRows * biasPitch(tile.keys, 4) : 0;
   s.onesInV = hasOnes && tile.vHeadSize * 2 % s.v.rowBytes != 0;
   s.loadedKStart = qStages * s.q.bytes();
   s.kStart = s.loadedKStart + (widens(tile) ? tile.stages * s.loadedK.bytes() : 0);

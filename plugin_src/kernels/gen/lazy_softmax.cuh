@@ -31,6 +31,17 @@ class LazySoftmax {
     const float toLog2 = kTile.scoreMod ? ptx::kLog2e : warp.params.scaleLog2;
     modifyScores(scores, warp, kvTile);
     bool direct = !(kvTile.bits & slowFlags_);
+    // The output is rescaled only after the exponentials, so that its product runs beside them.
+    const bool rises = direct && scoresRise(warp, kvTile);
+    const float before[2] = {reference_[0], reference_[1]};
+    if (rises) {
+      raise</*kSample=*/false>(scores, kAllWords, toLog2);
+      direct = !isLarge();
+    }
+    const auto takeOutput = [&] {
+      awaitOutput();
+      if (rises) rescale(before, toLog2, output);
+    };
     if (kMayBeFirst && __builtin_expect(!direct, false) &&
         (kvTile.bits & kUsualSlowFlags) == KvTileState::kFirst) {
       raise</*kSample=*/true>(scores, kAllWords, toLog2);
@@ -38,9 +49,9 @@ class LazySoftmax {
     }
     if (__builtin_expect(direct && exponentiate(scores, kAllWords, reference_, toLog2, probs),
                          true)) {
-      awaitOutput();
+      takeOutput();
     } else {
-      awaitOutput();
+      takeOutput();
       if (kHasCarry && __builtin_expect(kvTile.is(KvTileState::kCarries), false)) {
         endInterval(kvTile, toLog2, output);
       }
@@ -75,7 +86,19 @@ class LazySoftmax {
     return sum == 0 ? 0 : factor;
   }
 
+  // The log-sum-exp of one row, sink included.
+  __device__ __forceinline__ float lse(const Params& params, const QueryTile& queries,
+                                       int half) const {
+    const float* sinks = params.buffers.sinks;
+    Softmax</*kScoreMod=*/true> exact;
+    const bool seesAny = reference_[half] != -FLT_MAX;
+    exact.maximum[0] = seesAny ? reference_[half] * params.shape.scale : -ptx::kInfinity;
+    exact.sum[0] = sum_[half];
+    return exact.finish(0, sinks != nullptr ? __ldg(sinks + queries.head) : -ptx::kInfinity).lse;
+  }
+
  private:
+  static constexpr bool kHasSum = !kSumsByOnes || kSumsExactly;
   // 2^15, which FP16 can still hold. Probabilities are not negative, so they compare as integers.
   static constexpr uint32_t kLargestProb = kProbType == DType::kF16 ? 0x7800 : 0x4700;
   // INT8 needs less precision, and its scores all lie near kRounder.
@@ -85,7 +108,7 @@ class LazySoftmax {
 
   // The last KV tile is added to the total, which spares the epilogue any look at the carry.
   __device__ __forceinline__ void endInterval(KvTileState next, float toLog2, Output& output) {
-    float sum[2] = {kSumsByOnes ? 0 : sum_[0], kSumsByOnes ? 0 : sum_[1]};
+    float sum[2] = {kHasSum ? sum_[0] : 0, kHasSum ? sum_[1] : 0};
     carry_->take(next.is(KvTileState::kCarried), output, reference_, sum, toLog2);
     startQueryTile();
     if (next.is(KvTileState::kLast)) carry_->give(output, reference_, sum_);
@@ -122,6 +145,15 @@ class LazySoftmax {
 
   __device__ __forceinline__ bool isLarge() const { return slowFlags_ != kUsualSlowFlags; }
 
+  // From the reference `before` to the present one.
+  __device__ __forceinline__ void rescale(const float (&before)[2], float toLog2, Output& output) {
+    const float factors[2] = {ptx::exp2((before[0] - reference_[0]) * toLog2),
+                              ptx::exp2((before[1] - reference_[1]) * toLog2)};
+    scaleRows(output, factors);
+    sum_[0] *= factors[0];
+    sum_[1] *= factors[1];
+  }
+
   __device__ __forceinline__ void rescaleAndExponentiate(Scores& scores, uint32_t live, bool exact,
                                                          bool isFirst, float toLog2, Probs& probs,
                                                          Output& output) {
@@ -129,13 +161,7 @@ class LazySoftmax {
       if (exact) {
         const float before[2] = {reference_[0], reference_[1]};
         raise</*kSample=*/false>(scores, live, toLog2);
-        if (!isFirst) {
-          const float factors[2] = {ptx::exp2((before[0] - reference_[0]) * toLog2),
-                                    ptx::exp2((before[1] - reference_[1]) * toLog2)};
-          scaleRows(output, factors);
-          sum_[0] *= factors[0];
-          sum_[1] *= factors[1];
-        }
+        if (!isFirst) rescale(before, toLog2, output);
       }
       float subtrahend[2] = {reference_[0], reference_[1]};
       if (isLarge()) {
@@ -183,7 +209,9 @@ class LazySoftmax {
       if (live >> word & 1) {
 #pragma unroll
         for (int i = word * kPairs; i < end; ++i) {
-          probs[i] = ptx::pack<kProbType>(prob(2 * i), prob(2 * i + 1));
+          const float low = prob(2 * i), high = prob(2 * i + 1);
+          probs[i] = ptx::pack<kProbType>(low, high);
+          if constexpr (kSumsExactly) kvTileSum_[i % 2] += low + high;
           if constexpr (!kSumsByOnes) {
             kvTileSum_[i % 2] += ptx::unpack<kProbType>(probs[i], 0);
             kvTileSum_[i % 2] += ptx::unpack<kProbType>(probs[i], 1);

@@ -100,6 +100,10 @@ class LazyMainloop {
       ptx::pin(probs_);
       const QueryTile queries = kvTile.queries();
       warp_.releaseValues(kvTile);
+      if (kSumsExactly && warp_.params.buffers.lse != nullptr) {
+        storeLse({softmax_.lse(warp_.params, queries, 0), softmax_.lse(warp_.params, queries, 1)},
+                 owner, queries);
+      }
       storeRows(output_,
                 {softmax_.normaliser(warp_.params, queries, output_, 0),
                  softmax_.normaliser(warp_.params, queries, output_, 1)},

@@ -1,4 +1,4 @@
-// The main loop with an exact running maximum, which gives lse and takes quantised caches.
+// The main loop with an exact running maximum, which always gives lse and takes quantised caches.
 //
 // A warpgroup starts Q x K of a KV tile together with P x V of the KV tile before, and does the
 // softmax while the second product runs. The KV tiles of successive query tiles form one stream, so

@@ -19,20 +19,65 @@ __device__ __forceinline__ void prepareScores(const ConsumerWarp& warp, KvTileSt
     Bias(warp, kvTile).startCopy();
 }
 
+// As capScores(), but scores within three quarters of the cap take a polynomial, whose relative
+// error is 7e-7. That spares the special-function unit two thirds of its work. Each score's result
+// depends on it alone.
+__device__ __forceinline__ float capByPolynomial(Scores& scores, float scale, float softcap) {
+  if (softcap == 0) return scale;
+  constexpr float kReach = 0.75f;
+  const float factor = scale * ptx::reciprocal(softcap);
+  const float terms[] = {0.0131058376f * softcap, -0.0502779558f * softcap, 0.132682368f * softcap,
+                         -0.333296686f * softcap};
+  const auto near = [&](float x) {
+    const float square = x * x;
+    const float upper =
+        fmaf(fmaf(fmaf(terms[0], square, terms[1]), square, terms[2]), square, terms[3]);
+    return __fmul_rn(x, fmaf(upper, square, softcap));
+  };
+  float largest[4] = {};
+#pragma unroll
+  for (int i = 0; i < kKeys / 2; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(scores[i]));
+  const float top = fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]));
+  if (__builtin_expect(__all_sync(~0u, fabsf(top * factor) <= kReach), true)) {
+#pragma unroll
+    for (float& score : scores) score = near(score * factor);
+  } else {
+#pragma unroll
+    for (float& score : scores) {
+      const float x = score * factor;
+      const float inverse = ptx::reciprocal(ptx::exp2(x * (2 * ptx::kLog2e)) + 1);
+      score = fabsf(x) <= kReach ? near(x) : fmaf(-2.f, inverse, 1.f) * softcap;
+    }
+  }
+  return 1;
+}
+
+// Whether ALiBi lifts a KV tile so far above the one before that the reference will have to rise.
+__device__ __forceinline__ bool scoresRise(const ConsumerWarp& warp, KvTileState kvTile) {
+  constexpr float kTolerated = 4;
+  const float* slopes = warp.params.buffers.alibiSlopes;
+  if (!(kTile.options & kNoBias) || slopes == nullptr) return false;
+  const QueryTile& queries = kvTile.queries();
+  const int ahead = positionOf(warp, queries) + kWarpRows - kvTile.record().firstKey;
+  return __any_sync(~0u, ahead > 0 && __ldg(slopes + queries.head) * kKeys > kTolerated);
+}
+
 __device__ __forceinline__ void modifyScores(Scores& scores, const ConsumerWarp& warp,
                                              KvTileState kvTile) {
   static_assert(!(kInt8 && kTile.scoreMod));
   if constexpr (kTile.scoreMod) {
     const Params& params = warp.params;
-    const float factor = capScores(scores, kScaled ? kvTile.record().scale : params.shape.scale,
-                                   params.shape.softcap);
+    const float scale = kScaled ? kvTile.record().scale : params.shape.scale;
+    const float factor = kTile.options & kNoBias
+                             ? capByPolynomial(scores, scale, params.shape.softcap)
+                             : capScores(scores, scale, params.shape.softcap);
     if constexpr (kBiasBytes > 0) {
       addBiasTile(scores, factor, warp, kvTile);
       __syncwarp();
       warp.releaseKeys(kvTile);
-    } else if (params.buffers.bias != nullptr) {
+    } else if (kLayout.biasPerWarp > 0 && params.buffers.bias != nullptr) {
       Bias(warp, kvTile).add(scores, factor);
-    } else {
+    } else if (!(kTile.options & kNoBias) || factor != 1) {
 #pragma unroll
       for (float& score : scores) score *= factor;
     }

@@ -101,6 +101,23 @@ __device__ __forceinline__ bool readMaskTiles(const Params& params, const QueryT
   return __any_sync(~0u, state != kTileHidden);
 }
 
+// How many whole KV tiles from `firstKey` on the packed mask hides, as far as one look can tell.
+__device__ __forceinline__ int hiddenKvTiles(const Params& params, const QueryTile& queries,
+                                             int firstKey, int end) {
+  const Strides& strides = params.shape.maskTiles;
+  const int first = firstKey / kMaskTile, column = first + ptx::laneNow();
+  const int32_t* states = params.buffers.maskTiles + queries.batch * strides.batch +
+                          queries.head * strides.head +
+                          queries.firstRow / kMaskTile * strides.token + column;
+  int state = kTileHidden;
+#pragma unroll
+  for (int row = 0; row < kRows; row += kMaskTile, states += strides.token) {
+    if (column * kMaskTile < end && queries.firstRow + row < queries.qLen) state |= __ldg(states);
+  }
+  const int hidden = __clz(__brev(__ballot_sync(~0u, state != kTileHidden)));
+  return max((first + hidden) * kMaskTile - firstKey, 0) / kKeys;
+}
+
 __device__ __forceinline__ Candidate findCandidate(const Params& params, const QueryTile& queries,
                                                    int firstKey, int end) {
   for (;; firstKey += kKeys) {
@@ -110,6 +127,7 @@ __device__ __forceinline__ Candidate findCandidate(const Params& params, const Q
     if (params.buffers.maskTiles == nullptr || readMaskTiles(params, queries, end, tile)) {
       return tile;
     }
+    firstKey += hiddenKvTiles(params, queries, firstKey + kKeys, end) * kKeys;
   }
 }
 
