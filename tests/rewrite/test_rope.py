@@ -223,3 +223,29 @@ def test_a_converted_projection_is_read_in_16_bits(precision, fp8):
         n.input[-1] for n in filter(protos.is_kv_append, converted.graph.node)
     )
     assert verify(model, converted, backend="cpu", shapes="input_ids:1x20").passed
+
+
+MOVES = (
+    lambda g, x: g.Neg(x),
+    lambda g, x: g.Slice(x, [-1], [-99], [1], [-1]),
+    lambda g, x: g.Slice(x, [-1], [-99], [3], [-1]),
+    lambda g, x: g.Gather(x, np.roll(range(-SIZE, 0), 3), axis=3),
+    lambda g, x: g.Tile(g.part(x, 0, SIZE // 2), [1, 1, 1, 2]),
+    lambda g, x: g.Expand(g.Slice(x, [0], [1], [1]), [1, HEADS, 1, 1]),
+    lambda g, x: g.Concat(*g.Split(x, [2, SIZE - 2], axis=-1, outputs=2)[::-1], axis=-1),
+    lambda g, x: g.Reshape(g.Neg(g.Reshape(x, [-1, SIZE])), g.Shape(x)),
+    lambda g, x: g.split(g.Reshape(g.Transpose(x, perm=[0, 2, 3, 1]), [0, 0, -1])),
+)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_moves_between_the_steps_keep_the_result(seed):
+    def change(g, x, part):
+        rng = np.random.default_rng([seed, ord(part) * (seed % 2)])
+        for step in (norm, rng.choice([halves, partial, pairs]), lambda g, x, _: x):
+            for move in rng.choice(MOVES, rng.integers(3)):
+                x = move(g, x)
+            x = step(g, x, part)
+        return x
+
+    fused_alike(Rotary(change))
