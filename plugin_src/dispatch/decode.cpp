@@ -71,10 +71,9 @@ HeadStart headStartOf(const Plan& plan, const Problem& problem, const Device& de
   if (pieces == 0 || shape.batch == 0 || shape.paging.pages == 0) return start;
   start.pieces = Divisor::of(pieces);
   start.batch = Divisor::of(shape.batch);
-  const double pages =
-      std::min(Work(*plan.variant, problem, device).idleBytes(plan.split, plan.early) /
-                   (start.pools[0].pageBytes + start.pools[1].pageBytes),
-               1.0 * shape.batch * shape.paging.perSequence);
+  const double pages = std::min(Work(*plan.variant, problem, device).idleBytes(plan.split) /
+                                    (start.pools[0].pageBytes + start.pools[1].pageBytes),
+                                1.0 * shape.batch * shape.paging.perSequence);
   start.units = static_cast<int32_t>(pages * pieces);
   return start;
 }

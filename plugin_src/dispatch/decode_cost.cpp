@@ -19,7 +19,6 @@ constexpr int kNarrowOverheadKvTilesPerWarp = 2;
 constexpr double kWideIdleMicroseconds = 1.75;  // before a block asks for its first keys
 constexpr double kNarrowIdleMicroseconds = 0.9;
 constexpr double kStreamKIdleMicroseconds = 0.75;  // more, to find its share
-constexpr double kEarlyIdleMicroseconds = 2;       // more, while the kernel before it ends
 
 constexpr double kMostKvTiles = 2e9;  // the kernel counts them in 32 bits
 
@@ -124,12 +123,10 @@ double Work::microseconds(const Split& split) const {
          waves * segments * endsMicroseconds(split, blocks / waves) + combining;
 }
 
-double Work::idleBytes(const Split& split, bool early) const {
+double Work::idleBytes(const Split& split) const {
   if (isWide(tile_) && 2 * reading_ < microseconds(split)) return 0;  // it would only delay Q
-  const double idle =
-      (isWide(tile_) ? kWideIdleMicroseconds : kNarrowIdleMicroseconds) +
-      kStreamKIdleMicroseconds * isStreamK(split) +
-      (std::getenv("X_HEAD") ? std::atof(std::getenv("X_HEAD")) : kEarlyIdleMicroseconds) * early;
+  const double idle = (isWide(tile_) ? kWideIdleMicroseconds : kNarrowIdleMicroseconds) +
+                      kStreamKIdleMicroseconds * isStreamK(split);
   return idle * kMemoryBytesPerMicrosecond * device_.multiprocessors;
 }
 

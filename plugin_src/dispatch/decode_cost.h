@@ -32,7 +32,7 @@ class Work {
   double microseconds(const Split& split) const;
 
   // What memory could deliver before the blocks ask for their first keys.
-  double idleBytes(const Split& split, bool early) const;
+  double idleBytes(const Split& split) const;
 
   int parts, tiles;    // of one key head, side by side
   int64_t headSlices;  // key heads x parts x tiles

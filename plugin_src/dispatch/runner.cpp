@@ -12,6 +12,9 @@
 namespace fmha {
 namespace {
 
+// Of a kernel whose blocks stride over its items.
+constexpr int64_t kMostStridingBlocks = 1 << 20;
+
 bool isEmpty(const Problem& problem) {
   return problem.shape.qLen == 0 || (problem.shape.batch == 0 && !problem.offsets);
 }
@@ -105,17 +108,16 @@ struct HelperRunner::State {
   Factory* factory = nullptr;
   Launch launch;
 
-  // The kernel's blocks stride over the items.
   template <typename Params>
-  void run(Family family, int64_t items, unsigned threads, Params params, void* stream) {
-    if (items == 0) return;
+  void run(Family family, int64_t blocks, unsigned threads, Params params, void* stream) {
+    if (blocks == 0) return;
     const StreamContext context(stream);
     if (Factory& current = Factory::current(); factory != &current) {
       launch = Launch::of({&helperFor(family, current.device(), settings.preference)}, current,
                           settings.early);
       factory = &current;
     }
-    launch.plan.blocks = static_cast<unsigned>(std::min<int64_t>(items, 1 << 20));
+    launch.plan.blocks = static_cast<unsigned>(blocks);
     launch.plan.threads = threads;
     launch.start(&params, stream);
   }
@@ -128,20 +130,25 @@ HelperRunner::~HelperRunner() = default;
 void HelperRunner::run(const PackMaskParams& params, void* stream) {
   const int64_t tiles =
       params.matrices * ceilDiv(params.rows, kMaskTile) * ceilDiv(params.keys, kMaskTile);
-  state_->run(Family::kPackMask, tiles, kPackMaskThreads, params, stream);
+  state_->run(Family::kPackMask, std::min(tiles, kMostStridingBlocks), kPackMaskThreads, params,
+              stream);
 }
 
 void HelperRunner::run(const AppendParams& params, void* stream) {
-  state_->run(Family::kKvAppend, newTokensOf(params), kAppendThreads, params, stream);
+  state_->run(Family::kKvAppend, std::min(newTokensOf(params), kMostStridingBlocks), kAppendThreads,
+              params, stream);
 }
 
 void HelperRunner::run(QkvAppendParams params, void* stream) {
   const AppendParams& append = params.append;
   while (1 << params.laneShift < std::max(append.k.chunks, append.v.chunks)) ++params.laneShift;
-  params.blocksPerToken =
+  const int blocksPerToken =
       ceilDiv((params.qHeads + 2 * append.heads) << params.laneShift, kAppendThreads);
-  state_->run(Family::kQkvAppend, newTokensOf(append) * params.blocksPerToken, kAppendThreads,
-              params, stream);
+  const int64_t blocks = newTokensOf(append) * blocksPerToken;
+  if (blocks > INT32_MAX) fail("qkv has ", newTokensOf(append), " tokens: append fewer at a time");
+  params.blocksPerToken = Divisor::of(blocksPerToken);
+  params.tokens = Divisor::of(std::max(append.tokens, 1));
+  state_->run(Family::kQkvAppend, blocks, kAppendThreads, params, stream);
 }
 
 void loadKernels(const Problem& problem) {

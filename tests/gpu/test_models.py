@@ -30,7 +30,7 @@ def test_model(name, backend, tmp_path):
     result = trt_fmha_plugin.verify(
         corpus.path(name), fused, inputs=corpus.feeds(name), backend=backend
     )
-    expected = "host" if backend == "host" or "_ort" in name else "torch"
+    expected = "host" if backend == "host" else "torch"
     assert result.backend in (expected, "tensorrt")
     assert not any("CUDA graph" in note for note in result.notes)
     assert result.passed, result.failure

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from tests.fake_gpu import take_calls, take_launches
+from tests.fake_gpu import driver, take_calls, take_launches
 from trt_fmha_plugin.ops.operators import ATTENTION
 from trt_fmha_plugin.runtime import cuda
 from trt_fmha_plugin.runtime.host import Layer, TensorDesc
@@ -46,6 +46,21 @@ def families_of(tokens, sequences, keys, sm):
 )
 def test_a_batch_that_may_be_mixed_gets_two_kernels(on_fake_gpu, batch, families):
     assert on_fake_gpu(families_of, *batch) == families
+
+
+def frees_while_capturing():
+    array = cuda.DeviceArray([4], "uint8")
+    held = driver().fakeAllocations()
+    driver().fakeCapture(STREAM)
+    try:
+        del array
+    finally:
+        driver().fakeCapture(None)
+    return held - driver().fakeAllocations()
+
+
+def test_collecting_an_array_does_not_spoil_a_capture(on_fake_gpu):
+    assert on_fake_gpu(frees_while_capturing) == 1
 
 
 def starts_early(sm, version, setting):

@@ -14,7 +14,11 @@ from trt_fmha_plugin.runtime._dlpack import View
 from trt_fmha_plugin.runtime._frameworks import Framework
 from trt_fmha_plugin.runtime.host import Context, Layer, TensorDesc
 
-_CHOICE_VARIABLES = [f"TRT_FMHA_{name}" for name in ("FAMILY", "KERNEL", "SM", "SPLIT", "PDL")]
+_CHOICE_VARIABLES = (
+    b"TRT_FMHA_FAMILY TRT_FMHA_KERNEL TRT_FMHA_SM TRT_FMHA_SPLIT TRT_FMHA_PDL".split()
+)
+# os.environ's own dictionary. Its `get` takes a tenth of an eager call to miss these five.
+_ENVIRONMENT: dict[bytes, bytes] = vars(os.environb)["_data"]
 
 # A CUDA graph keeps using the device memory of the contexts that it recorded.
 _captured_contexts: list[Context] = []
@@ -36,7 +40,7 @@ def launch(
         framework.device,
         framework.stream,
         threading.get_ident(),
-        *map(os.environ.get, _CHOICE_VARIABLES),
+        *map(_ENVIRONMENT.get, _CHOICE_VARIABLES),
     )
     if capturing:
         # A graph replays on any stream, beside other graphs and beside this stream's later calls.
@@ -45,7 +49,7 @@ def launch(
     context.set_shapes(shapes)
     if outputs is None:
         outputs = [framework.empty(d.shape, d.dtype) for d in _outputs(context.layer, shapes)]
-    size = context.layer.workspace_bytes_for(shapes) if framework.pools_memory else 0
+    size = _workspace_bytes(context.layer, shapes) if framework.pools_memory else 0
     workspace = framework.empty((size,), "uint8") if size else None
     context.enqueue(
         shapes,
@@ -74,3 +78,4 @@ def _context(
 
 
 _outputs = functools.lru_cache(maxsize=256)(Layer.output_descs)
+_workspace_bytes = functools.lru_cache(maxsize=256)(Layer.workspace_bytes_for)

@@ -74,8 +74,6 @@ def ensure_context() -> Any:
 
 
 class _Current:
-    """Every eager call enters one, and a class is quicker than a generator."""
-
     def __init__(self, context: Any) -> None:
         self._context = context
 
@@ -86,9 +84,13 @@ class _Current:
         call("cuCtxPopCurrent")
 
 
+_UNCHANGED = contextlib.nullcontext()
+
+
 def on_device(device: int) -> contextlib.AbstractContextManager[None]:
     """Makes a GPU's primary context, the one that frameworks use, current for a while."""
-    return _Current(_primary_context(device))
+    context = _primary_context(device)
+    return _UNCHANGED if int(call("cuCtxGetCurrent")) == int(context) else _Current(context)
 
 
 def synchronize() -> None:
@@ -136,10 +138,15 @@ def milliseconds(stream: int, launch: Callable[[], None], runs: int) -> float:
 
 
 def _free(context: Any, pointer: int) -> None:
+    """The garbage collector may call this while a graph is captured, which it must not spoil."""
+    relaxed = driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     # After a fault in a kernel the context is unusable, and its memory goes with it.
     with contextlib.suppress(UnavailableError), _Current(context):
-        synchronize()
-        call("cuMemFree", pointer)
+        mode = call("cuThreadExchangeStreamCaptureMode", relaxed)
+        try:
+            call("cuMemFree", pointer)
+        finally:
+            call("cuThreadExchangeStreamCaptureMode", mode)
 
 
 class DeviceArray:

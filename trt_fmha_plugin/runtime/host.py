@@ -141,8 +141,6 @@ class Layer:
     def workspace_bytes_for(self, input_shapes: Shapes) -> int:
         """Enough for these shapes. ``workspace_bytes`` is for all, and is vast if it grows with an
         axis that has no maximum."""
-        if self.workspace_bytes <= _SMALL_WORKSPACE:
-            return self.workspace_bytes
         size = ctypes.c_size_t()
         dims = self._dims(input_shapes)
         _check(_host().trtHostWorkspaceBytesFor(self._handle, dims, ctypes.byref(size)))

@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(fmha::kAppendThreads)
   ptx::awaitEarlierKernels();
   const int chunks = params.k.chunks + params.v.chunks;
   for (int64_t index = blockIdx.x; index < newTokensOf(params); index += gridDim.x) {
-    Move move = moveFrom(params, index);
+    Move move{static_cast<int>(index / params.tokens), static_cast<int>(index % params.tokens)};
     if (!findPlace(params, move)) continue;
 #pragma unroll 1
     for (int item = threadIdx.x; item < params.heads * chunks; item += kAppendThreads) {

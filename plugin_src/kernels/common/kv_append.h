@@ -57,9 +57,10 @@ struct QkvAppendParams {
   int32_t qHeads = 0;
   int32_t rotarySize = 0;
   int32_t interleaved = 0;
-  int32_t wide = 0;            // the projection is FP32, and its results have the tokenType FP16
-  int32_t laneShift = 0;       // a head has 2^laneShift lanes
-  int32_t blocksPerToken = 0;  // which together take all its heads of Q, K and V
+  int32_t wide = 0;        // the projection is FP32, and its results have the tokenType FP16
+  Divisor tokens;          // as in `append`
+  int32_t laneShift = 0;   // a head has 2^laneShift lanes
+  Divisor blocksPerToken;  // which together take all its heads of Q, K and V
 };
 
 }  // namespace fmha

@@ -12,10 +12,6 @@ struct Move {
   int fromBatch, fromToken, toBatch, toToken;
 };
 
-__device__ __forceinline__ Move moveFrom(const AppendParams& params, int64_t index) {
-  return {static_cast<int>(index / params.tokens), static_cast<int>(index % params.tokens), 0, 0};
-}
-
 // The last sequence that starts at or before a token. The lanes try 32 at once.
 __device__ __forceinline__ int sequenceAt(const AppendParams& params, int token) {
   const int lane = threadIdx.x % 32;

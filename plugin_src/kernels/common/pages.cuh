@@ -2,12 +2,24 @@
 #pragma once
 
 #include "kernels/common/sequence.cuh"
+#include "kernels/ptx/async_copy.cuh"
 
 namespace fmha {
 
 __device__ __forceinline__ const int32_t* entryOf(const Paging& paging, const int32_t* table,
                                                   int batch, int key) {
   return table + int64_t{batch} * paging.perSequence + paging.tokens.divide(key);
+}
+
+// Which entries a block needs depends on lengths that it has yet to read. So that it does not wait
+// for memory twice, each thread first fetches one sector of the table, from the row of `batch` on.
+__device__ __forceinline__ void prefetchTable(const Paging& paging, const int32_t* table, int batch,
+                                              int batches) {
+  constexpr int kSectorEntries = 8;
+  const int64_t entry = int64_t{batch} * paging.perSequence + threadIdx.x * kSectorEntries;
+  if (table != nullptr && entry < int64_t{batches} * paging.perSequence) {
+    ptx::prefetchToL1(table + entry);
+  }
 }
 
 // The page of a key that the sequence has. Garbage in the table stays inside the pool.

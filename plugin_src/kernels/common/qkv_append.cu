@@ -1,6 +1,6 @@
 // FmhaKvAppend for a packed projection. It normalises and rotates each head of Q and K, gives out
-// Q, and writes K and V into the cache. A thread takes eight values of one head, so that a decoding
-// step waits for memory only twice: for the offsets with the values, and for the page table.
+// Q, and writes K and V into the cache. A thread takes eight values of one head, and asks for all
+// that it needs at once, because a decoding step's time is that of waiting for memory.
 #include "kernels/common/new_tokens.cuh"
 #include "kernels/ptx/launch.cuh"
 #include "kernels/ptx/math.cuh"
@@ -72,10 +72,11 @@ __device__ __forceinline__ void rotate(bool interleaved, int first, int size, co
   }
 }
 
-__device__ __forceinline__ void runItem(const QkvAppendParams& params, int64_t item) {
+__device__ __forceinline__ void run(const QkvAppendParams& params) {
   const AppendParams& append = params.append;
-  const int64_t token = item / params.blocksPerToken;
-  const int thread = static_cast<int>(item % params.blocksPerToken) * kAppendThreads + threadIdx.x;
+  const int token = params.blocksPerToken.divide(blockIdx.x);
+  const int thread =
+      (blockIdx.x - token * params.blocksPerToken.value) * kAppendThreads + threadIdx.x;
   const int slot = thread >> params.laneShift, chunk = thread - (slot << params.laneShift);
   const bool isQ = slot < params.qHeads, isV = slot >= params.qHeads + append.heads;
   const int head = slot - (isQ ? 0 : params.qHeads) - (isV ? append.heads : 0);
@@ -83,17 +84,22 @@ __device__ __forceinline__ void runItem(const QkvAppendParams& params, int64_t i
   const bool works = chunk < part.chunks && (!isV || head < append.heads);
   const float* weights = isQ ? params.qNorm : isV ? nullptr : params.kNorm;
   const int first = chunk * kQkvChunk, turned = isV ? 0 : params.rotarySize;
-  Move move = moveFrom(append, token);
+  const int batch = params.tokens.divide(token);
+  const int64_t tableRow = int64_t{token} * params.rotarySize;
+  Move move{batch, token - batch * append.tokens, 0, 0};
   const uint8_t* from = rowOf(part.tokens, part.from, move.fromBatch, head, move.fromToken);
 
   ptx::awaitEarlierKernels();
+  // While all sequences decode, a token's number is that of its sequence.
+  prefetchTable(append.paging, append.pageTable, append.qOffsets != nullptr ? token : batch,
+                append.batch);
   const uint4 given = works && !params.wide ? reinterpret_cast<const uint4*>(from)[chunk] : uint4{};
   Chunk x, gains, cos, sin;
   loadFloats(reinterpret_cast<const float*>(from), first,
              works && params.wide ? part.chunks * kQkvChunk : 0, x);
   loadFloats(weights, first, weights != nullptr ? part.chunks * kQkvChunk : 0, gains);
-  loadFloats(params.cos + token * params.rotarySize, first, turned, cos);
-  loadFloats(params.sin + token * params.rotarySize, first, turned, sin);
+  loadFloats(params.cos + tableRow, first, turned, cos);
+  loadFloats(params.sin + tableRow, first, turned, sin);
   const float scale = part.deviceScale == nullptr ? part.scale : part.scale * *part.deviceScale;
   const bool placed = __all_sync(~0u, isQ) || findPlace(append, move);
 
@@ -128,7 +134,5 @@ extern "C" __global__ void __launch_bounds__(fmha::kAppendThreads)
   using namespace fmha;
   ptx::startNextKernel();
   ptx::warmArgument(&params, &params + 1, threadIdx.x / 32);
-  const int64_t items = newTokensOf(params.append) * params.blocksPerToken;
-#pragma unroll 1
-  for (int64_t item = blockIdx.x; item < items; item += gridDim.x) runItem(params, item);
+  run(params);
 }

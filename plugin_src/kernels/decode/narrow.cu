@@ -332,6 +332,8 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kWarps * 32, 1)
   if (warp == kWarps - 1) fetchFirstPages(params);
   const Movers movers(params, role, threadIdx.x % 32);
   ptx::awaitEarlierKernels();
+  prefetchTable(params.shape.paging, params.buffers.pageTable,
+                params.schedule.streamK ? 0 : role.split, params.shape.batch);
   const Inbox inbox(params.schedule, role.rank, control().inbox, &control() + 1);
   if (inbox.isUsed() && threadIdx.x == 0) inbox.prepare();
   TileScheduler scheduler;

@@ -8,11 +8,14 @@
 
 namespace fmha::decode {
 
-// The hint stays out of the PTX, which a driver compiles unseen: ptxas 13 may give a hinted copy
-// with a partly uniform address an illegal encoding. The tests run all of Hopper's machine code.
+// ptxas may give a hinted copy with a partly uniform address an illegal encoding. So the hint stays
+// out of the PTX, which a driver compiles unseen, and a slab's address passes through varying().
 __device__ __forceinline__ void copyKeys(uint32_t to, const void* from, bool present) {
   __CUDA_ARCH__ >= 900 ? ptx::copyAsyncOnce(to, from, present) : ptx::copyAsync(to, from, present);
 }
+
+// Blocks have one axis, which ptxas cannot know.
+__device__ __forceinline__ uint32_t varying(uint32_t value) { return value ^ threadIdx.y; }
 
 // The values in 16 bits of the cache, and so the registers that one of them widens to.
 constexpr int kSpread = kIsFp4 ? 4 : 2 / sizeOf(kTile.kvType);
@@ -82,7 +85,7 @@ class SlabLoader : Slab<kColumns> {
     const char* from = from_ + group.offsetIn(cache_.valueStrides);
 #pragma unroll
     for (int down = 0; down < kPageUnit; down += 16 / kChunks) {
-      const uint32_t to = ((slab + to_) ^ Base::swizzleOf(down)) + down * kPanelBytes;
+      const uint32_t to = ((varying(slab) + to_) ^ Base::swizzleOf(down)) + down * kPanelBytes;
       const bool present = down < group.keysLeft - first_;
 #pragma unroll
       for (int byte = 0; byte < Base::kRowBytes; byte += kPanelBytes) {
