@@ -104,6 +104,14 @@ def stored_rows(g, x):
     return g.Add(x, g.Slice(table, vector(g, g.start), vector(g, g.stop), [1]))
 
 
+def tiled_rows(g, x):
+    """As GPT-J reads its table."""
+    batch = vector(g, g.length(g.ids, 0))
+    table = g.Tile(g.rng.standard_normal((1, ROWS, WIDTH)), g.Concat(batch, [1, 1], axis=0))
+    rows = g.Tile(g.Unsqueeze(g.queries, axes=[0, 2]), g.Concat(batch, [1, WIDTH], axis=0))
+    return g.Add(x, g.GatherElements(table, rows, axis=1))
+
+
 @pytest.mark.parametrize(
     ("embed", "limit"),
     [
@@ -111,6 +119,7 @@ def stored_rows(g, x):
         (counted_in_the_mask, ROWS - 2),
         (sines_of_all_keys, None),
         (stored_rows, ROWS),
+        (tiled_rows, ROWS),
     ],
 )
 def test_positions_that_the_export_derives(embed, limit):

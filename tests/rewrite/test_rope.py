@@ -8,7 +8,7 @@ from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.ops.operators import KvAppendSpec
 from trt_fmha_plugin.runtime.conversion import convert_precision
 
-from .building import BOOL, FLOAT, HEADS, LOWEST, SIZE
+from .building import BOOL, FLOAT, HEADS, INT64, LOWEST, SIZE
 from .checks import HALF, operators
 from .paged_steps import worst_error
 from .test_cache import ROWS, WIDTH, Decoder
@@ -111,6 +111,16 @@ def test_norms_move_too(normalise, opset):
     assert {"q_norm", "k_norm", "cos"} <= set(spec.inputs)
     assert spec.norm_epsilon == pytest.approx(0.3)
     assert operators(fused).keys().isdisjoint(("ReduceMean", "RMSNormalization"))
+
+
+def test_the_operator_ties_given_positions_to_the_tokens():
+    def change(g, x, _):
+        tables = (np.random.default_rng(n).uniform(-1, 1, (ROWS, SIZE // 2)) for n in (0, 1))
+        return g.RotaryEmbedding(x, *tables, "position_ids")
+
+    graph = Rotary(change, opset=23)
+    graph.input("position_ids", ["B", "S"], INT64)
+    assert fused_alike(graph)[0].rotary_size == SIZE
 
 
 def test_what_a_norm_takes_may_be_too_large_for_fp16():

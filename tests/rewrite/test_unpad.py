@@ -66,6 +66,10 @@ HEADS_THAT_WORK = {
     "spans": lambda g, x: g.Squeeze(
         g.Split(g.linear(x, columns=2), outputs=2, axis=2)[1], axes=[2]
     ),
+    "tiled": lambda g, x: g.Add(
+        g.Tile(g.linear(x, columns=1), [1, 1, WIDTH]),
+        g.Tile(g.rng.random((1, 1, WIDTH)), g.Concat(g.Shape(g.given), [1], axis=0)),
+    ),
     "channels first": lambda g, x: g.Transpose(x, perm=[0, 2, 1]),
     "length first": lambda g, x: g.Transpose(g.split(x), perm=[2, 1, 0, 3]),
     "cls": lambda g, x: g.Tanh(g.linear(g.Gather(x, 0, axis=1))),

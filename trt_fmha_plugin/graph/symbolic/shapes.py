@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 
@@ -48,11 +49,20 @@ def _elementwise(call: Call) -> list[Info]:
     return [Info(dtype, call.lengths.broadcast_shapes([info.dims for info in call.inputs]))]
 
 
-@_rule(f"{_LIKE_INPUT} SimplifiedLayerNormalization RotaryEmbedding")
+@_rule(f"{_LIKE_INPUT} SimplifiedLayerNormalization")
 @_rule(_CONTRIBUTED_LIKE_INPUT, "com.microsoft.")
 def _like_input(call: Call) -> list[Info]:
     same = Info(call.inputs[0].dtype, call.inputs[0].shape)
     return [same, Info(), Info(), same] if call.node.op.startswith("Skip") else [same]
+
+
+@_rule("RotaryEmbedding")
+def _rotary_embedding(call: Call) -> list[Info]:
+    """Its positions, or else its tables, have an entry for each token."""
+    with contextlib.suppress(Unknown):
+        tokens = call.dims()[0], call.dims()[-2]
+        call.lengths.broadcast_shapes([tokens, call.dims(3 if call.has(3) else 1)[:2]])
+    return _like_input(call)
 
 
 @_rule("TensorScatter")

@@ -242,12 +242,18 @@ class Pager:
                 return self._get(arg(node), axes, decoder.keys)
         get = functools.partial(self._get, tokens=tokens)
         outputs = packed.rebuild(self._build, tokens, node, axes, get, self._count)
-        if kind(node) == "Gather" and self._analysis[arg(node)].weight:
+        if kind(node) in ("Gather", "GatherElements") and self._is_table(arg(node)):
             with contextlib.suppress(Unknown):
                 row = self._positions.of(tokens, arg(node, 1), tokens.backward(node, axes)[1])
                 if isinstance(row, Linear) and row.factor == 1:
                     self._limit(arg(node), self._analysis.call(node).axis(), int(row.offset))
         return outputs[[tensor.name for tensor in node.outputs].index(name)]
+
+    def _is_table(self, name: str) -> bool:
+        """Whether a tensor is stored, or repeats one that is."""
+        while (node := self._scope.producer(name)) and kind(node) in ("Cast", "Expand", "Tile"):
+            name = arg(node)
+        return self._analysis[name].weight
 
     def _by_position(self, name: str, axes: TokenAxes, tokens: Tokens, dtype: int) -> str:
         build, shape = self._build, packed.packed_shape(tokens, name, axes)
@@ -457,7 +463,8 @@ class Pager:
         return {"alibi_slopes": slopes} if np.any(factors) else {}
 
     def _limit(self, table: str, axis: int, offset: int) -> None:
-        self._limits.append(sizes(self._analysis[table].dims)[axis] - offset)
+        (rows,) = sizes([self._analysis[table].dims[axis]])
+        self._limits.append(rows - offset)
 
     @functools.cached_property
     def _count(self) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from trt_fmha_plugin.graph.scope import kind
 from trt_fmha_plugin.graph.symbolic.facts import Call, Unknown, sizes
+from trt_fmha_plugin.graph.symbolic.poly import ONE
 from trt_fmha_plugin.graph.symbolic.products import PRODUCTS, Contraction
 from trt_fmha_plugin.graph.symbolic.shapes import pad_widths, slice_ranges
 
@@ -145,7 +146,15 @@ def _pad(call: Call, rank: int) -> Labelling:
 
 @_rule("Tile")
 def _tile(call: Call, rank: int) -> Labelling:
-    return _aligned(call, rank, [a for a, times in enumerate(call.values(1)) if times != 1], 1)
+    repeated = [axis for axis, times in enumerate(call.values(1)) if times != 1]
+    return _aligned(call, rank, [] if only_broadcasts(call) else repeated, 1)
+
+
+def only_broadcasts(call: Call) -> bool:
+    """Whether the node is an Expand, or a Tile that does what an Expand does."""
+    if kind(call.node) != "Tile":
+        return kind(call.node) == "Expand"
+    return all(ONE in pair for pair in zip(call.values(1), call.dims(), strict=False))
 
 
 @_rule("Transpose")

@@ -14,6 +14,7 @@ from trt_fmha_plugin.graph.symbolic.facts import Unknown, sizes
 from trt_fmha_plugin.graph.symbolic.poly import ZERO
 from trt_fmha_plugin.ops.layout import Layout
 from trt_fmha_plugin.rewrite.tokens.axes import TokenAxes, Tokens
+from trt_fmha_plugin.rewrite.tokens.labels import only_broadcasts
 
 
 def packed_shape(tokens: Tokens, name: str, axes: TokenAxes) -> list[int]:
@@ -55,7 +56,7 @@ def rebuild(
         return [get(arg(node), operands[0][1])]
     if tokens.reshapes(node):
         return [build.reshape(get(arg(node), operands[0][1]), shape)]
-    if kind(node) == "Expand":
+    if only_broadcasts(tokens.analysis.call(node)):
         target = spread(build, tokens, result(node), axes, count)
         return [build.op("Expand", get(arg(node), operands[0][1]), target)]
     if kind(node) == "CastLike":

@@ -21,6 +21,7 @@ from trt_fmha_plugin.graph.symbolic.poly import ONE, Poly, product
 from trt_fmha_plugin.ops.operators import HOLDERS, AttentionSpec
 from trt_fmha_plugin.rewrite.emit.fusion import form_of
 from trt_fmha_plugin.rewrite.tokens.axes import TokenAxes, Tokens
+from trt_fmha_plugin.rewrite.tokens.labels import only_broadcasts
 from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION, axes_of, roles_of
 from trt_fmha_plugin.rewrite.tokens.packed import (
     batch_axis,
@@ -134,7 +135,7 @@ class Packer:
             outputs = inputs
         elif self._tokens.reshapes(node):
             outputs = [build.reshape(inputs[0], shape)]
-        elif kind(node) == "Expand":
+        elif only_broadcasts(self._analysis.call(node)):
             target = spread(build, self._tokens, result(node), axes, self._indices.count)
             outputs = [build.op("Expand", inputs[0], target)]
         else:
