@@ -59,7 +59,7 @@ def _run(command: list[str], what: str) -> str:
 class Toolkit(ABC):
     """A compiler. `identity` and `flags` hold all of it that decides an image's bytes."""
 
-    # The default compiler's release. The table is free of warnings and spills only there.
+    # The release with which the table is kept free of warnings and spills.
     _PINNED: Release | None = None
 
     def __init__(self, program: str, debug: bool) -> None:

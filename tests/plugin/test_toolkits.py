@@ -1,7 +1,7 @@
 """Which images a build has, which compilers may make them, and which drivers load them. No GPU.
 
-TRT_FMHA_TEST_CUDA12 names a folder into which pip has put the packages that pyproject.toml lists
-for CUDA 12. The test for Arm needs aarch64-linux-gnu-g++.
+TRT_FMHA_TEST_CUDA names a folder whose subfolders 12 and 13 have the packages that pyproject.toml
+lists for each. The test for Arm needs aarch64-linux-gnu-g++.
 """
 
 import importlib
@@ -127,12 +127,19 @@ def machine_of(elf):
     return struct.unpack_from("<H", elf, 18)[0]
 
 
-def test_nvrtc_compiles_every_kernel_source(cubins, tmp_path):
-    """It has no standard library, so a new include or built-in function can stop it."""
-    folder = os.environ.get("TRT_FMHA_TEST_CUDA12") or pytest.skip("TRT_FMHA_TEST_CUDA12 is unset")
-    toolkit = cubins.toolkit_of(f"{folder}/nvidia/cuda_nvcc/bin/ptxas", debug=False)
-    assert not toolkit.is_pinned
-    assert toolkit.least_driver(90, ptx=False).name == "driver 525 (CUDA 12.0)"
+@pytest.mark.parametrize(
+    ("program", "driver"),
+    [
+        ("12/nvidia/cuda_nvcc/bin/ptxas", "driver 525 (CUDA 12.0)"),
+        ("13/nvidia/cu13/bin/nvcc", "driver 580 (CUDA 13.0)"),
+    ],
+)
+def test_both_toolkits_compile_every_kernel_source(cubins, tmp_path, program, driver):
+    """NVRTC has no standard library, and nvcc 13.0 may neither warn nor spill."""
+    folder = os.environ.get("TRT_FMHA_TEST_CUDA") or pytest.skip("TRT_FMHA_TEST_CUDA is unset")
+    toolkit = cubins.toolkit_of(f"{folder}/{program}", debug=False)
+    assert toolkit.is_pinned == program.endswith("nvcc")
+    assert toolkit.least_driver(90, ptx=False).name == driver
     assert toolkit.least_driver(80, ptx=True) == toolkit.least_driver(100, ptx=False)
     compiler = cubins.Compiler(toolkit, tmp_path)
     jobs = [job for job in cubins.select_jobs("90", "") if not job.ptx]
