@@ -51,24 +51,28 @@ __device__ __forceinline__ float inverseRms(const QkvAppendParams& params, const
 }
 
 // Turns the first `size` values of a head, of which this lane has those from `first` on. The whole
-// warp calls this. Partners meet in shared memory, which is padded against bank conflicts.
+// warp calls this.
 __device__ __forceinline__ void rotate(bool interleaved, int first, int size, const Chunk& cos,
                                        const Chunk& sin, Chunk& x) {
-  __shared__ float values[kAppendThreads * kQkvChunk / 32 * 33];
-  const auto at = [&](int i) -> float& {
-    const uint32_t place = threadIdx.x * kQkvChunk + i;
-    return values[place + place / 32];
-  };
+  __shared__ float2 pairs[kAppendThreads * kQkvChunk / 2];
+  float2* own = pairs + threadIdx.x * kQkvChunk / 2;
+#pragma unroll
+  for (int i = 0; i < kQkvChunk; i += 2) own[i / 2] = {x[i], x[i + 1]};
   __syncwarp();
 #pragma unroll
-  for (int i = 0; i < kQkvChunk; ++i) at(i) = x[i];
-  __syncwarp();
-  const int distance = interleaved ? 1 : size / 2;
+  for (int i = 0; i < kQkvChunk; i += 2) {
+    const bool turns = first + i < size, leads = first + i < size / 2;
+    const float2 far = own[i / 2 + (!turns ? 0 : leads ? size / 4 : -size / 4)];
+    const float partners[] = {interleaved ? -x[i + 1]
+                              : leads     ? -far.x
+                                          : far.x,
+                              interleaved ? x[i]
+                              : leads     ? -far.y
+                                          : far.y};
 #pragma unroll
-  for (int i = 0; i < kQkvChunk; ++i) {
-    if (first + i >= size) continue;
-    const bool leads = interleaved ? i % 2 == 0 : first + i < distance;
-    x[i] = fmaf(leads ? -at(i + distance) : at(i - distance), sin[i], x[i] * cos[i]);
+    for (int n = 0; n < 2; ++n) {
+      x[i + n] = turns ? fmaf(partners[n], sin[i + n], x[i + n] * cos[i + n]) : x[i + n];
+    }
   }
 }
 
