@@ -74,6 +74,7 @@ HeadStart headStartOf(const Plan& plan, const Problem& problem, const Device& de
   const double pages = std::min(Work(*plan.variant, problem, device).idleBytes(plan.split) /
                                     (start.pools[0].pageBytes + start.pools[1].pageBytes),
                                 1.0 * shape.batch * shape.paging.perSequence);
+  start.early = plan.early;
   start.units = static_cast<int32_t>(pages * pieces);
   return start;
 }

@@ -96,6 +96,7 @@ struct HeadStart {
   Pool pools[2];  // K and V
   Divisor pieces, batch;
   int32_t piecesOfK, units;
+  bool early;  // the kernel is launched so
 };
 
 struct Params {

@@ -329,11 +329,12 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kWarps * 32, 1)
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   ptx::warmArgument<ceilDiv<int>(sizeof params, 64 * kWarps)>(&params, &params + 1, warp);
   const Role role = roleOf(params.schedule);
-  if (warp == kWarps - 1) fetchFirstPages(params);
-  const Movers movers(params, role, threadIdx.x % 32);
+  if (warp == kWarps - 1) fetchFirstPages</*kEarly=*/true>(params);
   ptx::awaitEarlierKernels();
+  if (warp == kWarps - 1) fetchFirstPages</*kEarly=*/false>(params);
   prefetchTable(params.shape.paging, params.buffers.pageTable,
                 params.schedule.streamK ? 0 : role.split, params.shape.batch);
+  const Movers movers(params, role, threadIdx.x % 32);
   const Inbox inbox(params.schedule, role.rank, control().inbox, &control() + 1);
   if (inbox.isUsed() && threadIdx.x == 0) inbox.prepare();
   TileScheduler scheduler;

@@ -66,6 +66,10 @@ extern "C" __global__ void __launch_bounds__(threadsOf(kTile), kBlocks)
     if (kBiasBytes > 0) ptx::prefetchTensorMap(&params.bias);
     if (kLayout.out.count > 0) ptx::prefetchTensorMap(&params.out);
   }
+  // The tile scheduler's first read would go to memory.
+  if (warp == 0 && params.buffers.qOffsets != nullptr && lane * 8 <= params.shape.batch) {
+    ptx::prefetchToL2(params.buffers.qOffsets + lane * 8);
+  }
   if (warp == 1) initBarriers<0, 3 * kStages>();
   if (warp == 2) initBarriers<3 * kStages, 6 * kStages>();
   if (warp == 3) initBarriers<6 * kStages, kBarriers>();
