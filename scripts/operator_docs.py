@@ -58,6 +58,8 @@ def _inputs(table: dict[str, Input], forms: Sequence[Form]) -> str:
         types = [row.dtype] if row.dtype else [_parts(form)[row.kind] for form in forms]
         if all(part in row.name for part in "kv") and not row.dtype:
             types = [name for name in types if name != FP4]  # which cannot be packed
+        if row is inputs.KV_APPEND["qkv"]:
+            types = [*HALVES, "float32"]
         shape = row.shape if isinstance(row.shape, str) else f"[{', '.join(map(_axis, row.shape))}]"
         return f"`{row.name}`", _either(types) + _OTHER_TYPES.get(row.kind, ""), shape, row.meaning
 

@@ -34,14 +34,15 @@ double microseconds(const Variant& variant, const Problem& problem, const Device
   const double endsClocks = kBlockClocks + (tile.options & kPaddingOnly ? 0 : kMaskClocks) +
                             (geometry.splits > 1 ? kMergeClocks : 0);
   const double warpClocks = kvTiles * kvTileClocks + endsClocks;
-  double meanWarpClocks = warpClocks;
+  // Absent rows are not loaded, and warps without queries only copy.
+  const double queryTiles = work.queryTiles(tile.rows);
+  const double busyWarps = work.queryTiles(geometry.warpRows) / queryTiles / geometry.rowWarps;
+  double meanWarpClocks = kvTiles * kvTileClocks * busyWarps + endsClocks;
   // K and V, and Q and the output.
-  double bytes = (2 * kvTiles * tile.keys + 2 * tile.rows) * geometry.rowBytes;
+  const double keys = std::min(kvTiles * tile.keys, work.keys * passes);
+  double bytes = 2 * (keys + work.queries / queryTiles) * geometry.rowBytes;
   double overhang = 0;  // by which the longest sequence's blocks outlast the others
   if (work.packed) {
-    // Many tiles are part empty. Absent rows are not loaded, and warps without queries only copy.
-    const double queryTiles = work.queryTiles(tile.rows);
-    const double busyWarps = work.queryTiles(geometry.warpRows) / queryTiles / geometry.rowWarps;
     meanWarpClocks =
         kvTiles * kvTileClocks * busyWarps * kPackedKvTileFactor + endsClocks * kPackedEndsFactor;
     bytes = 2 * (work.kvTiles(tile.rows, 1) + work.queries / queryTiles) * geometry.rowBytes *

@@ -133,7 +133,7 @@ __device__ __forceinline__ void run(const QkvAppendParams& params) {
 
 }  // namespace fmha
 
-extern "C" __global__ void __launch_bounds__(fmha::kAppendThreads)
+extern "C" __global__ void __launch_bounds__(fmha::kAppendThreads, 3)
     FMHA_NAME(const __grid_constant__ fmha::QkvAppendParams params) {
   using namespace fmha;
   ptx::startNextKernel();
