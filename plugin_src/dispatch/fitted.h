@@ -15,22 +15,22 @@ constexpr double kPackedLongestFactor = 2.57;  // on a packed batch's mean lengt
 
 namespace fmha::bert {
 
-constexpr double kMmaClocks = 8.5;  // for each mma.sync of a warp
-constexpr double kScoreClocks = 4.3;  // for the softmax of each score of a thread
-constexpr double kExactSumFactor = 3.56;  // on those, with score modification or lse
-constexpr double kInt8Factor = 1.27;  // on those, in INT8
-constexpr double kKvTileClocks = 112;  // of a warp's other instructions for each KV tile
-constexpr double kKvTileLatencyClocks = 85.2;  // for each KV tile; other blocks hide them
-constexpr double kBlockClocks = 174;  // of a warp's prologue and epilogue
-constexpr double kBlockLatencyClocks = 3180;  // for each block; other blocks hide them
-constexpr double kMaskClocks = 544;  // of a warp, in variants that have every mask
-constexpr double kMergeClocks = 52.1;  // of a warp, where warps split the keys
-constexpr double kLoadBytesPerClock = 56.4;  // into one multiprocessor
+constexpr double kMmaClocks = 8.76;  // for each mma.sync of a warp
+constexpr double kScoreClocks = 5.02;  // for the softmax of each score of a thread
+constexpr double kExactSumFactor = 3.08;  // on those, with score modification or lse
+constexpr double kInt8Factor = 1.26;  // on those, in INT8
+constexpr double kKvTileClocks = 73.5;  // of a warp's other instructions for each KV tile
+constexpr double kKvTileLatencyClocks = 53.5;  // for each KV tile; other blocks hide them
+constexpr double kBlockClocks = 97.7;  // of a warp's prologue and epilogue
+constexpr double kBlockLatencyClocks = 3330;  // for each block; other blocks hide them
+constexpr double kMaskClocks = 573;  // of a warp, in variants that have every mask
+constexpr double kMergeClocks = 63.6;  // of a warp, where warps split the keys
+constexpr double kLoadBytesPerClock = 68.6;  // into one multiprocessor
 // With packed sequences.
-constexpr double kPackedKvTileFactor = 0.805;  // on a warp's KV tile
-constexpr double kPackedEndsFactor = 0.42;  // on a warp's prologue and epilogue
-constexpr double kPackedLoadFactor = 1.46;  // on the bytes of the rows that are present
-constexpr double kPackedOverhangShare = 0.643;  // of the longest sequence's further KV tiles
+constexpr double kPackedKvTileFactor = 0.859;  // on a warp's KV tile
+constexpr double kPackedEndsFactor = 0.204;  // on a warp's prologue and epilogue
+constexpr double kPackedLoadFactor = 1.74;  // on the bytes of the rows that are present
+constexpr double kPackedOverhangShare = 0.75;  // of the longest sequence's further KV tiles
 
 }  // namespace fmha::bert
 

@@ -34,6 +34,13 @@ _MOST_ITERATIONS = 12
 _DIGITS = 3
 
 
+def _loss(estimates: Array, times: Array) -> float:
+    """The logarithm of the slowdown that a choice by the estimates brings."""
+    if not times.size:
+        return 0
+    return float(softmax(-np.log(estimates) / _SOFTNESS) @ np.log(times / times.min()))
+
+
 class Sample:
     """One shape's timings beside the model's estimates. Kernels that are gone are left out."""
 
@@ -43,6 +50,9 @@ class Sample:
         times = np.array([timing.microseconds.get(own, np.inf) for own in self._problem.candidates])
         self._rivals = times <= _RIVAL * min(timing.microseconds.values())
         self._times = times[self._rivals]
+        # GPUs other than Hopper choose among these alone.
+        self._bert = np.isfinite(times) & [own.family == "bert" for own in self._problem.candidates]
+        self._bert_times = times[self._bert]
 
     def choice(self) -> Candidate:
         """The cheapest by the model's present constants."""
@@ -57,11 +67,14 @@ class Sample:
         """What the fit makes small."""
         if not self._times.size:
             return self._times
-        errors, logs = self.errors(), np.log(self._times)
-        loss = softmax(-(logs + errors) / _SOFTNESS) @ (logs - logs.min())
+        errors, estimates = self.errors(), self._model.estimates(self._problem)
+        loss = _loss(estimates[self._rivals], self._times)
+        bert = _CHOICE_WEIGHT * _loss(estimates[self._bert], self._bert_times)
         if self.timing.group == BENCHMARK:  # one of its rows has lengths that no host can guess
-            return np.array([_BENCHMARK_CHOICE_WEIGHT * loss])
-        return np.append(errors - (1 - _COMMON_WEIGHT) * errors.mean(), _CHOICE_WEIGHT * loss)
+            return np.array([_BENCHMARK_CHOICE_WEIGHT * loss, bert])
+        return np.append(
+            errors - (1 - _COMMON_WEIGHT) * errors.mean(), [_CHOICE_WEIGHT * loss, bert]
+        )
 
 
 def fit(model: Model, samples: Sequence[Sample], start: Mapping[str, float]) -> dict[str, float]:

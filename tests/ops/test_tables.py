@@ -39,7 +39,7 @@ def test_the_gemm_has_the_kernels_block():
 def test_the_functions_on_arrays_offer_every_input_and_have_the_tables_defaults():
     for function, kind, derived in (
         (attention, operators.AttentionSpec, {"kv", "qkv", "mask_bits", "mask_tiles"}),
-        (kv_append, operators.KvAppendSpec, {"kv_cache"}),
+        (kv_append, operators.KvAppendSpec, {"kv_cache", "qkv", "q_norm", "k_norm", "cos", "sin"}),
     ):
         parameters = inspect.signature(function).parameters
         assert kind.table.keys() - parameters.keys() == derived

@@ -43,12 +43,12 @@ void loadHelper(Family) {}
 void gemm::loadKernel(const Problem&) {}
 void copyOnDevice(void* to, const void* from, size_t bytes, void*) { std::memcpy(to, from, bytes); }
 
-void HelperRunner::run(const AppendParams& p, void*) {
+void touchAppend(const AppendParams& p, DType given, int chunk) {
   const bool paged = p.paging.perSequence > 0;
   for (const AppendPart& part : {p.k, p.v}) {
-    const int values = part.chunks * (is16Bit(p.cacheType) ? 8 : kAppendChunk);
+    const int values = part.chunks * chunk;
     touch(part.tokens, 1, p.qOffsets ? 1 : p.batch, p.heads, p.tokens, part.from,
-          rowBytesOf(p.tokenType, values));
+          rowBytesOf(given, values));
     const auto touchCache = [&](const void* base, Strides strides, int bytes) {
       touch(base, 1, paged ? p.paging.pages : p.batch, p.heads,
             paged ? p.paging.tokens.value : p.capacity, strides, bytes);
@@ -61,6 +61,23 @@ void HelperRunner::run(const AppendParams& p, void*) {
   touch(p.pageTable, 4, 1, 1, 1, {}, int64_t{p.batch} * p.paging.perSequence);
   if (p.qOffsets) touch(p.qOffsets, 4, 1, 1, 1, {}, p.batch + 1);
   ++launched;
+}
+
+void HelperRunner::run(const AppendParams& p, void*) {
+  touchAppend(p, p.tokenType, is16Bit(p.cacheType) ? 8 : kAppendChunk);
+}
+
+void HelperRunner::run(QkvAppendParams p, void*) {
+  const AppendParams& a = p.append;
+  const DType given = p.wide ? DType::kF32 : a.tokenType;
+  const int batch = a.qOffsets ? 1 : a.batch, size = p.q.chunks * kQkvChunk;
+  touch(p.q.tokens, 1, batch, p.qHeads, a.tokens, p.q.from, rowBytesOf(given, size));
+  touch(p.q.cache, 1, batch, p.qHeads, a.tokens, p.q.to, rowBytesOf(a.tokenType, size));
+  for (const float* weights : {p.qNorm, p.kNorm})
+    touch(weights, 4, 1, 1, 1, {}, weights ? size : 0);
+  for (const float* table : {p.cos, p.sin})
+    touch(table, 4, 1, 1, 1, {}, newTokensOf(a) * p.rotarySize);
+  touchAppend(a, given, kQkvChunk);
 }
 
 void AttentionRunner::run(const Problem& p, const AttentionBuffers& b, void*) {
@@ -320,6 +337,32 @@ Node validAppend() {
   return node;
 }
 
+Node validQkvAppend() {
+  const auto b = pick<int64_t>({0, 1, 3}), s = pick<int64_t>({0, 1, 5});
+  const DataType half = DataType::kHALF, index = DataType::kINT32, real = DataType::kFLOAT;
+  const bool ragged = below(2);
+  const int32_t rotary = pick({0, 4, 16});
+  const auto rows = [&](int64_t width) {
+    return ragged ? std::vector{s, width} : std::vector{b, s, width};
+  };
+  Node node{{integer("schema", 3), integer("num_heads", 4), integer("num_kv_heads", 2),
+             integer("head_size", 16), integer("v_head_size", 16), integer("rotary_size", rotary),
+             text("new_layout", ragged ? "s(phd)" : "bs(phd)")},
+            {2, {pick({half, DataType::kFP8}), {b, 16, 2, 16}}}};
+  std::string names = "k_cache,v_cache";
+  const auto add = [&](const char* name, Input input) {
+    names += "," + std::string(name);
+    node.inputs.push_back(input);
+  };
+  add("qkv", {pick({half, real}), rows(128)});
+  add("kv_lengths", {index, {b}});
+  if (ragged) add("q_offsets", {index, {b + 1}});
+  if (below(2)) add(pick({"q_norm", "k_norm"}), {real, {16}});
+  if (rotary > 0) add("cos", {real, rows(rotary)}), add("sin", {real, rows(rotary)});
+  node.fields.push_back(text("inputs", names));
+  return node;
+}
+
 Node validGemm() {
   const auto b = pick<int64_t>({1, 2, 3}), m = pick<int64_t>({0, 1, 5, 129}),
              n = pick<int64_t>({0, 8, 8, 130}), k = pick<int64_t>({16, 144});
@@ -461,10 +504,11 @@ int main(int, char** arguments) {
   int built = 0;
   for (int round = std::atoi(arguments[2]); round > 0; --round) {
     const bool appends = round % 4 == 0, multiplies = round % 8 == 1;
-    fuzz::Node node = multiplies       ? fuzz::validGemm()
-                      : round % 3 == 0 ? fuzz::validQuantised(appends)
-                      : appends        ? fuzz::validAppend()
-                                       : fuzz::validNode();
+    fuzz::Node node = multiplies        ? fuzz::validGemm()
+                      : round % 3 == 0  ? fuzz::validQuantised(appends)
+                      : round % 16 == 0 ? fuzz::validQkvAppend()
+                      : appends         ? fuzz::validAppend()
+                                        : fuzz::validNode();
     for (int count = fuzz::pick({0, 0, 1, 2}); count > 0; --count) fuzz::damageField(node.fields);
     if (fuzz::below(2)) fuzz::damageInput(node.inputs[fuzz::below(node.inputs.size())]);
     built += fuzz::attempt(appends ? append : multiplies ? gemm : attention, node);

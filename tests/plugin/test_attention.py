@@ -4,6 +4,7 @@ import ctypes
 import gc
 import itertools
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -33,6 +34,7 @@ def driver(monkeypatch):
         return 0
 
     monkeypatch.setattr(cuda, "call", call)
+    monkeypatch.setattr(cuda, "driver", mock.Mock())
     cuda._primary_context.cache_clear()
     _launch._context.cache_clear()
     yield memory

@@ -101,7 +101,7 @@ def test_every_combination_of_optional_inputs():
 @pytest.mark.parametrize(
     ("attributes", "reason"),
     [
-        ({"schema": 3}, "schema 3.*upgrade"),
+        ({"schema": 4}, "schema 4.*upgrade"),
         ({"casual": 1}, "'casual' is unknown"),
         ({"plugin_version": "2"}, "no plugin FmhaAttention version 2"),
         ({"plugin_namespace": "other"}, "namespace 'other'"),

@@ -178,7 +178,7 @@ def test_an_image_that_the_driver_cannot_load_is_the_last_resort(built_for, cuda
 
 
 def test_kernels_that_do_not_fit_shared_memory_are_skipped(dispatcher):
-    problem = {"sm": 80, "size": 256, "v_size": 256, "queries": 8192, "keys": 8192}
+    problem = {"sm": 80, "size": 64, "v_size": 64, "queries": 8192, "keys": 8192}
     needs = [dispatcher.choose(**problem).shared_bytes]
     while True:
         try:

@@ -87,7 +87,7 @@ def test_pack_mask_is_found(tmp_path):
 @pytest.mark.parametrize(
     ("attributes", "reason"),
     [
-        ({"schema": 3}, "the node has schema 3"),
+        ({"schema": 4}, "the node has schema 4"),
         ({"num_heads": [4, 4]}, "attribute 'num_heads' has 2 values"),
         ({"inputs": ["q", "k", "v"]}, "attribute 'inputs' is not one string"),
         # The parser labels an INT64 tensor as FLOAT16.

@@ -308,7 +308,7 @@ def test_on_the_fly_is_two_launches_that_overlap(on_fake_gpu):
     (first, second), tensor_maps = on_fake_gpu(calls_on_the_fly, 1 << 40)
     assert first["kernel"].startswith("fmha_quantise_f16_d128")
     assert second["kernel"].startswith("fmha_gen_int8_e4m3")
-    assert (first["attributes"], second["attributes"], tensor_maps) == (0, 1, 0)
+    assert (first["attributes"], second["attributes"], tensor_maps) == (1, 1, 0)
     with pytest.raises(InputError, match="the workspace is null"):
         on_fake_gpu(calls_on_the_fly, None)
 
