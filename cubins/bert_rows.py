@@ -56,6 +56,7 @@ _GENERAL = (
     Shape(64, 64, 64, 4, 2, 2, scored=True),
     Shape(128, 64, 64, 4, 1, 2, scored=True),
     Shape(256, 64, 32, 4, 1, 2, scored=True),
+    Shape(512, 32, 32, 4, 1, 1, scored=True),
 )
 
 _GENERAL_INT8 = (_GENERAL[0], Shape(128, 64, 32, 4, 2, 2, scored=True), _GENERAL[2])
@@ -80,6 +81,7 @@ _TUNED_16_BIT = (
     Shape(80, 128, 64, 4, 2, 2, _ENCODER | TALL_WARPS),
     Shape(128, 128, 32, 4, 1, 2, TALL_WARPS),
     Shape(256, 128, 64, 8, 1, 1),
+    Shape(32, 64, 64, 4, 1, 4, scored=True),
 )
 
 _SHORT = OFFSETS_ONLY | HELD_QUERIES
@@ -92,6 +94,9 @@ _SHORT_SEQUENCES = (
     Shape(64, 16, 32, 1, 1, 16, _SHORT),
     Shape(64, 32, 32, 2, 2, 8, _SHORT),
     Shape(128, 32, 32, 2, 1, 6, OFFSETS_ONLY),
+    Shape(32, 16, 32, 1, 1, 20, PADDING_ONLY | HELD_QUERIES),
+    Shape(64, 16, 32, 1, 1, 16, PADDING_ONLY | HELD_QUERIES),
+    Shape(128, 32, 32, 2, 1, 6, PADDING_ONLY),
 )
 
 _TUNED_INT8 = (

@@ -15,13 +15,16 @@ _Shape = tuple[int, int, int, int, int, int]
 # These fit the 99 KB of shared memory that the smallest GPU since Ampere has.
 _PORTABLE = [
     (64, 64, 8, 4, 4, 0),
+    (64, 64, 24, 4, 4, 0),
     (128, 128, 8, 4, 3, 0),
     (128, 128, 16, 4, 3, 0),
     (256, 256, 8, 3, 2, 0),
+    (512, 256, 8, 2, 2, 0),
     (576, 256, 8, 2, 2, LATENT),
 ]
 _HOPPER = [
     (128, 128, 8, 8, 3, 0),
+    (512, 512, 8, 3, 2, 0),
     (128, 128, 64, 12, 6, WIDE),
     (256, 256, 64, 12, 3, WIDE),
     (576, 512, 64, 12, 3, WIDE | LATENT),

@@ -137,10 +137,13 @@ def features(types: Types) -> Iterator[str]:
     columns: dict[tuple[str, ...], list[str]] = {}
     for sm in GPUS:
         cells = [served_types(sm, types, HEAD_SIZES, *feature) for feature in FEATURES.values()]
+        cells.append(served_types(sm, types, [264, 512], "", {}))
         cells.append(served_types(sm, types, [576], "page_table kv_lengths", {"v_head_size": 512}))
         columns.setdefault(tuple(cells), []).append(str(sm))
     header = ["Feature", *(f"SM {', '.join(sms)}" for sms in columns.values())]
-    return table(header, zip([*FEATURES, "MLA (576/512)"], *columns, strict=True))
+    return table(
+        header, zip([*FEATURES, "Heads up to 512", "MLA (576/512)"], *columns, strict=True)
+    )
 
 
 def tiles(types: Types) -> Iterator[str]:

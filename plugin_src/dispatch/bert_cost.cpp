@@ -27,7 +27,8 @@ double microseconds(const Variant& variant, const Problem& problem, const Device
   const double kvTiles = work.kvTiles(tile.rows, leastKeys) * leastKeys / tile.keys * passes;
 
   const double scores = geometry.warpRows * geometry.warpKeys / kWarpSize;
-  const double mmas = geometry.warpKeys * geometry.rowBytes * geometry.warpRows / kBytesPerMma;
+  const double mmas = geometry.warpKeys * geometry.rowBytes * geometry.warpRows / kBytesPerMma *
+                      (1 + 1.0 / geometry.parts) / 2;
   const double kvTileClocks = mmas * kMmaClocks + kKvTileClocks +
                               scores * kScoreClocks * (hasExactSum(tile) ? kExactSumFactor : 1) *
                                   (tile.type == DType::kInt8 ? kInt8Factor : 1);

@@ -15,7 +15,7 @@ static_assert(kMaxBlocksThatSplit <= kCounters);
 
 bool suits(const Tile& tile, const Problem& problem) {
   const AttentionShape& shape = problem.shape;
-  if (isLatent(tile) ? !problem.latent : shape.vHeadSize > tile.vHeadSize) return false;
+  if (isLatent(tile) ? !problem.latent : shape.vHeadSize > tile.headSize) return false;
   if (int64_t{shape.qLen} * (shape.heads / shape.kvHeads) > kMaxLength) return false;
   // TMA loads whole panels, and needs a tensor to load from.
   const int columns = isLatent(tile) ? shape.headSize : shape.headSize | shape.vHeadSize;

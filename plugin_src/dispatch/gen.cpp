@@ -126,11 +126,16 @@ std::optional<Plan> plan(const Variant& variant, const Problem& problem, const D
   if (tiles > std::numeric_limits<int32_t>::max() / 2) return std::nullopt;
   const Tail tail = tailOf(tile, problem, device);
   tiles += tail.items - tail.tiles;
+  const int parts = partsOf(tile, problem, device);
+  if (tile.options & kKvSplits && parts < 2) return std::nullopt;
+  const int most = std::max(device.multiprocessors * residentBlocks(tile) / parts, 1);
   return Plan{&variant,
-              static_cast<unsigned>(
-                  std::clamp<double>(tiles, 1, device.multiprocessors * residentBlocks(tile))),
+              static_cast<unsigned>(std::clamp<double>(tiles, 1, most)),
               static_cast<unsigned>(threadsOf(tile)),
-              static_cast<unsigned>(sharedLayout(tile).total), microseconds(tile, problem, device)};
+              static_cast<unsigned>(sharedLayout(tile).total),
+              microseconds(tile, problem, device),
+              {},
+              static_cast<unsigned>(parts)};
 }
 
 void bind(const Plan& plan, const Problem& problem, const Device& device,
@@ -156,9 +161,9 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   params.boxKeys = multiples & -multiples;
   const SharedLayout layout = sharedLayout(tile);
   const auto encodeQueryRows = [&](TensorMap& map, const void* data, const Strides& strides,
-                                   int size, Panels panels) {
+                                   int size, Panels panels, int copies = 1) {
     encode(map, sizeOf(problem.isBlockScaled() ? problem.sourceOfQ : tile.type),
-           {data, strides, batch, shape.heads, shape.qLen, size, panels});
+           {data, strides, batch * copies, shape.heads, shape.qLen, size, panels});
   };
   const auto encodeKeyRows = [&](TensorMap& map, const void* data, const Strides& strides, int size,
                                  Panels panels) {
@@ -185,7 +190,8 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
          shape.bias.head != 0 ? shape.heads : 1, shape.biasQueries, shape.biasKeys, layout.bias});
   }
   if (layout.out.count > 0) {
-    encodeQueryRows(params.out, buffers.out, shape.out, shape.vHeadSize, layout.out);
+    encodeQueryRows(params.out, buffers.out, shape.out, shape.vHeadSize, layout.out,
+                    tile.options & kKvSplits ? plan.parts : 1);
   }
 }
 

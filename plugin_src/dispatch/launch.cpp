@@ -31,9 +31,16 @@ Launch Launch::of(Plan plan, Factory& factory, bool early) {
 
 void Launch::start(void* argument, void* stream) const {
   CUlaunchAttribute attributes[2] = {};
-  CUlaunchConfig config{
-      plan.blocks, 1, 1, plan.threads, 1, 1, plan.sharedBytes, static_cast<CUstream>(stream),
-      attributes,  0};
+  CUlaunchConfig config{plan.blocks,
+                        plan.parts,
+                        1,
+                        plan.threads,
+                        1,
+                        1,
+                        plan.sharedBytes,
+                        static_cast<CUstream>(stream),
+                        attributes,
+                        0};
   if (const unsigned cluster = plan.split.clusterSize(); cluster > 1) {
     attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     attributes[config.numAttrs++].value.clusterDim = {cluster, 1, 1};

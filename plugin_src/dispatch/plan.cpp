@@ -12,12 +12,13 @@
 #include "dispatch/family.h"
 #include "dispatch/quantise.h"
 #include "kernels/decode/config.h"
+#include "kernels/gen/config.h"
 #include "kernels/quantise/config.h"
 
 namespace fmha {
 namespace {
 
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 512, kMaxQuantisedHeadSize = 256;
 constexpr int kMaxLatentHeadSize = 576, kMaxLatentVHeadSize = 512;
 
 std::string environment(const char* name) {
@@ -47,12 +48,19 @@ bool takesQueries(const Variant& variant, DType type) {
                                            : variant.tile.type == type;
 }
 
+// Of V, which the variant can cover.
+int columnsOf(const Variant& variant) {
+  const Tile& tile = variant.tile;
+  return variant.family == Family::kGen && gen::splitsColumns(tile) ? tile.headSize
+                                                                    : tile.vHeadSize;
+}
+
 bool serves(const Variant& variant, const Problem& problem) {
   const Tile& tile = variant.tile;
   return isAttention(variant.family) && takesQueries(variant, problem.type) &&
          tile.kvType == problem.kvType && tile.headSize >= problem.shape.headSize &&
          (variant.family == Family::kDecode ||
-          (tile.vHeadSize >= problem.shape.vHeadSize && !problem.treeMask)) &&
+          (columnsOf(variant) >= problem.shape.vHeadSize && !problem.treeMask)) &&
          (tile.scoreMod || !needsScoreMod(problem));
 }
 
@@ -112,14 +120,17 @@ const char* remedyFor(const Problem& problem, const Device& device) {
     return "Use float16 or bfloat16 without block scales: those need Hopper (SM 90)";
   }
   if (device.sm < 80 && problem.isQuantised()) return "Use float16: FP8 and FP4 need SM 80";
+  if (device.sm < 80 && std::max(problem.shape.headSize, problem.shape.vHeadSize) > 256) {
+    return "Leave this block unfused, with rewrite --skip: heads above 256 need SM 80";
+  }
   return "Rebuild with this SM in TRT_FMHA_ARCHS, or split a very large batch";
 }
 
 }  // namespace
 
 const char* nameOf(Family family) {
-  constexpr const char* kNames[] = {"gen",       "bert",      "decode",     "gemm",
-                                    "pack_mask", "kv_append", "qkv_append", "quantise"};
+  constexpr const char* kNames[] = {"gen",       "bert",       "decode",   "gemm",   "pack_mask",
+                                    "kv_append", "qkv_append", "quantise", "combine"};
   return kNames[static_cast<int>(family)];
 }
 
@@ -165,10 +176,12 @@ void checkSupported(const Problem& problem) {
   if (problem.type == DType::kInt8 && (problem.paged || problem.treeMask || problem.latent)) {
     fail("page_table, tree_mask and V inside K are not for int8: use float16 or bfloat16");
   }
+  const int largest =
+      is16Bit(problem.kvType) && !problem.quantize ? kMaxHeadSize : kMaxQuantisedHeadSize;
   checkHeadSize("head_size", shape.headSize, problem,
-                problem.latent ? kMaxLatentHeadSize : kMaxHeadSize);
+                problem.latent ? kMaxLatentHeadSize : largest);
   checkHeadSize("v_head_size", shape.vHeadSize, problem,
-                problem.latent ? std::min(kMaxLatentVHeadSize, shape.headSize) : kMaxHeadSize);
+                problem.latent ? std::min(kMaxLatentVHeadSize, shape.headSize) : largest);
   if (!std::isfinite(shape.scale)) fail("scale is ", shape.scale, ": give a finite number");
   if (!std::isfinite(shape.softcap) || shape.softcap < 0) {
     fail("softcap is ", shape.softcap, ": give a positive number, or 0 for none");
@@ -276,8 +289,9 @@ std::string describe(const Plan& plan) {
                                               : concat(split.count, " splits of ", split.ranks,
                                                        split.multicast ? " in pairs, " : ", ");
   return concat(variant.name, variant.ptx ? " (PTX " : " (SM ", variant.sm, "), ", splits,
-                plan.blocks, " blocks of ", plan.threads, " threads, ", plan.sharedBytes,
-                " bytes of shared memory, about ", std::round(plan.microseconds * 10) / 10, " us");
+                plan.blocks * plan.parts, " blocks of ", plan.threads, " threads, ",
+                plan.sharedBytes, " bytes of shared memory, about ",
+                std::round(plan.microseconds * 10) / 10, " us");
 }
 
 }  // namespace fmha

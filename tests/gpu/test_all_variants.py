@@ -9,7 +9,7 @@ from trt_fmha_plugin.runtime import support
 
 from .harness import ROUTES, device_sm, route_name
 from .problems import Problem, ragged
-from .refusals import needs_offsets
+from .refusals import columns_of, needs_offsets
 
 
 def _kernels():
@@ -83,7 +83,7 @@ def _with_steps(route, problems):
 def test_variant(open_route, name, variant):
     """A specialised kernel may decline what refusals.py lists, but must take something."""
     route = open_route(name, variant.name)
-    base = Problem(batch=1, size=variant.head_size, v_size=variant.v_head_size)
+    base = Problem(batch=1, size=variant.head_size, v_size=columns_of(variant))
     busy = base.but(batch=17, heads=16, kv_heads=2, queries=variant.rows + 1, keys=variant.keys + 1)
     problems = [
         *_paths(base, variant.scored, variant.rows, variant.keys),

@@ -15,7 +15,7 @@ from trt_fmha_plugin.runtime import support
 from .device import torch
 from .harness import ROUTES, device_sm, route_name
 from .problems import Problem, cases, mixed
-from .refusals import needs_offsets
+from .refusals import columns_of, needs_offsets
 
 # isort: split
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -164,7 +164,7 @@ def test_near_the_error_of_sdpa(open_route, record_property, name, variant, spli
     route = open_route(name, variant.name, split)
     latent = variant.family == "decode" and bool(variant.options & DECODE_LATENT)
     rows = 64 if variant.family == "decode" else 256
-    shape = (rows, variant.head_size, 512 if latent else variant.v_head_size, latent)
+    shape = (rows, variant.head_size, 512 if latent else columns_of(variant), latent)
     encodes = variant.family == "bert" and variant.options & BERT_PADDING_ONLY
     short_only = encodes and variant.head_size == 64
     too_far = []

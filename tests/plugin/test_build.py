@@ -181,7 +181,9 @@ def test_a_bias_before_q_is_judged_without_later_entries():
         static_layer(spec, inputs_of(spec, "float16") | bias)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [("float16", 12), ("float16", 264), ("int8", 24)])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("float16", 12), ("float16", 520), ("int8", 272), ("int8", 24)]
+)
 def test_the_query_and_the_build_refuse_alike(dtype, size):
     spec = spec_of(head_size=size)
     reason = support.refusal(spec, dtype)

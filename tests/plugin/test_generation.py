@@ -66,7 +66,7 @@ def test_table_without_pages_is_refused():
 @pytest.mark.parametrize(
     ("spec", "dtype", "reason"),
     [
-        (spec_of(**MLA), "float16", "multiples of 8 up to 256"),
+        (spec_of(**MLA), "float16", "multiples of 8 up to 512"),
         (spec_of(qkv="qk", head_size=584), "float16", "multiples of 8 up to 576"),
         (spec_of(qkv="qk", head_size=64, v_head_size=72), "float16", "up to 64"),
         (spec_of("page_table"), "int8", "not for int8"),

@@ -92,7 +92,7 @@ class Dispatcher:
 
 @pytest.fixture(scope="module")
 def library(compile_with_plugin):
-    names = ["plan", "problem", "cost", "quantise"]
+    names = ["plan", "problem", "cost", "quantise", "kv_splits"]
     names += [family + part for family in ("bert", "gen", "decode") for part in ("", "_cost")]
     sources = [*(SOURCES / f"dispatch/{name}.cpp" for name in names), HERE / "choice.cpp"]
     loaded = ctypes.CDLL(str(compile_with_plugin(sources, "-shared", "-fPIC", with_plugin=False)))
@@ -125,11 +125,14 @@ def types_of(sm):
 def test_every_gpu_runs_every_problem(dispatcher, sm):
     code, shared_bytes = GPUS.get(sm, (80, 99 * KIB))
     sizes = [(size, size) for size in range(16, 257, 16)] + [(192, 128), (16, 256)]
+    wide = [(264, 264), (512, 512), (64, 512)] * (sm >= 80)
     features = [{}, *({name: True} for name in FEATURES)]
     features.append({name: name != "offsets" for name in FEATURES})
     for dtype, (size, v_size), feature, length in itertools.product(
-        types_of(sm), sizes, features, (1, 5000)
+        types_of(sm), sizes + wide, features, (1, 5000)
     ):
+        if dtype == "int8" and (size, v_size) in wide:
+            continue
         problem = {"size": size, "v_size": v_size, "queries": length, "keys": length, **feature}
         choice = dispatcher.choose(sm=sm, dtype=dtype, **problem)
         assert (choice.sm, choice.ptx) == (code, sm == FUTURE_SM)
@@ -196,6 +199,11 @@ def test_a_miss_lists_what_was_asked_and_what_exists(built_for):
         built_for("75").choose(family="", sm=86, dtype="bf16", causal=True)
     for part in ("bfloat16, batch 8, 384 queries", "causal", "SM 86", "none", "TRT_FMHA_ARCHS"):
         assert part in str(miss.value)
+
+
+def test_a_wide_head_on_turing_names_the_remedy(dispatcher):
+    with pytest.raises(MissError, match="--skip: heads above 256 need SM 80"):
+        dispatcher.choose(family="", sm=75, size=512, v_size=512)
 
 
 def test_fp8_on_turing_names_the_remedy(dispatcher):

@@ -10,12 +10,10 @@ from trt_fmha_plugin.verification.rows import row_errors
 
 from .checks import HALF, assert_same, plugin_nodes, run
 
-# No kernel has its head size.
-UNFUSED = "one_head_of_512"
 NAMES = [name for name, entry in faults.manifest().items() if entry["check"] == "same"]
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != UNFUSED])
+@pytest.mark.parametrize("name", NAMES)
 def test_the_result_is_kept(name):
     entry, original, feed = faults.manifest()[name], onnx.load(faults.path(name)), faults.feed(name)
     assert not entry["flags"]
@@ -27,7 +25,6 @@ def test_the_result_is_kept(name):
         assert np.max(row_errors(rounded[output], expected)) < HALF
 
 
-def test_padding_is_not_advised_for_a_head_that_is_too_large():
-    (block,) = rewrite(faults.path(UNFUSED)).blocks
-    assert "up to 256" in block.reason
-    assert "pad" not in block.reason
+def test_a_head_of_512_fuses():
+    (block,) = rewrite(faults.path("one_head_of_512")).blocks
+    assert block.fused

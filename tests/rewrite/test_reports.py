@@ -173,8 +173,8 @@ def test_unusual_sizes(size, queries, keys):
 
 def test_a_head_too_wide_is_refused_with_the_accepted_sizes():
     g = Graph()
-    q, k, v = g.qkv(size=264)
-    left_alone(g.model(g.weigh(g.scores(q, k), v)), "256")
+    q, k, v = g.qkv(size=520)
+    left_alone(g.model(g.weigh(g.scores(q, k), v)), "up to 512: leave this block")
 
 
 @pytest.mark.parametrize("choice", [{"skip": [0]}, {"only": ["1"]}, {"only": "*/layer.1/*"}])

@@ -10,6 +10,7 @@ from tests.reference import skip_unless_reliable
 from trt_fmha_plugin import InputError
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.ops import operators
+from trt_fmha_plugin.ops.attributes import LATEST_SCHEMA
 from trt_fmha_plugin.transforms.expand import expand_model
 
 
@@ -208,8 +209,6 @@ def test_bad_nodes_are_refused_by_name(rng, change, message):
 
 def test_newer_schema_is_refused(rng):
     model = make_problem(rng).model()
-    next(a for a in model.graph.node[0].attribute if a.name == "schema").i = (
-        operators.SCALED_SCHEMA + 1
-    )
+    next(a for a in model.graph.node[0].attribute if a.name == "schema").i = LATEST_SCHEMA + 1
     with pytest.raises(InputError, match="upgrade"):
         expand_model(model)

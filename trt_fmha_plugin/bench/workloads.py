@@ -31,6 +31,16 @@ _COLD_CACHE_BYTES, _MOST_CACHES = 4e9, 200
 _FEWEST_CALLS, _MOST_CALLS = 4, 48
 _FLOPS_PER_GRAPH = 1e12  # about 2 ms on an H100
 _JSON_TYPES = {"str": (str,), "int": (int,), "bool": (bool,), "float": (int, float)}
+_SWEEP_KINDS = (
+    *["plain", "causal"] * 2,
+    "cross",
+    "padded",
+    "bias",
+    "softcap",
+    "window",
+    "few",
+    "short",
+)
 _LENGTH_SPREAD = 0.6  # of the logarithm of a text's length
 
 
@@ -282,8 +292,12 @@ def sweep(count: int, seed: int, *, typed: bool = True) -> list[Workload]:
         batch, q_len = round(2 ** draw.uniform(0, 7)), length()
         heads = draw.choice([4, 6, 8, 12, 16, 20, 24, 32])
         size = draw.choice([32, 40, 48, 64, 64, 64, 72, 80, 96, 128, 128, 160, 192, 256])
-        kind = draw.choice(["plain", "plain", "cross", "causal", "causal", "padded", "bias"])
+        kind = draw.choice(_SWEEP_KINDS)
         kv_len = length() if kind == "cross" else q_len
+        if kind == "few":
+            batch, q_len, kv_len = 1, draw.randint(33, 512), round(2 ** draw.uniform(13, 16))
+        if kind == "short":
+            batch, q_len, kv_len = 32 * batch, *[draw.randint(8, 64)] * 2
         too_long = 4 * batch * heads * q_len * kv_len * size > _FLOPS_PER_GRAPH
         too_large = max(batch * max(q_len, kv_len) * size, q_len**2 * (kind == "bias")) * heads
         if too_long or too_large > 2**26:
@@ -301,7 +315,9 @@ def sweep(count: int, seed: int, *, typed: bool = True) -> list[Workload]:
                 kv_heads=heads // ratio,
                 head_dim=size,
                 dtype=dtype,
-                causal=kind == "causal",
+                causal=kind in ("causal", "softcap", "window"),
+                softcap=50.0 * (kind == "softcap"),
+                window=q_len // 4 * (kind == "window"),
                 padded=kind == "padded",
                 bias=kind == "bias",
             )

@@ -38,7 +38,8 @@ class AttentionAttributes:
     num_heads: int = _attribute(REQUIRED, "H")
     num_kv_heads: int = _attribute(REQUIRED, "Hk, which divides H")
     head_size: int = _attribute(
-        REQUIRED, "D: a multiple of 8 (in 8 bits: of 16) up to 256; with V inside K, up to 576"
+        REQUIRED,
+        "D: a multiple of 8 up to 512, or in 8 bits of 16 up to 256; with V inside K, up to 576",
     )
     v_head_size: int = _attribute(REQUIRED, "Dv: likewise; with V inside K, up to 512")
     q_layout: str = _attribute("bshd", "the [layout](#layouts) of `q` or `qkv`")

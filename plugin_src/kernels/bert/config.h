@@ -18,7 +18,8 @@ enum Option : int {
 };
 
 constexpr int kWarpSize = 32;
-constexpr int kChunkBytes = 16;  // of one copy, and of one row of an ldmatrix
+constexpr int kChunkBytes = 16;        // of one copy, and of one row of an ldmatrix
+constexpr int kMostWarpColumns = 256;  // of the output, for which a warp has registers
 
 // How a tile is shared among the warps and laid out in shared memory.
 struct Geometry {
@@ -26,6 +27,7 @@ struct Geometry {
   int warpRows;  // queries of one warp
   int rowWarps;  // warps with different queries
   int splits;    // warps with the same queries, which share out each KV tile's keys
+  int parts;     // warps with the same queries and keys, which share out V's columns
   int warpKeys;  // keys of one warp in one KV tile
   int rowBytes;
   int tileBytes;     // of one KV tile's K, or V
@@ -39,7 +41,8 @@ FMHA_HOST_DEVICE constexpr Geometry geometryOf(const Tile& tile) {
   g.threads = tile.warps * kWarpSize;
   g.warpRows = tile.options & kTallWarps ? 32 : 16;
   g.rowWarps = tile.rows / g.warpRows;
-  g.splits = tile.warps / g.rowWarps;
+  g.parts = ceilDiv(tile.headSize, kMostWarpColumns);
+  g.splits = tile.warps / g.rowWarps / g.parts;
   g.warpKeys = tile.keys / g.splits;
   g.rowBytes = tile.headSize * sizeOf(tile.type);
   g.tileBytes = tile.keys * g.rowBytes;

@@ -97,7 +97,7 @@ __device__ __forceinline__ void writeOutput(Fragment<kShareTiles>& output, Softm
                                             const Params& params, const Work& work) {
   const AttentionShape& shape = params.shape;
   constexpr int kChunks = kShareTiles * 8 * kElementBytes / kChunkBytes;
-  const int firstByte = work.split * kChunks * kChunkBytes;
+  const int firstByte = work.firstByte + work.split * kChunks * kChunkBytes;
   const int staging = work.rowWarp * kGeometry.warpRows * kRowBytes;
   const int firstToken = work.sequence.qStart + work.warpRow();
   const int rows = work.sequence.qLen - work.warpRow();
@@ -108,7 +108,7 @@ __device__ __forceinline__ void writeOutput(Fragment<kShareTiles>& output, Softm
     float factor = sum == 0 ? 0.f : closed.share * ptx::reciprocal(sum);
     if constexpr (kInt8) factor = (softmax.secondPass ? shape.probScale : factor) * shape.outScale;
     stageRow(output, row, factor, staging + placeOf(laneRow(0), firstByte + 2 * laneColumn()));
-    if (kExactSum && params.buffers.lse != nullptr && work.split == 0 && laneColumn() == 0 &&
+    if (kExactSum && params.buffers.lse != nullptr && firstByte == 0 && laneColumn() == 0 &&
         laneRow(row) < rows) {
       lseOf(params, work, firstToken + laneRow(row)) = closed.lse;
     }

@@ -16,6 +16,7 @@
 // All variants take this loop, some with a difference:
 //
 //   Geometry::splits > 1  warps also share out each tile's keys, and merge their results at the end
+//   Geometry::parts > 1   warps share out V's columns, and each of them computes S
 //   INT8                  each P x V starts from zero, and is added to O in FP32
 //   kFixedProbScale       with a prob_scale the loop runs twice, first for the sums alone
 // clang-format on
@@ -117,7 +118,7 @@ class Attention {
     if constexpr (kTile.scoreMod) modifyScores(scores, params_, work_, key + skipped);
     if (mixed) visibility_.hide(scores, key + skipped);
 
-    const int values = pipeline_.valueTile() + skipped * kRowBytes;
+    const int values = pipeline_.valueTile() + skipped * kRowBytes + work_.firstByte;
     RowValues rescale;
     const bool raised = softmax_.raise(scores, rescale);
     if constexpr (kInt8) {

@@ -205,7 +205,7 @@ class Pipeline {
   static __device__ __forceinline__ void meet() { __barrier_sync(0); }
 
   __device__ __forceinline__ void request(const KeySource& source, int key, int end, int tile) {
-    if (key < end) transfer_.start(source, key, end, tile);
+    if (key < end) transfer_.start(source, key, end, kGeometry.parts > 1 ? unhoisted(tile) : tile);
   }
 
   __device__ __forceinline__ void requestStage(int key, int end, int stage) {

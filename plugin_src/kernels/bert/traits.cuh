@@ -22,13 +22,14 @@ constexpr bool kRoundedSum = kInt8 || !kExactSum;
 
 constexpr int kRowTiles = kGeometry.warpRows / 16;
 constexpr int kLaneRows = 2 * kRowTiles;  // see laneRow()
-constexpr int kOutTiles = kTile.headSize / 8;
+constexpr int kOutTiles = kTile.headSize / kGeometry.parts / 8;
 constexpr int kDepthBytes = 32;  // of one mma
 constexpr uint32_t kAllLanes = ~0u;
 
 static_assert(kTile.headSize == kTile.vHeadSize && kGeometry.rowBytes % kDepthBytes == 0);
 static_assert(kGeometry.rowWarps * kGeometry.warpRows == kTile.rows);
-static_assert(kGeometry.rowWarps * kGeometry.splits == kTile.warps);
+static_assert(kGeometry.rowWarps * kGeometry.splits * kGeometry.parts == kTile.warps);
+static_assert(kGeometry.parts == 1 || (kGeometry.splits == 1 && !kInt8));
 static_assert(kGeometry.warpKeys * kGeometry.splits == kTile.keys);
 static_assert(kGeometry.warpKeys % kMaskWordBits == 0 && kGeometry.residentBlocks > 0);
 static_assert(kInt8 || !(kTile.options & kFixedProbScale));

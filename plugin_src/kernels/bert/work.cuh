@@ -14,6 +14,7 @@ struct Work {
   Sequence sequence;
   int firstRow;  // of the block, within its sequence
   int rowWarp, split;
+  int firstByte;  // of the warp's part of a row of V, and of the output
 
   __device__ __forceinline__ bool empty() const {
     return kAllMasks && (firstRow < 0 || firstRow >= sequence.qLen);
@@ -46,8 +47,10 @@ __device__ __forceinline__ Work locateWork(const Params& params) {
   work.firstRow = slot.firstRow;
   // The shuffle tells the compiler that the warp's branches do not diverge.
   const unsigned warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
-  work.rowWarp = kGeometry.splits > 1 ? warp % kGeometry.rowWarps : warp;
+  work.rowWarp = kGeometry.rowWarps < kTile.warps ? warp % kGeometry.rowWarps : warp;
   work.split = kGeometry.splits > 1 ? warp / kGeometry.rowWarps : 0;
+  work.firstByte =
+      kGeometry.parts > 1 ? warp / kGeometry.rowWarps * kOutTiles * 8 * kElementBytes : 0;
   return work;
 }
 

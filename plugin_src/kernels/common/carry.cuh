@@ -63,7 +63,8 @@ class Carry {
   }
 
  private:
-  // Grids have one axis. An index that the compiler cannot know keeps the carry out of registers.
+  // Grids have no third axis. An index that the compiler cannot know keeps the carry out of
+  // registers.
   static __device__ __forceinline__ uint32_t unknownZero() {
     uint32_t zero;
     asm volatile("mov.u32 %0, %%ctaid.z;" : "=r"(zero));

@@ -41,10 +41,14 @@ struct Cache {
             static_cast<uint32_t>(shape.headSize)};
   }
 
-  static __device__ __forceinline__ Cache ofV(const Params& params) {
+  // From the block's first column on.
+  static __device__ __forceinline__ Cache ofV(const Params& params, const Role& role) {
+    constexpr bool kInParts = !isLatent(kTile) && kTile.vHeadSize < kTile.headSize;
+    static_assert(!kInParts || (!kIsQuantised && !isWide(kTile)));
     const AttentionShape& shape = params.shape;
-    return {params.buffers.v, params.buffers.scales.vBlocks, shape.v, shape.blocks.v,
-            static_cast<uint32_t>(shape.vHeadSize)};
+    const int first = kInParts ? role.firstColumn : 0;
+    return {static_cast<const uint16_t*>(params.buffers.v) + first, params.buffers.scales.vBlocks,
+            shape.v, shape.blocks.v, static_cast<uint32_t>(shape.vHeadSize - first)};
   }
 
   // The rows of a key of the tensor's first group.

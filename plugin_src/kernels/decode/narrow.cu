@@ -56,7 +56,7 @@ struct Movers {
 
   __device__ __forceinline__ Movers(const Params& params, const Role& role, int lane)
       : loadK(Cache::ofK(params), role.kvHead, lane),
-        loadV(Cache::ofV(params), role.kvHead, lane),
+        loadV(Cache::ofV(params, role), role.kvHead, lane),
         readK(0, lane),
         readV(isLatent(kTile) ? role.firstColumn : 0, lane) {}
 };

@@ -16,6 +16,7 @@ enum Option : int {
   kBiasTiles = 16,   // has a bias that TMA can load with K: see fitsBiasTiles()
   kNoBias = 32,      // modifies scores only by a soft cap or ALiBi, so it has room for more keys
   kExactSum = 64,    // of the lazy main loop: also adds up the unrounded probabilities, for lse
+  kKvSplits = 128,   // of the lazy main loop: each row of the grid takes a share of the keys
 };
 
 constexpr int kGroupThreads = 128;
@@ -44,6 +45,9 @@ FMHA_HOST_DEVICE constexpr bool widens(Tile tile) {
 FMHA_HOST_DEVICE constexpr bool sumsByOnes(Tile tile) {
   return tile.options & kLazyRescale && tile.vHeadSize < 256;
 }
+
+// A warpgroup has registers for 256 of V's columns. Each row of the grid then takes so many.
+FMHA_HOST_DEVICE constexpr bool splitsColumns(Tile tile) { return tile.headSize > 256; }
 
 // Warpgroups that have none of a tile's rows skip it.
 FMHA_HOST_DEVICE constexpr bool skipsGroups(Tile tile) {
@@ -188,7 +192,8 @@ struct Schedule {
   int32_t rowTiles;  // of one pair; with offsets, the slots of the whole batch
   int32_t lastSection;
   Divisor parts, sectionTiles, sectionPairs, lastSectionPairs, heads, group;
-  uint32_t* counter;  // hands out tiles; null if each block strides through them
+  uint32_t*
+      counter;  // for each row of the grid, hands out tiles; null if blocks stride through them
   StreamK keys;
   // With offsets: see packed_order.cuh. The last class has no upper end.
   int32_t classes;

@@ -30,6 +30,9 @@
 //   8-bit Q with FP8 V           mainloop_promoted.cuh    fp8_softmax.cuh     others' products
 //   all others                   mainloop_overlapped.cuh  common/softmax.cuh  also its own P x V
 // clang-format on
+//
+// The grid has one row, unless its rows share out V's columns (heads above 256) or the keys
+// (kKvSplits, which common/combine.cu follows).
 #include <cstddef>
 #include <type_traits>
 

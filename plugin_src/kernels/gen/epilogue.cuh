@@ -14,7 +14,7 @@ __device__ __forceinline__ void storeLse(const float (&lse)[2], const ConsumerWa
                                          const QueryTile& queries) {
   const AttentionShape& shape = warp.params.shape;
   const int row = warp.firstRow(queries) + warp.lane / 4 + warp.lane % 2 * 8;
-  if (warp.lane % 4 >= 2 || row >= queries.qLen) return;
+  if (warp.lane % 4 >= 2 || row >= queries.qLen || firstColumn() > 0) return;
   const int64_t pair = int64_t{queries.batch} * shape.heads + queries.head;
   warp.params.buffers.lse[pair * shape.qLen + queries.qStart + row] =
       warp.lane % 2 == 0 ? lse[0] : lse[1];
@@ -72,11 +72,11 @@ __device__ __forceinline__ void storeStaged(const OutputPairs& pairs, const Cons
     __syncwarp();
     if (bulk) {
       if (ptx::electOne()) {
-        ptx::storeBox(&params.out, sharedAt(panel), first, queries.qStart + warp.firstRow(queries),
-                      queries.head, queries.batch);
+        ptx::storeBox(&params.out, sharedAt(panel), firstColumn() + first,
+                      queries.qStart + warp.firstRow(queries), queries.head, queries.batch);
       }
-    } else if (first + lane % 8 * 8 < params.shape.vHeadSize) {
-      char* out = outputRow(warp, queries, lane / 8) + first * 2 + lane % 8 * 16;
+    } else if (firstColumn() + first + lane % 8 * 8 < params.shape.vHeadSize) {
+      char* out = outputRow(warp, queries, lane / 8) + (firstColumn() + first) * 2 + lane % 8 * 16;
 #pragma unroll 1
       for (int row = 0; row < kWarpRows; row += 4) {
         const uint4 chunk = shared<uint4>(panel + kPanels.place(row + lane / 8, lane % 8));

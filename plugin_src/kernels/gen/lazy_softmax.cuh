@@ -88,12 +88,14 @@ class LazySoftmax {
 
   // The log-sum-exp of one row, sink included.
   __device__ __forceinline__ float lse(const Params& params, const QueryTile& queries,
-                                       int half) const {
+                                       const Output& output, int half) const {
     const float* sinks = params.buffers.sinks;
     Softmax</*kScoreMod=*/true> exact;
     const bool seesAny = reference_[half] != -FLT_MAX;
     exact.maximum[0] = seesAny ? reference_[half] * params.shape.scale : -ptx::kInfinity;
     exact.sum[0] = sum_[half];
+    // A KV split's weight must undo its own normaliser. All four lanes of the row have that sum.
+    if constexpr (kSplitsKeys) exact.sum[0] = output[kTile.vHeadSize / 2 + 2 * half] / 4;
     return exact.finish(0, sinks != nullptr ? __ldg(sinks + queries.head) : -ptx::kInfinity).lse;
   }
 

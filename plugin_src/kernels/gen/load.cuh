@@ -27,11 +27,12 @@ __device__ __forceinline__ KeyPlace placeOfKey(const Params& params, const Query
 
 template <DType kStored = kTile.kvType>
 __device__ __forceinline__ void loadTile(int offset, Panels panels, const TensorMap& map,
-                                         uint32_t barrier, int token, int head, int batch) {
+                                         uint32_t barrier, int token, int head, int batch,
+                                         int column = 0) {
 #pragma unroll
   for (int panel = 0; panel < panels.count; ++panel) {
     ptx::loadBox(sharedAt(offset + panel * panels.panelBytes()), &map, barrier,
-                 panel * panels.rowBytes / sizeOf(kStored), token, head, batch);
+                 column + panel * panels.rowBytes / sizeOf(kStored), token, head, batch);
   }
 }
 
@@ -63,11 +64,12 @@ __device__ __forceinline__ void loadBias(const Params& params, KvTileState state
 
 // `stage` is the offset of the buffer. With pages, PageBox takes its place.
 __device__ __forceinline__ void loadKeyRows(int stage, Panels panels, const TensorMap& map,
-                                            KvTileState state, int firstKey, uint32_t barrier) {
+                                            KvTileState state, int firstKey, uint32_t barrier,
+                                            int column = 0) {
   if constexpr (!kReadsPages) {
     const QueryTile& queries = state.queries();
-    loadTile(stage, panels, map, barrier, queries.kvStart + firstKey, queries.kvHead,
-             queries.batch);
+    loadTile(stage, panels, map, barrier, queries.kvStart + firstKey, queries.kvHead, queries.batch,
+             column);
   }
 }
 
@@ -86,12 +88,12 @@ class PageBox {
 
   // The whole warp calls this, once the barrier expects the bytes.
   __device__ __forceinline__ void load(int stage, Panels panels, const TensorMap& map,
-                                       KvTileState state, uint32_t barrier) const {
+                                       KvTileState state, uint32_t barrier, int column = 0) const {
     if constexpr (kReadsPages) {
       __syncwarp();
       if (row_ < kKeys) {
         loadTile(stage + row_ * panels.rowBytes, panels, map, barrier, place_.token,
-                 state.queries().kvHead, place_.outer);
+                 state.queries().kvHead, place_.outer, column);
       }
       __syncwarp();
     }

@@ -98,10 +98,12 @@ class LazyMainloop {
     const auto finish = [&] {
       ptx::pin(output_);
       ptx::pin(probs_);
-      const QueryTile queries = kvTile.queries();
+      QueryTile queries = kvTile.queries();
+      if (kSplitsKeys) queries.batch = queries.batch * gridDim.y + blockIdx.y;
       warp_.releaseValues(kvTile);
-      if (kSumsExactly && warp_.params.buffers.lse != nullptr) {
-        storeLse({softmax_.lse(warp_.params, queries, 0), softmax_.lse(warp_.params, queries, 1)},
+      if (kSplitsKeys || (kSumsExactly && warp_.params.buffers.lse != nullptr)) {
+        storeLse({softmax_.lse(warp_.params, queries, output_, 0),
+                  softmax_.lse(warp_.params, queries, output_, 1)},
                  owner, queries);
       }
       storeRows(output_,

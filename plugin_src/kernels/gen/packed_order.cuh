@@ -41,7 +41,7 @@ class PackedOrder {
     }
     // There is one draw for each item, and the host does not know how many that makes.
     const bool isLastDraw = item == gridDim.x + passed_ * schedule.heads.value - 1;
-    if (isLastDraw && schedule.counter != nullptr) *schedule.counter = 0;
+    if (isLastDraw && schedule.counter != nullptr) *counterOf(schedule) = 0;
     return false;
   }
 

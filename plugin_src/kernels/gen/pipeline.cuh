@@ -41,6 +41,7 @@ constexpr int kBiasBytes = kLayout.bias.bytes();
 constexpr bool kIsLazy = kTile.options & kLazyRescale;
 constexpr bool kSumsByOnes = sumsByOnes(kTile);
 constexpr bool kSumsExactly = kTile.options & kExactSum;
+constexpr bool kSplitsKeys = kTile.options & kKvSplits;
 constexpr bool kSkipsGroups = skipsGroups(kTile);
 constexpr bool kInt8 = kTile.kvType == DType::kInt8;
 constexpr bool kPromotes = isPromoted(kTile);
@@ -65,6 +66,8 @@ static_assert(kKeys % 16 == 0 && kTile.headSize % 16 == 0 && kTile.vHeadSize % 8
 static_assert(kStages + 3 <= kQueryTileRing);
 static_assert(kKvTileWords <= kMaxKvTileWords && kLayout.total <= sharedLimit(kTile));
 static_assert(kIsLazy || !kInt8);
+static_assert(!kSplitsKeys || (kSumsByOnes && !kInt8 && !kTile.scoreMod));
+static_assert(!splitsColumns(kTile) || (is16Bit(kTile.kvType) && !kSkipsGroups));
 static_assert(!kSumsExactly || (kSumsByOnes && !kInt8 && !kTile.scoreMod));
 
 extern __shared__ __align__(1024) unsigned char sharedMemory[];
@@ -76,6 +79,15 @@ __device__ __forceinline__ uint32_t sharedAt(int offset) {
 template <typename T>
 __device__ __forceinline__ T& shared(int offset) {
   return *reinterpret_cast<T*>(sharedMemory + offset);
+}
+
+// This block's first, of V and the output.
+__device__ __forceinline__ int firstColumn() {
+  return splitsColumns(kTile) ? blockIdx.y * kTile.vHeadSize : 0;
+}
+
+__device__ __forceinline__ uint32_t* counterOf(const Schedule& schedule) {
+  return schedule.counter + (splitsColumns(kTile) ? blockIdx.y : 0);
 }
 
 // A KV tile's flags and its place in every ring. It is all that a consumer warp remembers of it,

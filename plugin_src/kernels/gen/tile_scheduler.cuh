@@ -134,7 +134,7 @@ __device__ __forceinline__ Candidate findCandidate(const Params& params, const Q
 // There is one draw per tile, so the last one wraps the counter back to zero. With offsets there
 // may be fewer, and PackedOrder clears it.
 __device__ __forceinline__ uint32_t draw(const Schedule& schedule) {
-  return ptx::laneNow() == 0 ? atomicInc(schedule.counter, schedule.tiles - 1) : 0;
+  return ptx::laneNow() == 0 ? atomicInc(counterOf(schedule), schedule.tiles - 1) : 0;
 }
 
 __device__ __forceinline__ int nextItem(const Schedule& schedule, int item, uint32_t drawnAhead) {
@@ -205,7 +205,13 @@ __device__ __forceinline__ KvTileState scheduleKvTiles(const Params& params, KvT
   place.bits |= KvTileState::kFirst | busyGroups << KvTileState::kGroupsShift;
   // KV tiles start so that an aligned bias stays aligned, boxes in pages, and keys in one scale.
   const int grain = kReadsPages ? params.boxKeys : kBlockScaled ? kKeys : 8;
-  for (int from = (top.begin & -grain) + part.keys.begin;; from = tile.firstKey + kKeys) {
+  int begin = (top.begin & -grain) + part.keys.begin;
+  if constexpr (kSplitsKeys) {
+    const int share = ceilDiv<uint32_t>(max(bottom.end - begin, 0), gridDim.y * kKeys) * kKeys;
+    begin += blockIdx.y * share;
+    bottom.end = min(bottom.end, begin + share);
+  }
+  for (int from = begin;; from = tile.firstKey + kKeys) {
     const Candidate next = findCandidate(params, queries, from, bottom.end);
     const bool last = next.firstKey >= bottom.end;
     if (last || tile.firstKey < bottom.end) {

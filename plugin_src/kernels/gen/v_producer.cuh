@@ -32,12 +32,12 @@ __device__ __forceinline__ void runVProducer(const Params& params) {
       if (kWidens && ends) ptx::arrive(barrier);
       if (!ends) {
         loadKeyRows(state.loadedV(), loadedVPanels(), params.v, state, state.record().firstKey,
-                    barrier);
+                    barrier, firstColumn());
       }
     }
     if (ends) return;
     if (kWidens) box.load(state.loadedK(), loadedKPanels(), params.k, state, barrier);
-    box.load(state.loadedV(), loadedVPanels(), params.v, state, barrier);
+    box.load(state.loadedV(), loadedVPanels(), params.v, state, barrier, firstColumn());
     if constexpr (kFp4) loadFp4Scales(params, state);
     __syncwarp();
     if (kWidens) ptx::arriveIf(ptx::electOne(), barrier);

@@ -1,0 +1,78 @@
+// Merges the results of KV splits, each a finished attention over its share of the keys, by their
+// log-sum-exps. A warp takes one row. Lane n has the weight of split n, and four of the columns.
+#include <cfloat>
+
+#include "kernels/common/combine.h"
+#include "kernels/ptx/launch.cuh"
+#include "kernels/ptx/math.cuh"
+
+namespace fmha {
+
+static_assert(kMostKvSplits == 32 && kCombineColumns == 32 * 4);
+
+// Of this lane's split in the whole row.
+__device__ __forceinline__ float shareOf(float lse, float sink) {
+  float top = fmaxf(fmaxf(lse, sink), -FLT_MAX);
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    top = fmaxf(top, __shfl_xor_sync(~0u, top, distance));
+  }
+  const float weight = ptx::exp2Subnormal((lse - top) * ptx::kLog2e);
+  float total = weight;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    total += __shfl_xor_sync(~0u, total, distance);
+  }
+  total += ptx::exp2((sink - top) * ptx::kLog2e);
+  return total == 0 ? 0.f : weight * ptx::reciprocal(total);
+}
+
+template <DType kType>
+__device__ __forceinline__ void combineRow(const CombineParams& params, int row) {
+  constexpr int kAtOnce = 8;  // splits whose loads are in flight together
+  const int lane = threadIdx.x % 32;
+  const int pair = params.queries.divide(row), query = row - pair * params.queries.value;
+  const int batch = params.heads.divide(pair), head = pair - batch * params.heads.value;
+  const int pitch = params.heads.value * params.queries.value;
+  const int first = row + batch * (params.splits - 1) * pitch;
+  const int column = min(lane * 4, params.columns - 4);
+
+  const float share =
+      shareOf(lane < params.splits ? params.lse[first + lane * pitch] : -ptx::kInfinity,
+              params.sinks != nullptr ? params.sinks[head] : -ptx::kInfinity);
+  float sums[4] = {};
+  for (int done = 0; done < params.splits; done += kAtOnce) {
+    uint2 words[kAtOnce];
+#pragma unroll
+    for (int n = 0; n < kAtOnce; ++n) {
+      const int at = ((first + (done + n) * pitch) * params.columns + column) / 4;
+      words[n] =
+          done + n < params.splits ? static_cast<const uint2*>(params.partials)[at] : uint2{};
+    }
+#pragma unroll
+    for (int n = 0; n < kAtOnce; ++n) {
+      const float factor = __shfl_sync(~0u, share, done + n);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        sums[i] = fmaf(ptx::unpack<kType>(i < 2 ? words[n].x : words[n].y, i % 2), factor, sums[i]);
+      }
+    }
+  }
+  if (column != lane * 4) return;
+  const Strides& strides = params.outStrides;
+  const int64_t at = batch * strides.batch + head * strides.head + query * strides.token + column;
+  static_cast<uint2*>(params.out)[at / 4] = {ptx::pack<kType>(sums[0], sums[1]),
+                                             ptx::pack<kType>(sums[2], sums[3])};
+}
+
+}  // namespace fmha
+
+extern "C" __global__ void __launch_bounds__(fmha::kCombineWarps * 32)
+    FMHA_NAME(const __grid_constant__ fmha::CombineParams params) {
+  using namespace fmha;
+  const int row = blockIdx.x * kCombineWarps + threadIdx.x / 32;
+  ptx::awaitEarlierKernels();
+  if (row >= params.rows) return;
+  params.type == DType::kBF16 ? combineRow<DType::kBF16>(params, row)
+                              : combineRow<DType::kF16>(params, row);
+}
