@@ -11,7 +11,7 @@ namespace {
 constexpr int kLeastKvTiles = 4;  // of a split
 
 int64_t partialRowBytes(const AttentionShape& shape) {
-  return shape.vHeadSize * sizeOf(shape.outType) + sizeOf(DType::kF32);
+  return shape.vHeadSize * sizeOf(shape.outType) + 2 * sizeOf(DType::kF32);
 }
 
 }  // namespace
@@ -33,10 +33,10 @@ CombineParams divertOutput(int splits, AttentionShape& shape, AttentionBuffers& 
   const int rows = shape.batch * shape.heads * shape.qLen;
   const int64_t matrix = int64_t{shape.qLen} * shape.vHeadSize;
   char* partials = alignedWorkspace(buffers.workspace);
-  auto* lse = reinterpret_cast<float*>(partials + int64_t{splits} * rows * shape.vHeadSize *
-                                                      sizeOf(shape.outType));
+  auto* statistics = reinterpret_cast<float*>(partials + int64_t{splits} * rows * shape.vHeadSize *
+                                                             sizeOf(shape.outType));
   const CombineParams params{partials,
-                             lse,
+                             statistics,
                              buffers.sinks,
                              buffers.out,
                              shape.out,
@@ -45,10 +45,11 @@ CombineParams divertOutput(int splits, AttentionShape& shape, AttentionBuffers& 
                              rows,
                              splits,
                              shape.vHeadSize,
+                             shape.scale,
                              shape.outType};
   shape.out = {shape.heads * matrix, matrix, shape.vHeadSize};
   buffers.out = partials;
-  buffers.lse = lse;
+  buffers.lse = statistics;
   buffers.sinks = nullptr;
   return params;
 }

@@ -1,5 +1,5 @@
 // KV splits in the gen family, for few query tiles over many keys. Each split is a row of the grid,
-// and leaves its output and log-sum-exp in the workspace, for kernels/common/combine.cu.
+// and leaves its output and statistics in the workspace, for kernels/common/combine.cu.
 #pragma once
 
 #include "dispatch/problem.h"

@@ -53,6 +53,16 @@ def test_one_graph_serves_every_length(splitter, variant):
     run.survive_garbage()
 
 
+@pytest.mark.parametrize("score", [-4e8, 4e8])
+def test_equal_scores_of_any_size_weigh_all_keys_alike(splitter, score):
+    """The last split is the shortest, which a log-sum-exp of this size would not show."""
+    problem = FEW.but(size=32, scale=1.0)
+    tensors = splitter.tensors(problem)
+    tensors["q"][:], tensors["k"][:] = 0, 0
+    tensors["q"][..., 0], tensors["k"][..., 0] = 2e4, score / 2e4
+    splitter.check(problem, tensors)
+
+
 def test_a_nan_reaches_only_its_own_row(splitter):
     problem = FEW.but(size=32)
     tensors = splitter.tensors(problem)

@@ -1,8 +1,9 @@
-// Merges the results of KV splits, each a finished attention over its share of the keys, by their
-// log-sum-exps. A warp takes one row. Lane n has the weight of split n, and four of the columns.
+// Merges the results of KV splits, each a finished attention over its share of the keys. A
+// warp takes one row. Lane n has the weight of split n, and four of the columns.
 #include <cfloat>
 
 #include "kernels/common/combine.h"
+#include "kernels/common/score_mod.cuh"
 #include "kernels/ptx/launch.cuh"
 #include "kernels/ptx/math.cuh"
 
@@ -11,20 +12,23 @@ namespace fmha {
 static_assert(kMostKvSplits == 32 && kCombineColumns == 32 * 4);
 
 // Of this lane's split in the whole row.
-__device__ __forceinline__ float shareOf(float lse, float sink) {
-  float top = fmaxf(fmaxf(lse, sink), -FLT_MAX);
+__device__ __forceinline__ float shareOf(const CombineParams& params, float2 statistics, int head) {
+  const float reference = statistics.y == 0 ? -FLT_MAX : statistics.x;
+  float top = reference;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     top = fmaxf(top, __shfl_xor_sync(~0u, top, distance));
   }
-  const float weight = ptx::exp2Subnormal((lse - top) * ptx::kLog2e);
+  const float weight = statistics.y * ptx::exp2((reference - top) * params.scale * ptx::kLog2e);
   float total = weight;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     total += __shfl_xor_sync(~0u, total, distance);
   }
-  total += ptx::exp2((sink - top) * ptx::kLog2e);
-  return total == 0 ? 0.f : weight * ptx::reciprocal(total);
+  if (total == 0) return 0;
+  if (params.sinks == nullptr) return weight * ptx::reciprocal(total);
+  const float sink = fmaf(-top, params.scale, params.sinks[head]);
+  return weight * inverseWithSink(total, sink * ptx::kLog2e);
 }
 
 template <DType kType>
@@ -37,9 +41,9 @@ __device__ __forceinline__ void combineRow(const CombineParams& params, int row)
   const int first = row + batch * (params.splits - 1) * pitch;
   const int column = min(lane * 4, params.columns - 4);
 
+  const auto* statistics = reinterpret_cast<const float2*>(params.statistics) + first;
   const float share =
-      shareOf(lane < params.splits ? params.lse[first + lane * pitch] : -ptx::kInfinity,
-              params.sinks != nullptr ? params.sinks[head] : -ptx::kInfinity);
+      shareOf(params, lane < params.splits ? statistics[lane * pitch] : float2{}, head);
   float sums[4] = {};
   for (int done = 0; done < params.splits; done += kAtOnce) {
     uint2 words[kAtOnce];

@@ -11,13 +11,16 @@ constexpr int kCombineColumns = 128;  // the most that a row may have
 
 struct CombineParams {
   const void* partials = nullptr;  // [batch, splits, heads, queries, columns], of `type`
-  const float* lse = nullptr;      // [batch, splits, heads, queries]
+  // [batch, splits, heads, queries, 2]: a dot product, and the sum of the probabilities that have
+  // it as their reference. Unlike a log-sum-exp, the pair keeps the sum's bits beside any score.
+  const float* statistics = nullptr;
   const float* sinks = nullptr;
   void* out = nullptr;
   Strides outStrides;
   Divisor queries, heads;
   int32_t rows = 0;  // batch x heads x queries
   int32_t splits = 0, columns = 0;
+  float scale = 1;  // of the dot products; positive
   DType type = DType::kF16;
 };
 

@@ -86,16 +86,19 @@ class LazySoftmax {
     return sum == 0 ? 0 : factor;
   }
 
+  // What combine.cu needs of one row of a KV split: its reference, and its sum.
+  __device__ __forceinline__ float2 statistics(const Output& output, int half) const {
+    return {reference_[half], output[kSumsByOnes ? kTile.vHeadSize / 2 + 2 * half : 0]};
+  }
+
   // The log-sum-exp of one row, sink included.
   __device__ __forceinline__ float lse(const Params& params, const QueryTile& queries,
-                                       const Output& output, int half) const {
+                                       int half) const {
     const float* sinks = params.buffers.sinks;
     Softmax</*kScoreMod=*/true> exact;
     const bool seesAny = reference_[half] != -FLT_MAX;
     exact.maximum[0] = seesAny ? reference_[half] * params.shape.scale : -ptx::kInfinity;
     exact.sum[0] = sum_[half];
-    // A KV split's weight must undo its own normaliser. All four lanes of the row have that sum.
-    if constexpr (kSplitsKeys) exact.sum[0] = output[kTile.vHeadSize / 2 + 2 * half] / 4;
     return exact.finish(0, sinks != nullptr ? __ldg(sinks + queries.head) : -ptx::kInfinity).lse;
   }
 
