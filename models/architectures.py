@@ -84,8 +84,7 @@ def decoder(kind: str, **settings: Any) -> Maker:
             return Sample(model, _text())
         cache = transformers.DynamicCache()
         model(tokens(5)[0], past_key_values=cache, use_cache=True)
-        first = cache.layers[0]
-        inputs, outputs, forward = with_past(len(cache), first.keys.shape, first.values.shape)
+        inputs, outputs, forward = with_past([(x.keys.shape, x.values.shape) for x in cache.layers])
         if "position_ids" in inspect.signature(model.forward).parameters:
             inputs["position_ids"] = tokens()
         return Sample(model, inputs, outputs, forward)
@@ -172,6 +171,7 @@ _DECODERS = {
     "Qwen3": decoder("qwen3"),
     "Gemma2": decoder("gemma2", query_pre_attn_scalar=16, attn_logit_softcapping=5.0),
     "Gemma3": decoder("gemma3_text", query_pre_attn_scalar=16, **_MIXED),
+    "Gemma4": decoder("gemma4_text", vocab_size_per_layer_input=100, **_MIXED),
     "Phi": decoder("phi"),
     "Phi-3": decoder("phi3"),
     "Falcon": decoder("falcon"),

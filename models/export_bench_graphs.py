@@ -86,7 +86,9 @@ def _video() -> Recipe:
 def _llama(**sizes: int) -> Recipe:
     config = transformers.LlamaConfig(tie_word_embeddings=True, head_dim=64, **sizes)
     cache = (2, config.num_key_value_heads, 5, 64)
-    return transformers.LlamaForCausalLM(config), *with_past(config.num_hidden_layers, cache, cache)
+    return transformers.LlamaForCausalLM(config), *with_past(
+        [(cache, cache)] * config.num_hidden_layers
+    )
 
 
 RECIPES: dict[str, Callable[[], Recipe]] = {

@@ -36,20 +36,22 @@ def tokens(length: int = 9, axis: str = "sequence") -> Example:
 
 
 def with_past(
-    layers: int, key: Sequence[int], value: Sequence[int]
+    layers: Sequence[Sequence[Sequence[int]]],
 ) -> tuple[dict[str, Example], list[str], Forward]:
-    """A decoder's inputs, outputs and forward function, for caches of these example shapes."""
+    """A decoder's inputs, outputs and forward function, given the shapes of each K and V."""
     shapes = {
-        f"{n}.{part}": s for n in range(layers) for part, s in (("key", key), ("value", value))
+        f"{n}.{part}": shape
+        for n, pair in enumerate(layers)
+        for part, shape in zip(("key", "value"), pair, strict=True)
     }
-    inputs = {"input_ids": tokens(9), "attention_mask": tokens(key[2] + 9, "total")}
+    inputs = {"input_ids": tokens(9), "attention_mask": tokens(layers[0][0][2] + 9, "total")}
     for slot, shape in shapes.items():
         inputs[f"past_key_values.{slot}"] = (torch.zeros(*shape), {0: "batch", 2: "past"})
 
     def forward(model: Any, **tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         cache = transformers.DynamicCache()
         stored = [tensors.pop(f"past_key_values.{slot}") for slot in shapes]
-        for layer in range(layers):
+        for layer in range(len(layers)):
             cache.update(stored[2 * layer], stored[2 * layer + 1], layer)
         first = model(**tensors, past_key_values=cache, use_cache=True)[0]
         return [first, *(t for layer in cache.layers for t in (layer.keys, layer.values))]

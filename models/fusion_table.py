@@ -37,7 +37,7 @@ def language_model(source: str, folder: Path) -> None:
     config, past = model.config, 5
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
     shape = (2, heads, past, config.hidden_size // config.num_attention_heads)
-    inputs, outputs, forward = with_past(config.num_hidden_layers, shape, shape)
+    inputs, outputs, forward = with_past([(shape, shape)] * config.num_hidden_layers)
     inputs["position_ids"] = tokens()
     export(model, folder / "model.onnx", inputs, outputs, forward)
 

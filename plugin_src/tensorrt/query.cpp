@@ -42,7 +42,7 @@ std::string jsonOf(const Variant& variant) {
 }
 
 std::string jsonOf(const Plan& plan) {
-  return concat(R"({"variant":)", jsonOf(*plan.variant), R"(,"blocks":)", plan.blocks,
+  return concat(R"({"variant":)", jsonOf(*plan.variant), R"(,"blocks":)", plan.blocks * plan.parts,
                 R"(,"threads":)", plan.threads, R"(,"shared_bytes":)", plan.sharedBytes,
                 R"(,"microseconds":)", plan.microseconds, R"(,"teams":)", plan.split.count,
                 R"(,"ranks":)", plan.split.ranks, R"(,"paired":)",
