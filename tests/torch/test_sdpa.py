@@ -76,7 +76,7 @@ def test_follows_autocast():
 def test_refusals():
     q, k, v = parts()
     two_heads = {"key": k[:, :2], "value": v[:, :2]}
-    wide = dict(zip(("query", "key", "value"), parts(*[(1, 1, 4, 512)] * 3), strict=True))
+    wide = dict(zip(("query", "key", "value"), parts(*[(1, 1, 4, 520)] * 3), strict=True))
     for message, changes in (
         ("dropout is 0.1", {"dropout_p": 0.1}),
         ("float32, float16 and float16", {"query": q.float()}),
@@ -90,7 +90,7 @@ def test_refusals():
         (r"\[..., S, Ev\]", {"value": v[:, :, :8]}),
         ("key is a list", {"key": []}),
         ("nested", {"query": torch.nested.nested_tensor(list(q), layout=torch.jagged)}),
-        ("512", wide),
+        ("520", wide),
     ):
         with pytest.raises(InputError, match=message):
             sdpa(**{"query": q, "key": k, "value": v} | changes)
@@ -165,5 +165,5 @@ def test_an_export_refuses_what_no_engine_would_build():
         def forward(self, x):
             return sdpa(x, x, x)
 
-    with pytest.raises(InputError, match="512"):
-        torch.export.export(Wide(), tuple(parts((1, 1, 4, 512))))
+    with pytest.raises(InputError, match="520"):
+        torch.export.export(Wide(), tuple(parts((1, 1, 4, 520))))
