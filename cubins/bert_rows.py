@@ -94,7 +94,6 @@ _SHORT_SEQUENCES = (
     Shape(64, 16, 32, 1, 1, 16, _SHORT),
     Shape(64, 32, 32, 2, 2, 8, _SHORT),
     Shape(128, 32, 32, 2, 1, 6, OFFSETS_ONLY),
-    Shape(32, 16, 32, 1, 1, 20, PADDING_ONLY | HELD_QUERIES),
     Shape(64, 16, 32, 1, 1, 16, PADDING_ONLY | HELD_QUERIES),
     Shape(128, 32, 32, 2, 1, 6, PADDING_ONLY),
 )

@@ -15,7 +15,6 @@ _Shape = tuple[int, int, int, int, int, int]
 # These fit the 99 KB of shared memory that the smallest GPU since Ampere has.
 _PORTABLE = [
     (64, 64, 8, 4, 4, 0),
-    (64, 64, 24, 4, 4, 0),
     (128, 128, 8, 4, 3, 0),
     (128, 128, 16, 4, 3, 0),
     (256, 256, 8, 3, 2, 0),

@@ -161,9 +161,9 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   params.boxKeys = multiples & -multiples;
   const SharedLayout layout = sharedLayout(tile);
   const auto encodeQueryRows = [&](TensorMap& map, const void* data, const Strides& strides,
-                                   int size, Panels panels, int copies = 1) {
+                                   int size, Panels panels) {
     encode(map, sizeOf(problem.isBlockScaled() ? problem.sourceOfQ : tile.type),
-           {data, strides, batch * copies, shape.heads, shape.qLen, size, panels});
+           {data, strides, batch, shape.heads, shape.qLen, size, panels});
   };
   const auto encodeKeyRows = [&](TensorMap& map, const void* data, const Strides& strides, int size,
                                  Panels panels) {
@@ -190,8 +190,7 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
          shape.bias.head != 0 ? shape.heads : 1, shape.biasQueries, shape.biasKeys, layout.bias});
   }
   if (layout.out.count > 0) {
-    encodeQueryRows(params.out, buffers.out, shape.out, shape.vHeadSize, layout.out,
-                    tile.options & kKvSplits ? plan.parts : 1);
+    encodeQueryRows(params.out, buffers.out, shape.out, shape.vHeadSize, layout.out);
   }
 }
 

@@ -11,7 +11,7 @@ namespace {
 constexpr int kLeastKvTiles = 4;  // of a split
 
 int64_t partialRowBytes(const AttentionShape& shape) {
-  return shape.vHeadSize * sizeOf(shape.outType) + 2 * sizeOf(DType::kF32);
+  return (shape.vHeadSize + 2) * sizeOf(DType::kF32);
 }
 
 }  // namespace
@@ -32,9 +32,8 @@ int kvSplitsOf(const Tile& tile, const Problem& problem, const Device& device) {
 CombineParams divertOutput(int splits, AttentionShape& shape, AttentionBuffers& buffers) {
   const int rows = shape.batch * shape.heads * shape.qLen;
   const int64_t matrix = int64_t{shape.qLen} * shape.vHeadSize;
-  char* partials = alignedWorkspace(buffers.workspace);
-  auto* statistics = reinterpret_cast<float*>(partials + int64_t{splits} * rows * shape.vHeadSize *
-                                                             sizeOf(shape.outType));
+  auto* partials = reinterpret_cast<float*>(alignedWorkspace(buffers.workspace));
+  float* statistics = partials + int64_t{splits} * rows * shape.vHeadSize;
   const CombineParams params{partials,
                              statistics,
                              buffers.sinks,

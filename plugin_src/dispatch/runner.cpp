@@ -115,8 +115,9 @@ void AttentionRunner::run(const Problem& problem, const AttentionBuffers& buffer
                         : family == Family::kBert ? bert::bind
                                                   : decode::bind;
       Problem own = share;
-      if (state.combiner)
+      if (state.combiner) {
         state.combinerArgument = gen::divertOutput(launch.plan.parts, own.shape, read);
+      }
       bind(launch.plan, own, device, read, state.counter, argument);
     }
   });

@@ -7,6 +7,7 @@ import re
 import pytest
 
 _SHOWN_FAILURES = 14
+_KEPT_BYTES = 1 << 29
 
 
 def pytest_addoption(parser):
@@ -90,6 +91,15 @@ def _retire_after_fault(request):
         if "PYTEST_XDIST_WORKER" in os.environ:
             os._exit(1)
         request.session.shouldfail = "the CUDA context is lost: run with -n to go on after a fault"
+
+
+@pytest.fixture(autouse=True)
+def _return_memory():
+    """The workers share one GPU, which cannot hold the peak of each for good."""
+    from .device import torch
+
+    if torch.cuda.memory_reserved() > _KEPT_BYTES:
+        torch.cuda.empty_cache()
 
 
 def pytest_terminal_summary(terminalreporter):

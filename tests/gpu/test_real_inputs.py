@@ -123,6 +123,12 @@ def _case(inputs, *shape):
     return q, k, v, wanted, min(errors)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _forget_cases():
+    yield
+    _case.cache_clear()
+
+
 def _attend(variant, q, k, v):
     """One head, with the inputs that the variant cannot do without."""
     keys, options = len(k), {}

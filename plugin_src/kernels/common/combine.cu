@@ -46,20 +46,19 @@ __device__ __forceinline__ void combineRow(const CombineParams& params, int row)
       shareOf(params, lane < params.splits ? statistics[lane * pitch] : float2{}, head);
   float sums[4] = {};
   for (int done = 0; done < params.splits; done += kAtOnce) {
-    uint2 words[kAtOnce];
+    float4 values[kAtOnce];
 #pragma unroll
     for (int n = 0; n < kAtOnce; ++n) {
-      const int at = ((first + (done + n) * pitch) * params.columns + column) / 4;
-      words[n] =
-          done + n < params.splits ? static_cast<const uint2*>(params.partials)[at] : uint2{};
+      const float* at = params.partials + (first + (done + n) * pitch) * params.columns + column;
+      values[n] = done + n < params.splits ? *reinterpret_cast<const float4*>(at) : float4{};
     }
 #pragma unroll
     for (int n = 0; n < kAtOnce; ++n) {
       const float factor = __shfl_sync(~0u, share, done + n);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        sums[i] = fmaf(ptx::unpack<kType>(i < 2 ? words[n].x : words[n].y, i % 2), factor, sums[i]);
-      }
+      sums[0] = fmaf(values[n].x, factor, sums[0]);
+      sums[1] = fmaf(values[n].y, factor, sums[1]);
+      sums[2] = fmaf(values[n].z, factor, sums[2]);
+      sums[3] = fmaf(values[n].w, factor, sums[3]);
     }
   }
   if (column != lane * 4) return;

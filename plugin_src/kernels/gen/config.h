@@ -102,7 +102,7 @@ FMHA_HOST_DEVICE constexpr int biasPitch(int keys, int elementBytes) {
 struct SharedLayout {
   Panels q;
   Panels loadedK, k, loadedV, v;  // as TMA writes them and as wgmma reads them; often one buffer
-  Panels out;                     // of one warp; 8-bit forms store straight from their registers
+  Panels out;                     // of one warp; 8-bit forms and KV splits store from registers
   Panels bias;                    // of one stage, with kBiasTiles
   int qStages;
   int biasPerWarp;  // otherwise
@@ -154,7 +154,8 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int
 
 // The roomiest layout that fits.
 FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile) {
-  const int whole = is16Bit(tile.kvType) ? ceilDiv(tile.vHeadSize, 64) : 0;
+  const bool staged = is16Bit(tile.kvType) && !(tile.options & kKvSplits);
+  const int whole = staged ? ceilDiv(tile.vHeadSize, 64) : 0;
   for (int qStages = tile.stages; qStages > 0; qStages /= 2) {
     for (int outPanels = whole; outPanels >= (whole > 0); --outPanels) {
       const SharedLayout layout = sharedLayout(tile, qStages, outPanels);
@@ -192,8 +193,7 @@ struct Schedule {
   int32_t rowTiles;  // of one pair; with offsets, the slots of the whole batch
   int32_t lastSection;
   Divisor parts, sectionTiles, sectionPairs, lastSectionPairs, heads, group;
-  uint32_t*
-      counter;  // for each row of the grid, hands out tiles; null if blocks stride through them
+  uint32_t* counter;  // hands out the tiles of each row of the grid; null if blocks stride
   StreamK keys;
   // With offsets: see packed_order.cuh. The last class has no upper end.
   int32_t classes;

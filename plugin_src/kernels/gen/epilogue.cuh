@@ -110,12 +110,35 @@ __device__ __forceinline__ void storeInt8(const Output& output, const float (&fa
   }
 }
 
+// The result of a KV split, whose buffer is dense and in FP32.
+__device__ __forceinline__ void storePartial(const Output& output, const float (&factors)[2],
+                                             const ConsumerWarp& warp, const QueryTile& queries,
+                                             int rows) {
+  const AttentionShape& shape = warp.params.shape;
+  const int column = warp.lane % 4 * 2;
+  float* out = static_cast<float*>(warp.params.buffers.out) +
+               warp.offsetOf(shape.out, queries, warp.lane / 4) + column;
+#pragma unroll
+  for (int half = 0; half < 2; ++half, out += 8 * shape.vHeadSize) {
+#pragma unroll
+    for (int first = 0; first < kTile.vHeadSize; first += 8) {
+      const float* pair = output + first / 2 + 2 * half;
+      if (warp.lane / 4 + 8 * half < rows && first < shape.vHeadSize) {
+        *reinterpret_cast<float2*>(out + first) = {pair[0] * factors[half],
+                                                   pair[1] * factors[half]};
+      }
+    }
+  }
+}
+
 // Stores the lane's two rows of `output`, each times its factor.
 __device__ __forceinline__ void storeRows(const Output& output, const float (&factors)[2],
                                           const ConsumerWarp& warp, const QueryTile& queries) {
   const int rows = queries.qLen - warp.firstRow(queries);
   if constexpr (kInt8) {
     storeInt8(output, factors, warp, queries, rows);
+  } else if constexpr (kSplitsKeys) {
+    storePartial(output, factors, warp, queries, rows);
   } else {
     OutputPairs pairs;
 #pragma unroll
