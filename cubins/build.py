@@ -31,7 +31,6 @@ _FAMILIES = {
     "pack_mask": "kPackMask",
     "kv_append": "kKvAppend",
     "qkv_append": "kQkvAppend",
-    "combine": "kCombine",
     "quantise": "kQuantise",
 }
 

@@ -7,17 +7,7 @@
 
 namespace fmha {
 
-enum class Family {
-  kGen,
-  kBert,
-  kDecode,
-  kGemm,
-  kPackMask,
-  kKvAppend,
-  kQkvAppend,
-  kQuantise,
-  kCombine
-};
+enum class Family { kGen, kBert, kDecode, kGemm, kPackMask, kKvAppend, kQkvAppend, kQuantise };
 
 inline bool isAttention(Family family) { return family <= Family::kDecode; }
 

@@ -98,17 +98,11 @@ class LazyMainloop {
     const auto finish = [&] {
       ptx::pin(output_);
       ptx::pin(probs_);
-      QueryTile queries = kvTile.queries();
+      const QueryTile queries = kvTile.queries();
       warp_.releaseValues(kvTile);
-      if constexpr (kSplitsKeys) {
-        queries.batch = queries.batch * gridDim.y + blockIdx.y;
-        storeForRows({softmax_.statistics(output_, 0), softmax_.statistics(output_, 1)}, owner,
-                     queries);
-      }
       if (kSumsExactly && warp_.params.buffers.lse != nullptr) {
-        storeForRows(
-            {softmax_.lse(warp_.params, queries, 0), softmax_.lse(warp_.params, queries, 1)}, owner,
-            queries);
+        storeLse({softmax_.lse(warp_.params, queries, 0), softmax_.lse(warp_.params, queries, 1)},
+                 owner, queries);
       }
       storeRows(output_,
                 {softmax_.normaliser(warp_.params, queries, output_, 0),
