@@ -117,10 +117,11 @@ double Work::microseconds(const Split& split) const {
   const double combining = cuts ? kCombineMicroseconds + kCombineMicrosecondsPerSplit * terms +
                                       (terms + 1) * bytes / kCombineBytesPerMicrosecond
                                 : 0;
+  const double restarts = isWide(tile_) ? 0 : (waves * segments - 1) * kNarrowRestartMicroseconds;
   const bool uneven = Workload::of(problem_).packed && queriesOf(problem_) > kFewQueries;
   return kLaunchMicroseconds + (uneven ? kUnevenQueriesMicroseconds : 0) +
          mainLoopMicroseconds(split, waves * kvTiles, blocks / waves) +
-         waves * segments * endsMicroseconds(split, blocks / waves) + combining;
+         waves * segments * endsMicroseconds(split, blocks / waves) + restarts + combining;
 }
 
 double Work::idleBytes(const Split& split) const {

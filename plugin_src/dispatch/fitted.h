@@ -88,6 +88,7 @@ constexpr double kNarrowEndsMicrosecondsPerRow = 0.108;
 constexpr double kNarrowEndsMicrosecondsPerColumn = 0.00381;  // to convert a wide head's Q
 constexpr double kNarrowClusterMicroseconds = 0.352;  // to merge the ranks
 constexpr double kNarrowClusterMicrosecondsPerRank = 0.0352;
+constexpr double kNarrowRestartMicroseconds = 0.24;  // for the first loads of each further sequence
 // A block's KV tile in the wide kernel.
 constexpr double kWideKvTileMicroseconds = 0.583;
 constexpr double kWideTmaMicrosecondsPerColumn = 0.0014;  // of K
