@@ -1,6 +1,8 @@
 """Programs written against an earlier release still find its modules, functions and classes."""
 
 import importlib
+import inspect
+import operator
 import subprocess
 import sys
 from pathlib import Path
@@ -9,20 +11,43 @@ import pytest
 
 import trt_fmha_plugin
 
+DATA = Path(__file__).parent / "data"
+
+
+def table(name):
+    return {key: rest for key, *rest in map(str.split, (DATA / name).read_text().splitlines())}
+
+
 # On each line, a module of the last release and what it defined.
-LINES = (Path(__file__).parent / "data" / "released_names.txt").read_text().splitlines()
-RELEASED = {module: names for module, *names in map(str.split, LINES)}
+RELEASED = table("released_names.txt")
+# Likewise a callable and its parameters: `*` marks those that are keywords only, and `=` a default.
+ARGUMENTS = table("released_arguments.txt")
 
 
-@pytest.mark.parametrize("path", RELEASED)
-def test_a_released_module_has_its_names(path):
+def module_at(path):
     try:
-        module = importlib.import_module(path)
+        return importlib.import_module(path)
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
         pytest.skip("needs PyTorch")
+
+
+@pytest.mark.parametrize("path", RELEASED)
+def test_a_released_module_has_its_names(path):
+    module = module_at(path)
     assert [name for name in RELEASED[path] if not hasattr(module, name)] == []
+
+
+@pytest.mark.parametrize("place", ARGUMENTS)
+def test_a_released_callable_takes_its_arguments(place):
+    path, name = place.split(":")
+    signature = inspect.signature(operator.attrgetter(name)(module_at(f"trt_fmha_plugin.{path}")))
+    words = ARGUMENTS[place]
+    ordered = [word.strip("=") for word in words if word[0] != "*"]
+    assert list(signature.parameters)[: len(ordered)] == ordered
+    signature.bind(**{word.strip("*="): None for word in words})
+    signature.bind(**{word.strip("*"): None for word in words if word[-1] != "="})
 
 
 def test_an_old_path_is_the_new_module_itself():

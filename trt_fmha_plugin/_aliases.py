@@ -42,7 +42,7 @@ MOVED = {
     "rewrite.lower_softmax": "rewrite.normalise.softmax",
     "rewrite.mask_inputs": "rewrite.emit.mask_inputs",
     "rewrite.masks": "rewrite.masks.conditions",
-    "rewrite.match": "rewrite.match.trace",
+    "rewrite.match": "rewrite.match.tracing",
     "rewrite.materialize": "rewrite.emit.materialize",
     "rewrite.packing": "rewrite.emit.packing",
     "rewrite.precision": "rewrite.emit.precision",

@@ -24,9 +24,12 @@ class Builder(builder.Builder):
     def fresh_name(self, hint: str) -> str:
         return next(self._names)
 
-    def op(self, op: str, *inputs: Operand, **attrs: Any) -> Any:
-        domain = attrs.pop("domain", "")
-        return Value(self, self.node(op, inputs, 1, domain, **attrs)[0])
+    def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> Any:  # type: ignore[override]
+        domain = attributes.pop("domain", "")
+        return Value(self, self.node(op_type, inputs, 1, domain, **attributes)[0])
+
+    def vector(self, sizes: Sequence[builder.Length | Value]) -> Any:
+        return super().vector(sizes)
 
     def constant(self, value: Any, dtype: int = TensorProto.INT64) -> Any:
         return self.op("Constant", value=numpy_helper.from_array(builder.as_array(value, dtype)))

@@ -109,7 +109,7 @@ class Document:
         self.scopes: list[Scope] = []
         self.taken: set[str] = set()
         self._serial = itertools.count()
-        self.root = Scope(self, model.graph, None)
+        self.root = Scope(self, None, model.graph, None)
 
     @functools.cached_property
     def external_bytes(self) -> int:
@@ -128,9 +128,14 @@ class Document:
 
 
 class Scope:
-    """Finds producers, readers and constants by name, looking outward where a body does."""
+    """Finds producers, readers and constants by name, looking outward where a body does.
 
-    def __init__(self, document: Document, proto: GraphProto, parent: Scope | None) -> None:
+    `graph` is not read. It stays for programs that were written against release 0.1.0.
+    """
+
+    def __init__(
+        self, document: Document, graph: object, proto: GraphProto, parent: Scope | None
+    ) -> None:
         document.scopes.append(self)
         self.document = document
         self.proto = proto
@@ -349,7 +354,7 @@ class Scope:
             self.stored[node.output[0]] = tensor
             return
         for number, graph in enumerate(protos.subgraphs(node)):
-            body = Scope(self.document, graph, self)
+            body = Scope(self.document, None, graph, self)
             body.holder = self._view(node)
             key = next((a.name for a in node.attribute if a.g is graph), str(number))
             self.bodies.setdefault(id(body.holder), {})[key] = body

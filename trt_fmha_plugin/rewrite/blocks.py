@@ -29,7 +29,7 @@ from trt_fmha_plugin.rewrite.emit.precision import Ranges
 from trt_fmha_plugin.rewrite.match.broadcasts import confuses_axes
 from trt_fmha_plugin.rewrite.match.core import Core, NotAttention, Unshaped
 from trt_fmha_plugin.rewrite.match.scores import INTEGER_REASON
-from trt_fmha_plugin.rewrite.match.trace import trace, weights_values
+from trt_fmha_plugin.rewrite.match.tracing import trace, weights_values
 from trt_fmha_plugin.rewrite.normalise import contrib, lower
 from trt_fmha_plugin.rewrite.normalise import softmax as softmax_forms
 from trt_fmha_plugin.rewrite.normalise.lower import Lowering

@@ -77,9 +77,8 @@ class Engine:
         """An execution context and a stream, with these inputs on the GPU."""
         feed = check_feed(self.inputs, feed)
         with explained(f"run {self._path}"), cuda.new_stream() as stream:
-            execution = Execution(self._engine, stream, self.paged.pools if self.paged else {})
-            execution.load(feed, self._profile_for(feed))
-            yield execution
+            pools = self.paged.pools if self.paged else None
+            yield Execution(self._engine, feed, stream, pools, self._profile_for(feed))
 
     @contextlib.contextmanager
     def keeping(self, pools: Arrays) -> Iterator[Callable[[Arrays], Arrays]]:
@@ -87,7 +86,7 @@ class Engine:
         assert self.paged
         with cuda.new_stream() as stream:
             with explained(f"run {self._path}"):
-                execution = Execution(self._engine, stream, self.paged.pools)
+                execution = Execution(self._engine, None, stream, self.paged.pools)
                 execution.keep(pools)
 
             def step(feed: Arrays) -> Arrays:
@@ -128,11 +127,18 @@ class Execution:
     `pools` has, for some inputs, the output that is bound to the same address.
     """
 
-    def __init__(self, engine: Any, stream: int, pools: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        engine: Any,
+        feed: Arrays | None,
+        stream: int,
+        pools: Mapping[str, str] | None = None,
+        profile: int = 0,
+    ) -> None:
         self._engine, self._stream, self._profile = engine, stream, 0
         trt = tensorrt()
         self._outputs, self._host = _names(engine, trt.TensorIOMode.OUTPUT), trt.TensorLocation.HOST
-        self._pasts = {present: past for past, present in pools.items()}
+        self._pasts = {present: past for past, present in (pools or {}).items()}
         # A cache that TensorRT updates itself needs that too. Older releases have no such layer.
         if aliased := getattr(engine, "get_aliased_input_tensor", None):
             self._pasts |= {name: past for name in self._outputs if (past := aliased(name))}
@@ -141,6 +147,8 @@ class Execution:
         self._buffers: dict[str, cuda.DeviceArray | NDArray[Any]] = {}
         self._kept: dict[str, cuda.DeviceArray] = {}
         self._allocator = _output_allocator()
+        if feed is not None:
+            self.load(feed, profile)
 
     def keep(self, pools: Arrays) -> None:
         """Copies pools to the GPU for all later runs, which neither take nor return them."""
