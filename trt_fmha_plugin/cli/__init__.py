@@ -76,7 +76,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (FmhaError, OSError) as error:
         _fail(BAD_INPUT, f"error: {error}")
     except MemoryError:
-        _fail(BAD_INPUT, "error: out of memory: use smaller shapes")
+        _fail(
+            BAD_INPUT, "error: out of memory: use smaller shapes, or end other programs on the GPU"
+        )
     except ImportError as error:
         _fail(BAD_INPUT, f"error: {error}: run 'trt-fmha doctor'")
     except Exception as error:

@@ -70,6 +70,16 @@ def test_new_values_replay_the_plan_and_new_shapes_make_another():
     assert model.load({key: x[:, :3] for key, x in feed.items()}) is not first
 
 
+def test_a_full_gpu_is_not_blamed_on_a_node():
+    def bind(*_):
+        raise RuntimeError("CUDA error: out of memory\nSearch for `cudaErrorMemoryAllocation'")
+
+    name = "bare_causal_ts14"
+    model = TorchModel(rewrite(corpus.path(name)).model, device="cpu", bind=bind)
+    with pytest.raises(MemoryError):
+        model.prepare(corpus.feed(name, 0))
+
+
 def test_a_compiled_region_that_runs_out_of_memory_says_so(monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError

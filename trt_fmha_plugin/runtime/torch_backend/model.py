@@ -18,7 +18,7 @@ from trt_fmha_plugin.runtime.torch_backend.lowering import lower
 from trt_fmha_plugin.runtime.torch_backend.plan import Plan, Value
 from trt_fmha_plugin.runtime.torch_backend.plugin import PluginBinder
 from trt_fmha_plugin.runtime.torch_backend.recording import Binder, Weights, record
-from trt_fmha_plugin.runtime.torch_backend.tensors import from_numpy, to_numpy
+from trt_fmha_plugin.runtime.torch_backend.tensors import from_numpy, memory_errors, to_numpy
 from trt_fmha_plugin.runtime.torch_backend.timing import capture
 from trt_fmha_plugin.transforms.expand import expand_model
 
@@ -129,8 +129,9 @@ class Execution:
 @contextlib.contextmanager
 def _running() -> Iterator[None]:
     """No gradients, and FP32 convolutions in FP32, which PyTorch by default does in TF32."""
-    try:
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            yield
-    except torch.OutOfMemoryError as error:
-        raise MemoryError from error
+    with (
+        memory_errors(),
+        torch.no_grad(),
+        torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+    ):
+        yield

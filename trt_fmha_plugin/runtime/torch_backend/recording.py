@@ -21,7 +21,7 @@ from trt_fmha_plugin.runtime.torch_backend.lowering import lacks, opset_of
 from trt_fmha_plugin.runtime.torch_backend.operators import OPERATORS
 from trt_fmha_plugin.runtime.torch_backend.operators.table import Form
 from trt_fmha_plugin.runtime.torch_backend.plan import CHECK, READ_BACK, Plan, Step, Value
-from trt_fmha_plugin.runtime.torch_backend.tensors import DTYPES, from_numpy
+from trt_fmha_plugin.runtime.torch_backend.tensors import DTYPES, from_numpy, memory_errors
 
 Launch = Callable[..., Sequence[Tensor]]
 # Makes the function that runs a plugin node on inputs like these. The flags say which inputs it
@@ -100,11 +100,10 @@ class _Recorder:
         if node.op_type == "Loop":
             return self._loop(node, names, *inputs)
         try:
-            if protos.is_plugin(node):
-                return self._plugin(node, inputs)
-            return self._standard(node, inputs)
-        except torch.OutOfMemoryError as error:
-            raise MemoryError from error
+            with memory_errors():
+                if protos.is_plugin(node):
+                    return self._plugin(node, inputs)
+                return self._standard(node, inputs)
         except NotImplementedError as error:
             raise lacks(node, _first_line(error)) from error
         except (ArithmeticError, IndexError, RuntimeError, ValueError) as error:

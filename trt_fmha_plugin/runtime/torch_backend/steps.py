@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import torch
-
 from trt_fmha_plugin.files import Arrays
 from trt_fmha_plugin.runtime.paged import PagedInterface, StepSizes
 from trt_fmha_plugin.runtime.torch_backend.model import Execution, TorchModel
-from trt_fmha_plugin.runtime.torch_backend.tensors import to_numpy
+from trt_fmha_plugin.runtime.torch_backend.tensors import memory_errors, to_numpy
 
 
 class CapturedSteps:
@@ -17,10 +15,8 @@ class CapturedSteps:
         self, model: TorchModel, paged: PagedInterface, pages: int, notes: list[str]
     ) -> None:
         self._model, self._paged, self._pages, self._notes = model, paged, pages, notes
-        try:
+        with memory_errors():
             self.pools = model.tensors(paged.empty_pools(pages))
-        except torch.OutOfMemoryError as error:
-            raise MemoryError from error
         self.executions: dict[StepSizes, Execution] = {}
 
     def __call__(self, feed: Arrays) -> Arrays:

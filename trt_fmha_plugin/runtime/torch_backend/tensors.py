@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -35,3 +37,14 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
     bits = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
     copy = bits.to("cpu", copy=True, memory_format=torch.contiguous_format)
     return np.asarray(copy.numpy().view(type_name(tensor)))
+
+
+@contextlib.contextmanager
+def memory_errors() -> Iterator[None]:
+    """Raises MemoryError if the GPU is too full for a tensor, or for the driver's own needs."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "CUDA error: out of memory" in str(error):
+            raise MemoryError from error
+        raise
