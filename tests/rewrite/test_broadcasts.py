@@ -222,3 +222,49 @@ def test_every_form_refuses_a_short_mask_in_which_the_keys_are_counted(form, ren
     fused = fused_alike(model, each_one(g, "b"), right_padded=form == "lengths").model
     with pytest.raises(InputError, match="Reshape"):
         run(fused, g.feed(**WHOLE | {"t": 1}))
+
+
+BY_ROWS = {
+    "a comparison": lambda g, q, k, rows: g.Or(causal(g, q, k), g.Equal(rows, g.length(q))),
+    "a diagonal": lambda g, q, k, rows: g.Not(
+        g.Greater((ij := g.positions(q, k))[1], g.Add(ij[0], g.Sub(g.length(q), rows)))
+    ),
+    "a triangle": lambda g, q, k, rows: g.Trilu(
+        to_scores(g, np.array(True), q, k), g.Sub(g.length(q), rows), upper=0
+    ),
+}
+
+
+@pytest.mark.parametrize("use", BY_ROWS)
+def test_the_length_of_a_bias_as_a_number(use):
+    g = Graph()
+    q, k, v = g.qkv()
+    bias = g.input("bias", ["B", 1, "s", "S"])
+    shown = BY_ROWS[use](g, q, k, g.length(bias))
+    model = g.model(g.weigh(g.Where(shown, g.Add(g.scores(q, k), bias), -INF), v))
+    fused_alike(model, each_one(g, "s"))
+
+
+def test_the_shape_of_scores_that_a_bias_then_broadcasts():
+    g = Graph()
+    q, k, v = g.qkv()
+    scores = g.scores(q, k)
+    out = g.weigh(g.Add(scores, g.input("bias", ["b", 1, 1, "S"])), v)
+    fused_alike(g.model(out, g.Cast(g.Shape(scores), to=FLOAT)), each_one(g, "Bb"))
+
+
+def test_an_input_that_broadcasts_against_a_pooled_length():
+    g = Graph()
+    pooled = g.AveragePool(g.input("x", ["B", SIZE, "S"]), kernel_shape=[2], strides=[2])
+    context = g.input("context", ["B", 1, "T", SIZE])
+    q = g.Add(g.Unsqueeze(g.Transpose(pooled, perm=[0, 2, 1]), axes=[1]), context)
+    scores = g.Where(causal(g, q, context), g.scores(q, context), -INF)
+    fused_alike(g.model(g.weigh(scores, context)), each_one(g, "T", S=14))
+
+
+def test_blocks_of_other_lengths_share_a_mask_of_one_key():
+    g = Graph()
+    q, k, _ = g.qkv()
+    other, mask = g.input("other", ["B", HEADS, "T", SIZE]), g.mask("mask", ["B", 1, 1, "t"], BOOL)
+    outputs = [g.weigh(g.Where(mask, g.scores(q, x), -INF), x) for x in (k, other)]
+    fused_alike(g.model(*outputs), [g.feed(B=2, S=9, T=5, t=1), g.feed(B=2, S=4, T=4, t=4)], 2)

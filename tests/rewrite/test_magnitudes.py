@@ -8,7 +8,7 @@ from trt_fmha_plugin.verification.rows import row_errors
 
 from .building import HALF as FP16
 from .building import HEADS, SIZE, Graph
-from .checks import HALF, left_alone, run, specs
+from .checks import HALF, fused_alike, left_alone, run, specs
 
 each_factor = pytest.mark.parametrize("factor", [1e-6, 1e7])
 
@@ -128,3 +128,11 @@ def test_a_block_stays_if_a_bias_undoes_a_fill_that_has_absorbed_the_scores(fill
     scores = g.Add(scores, g.Where(late, fill, 0.0)) if adds else g.Where(late, fill, scores)
     scores = g.Add(scores, g.Where(g.Equal(j, 3), -fill, 0.0))
     left_alone(g.model(g.weigh(scores, v)), "undoes a fill")
+
+
+def test_a_factor_of_unknown_size_is_noted():
+    g = Graph()
+    q, k, v = g.qkv()
+    model = g.model(g.weigh(g.Mul(g.scores(q, k), g.input("gain", [1])), v))
+    (block,) = fused_alike(model, g.feeds()).blocks
+    assert any("unknown size" in note for note in block.notes)

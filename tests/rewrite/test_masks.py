@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from trt_fmha_plugin import rewrite
 
@@ -394,3 +395,39 @@ def test_a_bias_that_undoes_the_fill_shows_the_key_again(fill, words):
         # FP32 keeps three decimals of a score that is added to 10,000.
         (actual,), (expected,) = (run(m, feed).values() for m in (report.model, model))
         np.testing.assert_allclose(actual, expected, atol=1e-2)
+
+
+def test_an_appended_score_with_a_value_of_its_own_is_no_sink():
+    g = Graph()
+    q, k, v = g.qkv(1, 1)
+    past_k, past_v = (g.input(name, ["B", HEADS, "P", 16]) for name in ("past_k", "past_v"))
+    scores = g.Concat(g.scores(q, past_k), g.scores(q, k), axis=3)
+    left_alone(g.model(g.weigh(scores, g.Concat(past_v, v, axis=2))), "a row of V of its own")
+
+
+@pytest.mark.parametrize("is_filled_again", [False, True])
+def test_a_score_that_is_zeroed_after_its_fill(is_filled_again):
+    g = Graph()
+    q, k, v = g.qkv()
+    shown = g.per_key(g.mask(dtype=BOOL))
+    scores = g.Mul(g.Where(shown, g.scores(q, k), -1e4), g.Cast(shown, to=FLOAT))
+    if is_filled_again:
+        fused_alike(g.model(g.weigh(g.Where(shown, scores, -1e4), v)), g.feeds())
+    else:
+        left_alone(g.model(g.weigh(scores, v)), "zeroes keys")
+
+
+def test_a_condition_on_doubles_keeps_their_digits():
+    g = Graph()
+    q, k, v = g.qkv()
+    times = g.input("times", ["S"], TensorProto.DOUBLE, lambda s: 1.7e9 + 10 * np.arange(s[0]))
+    limit = g.Cast(np.int64(1_700_000_035), to=TensorProto.DOUBLE)
+    fused_alike(g.model(g.weigh(g.Where(g.Less(times, limit), g.scores(q, k), -INF), v)), g.feeds())
+
+
+def test_a_condition_on_rounded_values_sees_the_rounding():
+    g = Graph()
+    q, k, v = g.qkv()
+    weights = g.input("weights", ["S"], make=lambda s: np.where(np.arange(s[0]) < 3, 1, 1e-9))
+    shown = g.Greater(g.Cast(g.Cast(weights, to=TensorProto.FLOAT16), to=FLOAT), 0.0)
+    fused_alike(g.model(g.weigh(g.Where(shown, g.scores(q, k), -INF), v)), g.feeds())

@@ -313,3 +313,79 @@ def test_left_padding_passes_where_the_softmax_is_spelt_out(logarithm):
     model = g.model(g.MatMul(weights, v))
     result = verify(model, trt_fmha_plugin.rewrite(model, strict=True).model)
     assert result.passed and any("left padding" in entry.case for entry in result.comparisons)
+
+
+def _in_segment(g, ids, is_right):
+    same = g.Equal(g.per_key(ids), g.Unsqueeze(ids, axes=[1, 3]))
+    return g.Where(same, 0.0, LOWEST) if is_right else 0.0
+
+
+def _by_query(g, mask, is_right):
+    return g.Where(mask if is_right else g.Slice(mask, [0], [1], [2]), 0.0, LOWEST)
+
+
+def _with_bias(g, mask, is_right):
+    return mask if is_right else g.Where(g.Greater(mask, -100.0), 0.0, LOWEST)
+
+
+def _by_position(g, positions, is_right):
+    own = positions if is_right else g.Unsqueeze(g.Range(0, g.length(positions, 1), 1), axes=[0])
+    return g.Where(g.Greater(g.per_key(own), g.Unsqueeze(own, axes=[1, 3])), LOWEST, 0.0)
+
+
+@pytest.mark.parametrize(
+    ("declared", "bias"),
+    [
+        (("segment_ids", ["B", "S"], INT64), _in_segment),
+        (("mask", [1, 1, "S", "S"], BOOL), _by_query),
+        (("attn_mask", ["B", 1, "S", "S"], FLOAT), _with_bias),
+        (("position_ids", ["B", "S"], INT64), _by_position),
+    ],
+)
+def test_a_simplified_mask_is_caught(declared, bias):
+    def model(is_right):
+        g = Graph()
+        q, k, v = g.qkv()
+        out = g.weigh(g.Add(g.scores(q, k), bias(g, g.input(*declared), is_right)), v)
+        g.nodes.append(helper.make_node("Identity", [out], ["out"]))
+        return g.model("out")
+
+    for is_right in (True, False):
+        assert (
+            verify(model(True), trt_fmha_plugin.rewrite(model(is_right)).model).passed == is_right
+        )
+
+
+@pytest.mark.parametrize("heads", [{}, {"q_num_heads": HEADS, "kv_num_heads": HEADS}])
+def test_only_the_original_says_which_queries_see_no_key(heads):
+    def model(hides_queries):
+        g = Graph(opset=23)
+        operands = [g.input(x, ["B", "S", HEADS * SIZE]) for x in "qkv"] if heads else g.qkv()
+        mask = g.mask(dtype=BOOL)
+        queries = g.Unsqueeze(mask if hides_queries else g.Or(mask, True), axes=[1, 3])
+        inputs = [*operands, g.And(g.per_key(mask), queries)]
+        g.nodes.append(helper.make_node("Attention", inputs, ["out"], **heads))
+        return g.model("out")
+
+    skip_unless_reliable(model(False))
+    for original, source in [(False, False), (True, True), (False, True)]:
+        result = verify(model(original), trt_fmha_plugin.rewrite(model(source)).model)
+        assert result.passed == (original == source)
+
+
+def test_enlarged_inputs_stay_within_memory(monkeypatch):
+    make, sizes = FeedMaker.make, []
+
+    def watched(self, shapes, *arguments):
+        sizes.append(max(map(np.prod, shapes.values())))
+        assert sizes[-1] < 2**28
+        return make(self, shapes, *arguments)
+
+    monkeypatch.setattr(FeedMaker, "make", watched)
+    g = Graph()
+    operands = [g.input(x, ["B", "S", HEADS * SIZE]) for x in "qkv"]
+    bias = g.input("b", ["?", "?", "S", "S"])
+    options = {"num_heads": HEADS, "unidirectional": 1, "scale": -0.3, "domain": "com.microsoft"}
+    model = g.model(g.MultiHeadAttention(*operands, "", "", bias, **options))
+    assert verify(model, trt_fmha_plugin.rewrite(model).model).passed
+    assert sizes

@@ -176,8 +176,9 @@ def _read_feeds(model: ModelProto, given: Feed | Sequence[Feed] | None) -> dict[
 
 def _hides_softmax(model: ModelProto) -> bool:
     """Whether a Softmax cannot be probed, as it lies within an operator or is spelt out."""
-    operators = {node.op_type for node in protos.all_nodes(model) if not protos.is_plugin(node)}
-    if any("Attention" in name for name in operators):
+    nodes = (node for node in protos.all_nodes(model) if not protos.is_plugin(node))
+    operators = {node.op_type for node in nodes if not probes.shows_scores(node)}
+    if misreads_attention(model) or any("Attention" in name for name in operators):
         return True
     if "Exp" not in operators:
         return False

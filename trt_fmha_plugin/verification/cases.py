@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -50,7 +51,7 @@ _NAMED_INPUTS = 3
 _ALIKE = 0.05
 # Each has up to 4 times the tokens of the last, and so 16 times the scores.
 _LARGER = tuple(Sizes(2, 261 * 4**n, past=5, side=64 * 2**n, stagger=8) for n in (1, 2, 3))
-_MAX_SCORES = 2**27
+_MAX_SCORES = _MAX_INPUT_VALUES = 2**27
 _PADDINGS = {"none": "no padding", "right": "right padding", "left": "left padding and holes"}
 
 
@@ -133,6 +134,9 @@ class _CaseMaker:
         """Those of ever larger cases that show more than the ones before."""
         for sizes in steps(progress, "Enlarging the inputs", _LARGER):
             if not coverage.wants_larger or 16 * coverage.most_scores > _MAX_SCORES:
+                return
+            shapes = choose_shapes(self._inputs, sizes, self._given).values()
+            if sum(map(math.prod, shapes)) > _MAX_INPUT_VALUES:
                 return
             before, attempts = coverage.strength, (sizes, dataclasses.replace(sizes, stagger=0))
             if case := self._first(attempts, "right", len(_PLANS)):

@@ -126,7 +126,10 @@ class FeedMaker:
             visible = (_visible_pixels if use.is_plane else _visible)(axes, draw.padding, rng)
             visible = visible.reshape(shape)
             if use.role == "additive":
-                return np.where(visible, 0.0, use.hidden * _ADDITIVE_FILL)
+                # Such a mask may hold a bias too.
+                is_biased = draw.padding == "none" and draw.seed > 0
+                shown = rng.standard_normal(shape) if is_biased else 0.0
+                return np.where(visible, shown, use.hidden * _ADDITIVE_FILL)
             # A table of two rows may be that of the mask's own values.
             if not use.rows or rows <= 2:
                 return np.where(visible, use.shown, use.hidden)
@@ -147,7 +150,8 @@ class FeedMaker:
         if entry.dtype.itemsize == 1 and not use.rows:
             return rng.integers(np.iinfo(entry.dtype).min, np.iinfo(entry.dtype).max, shape)
         if not use.rows and re.search("type|segment", name):
-            return np.zeros(shape)
+            # Every other feed has just zeros, in case they index a table of one row.
+            return np.sort(rng.integers(0, 1 + draw.seed % 2, shape or 1)).reshape(shape)
         rows = min(rows if use.rows else _SMALL_VOCABULARY, np.iinfo(entry.dtype).max)
         return rng.integers(0, rows, shape)
 
@@ -156,7 +160,10 @@ def _counts(use: Use, shape: tuple[int, ...], draw: _Draw) -> NDArray[Any] | Non
     """The values of an input that counts tokens, or None for any other."""
     total = evaluate(use.extent, draw.lengths) if use.extent else draw.total
     if use.role == "positions":
-        return np.broadcast_to(np.arange(draw.past, draw.past + shape[-1]), shape)
+        positions = np.arange(draw.past, draw.past + shape[-1])
+        if draw.padding == "left" and len(shape) > 1 and not (draw.past or use.extent):
+            positions %= shape[-1] * 2 // 3 + 1  # as when a row holds two texts
+        return np.broadcast_to(positions, shape)
     if use.role == "offsets":
         return np.linspace(0, total, shape[0]).round()
     if use.role == "lengths":
@@ -220,6 +227,8 @@ def _visible(shape: tuple[int, ...], padding: str, rng: np.random.Generator) -> 
             batch[index, ..., keys - count :] = False
         elif index % 2 or len(batch) == 1:
             batch[index, ..., :count] = False
+            if len(batch) == 1 and len(shape) > 2:  # No other sequence has holes.
+                batch[index, ..., :-1] &= rng.random(batch[index, ..., :-1].shape) > 0.3
         else:
             batch[index, ..., 1:] = rng.random(batch[index, ..., 1:].shape) > 0.3
     return visible

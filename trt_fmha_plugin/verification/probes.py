@@ -118,13 +118,15 @@ def rounding_noise(
 
 
 def hidden_rows(original: ModelProto, folder: Path | None, cases: Iterable[Case]) -> list[Movement]:
-    """Negates each row of a Softmax whose keys are all hidden, and the padding of a prompt."""
+    """Changes each row of attention whose keys are all hidden, and the padding of a prompt."""
     original = protos.inline_functions(original, _has_hidden_rows)
     sources = _sources(original)
 
     def rule(builder: Builder, node: NodeProto, types: Types) -> list[Value]:
         if node.op_type == _GROUP_QUERY:
             return _with_negated_padding(builder, node)
+        if node.op_type != "Softmax":
+            return _with_raised_empty_rows(builder, node)
         (weights,) = builder.copy(node, node.input)
         scores = Value(builder, _before_centring(node.input[0], sources))
         is_hidden = scores.cast().max(protos.attributes(node).get("axis", -1)) < HIDDEN_BELOW
@@ -134,7 +136,30 @@ def hidden_rows(original: ModelProto, folder: Path | None, cases: Iterable[Case]
 
 
 def _has_hidden_rows(node: NodeProto) -> bool:
-    return node.op_type in ("Softmax", _GROUP_QUERY)
+    return node.op_type in ("Softmax", _GROUP_QUERY) or shows_scores(node)
+
+
+def shows_scores(node: NodeProto) -> bool:
+    """Whether it is ONNX's own Attention, whose masked scores can be asked for."""
+    return node.op_type == "Attention" and node.domain in protos.STANDARD_DOMAINS
+
+
+def _with_raised_empty_rows(builder: Builder, node: NodeProto) -> list[Value]:
+    """Adds the setting to the result of each query of an Attention node that sees no key."""
+    output, *others = builder.copy(node, node.input)
+    # Without a soft cap, mode 2 is the masked scores in every release of ONNX.
+    attributes = protos.attributes(node) | {"softcap": 0.0, "qk_matmul_output_mode": 2}
+    has_past = len(node.input) > 4 and bool(node.input[4])
+    outputs = ["y", *(name * has_past for name in ("k", "v")), "scores"]
+    probe = helper.make_node("Attention", [], outputs)
+    probe.attribute.extend(helper.make_attribute(*item) for item in attributes.items())
+    is_empty = builder.copy(probe, node.input)[-1].cast().max(-1) < HIDDEN_BELOW
+    raised = is_empty.cast() * Value(builder, _SETTING).cast()
+    # With three axes, the result has its tokens before its heads.
+    shape, by_token = output.apply("Shape"), raised.apply("Transpose", perm=[0, 2, 1, 3])
+    column = shape.apply("Size").equals(3).where(by_token.reshape([-1, 1]), raised.reshape([-1, 1]))
+    rows = output.reshape([column.size(0), -1]) + column.apply("CastLike", output)
+    return [rows.apply("Reshape", shape), *others]
 
 
 def _with_negated_padding(builder: Builder, node: NodeProto) -> list[Value]:

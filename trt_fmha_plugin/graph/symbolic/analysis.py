@@ -82,6 +82,40 @@ class Analysis:
             return self
         return Analysis(self.scope, self._outer and self._outer.strict, strict=True)
 
+    def measures_mask(self, name: str) -> bool:
+        """Whether a small tensor's values follow from an axis of a mask of scores, which may be 1.
+
+        Its Info then holds only while that axis is as long as those that it meets.
+        """
+        strict, pending, seen = self.strict, [name], set()
+        while pending and strict is not self and strict._mask_axes:
+            if (name := pending.pop()) in seen or self[name].value is None:
+                continue
+            seen.add(name)
+            value = strict[name].value
+            entries: list[Poly] = [] if value is None else list(value.flat)
+            if any(strict.lengths.input_axes(entry) & strict._mask_axes for entry in entries):
+                return True
+            # A comparison of lengths is decided only where they are taken to be equal.
+            is_open = not entries or any(
+                entry.symbols and not strict.lengths.follows_inputs(entry) for entry in entries
+            )
+            if is_open and (node := self.scope.producer(name)):
+                pending += [tensor.name for tensor in node.inputs if tensor.name]
+        return False
+
+    @functools.cached_property
+    def _mask_axes(self) -> set[Symbol]:
+        """Those of the inputs with more axes than a mask of tokens has."""
+        names = [
+            value.name
+            for value in self.scope.proto.input
+            if any(node.op != "Shape" for node in self.scope.readers.get(value.name, ()))
+        ]
+        dims = (self[name].shape or () for name in names)
+        own = {s for shape in dims if len(shape) > 2 for dim in shape for s in dim.symbols}
+        return own & self.lengths.of_masks | (self._outer._mask_axes if self._outer else set())
+
     def assume_equal_axes(self) -> None:
         """For a pass that gives the model new inputs, in which no dynamic axis broadcasts."""
         self.settle()

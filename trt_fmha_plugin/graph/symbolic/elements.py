@@ -47,7 +47,10 @@ KEY = "key"
 _MAX_DEPTH = 48
 _MAX_TABLE = 2**27
 _TRUE, _FALSE = just(ONE), just(ZERO)
+_BITS: dict[int, int] = {**dict.fromkeys(HALVES, 16), TensorProto.FLOAT: 32, TensorProto.DOUBLE: 64}
 _UNARY = ("Neg", "Abs", "Sign")
+# The small inputs that move or limit an operator's values.
+_AMOUNTS = {"Range": (0, 2), "Trilu": (1,), "Clip": (1, 2), "Pad": (1,), "Slice": (1,)}
 _SCALAR_OPS = (
     *values.ARITHMETIC,
     *values.ORDERINGS,
@@ -190,6 +193,8 @@ class Evaluator:
             raise Unknown
         if name in self.memory.given:
             return self.memory.given[name](index)
+        if self._measures_mask(name):
+            raise Unknown
         if (number := info.number) is not None:
             return just(Poly(number))
         fixed = all(entry.size is not None for entry in index)
@@ -208,6 +213,12 @@ class Evaluator:
         if rule := _RULES.get(kind(node)):
             return rule(self, node, index)
         return self(self.indexer.back(node, element))
+
+    def _measures_mask(self, name: str) -> bool:
+        """Whether a mask's length decides the tensor's values, and not just how many it has."""
+        node = self.analysis.scope.producer(name)
+        amounts = [arg(node, place) for place in _AMOUNTS.get(kind(node), ())] if node else []
+        return any(map(self.analysis.measures_mask, filter(None, [name, *amounts])))
 
     def _table(self, name: str) -> tables.Reader:
         scope = self.analysis.scope
@@ -236,9 +247,19 @@ class Evaluator:
         numbers = [operand.number for operand in operands]
         if None not in numbers:
             return just(values.fold_numbers(node, dtype, numbers))
-        left, right = operands[0], operands[-1]
+        left, right, given = operands[0], operands[-1], self.analysis[arg(node)].dtype
         if op.startswith("Cast"):
+            # Rounding may change what a comparison of the data gives.
+            if _BITS.get(dtype, 64) < _BITS.get(given, 0) and not left.integral:
+                raise Unknown
             return _cast(left, dtype)
+        # A condition is rebuilt in FP32 or INT64.
+        if (
+            given == TensorProto.DOUBLE
+            and dtype == TensorProto.BOOL
+            and not (left - right).integral
+        ):
+            raise Unknown
         if op == "Equal":
             return compare(left - right, "==")
         if op in values.ORDERINGS:

@@ -75,6 +75,8 @@ class Lengths:
         self.broadcasts: dict[Symbol, tuple[Poly, ...]] = outer.broadcasts if outer else {}
         # The lengths that are either 1 or equal to another.
         self._full: dict[Symbol, Poly] = outer._full if outer else {}
+        # If strict: the axes of the inputs that only mask.
+        self.of_masks: set[Symbol] = outer.of_masks if outer else set()
         self._symbols: dict[Hashable, Symbol] = outer._symbols if outer else {}
         self._names: dict[Symbol, str] = outer._names if outer else {}
         # What a body enforces holds only while it runs.
@@ -102,6 +104,8 @@ class Lengths:
         length = self.symbol(origin)
         if is_named and of_mask:
             self._full[self._symbols[origin,]] = self.input_axis(name, name)
+        if of_mask:
+            self.of_masks.add(self._symbols[origin,])
         self._names[self._symbols[origin,]] = name
         if self.strict:
             self._origins[self._symbols[origin,]] = ()
@@ -182,9 +186,16 @@ class Lengths:
                 self.require(firm[0], firm[-1], constants=False)
                 return self.resolve(firm[0])
             return self._longer(left, right)
+        if any(self._is_free_axis(length) for length in (left, right)):
+            return self._longer(left, right)
         if self.require(left, right, constants=False):
             return self.resolve(left)
         return self.symbol("broadcast", left, right)
+
+    def _is_free_axis(self, length: Poly) -> bool:
+        """Whether it is a strict axis of an input other than a mask, and so may be 1."""
+        symbol = length.symbol
+        return self.strict and symbol in self._names and symbol not in self.of_masks
 
     def _at_most(self, length: Poly) -> Poly:
         """What a length is unless the axis of a mask is 1."""

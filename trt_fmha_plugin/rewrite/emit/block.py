@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from trt_fmha_plugin.graph.builder import Builder
-from trt_fmha_plugin.graph.scope import Blocked, arg, kind, result
+from trt_fmha_plugin.graph.builder import Builder, Length
+from trt_fmha_plugin.graph.scope import Blocked, Node, arg, kind, result
 from trt_fmha_plugin.graph.small_floats import FP8
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.facts import HALVES, Unknown
@@ -35,7 +35,7 @@ from trt_fmha_plugin.rewrite.emit.precision import (
 from trt_fmha_plugin.rewrite.masks.conditions import read_terms
 from trt_fmha_plugin.rewrite.masks.flags import choose_mask
 from trt_fmha_plugin.rewrite.match import reading
-from trt_fmha_plugin.rewrite.match.broadcasts import with_own_axes
+from trt_fmha_plugin.rewrite.match.broadcasts import free_lengths, with_own_axes
 from trt_fmha_plugin.rewrite.match.core import Core, Unshaped
 from trt_fmha_plugin.rewrite.match.layouts import Letters, Placement, Routes, find_routes
 from trt_fmha_plugin.rewrite.match.routes import Stop
@@ -67,7 +67,7 @@ class Emitter:
         self._analysis = analysis
         self._options = options
         self._packer = Packer(builder, analysis)
-        self._shared: dict[Hashable, str] = {}
+        self._shared: dict[Hashable, dict[Hashable, str]] = {}
 
     def fuse(self, core: Core, ranges: Ranges | None) -> Fusion:
         """Adds the node, or raises and leaves the graph's meaning as it was."""
@@ -123,7 +123,8 @@ class Emitter:
                 gone += _before(routes.stops[part], stop) + [stop.tensor] * bool(source.retired)
             self._repoint(gone, [placement.stop], edits, required=False)
         maker = self._materializer(anchors, result(core.softmax))
-        inputs |= MaskInputs(self._build, maker, self._shared, axes).build(core, mask, types["q"])
+        shared = self._shared.setdefault(free_lengths(core), {})
+        inputs |= MaskInputs(self._build, maker, shared, axes).build(core, mask, types["q"])
 
         output = routes.best["out"].unmerged() if padding["v"] else routes.best["out"]
         spec = AttentionSpec(
@@ -150,7 +151,7 @@ class Emitter:
         name = add_attention(self._build, core.softmax, fusion, list(inputs.values()))
         edits[output.stop.tensor] = self._result(core, name, precision, output, routes, maker)
         gone = [result(node) for node in core.interior[:-1]]
-        self._repoint(gone, anchors, edits, required=True)
+        self._repoint(gone, anchors, edits, required=True, stretched=bool(copied))
         self._repoint(_before(routes.stops["out"], output.stop), anchors, edits, required=True)
         self._analysis.scope.replace(edits)
         return fusion
@@ -291,9 +292,18 @@ class Emitter:
         return name
 
     def _repoint(
-        self, gone: Sequence[str], anchors: Sequence[Stop], edits: dict[str, str], *, required: bool
+        self,
+        gone: Sequence[str],
+        anchors: Sequence[Stop],
+        edits: dict[str, str],
+        *,
+        required: bool,
+        stretched: bool = False,
     ) -> None:
-        """Rebuilds the nodes that read only the shape or type of a tensor that should go."""
+        """Rebuilds the nodes that read only the shape or type of a tensor that should go.
+
+        `stretched` anchors may be longer than that tensor, so its strict lengths come first.
+        """
         analysis, build = self._analysis, self._build
         for name in gone:
             for node in reading.form_readers(analysis.scope, name):
@@ -301,13 +311,27 @@ class Emitter:
                 if kind(node) == "CastLike":
                     edits[result(node)] = build.cast(arg(node), 0, output.dtype)
                     continue
-                maker = self._materializer(anchors, result(node))
-                dims = analysis[arg(node)].dims[node.attrs.get("start") : node.attrs.get("end")]
                 try:
-                    edits[result(node)] = build.vector([maker.length(dim) for dim in dims])
+                    edits[result(node)] = build.vector(self._shape(node, anchors, stretched))
                 except Unknown:
                     if required:
                         raise Blocked(node, "it needs a length that only the scores have") from None
+
+    def _shape(self, node: Node, anchors: Sequence[Stop], stretched: bool) -> list[Length]:
+        """The entries of a Shape node's result."""
+        strict, limit = self._analysis.strict, self._analysis.scope.positions[result(node)]
+        usual, exact = (
+            self._materializer(anchors, result(node)),
+            Materializer(self._build, strict, (), limit),
+        )
+        dims = self._analysis[arg(node)].dims
+        pairs = list(zip(dims, strict[arg(node)].dims if stretched else dims, strict=True))
+        return [
+            exact.length(own)
+            if stretched and strict.lengths.follows_inputs(own)
+            else usual.length(dim)
+            for dim, own in pairs[node.attrs.get("start") : node.attrs.get("end")]
+        ]
 
     def _materializer(self, anchors: Sequence[Stop], before: str) -> Materializer:
         limit = self._analysis.scope.positions[before]

@@ -46,6 +46,8 @@ def range_notes(core: Core, routes: Routes, types: Mapping[str, int]) -> Iterato
     scale = core.scale * gain_excess(core)
     if types["k"] == FLOAT16 != analysis[core.k.tensor].dtype and not _is_usual(scale):
         yield f"its scale of {scale:g} suggests that Q or K {remedy}"
+    if types["q"] == FLOAT16 and not all(analysis[gain.tensor].weight for gain in core.gains):
+        yield "Q takes a factor of unknown size: if that can overflow FP16, give --precision bf16"
 
 
 def gain_excess(core: Core) -> float:

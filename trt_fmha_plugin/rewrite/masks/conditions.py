@@ -63,15 +63,23 @@ class Terms:
 def read_terms(core: Core) -> Terms:
     """Everything that masks or biases the block's scores."""
     reader = _Reader(core)
+    # The node that applies each formula of `reader.visible`.
+    appliers: list[Node] = []
     for term in core.terms:
         if isinstance(term, Gate):
             reader.require(*reader.partition(term), term.fill)
         else:
             reader.read_sum(term, _MAX_SPLITS)
-    for gate in (*core.blanked, *core.zeroed):
-        # Zeroing the score or probability of a key that is hidden anyway only affects empty rows.
-        if not all(_excluded(cube, reader.visible) for cube in reader.partition(gate)[1]):
-            raise Blocked(gate.node, "it zeroes keys that the mask does not hide")
+        appliers += [term.node] * (len(reader.visible) - len(appliers))
+    # Zeroing the score or probability of a key that is hidden anyway only affects empty rows. But a
+    # score that is zeroed after its fill is visible again.
+    for gate in core.blanked:
+        pairs = zip(reader.visible, appliers, strict=True)
+        reader.check_hidden(
+            gate, [formula for formula, node in pairs if _is_later(core, node, gate.node)]
+        )
+    for gate in core.zeroed:
+        reader.check_hidden(gate, reader.visible)
     if lift := _lift(reader.terms.biases, reader.highest_fill):
         if min(lift, -reader.highest_fill) > _ROUNDING:
             raise Blocked(core.softmax, f"a bias of {lift:g} undoes a fill that rounds the scores")
@@ -88,6 +96,12 @@ def read_terms(core: Core) -> Terms:
     if core.clamp is not None and reader.terms.biases:
         reader.terms.notes.append("the lower limit on the scores is dropped")
     return reader.terms
+
+
+def _is_later(core: Core, node: Node, step: Node) -> bool:
+    """Whether one node of the block runs after another."""
+    positions = core.evaluator.analysis.scope.positions
+    return positions[result(node)] > positions[result(step)]
 
 
 def _lift(biases: list[Bias | Fill], fill: float) -> float:
@@ -121,6 +135,11 @@ class _Reader:
             raise Blocked(gate.node, "it multiplies by a tensor that differs by key")
         kept = tuple(cube for cube, truth in cases if (truth != 0) == gate.keeps)
         return kept, tuple(cube for cube, _ in cases if cube not in kept)
+
+    def check_hidden(self, gate: Gate, visible: list[Formula]) -> None:
+        """Raises Blocked unless the formulas hide every key that the gate zeroes."""
+        if not all(_excluded(cube, visible) for cube in self.partition(gate)[1]):
+            raise Blocked(gate.node, "it zeroes keys that the mask does not hide")
 
     def require(self, visible: Formula, hidden: Formula, fill: float) -> None:
         """Records a condition on the keys."""

@@ -17,7 +17,7 @@ from trt_fmha_plugin.rewrite.match.routes import Chains
 def stretches(core: Core) -> Stretches:
     """The plugin broadcasts no axis of an operand, so these must be expanded for it."""
     lengths = core.evaluator.analysis.strict.lengths
-    whole = _strict_lengths(core, core.v) | _strict_lengths(core, core.out)
+    whole = _whole_lengths(core)
     return {
         part: {
             var: whole[var]
@@ -50,6 +50,20 @@ def confuses_axes(core: Core) -> bool:
         a.extent == b.extent and lengths[a] != lengths[b]
         for a, b in itertools.combinations(known, 2)
     )
+
+
+def free_lengths(core: Core) -> frozenset[tuple[Var, Poly]]:
+    """The strict lengths that may differ between two blocks which share a mask with an axis of 1.
+
+    Sums of past and new tokens are left out, as the caches of all layers are equally long.
+    """
+    strict = core.evaluator.analysis.strict.lengths
+    pairs = _whole_lengths(core).items()
+    return frozenset((var, n) for var, n in pairs if strict.follows_inputs(n) and len(n.terms) == 1)
+
+
+def _whole_lengths(core: Core) -> dict[Var, Poly]:
+    return _strict_lengths(core, core.v) | _strict_lengths(core, core.out)
 
 
 def _strict_lengths(core: Core, element: Element) -> dict[Var, Poly]:

@@ -176,6 +176,9 @@ def _read_second_product(core: Core, node: Node, element: Element) -> None:
     ]
     if summed != [Poly(core.key)]:
         raise Blocked(node, "it does not sum over the axis that the Softmax normalises")
+    keys = analysis[element.tensor].dims[element.index.index(Poly(core.key))]
+    if core.sink and keys != core.key.extent:
+        raise Blocked(node, "the column that is appended to the scores has a row of V of its own")
     if node.attrs.get("alpha", 1.0) != 1:
         raise Blocked(node, "it also scales the result: export with the factor in a Mul of its own")
     pairs = zip(contraction.operands[1 - place], analysis[arg(node, 1 - place)].dims, strict=True)
