@@ -262,3 +262,40 @@ def test_it_builds_in_tensorrt_rtx(rtx, tmp_path):  # noqa: F811
     shapes |= {"output_indices": (2,)}
     rtx(build_engine, tmp_path / "m.onnx", tmp_path / "m.engine", opt_shapes=shapes)
     assert is_engine(tmp_path / "m.engine")
+
+
+def one_layer(batch="B", kv_heads=HEADS, size=SIZE, given_out=lambda g, x: x):
+    """Four heads, whose key heads are repeated as transformers does it."""
+    g = Graph()
+    ids, group = g.input("input_ids", [batch, "S"], INT64), 4 // kv_heads
+    x = g.Gather(g.rng.standard_normal((ROWS, WIDTH)), ids)
+    q, *new = (g.split(g.linear(x, columns=n * size), n, size) for n in (4, kv_heads, kv_heads))
+    pasts = [g.input(f"past.{part}", [batch, kv_heads, "P", size]) for part in "kv"]
+    presents = [g.Concat(*pair, axis=2) for pair in zip(pasts, new, strict=True)]
+    k, v = (
+        g.Reshape(g.Expand(g.Unsqueeze(x, axes=[2]), [1, 1, group, 1, 1]), [0, 4, -1, size])
+        for x in presents
+    )
+    i, j = g.positions(q, presents[0])
+    scores = g.Where(g.Greater(j, g.Add(i, g.length(pasts[0]))), LOWEST, g.scores(q, k))
+    out = g.linear(g.merge(g.weigh(scores, v)), 4 * size, 7)
+    return g.model(out, *(given_out(g, x) for x in presents))
+
+
+@pytest.mark.parametrize("batch", [1, 2, "B"])
+def test_key_heads_are_not_taken_for_a_batch(batch):
+    model = one_layer(batch)
+    fused = rewrite(model, cache="paged", strict=True).model
+    assert [(spec.num_heads, spec.num_kv_heads) for spec in specs(fused)] == [(4, HEADS)]
+    assert verify(model, fused, backend="cpu").passed
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"size": 20}, "no multiple of 8"),
+        ({"given_out": lambda g, x: g.Slice(x, [-7], [2**62], [2])}, "cut to a window"),
+    ],
+)
+def test_a_cache_that_cannot_be_paged_is_named(options, reason):
+    assert reason in rewrite(one_layer(**options), cache="paged").paging.reason

@@ -358,3 +358,13 @@ def test_a_random_graph_keeps_its_result(seed):
     report = rewrite(model, unpad=True)
     assert report.unpadding.done or mixes, report.unpadding.refusal
     assert_same(model, report, g.padded())
+
+
+def test_constant_keys_of_each_head_do_not_count_as_weights():
+    """As DeBERTa's relative positions with fixed shapes."""
+    g = Encoder(shape=(2, 9))
+    q, k, v = (g.split(g.linear(g.x)) for _ in "qkv")
+    relative = g.MatMul(q, g.rng.standard_normal((2, HEADS, SIZE, 9)))
+    scores = g.Where(g.per_key(g.Cast(g.given, to=BOOL)), g.Add(g.scores(q, k), relative), LOWEST)
+    model = g.model(g.linear(g.merge(g.weigh(scores, v))))
+    assert rewrite(model, unpad=True, strict=True).unpadding.share == 1

@@ -389,3 +389,13 @@ def test_enlarged_inputs_stay_within_memory(monkeypatch):
     model = g.model(g.MultiHeadAttention(*operands, "", "", bias, **options))
     assert verify(model, trt_fmha_plugin.rewrite(model).model).passed
     assert sizes
+
+
+def test_a_mask_in_which_positions_are_counted_holds_no_ids():
+    """As in OPT."""
+    g = Graph()
+    mask = g.mask("given")
+    positions = g.Add(g.Mul(g.CumSum(mask, 1), mask), 1)
+    x = g.Gather(g.rng.standard_normal((300, HEADS * SIZE)), positions)
+    model = g.model(g.layer(x, lambda s: g.Where(g.per_key(g.Cast(mask, to=BOOL)), s, LOWEST)))
+    assert set(made(model)["given"].flat) == {0, 1}

@@ -69,16 +69,25 @@ def find_uses(
         if kind(node) == "Equal"
         for tensor in node.inputs
     }
-    follower = _Follower(inputs, np.array([0, 1, *sorted(compared - {0, 1})], np.float64), static)
+    # The 2 tells an input from a test of it.
+    trials = np.array([0, 1, *sorted(compared - {0, 1}), 2], np.float64)
+    follower = _Follower(inputs, trials, static)
     with np.errstate(all="ignore"):
         for analysis, node in nodes:
             follower.visit(analysis, node)
-    return follower.uses
+    # What is summed as it is holds no ids, even if a table is read at a multiple of it.
+    return {
+        name: dataclasses.replace(use, rows=())
+        if name in follower.summed and use.role == "mask"
+        else use
+        for name, use in follower.uses.items()
+    }
 
 
 class _Follower:
     def __init__(self, inputs: Sequence[Input], trials: Trials, static: Collection[str]) -> None:
         self.uses = {entry.name: Use() for entry in inputs}
+        self.summed: set[str] = set()
         self._inputs = {entry.name: entry for entry in inputs}
         self._trials, self._static = trials, static
         # For each tensor, what the trial values of each input have become in it.
@@ -168,6 +177,8 @@ class _Follower:
                 claim("bound", extent=others[-1], offset=offset)
         elif op in ("ReduceSum", "CumSum") and position == 0 and rank == 2 and not is_float:
             claim("summed")
+            if np.array_equal(trials, self._trials):
+                self.summed.add(source)
         elif op == "Conv" and position == 0 and is_float:
             claim("signal" if len(call.dims()) == 3 else "image")
         elif rank >= 3 and position == 0 and _treats_as_plane(analysis, call):

@@ -65,6 +65,8 @@ def find_layer(analysis: Analysis, node: Node) -> Layer:
     for part in roles.keys() & set("kv"):
         with contextlib.suppress(Unknown):
             caches[part] = _cache(analysis, roles[part], spec.layout_of(part))
+        if part not in caches:
+            _check_near_misses(analysis, node, roles[part])
     if len(caches) < 2 or len(node.outputs) > 1:
         raise Blocked(
             node,
@@ -83,6 +85,22 @@ def find_layer(analysis: Analysis, node: Node) -> Layer:
     if is_positional and not (knows_end and spec.alignment == "bottom_right"):
         raise Blocked(node, NOT_CAUSAL)
     return Layer(node, spec, roles, {part: caches[part] for part in "kv"})
+
+
+def _check_near_misses(analysis: Analysis, attention: Node, operand: str) -> None:
+    """Raises Blocked if the operand is a cache in a form that cannot be paged."""
+    scope, joined = analysis.scope, _copied(analysis, operand)
+    if (node := scope.producer(joined)) and kind(node) == "Pad":
+        raise Blocked(
+            attention, "its head size is no multiple of 8, as pools need: leave out --cache"
+        )
+    presents = filter(None, (scope.producer(_copied(analysis, name)) for name in scope.outputs))
+    if any(kind(node) == "Slice" and _copied(analysis, arg(node)) == joined for node in presents):
+        raise Blocked(
+            attention,
+            "its present output is cut to a window: export with a cache that keeps every token, "
+            "such as transformers' DynamicCache() without a config",
+        )
 
 
 def _cache(analysis: Analysis, operand: str, layout: Layout) -> Cache:

@@ -453,7 +453,11 @@ class Pager:
                 raise Unknown
             factors, load = self._positions.slopes(roles["bias"])
         except Unknown:
-            raise Blocked(node, "its bias is not linear in the keys' positions") from None
+            raise Blocked(
+                node,
+                "its bias is not linear in the keys' positions: if it is ALiBi that is rounded to "
+                "16 bits, export it in FP32",
+            ) from None
         slopes = build.constant(np.broadcast_to(factors, spec.num_heads), FLOAT)
         if load is not None:
             each = build.cast(

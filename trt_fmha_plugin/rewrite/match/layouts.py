@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from trt_fmha_plugin.graph.scope import result
 from trt_fmha_plugin.graph.symbolic.indexing import runs
 from trt_fmha_plugin.graph.symbolic.poly import Var, variables_of
 from trt_fmha_plugin.ops.layout import Layout
@@ -69,7 +70,9 @@ class Routes:
 def find_routes(core: Core, stops: Chains) -> Routes:
     """Tries each way to divide the leading axes into batch and heads."""
     free = [var for var in core.others if var not in core.query]
-    usual = core.leading or int(len(free) > 1)
+    # Scores of three axes have batch and heads in one. With four, the batch may be fixed at 1.
+    is_merged = len(core.evaluator.analysis[result(core.softmax)].dims) < 4
+    usual = core.leading or int(is_merged and len(free) > 1)
     choices = [free[cut:] for cut in (usual, *range(len(free) + 1))]
     choices.append([var for var in free if var.extent.size is not None])
     in_kv = variables_of(stops["k"][-1].index + stops["v"][-1].index)

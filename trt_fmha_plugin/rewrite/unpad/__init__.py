@@ -127,8 +127,11 @@ def _elements(analysis: Analysis, weight: str) -> int:
 
 
 def _weight_size(padding: Padding, node: Node) -> int:
-    weight = reach.weight_of(padding.tokens, node)
-    return _elements(padding.tokens.analysis, weight) if weight else 0
+    analysis, weight = padding.tokens.analysis, reach.weight_of(padding.tokens, node)
+    # With fixed shapes, DeBERTa's relative keys for each head and sequence are constant too.
+    if not weight or (node.op == "MatMul" and len(analysis[weight].shape or ()) > 2):
+        return 0
+    return _elements(analysis, weight)
 
 
 def _share(nodes: Iterable[Node], packed: dict[int, int], padded: dict[int, int]) -> float:
