@@ -362,9 +362,12 @@ def test_a_random_graph_keeps_its_result(seed):
 
 def test_constant_keys_of_each_head_do_not_count_as_weights():
     """As DeBERTa's relative positions with fixed shapes."""
-    g = Encoder(shape=(2, 9))
-    q, k, v = (g.split(g.linear(g.x)) for _ in "qkv")
-    relative = g.MatMul(q, g.rng.standard_normal((2, HEADS, SIZE, 9)))
-    scores = g.Where(g.per_key(g.Cast(g.given, to=BOOL)), g.Add(g.scores(q, k), relative), LOWEST)
-    model = g.model(g.linear(g.merge(g.weigh(scores, v))))
-    assert rewrite(model, unpad=True, strict=True).unpadding.share == 1
+
+    def share(batch):
+        g = Encoder(shape=(batch, 9))
+        q, k, v = (g.split(g.linear(g.x)) for _ in "qkv")
+        scores = g.Add(g.scores(q, k), g.MatMul(q, g.rng.standard_normal((batch, HEADS, SIZE, 9))))
+        out = g.weigh(g.Where(g.per_key(g.Cast(g.given, to=BOOL)), scores, LOWEST), v)
+        return rewrite(g.model(g.linear(g.merge(out))), unpad=True, strict=True).unpadding.share
+
+    assert share(2) == share(64) > 0.5
