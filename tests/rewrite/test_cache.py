@@ -299,3 +299,25 @@ def test_key_heads_are_not_taken_for_a_batch(batch):
 )
 def test_a_cache_that_cannot_be_paged_is_named(options, reason):
     assert reason in rewrite(one_layer(**options), cache="paged").paging.reason
+
+
+def in_segment(g, ids):
+    own = g.Slice(ids, vector(g, g.start), [2**62], [1])
+    return g.Where(g.Equal(g.Unsqueeze(own, axes=[1, 3]), g.per_key(ids)), 0.0, LOWEST)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "bias"),
+    [
+        ("segments", INT64, in_segment),
+        ("boost", INT64, lambda g, x: g.per_key(g.Cast(x, to=FLOAT))),
+        ("padding_mask", FLOAT, lambda g, x: g.per_key(g.Mul(x, -1e9))),
+    ],
+)
+def test_ones_do_not_stand_for_other_inputs_of_each_key(name, dtype, bias):
+    g = Decoder()
+    g.inputs.pop(1)
+    g.given = g.Expand(1, g.Concat(vector(g, g.length(g.ids, 0)), vector(g, g.stop), axis=0))
+    other = g.input(name, ["B", "T"], dtype)
+    paging = rewrite(g.whole(change=lambda g, s: g.Add(s, bias(g, other))), cache="paged").paging
+    assert name in paging.reason

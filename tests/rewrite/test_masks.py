@@ -431,3 +431,12 @@ def test_a_condition_on_rounded_values_sees_the_rounding():
     weights = g.input("weights", ["S"], make=lambda s: np.where(np.arange(s[0]) < 3, 1, 1e-9))
     shown = g.Greater(g.Cast(g.Cast(weights, to=TensorProto.FLOAT16), to=FLOAT), 0.0)
     fused_alike(g.model(g.weigh(g.Where(shown, g.scores(q, k), -INF), v)), g.feeds())
+
+
+@pytest.mark.parametrize("test", ["IsNaN", "IsInf"])
+def test_a_guard_after_a_division_of_the_probabilities(test):
+    g = Graph()
+    q, k, v = g.qkv()
+    weights = g.Div(g.Softmax(g.scores(q, k), axis=3), g.input("count", ["B", 1, "S", 1]))
+    guarded = g.Where(getattr(g, test)(weights), 0.0, weights)
+    left_alone(g.model(g.MatMul(guarded, v)), "not finite")

@@ -151,3 +151,30 @@ def test_group_query_with_prompts_that_are_padded_on_the_right(options):
     )
     lengths = {"last": np.array([8, 1, 5], np.int32), "total": np.array(9, np.int32)}
     fused_alike(g.model(*outputs), [g.feed(B=3, S=9, P=0) | lengths])
+
+
+@pytest.mark.parametrize("entries", [8, "N"])
+def test_a_mask_index_with_offsets_has_no_starts(entries):
+    g = Graph()
+    x = g.input("x", [2, "S", WIDTH])
+    mask = g.input("mask", [entries], INT32, lambda _: [3, 4, 0, 5, 10, 0, 5, 10])
+    weights, bias = g.rng.standard_normal((WIDTH, 3 * WIDTH)) / 8, g.rng.standard_normal(3 * WIDTH)
+    model = g.model(g.Attention(x, weights, bias, mask, num_heads=4, **MICROSOFT))
+    fused_alike(model, [g.feed(S=5, N=8)])
+
+
+def test_a_switch_that_is_neither_off_nor_on():
+    g = Graph(23)
+    left_alone(g.model(g.Attention(*g.qkv(), is_causal=2)), "is_causal=2")
+    g = Graph()
+    operands = (g.input(x, ["B", "S", WIDTH]) for x in "qkv")
+    out = g.MultiHeadAttention(*operands, num_heads=4, unidirectional=2, **MICROSOFT)
+    left_alone(g.model(out), "unidirectional=2")
+
+
+def test_a_projection_that_its_bias_widens():
+    g = Graph(23)
+    x = g.input("x", ["B", "S", WIDTH])
+    q = g.Add(g.MatMul(x, g.rng.standard_normal((WIDTH, 1)) / 8), g.rng.standard_normal(WIDTH))
+    k, v = (g.linear(x, WIDTH, WIDTH) for _ in "kv")
+    fused_alike(g.model(g.Attention(q, k, v, q_num_heads=4, kv_num_heads=4)), g.feeds())

@@ -371,3 +371,16 @@ def test_constant_keys_of_each_head_do_not_count_as_weights():
         return rewrite(g.model(g.linear(g.merge(out))), unpad=True, strict=True).unpadding.share
 
     assert share(2) == share(64) > 0.5
+
+
+@pytest.mark.parametrize(
+    ("test", "limit", "ids"),
+    [("Equal", 1, [1, 1, 2, 2, 0, 0]), ("Greater", 0, [5, 7, 9, -1, -1, 0])],
+)
+def test_ids_that_hide_more_than_their_padding(test, limit, ids):
+    g = Graph()
+    x, given = g.input("x", ["B", "S", WIDTH]), g.input("ids", ["B", "S"], INT64, lambda _: [ids])
+    shown = g.per_key(getattr(g, test)(given, limit))
+    model = g.model(g.layer(x, lambda scores: g.Where(shown, scores, LOWEST)))
+    fused = rewrite(model, unpad=True, strict=True).model
+    verify(model, fused, backend="cpu", inputs=g.feed(B=1, S=6)).check()

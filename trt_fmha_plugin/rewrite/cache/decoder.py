@@ -9,7 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from trt_fmha_plugin.graph.dataflow import reach
+from trt_fmha_plugin.graph.inputs import traced_inputs
 from trt_fmha_plugin.graph.scope import Blocked, Node, Scope, arg, kind, result
+from trt_fmha_plugin.graph.signature import Use
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.cases import Cases, compare, just
 from trt_fmha_plugin.graph.symbolic.elements import Evaluator, Memory
@@ -168,7 +170,16 @@ def _mask(analysis: Analysis, layers: Sequence[Layer], others: set[str]) -> str 
         # Only its name tells a mask of floats from a bias, which must not be dropped.
         if analysis[value.name].dtype not in FLOATS or "mask" in value.name.lower()
     ]
-    return found[0] if len(found) == 1 else None
+    return found[0] if len(found) == 1 and _shows_with_ones(analysis, found[0]) else None
+
+
+def _shows_with_ones(analysis: Analysis, name: str) -> bool:
+    """Whether ones can stand for the input, as they cannot for segments or an inverted mask."""
+    inputs = traced_inputs(analysis.scope.document.model)
+    use = next(entry.use for entry in inputs if entry.name == name) or Use()
+    if use.role == "mask":
+        return (use.shown, use.hidden) == (1, 0)
+    return use.role == "summed" or "mask" in name.lower()
 
 
 def on_off_masks(scope: Scope, layer: Layer) -> list[str]:

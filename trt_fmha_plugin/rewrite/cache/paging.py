@@ -133,7 +133,8 @@ class Pager:
             if (info.shape or ())[:2] != (tokens.batch, tokens.length) or None in features:
                 raise NoDecoder(
                     f"the input {name!r} is neither the cache of a fused block nor one entry for "
-                    "each new token: encoder-decoders and recurrent states cannot be paged"
+                    "each new token, nor a mask whose 1 shows a key: encoder-decoders and "
+                    "recurrent states cannot be paged"
                 )
             self._forms[name] = info.dtype, ["tokens", *sizes(info.dims[2:])]
             self._axes[name] = axes

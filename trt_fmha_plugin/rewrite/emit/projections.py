@@ -90,7 +90,7 @@ class Projections:
         bias = bias or arg(node, 2)
         if not self._is_weight(arg(node, 1), 2) or (bias and not self._is_weight(bias, 1)):
             return None
-        if bias and self._analysis[bias].dims != self._analysis[name].dims[-1:]:
+        if bias and self._analysis[bias].dims != self._analysis[result(node)].dims[-1:]:
             return None
         return Projection(node, arg(node, 1), bias)
 

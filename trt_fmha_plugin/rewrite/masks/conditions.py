@@ -172,6 +172,8 @@ class _Reader:
             if fill > _ABSORBING:
                 if any(isinstance(later, Term) for later in core.terms[:place]):
                     raise Blocked(term.node, "it may fill whole rows, and a bias follows")
+                if len(core.terms) > 1:
+                    terms.notes.append("a query that sees no key may average other values of V")
                 fill *= -_ABSORBING
             terms.biases.append(Fill(self.partition(term)[0], fill))
         return terms

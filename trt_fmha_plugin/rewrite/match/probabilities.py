@@ -95,6 +95,8 @@ def _probability_step(core: Core, node: Node, element: Element, tests: list[Node
         own = [test for test in tests if any(test is other for other in used)]
         # No probability is infinite, and one is NaN only where the node gives 0.
         unchanged = any(test.op == "IsInf" or (test.op == "IsNaN" and zeroes) for test in own)
+        if unchanged and core.output_gains:
+            raise Blocked(node, "it replaces what a factor on the probabilities made not finite")
         if unchanged:
             core.interior += used
         elif zeroes and (guard := _empty_row_test(core, node, place, index)):

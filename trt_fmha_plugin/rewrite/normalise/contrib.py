@@ -79,7 +79,7 @@ def _mask(it: Lowering, mask: str, bias: str, q: Heads, k: Heads) -> None:
         fill = -math.inf
     if bias:
         it.add(bias)
-    if it.node.attrs.get("unidirectional"):
+    if it.switch("unidirectional"):
         it.keep_window(q, k, build.op("Sub", it.tokens(k), it.tokens(q)), -1, 0)
     if not mask:
         return
@@ -104,4 +104,7 @@ def _mask(it: Lowering, mask: str, bias: str, q: Heads, k: Heads) -> None:
     it.keep_first(build.slice(both, 0, 0, count), k, fill)
     if it.node.op == "Attention":
         starts = build.op("Cast", build.slice(both, 0, count, build.op("Mul", count, 2)), to=INT64)
+        # In a vector of 3 x batch + 2, offsets stand in their place, and hide nothing.
+        has_starts = build.op("Equal", build.dim(mask, 0), build.op("Mul", count, 2))
+        starts = build.op("Mul", starts, build.op("Cast", has_starts, to=INT64))
         it.keep(build.at_least(build.range(it.tokens(k)), it.per_sequence(starts)), fill)

@@ -53,6 +53,12 @@ class Lowering:
         if not self.dtype:
             raise Unknown
 
+    def switch(self, name: str) -> bool:
+        """An attribute that is 0 or 1. Runtimes disagree about other values."""
+        value = self.node.attrs.get(name, 0)
+        self.refuse(value not in (0, 1), f"{name}={value}")
+        return bool(value)
+
     def refuse(self, condition: object, feature: str) -> None:
         """Raises Blocked if the node uses a feature."""
         if condition:
@@ -212,7 +218,7 @@ def lower_standard(it: Lowering) -> None:
     if arg(node, 6):
         it.refuse(arg(node, 4), "both a past and valid lengths")
         shift = build.op("Sub", it.keep_first(arg(node, 6), k), it.tokens(q))
-    right = 0 if node.attrs.get("is_causal") else node.attrs.get("right_window_size", -1)
+    right = 0 if it.switch("is_causal") else node.attrs.get("right_window_size", -1)
     it.keep_window(q, k, shift, node.attrs.get("left_window_size", -1), right)
     if mask := arg(node, 3):
         info = it.analysis[mask]

@@ -210,9 +210,19 @@ class Padding:
             return False
         cases = _of_keys(self.tokens, name)
         tests = {frozenset((x, ~x)) for cube, _ in cases for x in cube}
-        # A test such as `mask == 1` or `mask > 0` will do, since a mask holds only 0 and 1.
-        is_simple = all(self.value == 0 or min(test).relation in ("==", "!=") for test in tests)
+        # A test such as `mask == 1` or `mask > 0` will do for a mask, which holds only 0 and 1.
+        # Ids or segments may have other values that it hides too.
+        is_bool = self.tokens.analysis[self.mask].dtype == TensorProto.BOOL
+        is_simple = all(
+            (test.relation in ("==", "!=") and self._is_root(test.poly))
+            or ((is_bool or "mask" in self.mask.lower()) and self.value in (0, 1))
+            for test in map(min, tests)
+        )
         return len(tests) <= 1 and is_simple and self._given(cases, self._real_value) == [ONE]
+
+    def _is_root(self, poly: Poly) -> bool:
+        """Whether the padding's value makes it 0."""
+        return poly.substitute({self._own_entry: Poly(self.value)}) == 0
 
     def _is_filled_for_keys(self, bias: str) -> bool:
         """Whether a bias has a fill at padded keys, and none between real tokens.
