@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from onnx import helper
 
 from trt_fmha_plugin import InputError, rewrite
 from trt_fmha_plugin.runtime.model import build_layer
@@ -268,3 +269,15 @@ def test_blocks_of_other_lengths_share_a_mask_of_one_key():
     other, mask = g.input("other", ["B", HEADS, "T", SIZE]), g.mask("mask", ["B", 1, 1, "t"], BOOL)
     outputs = [g.weigh(g.Where(mask, g.scores(q, x), -INF), x) for x in (k, other)]
     fused_alike(g.model(*outputs), [g.feed(B=2, S=9, T=5, t=1), g.feed(B=2, S=4, T=4, t=4)], 2)
+
+
+def test_a_declared_length_is_that_of_the_input_that_it_meets():
+    g = Graph()
+    x, other = (g.input(name, ["B", HEADS, "S", SIZE]) for name in ("x", "other"))
+    made = g.Custom(x, domain="custom")
+    model = g.model(g.weigh(g.scores(g.Add(made, other), x), x))
+    model.graph.value_info.append(
+        helper.make_tensor_value_info(made, FLOAT, ["B", HEADS, "S", SIZE])
+    )
+    (block,) = rewrite(model).blocks
+    assert block.fused and not block.notes

@@ -27,6 +27,7 @@ from trt_fmha_plugin.graph.symbolic.poly import Poly, Symbol
 # An equality found late can settle a Slice or Reshape met earlier, so the pass is repeated.
 _MAX_PASSES = 4
 _MASK_ENDS = ("CumSum", "Exp", "LogSoftmax", "Shape", "Size", "Softmax")
+_RESAMPLING = ("AveragePool", "Conv", "ConvTranspose", "LpPool", "MaxPool", "Resize")
 # What a rule raises on a node that is malformed, or beyond it.
 _RULE_ERRORS = (Unknown, LookupError, ValueError, ArithmeticError, onnx.checker.ValidationError)
 
@@ -216,6 +217,9 @@ class Analysis:
             info = infos[position] if position < len(infos) else Info()
             if info.shape is None or not info.dtype:
                 info = self._with_declared(call, position, info)
+            if kind(node) in _RESAMPLING:
+                made = {symbol for dim in info.shape or () for symbol in dim.symbols}
+                self.lengths.resampled |= made - self._sources.keys()
             value = info.value
             folds = position == 0 or kind(node) == "Split"
             if value is None and folds and node.inputs and values.is_small(info):

@@ -77,6 +77,8 @@ class Lengths:
         self._full: dict[Symbol, Poly] = outer._full if outer else {}
         # If strict: the axes of the inputs that only mask.
         self.of_masks: set[Symbol] = outer.of_masks if outer else set()
+        # The lengths that convolutions, pooling and resizing make.
+        self.resampled: set[Symbol] = outer.resampled if outer else set()
         self._symbols: dict[Hashable, Symbol] = outer._symbols if outer else {}
         self._names: dict[Symbol, str] = outer._names if outer else {}
         # What a body enforces holds only while it runs.
@@ -186,16 +188,16 @@ class Lengths:
                 self.require(firm[0], firm[-1], constants=False)
                 return self.resolve(firm[0])
             return self._longer(left, right)
-        if any(self._is_free_axis(length) for length in (left, right)):
+        if self._meets_resampled(left, right) or self._meets_resampled(right, left):
             return self._longer(left, right)
         if self.require(left, right, constants=False):
             return self.resolve(left)
         return self.symbol("broadcast", left, right)
 
-    def _is_free_axis(self, length: Poly) -> bool:
-        """Whether it is a strict axis of an input other than a mask, and so may be 1."""
-        symbol = length.symbol
-        return self.strict and symbol in self._names and symbol not in self.of_masks
+    def _meets_resampled(self, axis: Poly, other: Poly) -> bool:
+        """Whether a strict axis of an input other than a mask meets a length unrelated to it."""
+        is_free = self.strict and axis.symbol in self._names and axis.symbol not in self.of_masks
+        return is_free and not self.resampled.isdisjoint(other.symbols)
 
     def _at_most(self, length: Poly) -> Poly:
         """What a length is unless the axis of a mask is 1."""
