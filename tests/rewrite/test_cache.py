@@ -321,3 +321,11 @@ def test_ones_do_not_stand_for_other_inputs_of_each_key(name, dtype, bias):
     other = g.input(name, ["B", "T"], dtype)
     paging = rewrite(g.whole(change=lambda g, s: g.Add(s, bias(g, other))), cache="paged").paging
     assert name in paging.reason
+
+
+def test_a_model_whose_every_tensor_is_external(tmp_path):
+    inline, external = corpus.path("llama_past_ts17_sdpa_hf4"), tmp_path / "model.onnx"
+    options = {"save_as_external_data": True, "size_threshold": 0, "convert_attribute": True}
+    onnx.save(onnx.load(inline), external, **options)
+    report = rewrite(external, tmp_path / "paged.onnx", cache="paged", strict=True)
+    assert report.paging == rewrite(inline, cache="paged").paging

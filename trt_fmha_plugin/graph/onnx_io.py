@@ -56,6 +56,14 @@ def load_model(path: StrPath) -> ModelProto:
                 f"{path}: its external data {file} is a link that leaves the model's folder: "
                 "put the file itself beside the model"
             )
+    # This one number is read where no folder is at hand.
+    for node in protos.all_nodes(model):
+        if (
+            node.op_type == "ConstantOfShape"
+            and node.attribute
+            and is_external(fill := node.attribute[0].t)
+        ):
+            fill.CopyFrom(onnx.numpy_helper.from_array(read_tensor(fill, path.parent)))
     return model
 
 
