@@ -157,3 +157,46 @@ def test_an_unknown_operator_is_named_and_auto_goes_on(monkeypatch):
     fused = rewrite(demo_model()).model
     assert any(map(protos.is_attention, fused.graph.node))
     assert backends.open_runner(fused, None, engines=False).backend == "torch"
+
+
+NEAREST = 'mode = "nearest", coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"'
+EXACT = {
+    **{
+        f"nearest by {scale:.2f}": (
+            f"(float[1, 1, 45] x) => (float[1, 1, M] y) <float[3] s = {{1, 1, {scale}}}>"
+            f'{{ y = Resize <{NEAREST}> (x, "", s) }}',
+            np.arange(45, dtype="f")[None, None],
+        )
+        for scale in (0.2, 1 / 3, 0.4, 0.6, 1.2, 1.6)
+    },
+    "a real power of integers": (
+        "(int64[1] x) => (int64[1] y) <float e = {2}> { y = Pow(x, e) }",
+        np.array([4097]),
+    ),
+    "a norm of integers": (
+        "(int32[2] x) => (int32[1] y) { y = ReduceL2(x) }",
+        np.array([50_000, 60_000], "i"),
+    ),
+    "a sum of integers": (
+        '(int32[1, 2] x) => (int32[1] y) { y = Einsum <equation = "ij->i"> (x) }',
+        np.array([[1, 2]], "i"),
+    ),
+    "the largest step": (
+        "(float[3] x) => (float[1] y) <int64[1] a = {0}, int64[1] far = {9223372036854775807}>"
+        "{ y = Slice(x, a, far, a, far) }",
+        np.arange(3, dtype="f"),
+    ),
+    "a counter with an axis": (
+        "(int64[1] x) => (int64[3, 1] y) <int64[1] n = {3}, bool t = {1}> { y = Loop(n, t)"
+        " <body = b (int64[1] i, bool c) => (bool d, int64[1] o) { d = Identity(c) o = Neg(i) }> }",
+        np.array([0]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_an_edge_of_an_operator(name):
+    text, x = EXACT[name]
+    model = parse(f"m {text}")
+    result = TorchModel(model, device="cpu").prepare({"x": x}).run()["y"]
+    np.testing.assert_array_equal(result, CpuSession(model).run({"x": x})["y"], strict=True)

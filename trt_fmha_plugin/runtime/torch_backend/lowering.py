@@ -15,6 +15,7 @@ from trt_fmha_plugin.graph.builder import Builder
 from trt_fmha_plugin.graph.element_types import UNKNOWN, ElementTypes, Types
 from trt_fmha_plugin.graph.node_replacement import replace_nodes
 from trt_fmha_plugin.graph.small_floats import TRT_DOMAIN, TRT_PREFIX
+from trt_fmha_plugin.graph.symbolic.facts import HALVES
 from trt_fmha_plugin.graph.value import Value
 from trt_fmha_plugin.runtime.torch_backend.operators import OPERATORS
 from trt_fmha_plugin.runtime.torch_backend.tensors import DTYPES
@@ -53,6 +54,12 @@ def _is_function(node: NodeProto, opset: int) -> bool:
 
 def _inline(builder: Builder, node: NodeProto, types: Types) -> Sequence[Value]:
     schema: Any = onnx.defs.get_schema(node.op_type, builder.opset)
+    if (
+        node.op_type == "GroupNormalization"
+        and builder.opset < 21
+        and types.get(node.input[0]) in HALVES
+    ):
+        raise lacks(node, "16 bits before opset 21")  # Its definition would overflow.
     if schema.has_function:
         body = schema.function_body
     else:

@@ -162,7 +162,8 @@ class _Recorder:
         for turn in itertools.count() if most is None else range(most):
             if not self._holds(node, going):
                 break
-            arguments = (self._constant(torch.tensor(turn)), going, *carried)
+            counter = torch.full([1] * len(body.input[0].type.tensor_type.shape.dim), turn)
+            arguments = (self._constant(counter), going, *carried)
             given = dict(zip((value.name for value in body.input), arguments, strict=True))
             going, *results = self.graph(body, given, names)
             carried = tuple(results[:count])

@@ -61,7 +61,14 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 
 @operator("Pow")
 def power(x: Tensor, exponent: Tensor | float) -> Tensor:
-    return torch.pow(x, exponent).to(x.dtype)
+    is_mixed = isinstance(exponent, Tensor) and exponent.dtype != x.dtype
+    is_real = isinstance(exponent, float) and not x.is_floating_point()
+    return torch.pow(x.double() if is_mixed or is_real else x, exponent).to(x.dtype)
+
+
+@operator("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return functional.leaky_relu(x, alpha)
 
 
 @operator("IsInf")
@@ -175,7 +182,9 @@ def _wide(x: Tensor) -> Tensor:
 # Each keeps the axes that it reduces.
 _REDUCTIONS: dict[str, Callable[[Tensor, Ints], Tensor]] = {
     "L1": lambda x, axes: x.abs().sum(axes, True),
-    "L2": lambda x, axes: _wide(x).square().sum(axes, True).sqrt(),
+    "L2": lambda x, axes: (
+        _wide(x if x.is_floating_point() else x.double()).square().sum(axes, True).sqrt()
+    ),
     "LogSumExp": lambda x, axes: _wide(x).logsumexp(axes, True),
     "Max": functools.partial(_extreme, largest=True),
     "Mean": lambda x, axes: (x if x.is_floating_point() else x.double()).mean(axes, True),

@@ -42,7 +42,7 @@ def gemm(
 
 @operator("Einsum")
 def einsum(*inputs: Tensor, equation: str) -> Tensor:
-    return torch.einsum(equation, *inputs)
+    return torch.einsum(equation, *inputs).to(inputs[0].dtype)
 
 
 def _padded(
@@ -90,6 +90,8 @@ def convolve(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Tensor:
+    if x.ndim > 5:
+        raise NotImplementedError(f"{x.ndim - 2} spatial axes")
     x, options = _padded(x, list(weight.shape[2:]), auto_pad, pads, strides, dilations, 0)
     return getattr(functional, f"conv{x.ndim - 2}d")(x, weight, bias, groups=group, **options)
 
@@ -205,7 +207,7 @@ def resize(
     for axis, wanted in zip(axes or range(x.ndim), sizes or scales or (), strict=True):
         size = x.shape[axis]
         count = int(wanted if sizes else np.float32(wanted) * np.float32(size))
-        scale = count / size if sizes else wanted
+        scale = float(np.float32(count / size if sizes else wanted))
         if scale == 1:
             continue
         places = _sources(count, size, scale, coordinate_transformation_mode, x.device)
@@ -229,13 +231,16 @@ def resize(
 def _sources(
     count: int, size: int, scale: float, mode: Coordinates, device: torch.device
 ) -> Tensor:
-    """Where each of `count` outputs lies among `size` inputs."""
+    """Where each of `count` outputs lies among `size` inputs.
+
+    The quotients are rounded to FP32, as in ONNX Runtime, or 1 / 0.2 would fall short of 5.
+    """
     places = torch.arange(count, dtype=torch.float64, device=device)
     if mode == "asymmetric":
-        return places / scale
+        return (places / scale).float()
     if mode == "align_corners" or (mode == "pytorch_half_pixel" and count == 1):
         return places * (size - 1) / max(count - 1, 1)
-    return (places + 0.5) / scale - 0.5
+    return ((places + 0.5) / scale).float() - 0.5
 
 
 def _cubic(distance: Tensor, a: float) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trt_fmha_plugin.runtime.torch_backend.operators.table import Form, Ints, operator
+from trt_fmha_plugin.runtime.torch_backend.tensors import DTYPES
 
 
 @operator("Shape")
@@ -138,8 +139,22 @@ def cut(
         start, end, step = slice(max(start, -size), end, step).indices(size)
         if step < 0:
             x, start, end, step = x.flip(axis), size - 1 - start, size - 1 - end, -step
-        x = x[(slice(None),) * (axis % x.ndim) + (slice(start, end, step),)]
+        x = x[(slice(None),) * (axis % x.ndim) + (slice(start, end, min(step, size + 1)),)]
     return x
+
+
+@operator("OneHot")
+def one_hot(indices: Tensor, depth: Any, values: Tensor, *, axis: int = -1) -> Tensor:
+    [count] = map(int, depth if isinstance(depth, list) else [depth])
+    places = indices.long().unsqueeze(-1)
+    is_hot = places + count * (places < 0) == torch.arange(count, device=indices.device)
+    return torch.where(is_hot, values[1], values[0]).movedim(-1, axis)
+
+
+@operator("EyeLike")
+def eye_like(x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
+    rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
+    return (columns - rows[:, None] == k).to(DTYPES[dtype] if dtype else x.dtype)
 
 
 @operator("Pad")
