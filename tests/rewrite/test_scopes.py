@@ -110,3 +110,19 @@ def test_the_outputs_of_plugin_nodes_have_declared_types():
         found += [declared[x] for node in filter(protos.is_plugin, graph.node) for x in node.output]
     assert found == [INT32, INT32, HALF, HALF, HALF]
     onnx.shape_inference.infer_shapes(fused, check_type=True)
+
+
+def test_a_body_takes_no_length_from_after_itself():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 18]>
+    g (float[B, 2, S, 8] q, bool flag) => (float[B, 2, S, 8] y, int64 half)
+    <float low = {-inf}, int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64[1] last = {1}> {
+      y = If(flag) <then_branch = t () => (float[B, 2, S, 8] out) {
+        shape = Shape(q)  n = Gather(shape, two)  ahead = Div(n, two)
+        j = Range(zero, n, one)  i = Unsqueeze(j, last)  end = Add(i, ahead)
+        shown = LessOrEqual(j, end)  k = Transpose <perm = [0, 1, 3, 2]> (q)  s = MatMul(q, k)
+        z = Where(shown, s, low)  p = Softmax(z)  mixed = MatMul(p, q)  out = Add(mixed, q)
+      }, else_branch = e () => (float[B, 2, S, 8] same) { same = Identity(q) }>
+      after = Shape(y)  length = Gather(after, two)  half = Div(length, two)
+    }""")
+    q = np.random.default_rng(0).standard_normal((2, 2, 9, 8), "f")
+    fused_alike(model, [{"q": q, "flag": np.array(True)}])

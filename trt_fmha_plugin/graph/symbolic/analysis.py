@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx
 
 from trt_fmha_plugin.graph.dataflow import PRODUCTS
-from trt_fmha_plugin.graph.scope import Node, Scope, arg, kind
+from trt_fmha_plugin.graph.scope import Node, Scope, arg, kind, result
 from trt_fmha_plugin.graph.symbolic import shapes, values
 from trt_fmha_plugin.graph.symbolic.facts import (
     FLOATS,
@@ -129,8 +129,11 @@ class Analysis:
 
     def source(self, symbol: Symbol) -> Source | None:
         """The earliest place that holds a symbol."""
-        outer = self._outer.source(symbol) if self._outer else None
-        return outer or self._sources.get(symbol)
+        if self._outer and self.scope.holder and (outer := self._outer.source(symbol)):
+            positions = self._outer.scope.positions
+            if positions.get(outer.tensor, -1) < positions[result(self.scope.holder)]:
+                return outer
+        return self._sources.get(symbol)
 
     def shapeless(self, name: str) -> Node | None:
         """The first node of this scope before a tensor whose output has no known shape."""
@@ -192,6 +195,8 @@ class Analysis:
 
     def _of_rank(self, first: Info, name: str) -> Info:
         """A value that a Loop carries keeps its type and rank, while its lengths may change."""
+        if first.shape == () and first.dtype in FLOATS:
+            return Info(first.dtype)  # except a sum that starts as one number
         axes = range(len(first.shape or ()))
         dims = tuple(self.lengths.symbol(id(self.scope), name, axis) for axis in axes)
         return Info(first.dtype, first.shape and dims)

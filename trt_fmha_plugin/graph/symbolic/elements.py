@@ -329,7 +329,7 @@ class Evaluator:
         call = self.analysis.call(node)
         axis = sizes(call.values(1))[0] % len(index)
         dim = call.dims()[axis]
-        anywhere = (*index[:axis], Poly(Var("sum", dim)), *index[axis + 1 :])
+        anywhere = (*index[:axis], Poly(Var(f"sum of {arg(node)}", dim)), *index[axis + 1 :])
         step = only(self._whole(anywhere)(Element(arg(node), anywhere))).number
         if step is None or node.attrs.get("reverse"):
             raise Unknown
@@ -422,7 +422,7 @@ def _is_probe(index: Index) -> bool:
 def _pieced(cases: Cases, cut: Index) -> Cases:
     """Refuses a Load from one piece of a tensor: it is out of range where another applies."""
     loads = any(isinstance(symbol, Load) for symbol in symbols_of(cases))
-    if loads and variables_of(cut) and not _is_probe(cut):
+    if loads and cut and not _is_probe(cut):
         raise Unknown
     return cases
 

@@ -100,7 +100,8 @@ class Lengths:
 
     def input_axis(self, origin: Hashable, name: str, *, of_mask: bool = False) -> Poly:
         """The length of a dynamic input axis, whose declared name may be empty."""
-        is_named = self.strict and name not in ("", "?")
+        name = "" if name == "?" else name
+        is_named = self.strict and bool(name)
         if is_named and not of_mask:
             origin = name
         length = self.symbol(origin)
@@ -118,11 +119,20 @@ class Lengths:
         if dim.size is not None and self.follows_inputs(unclamped):
             return unclamped
         origin = ("slice", dim, start, stop)
+        if any(isinstance(symbol, Data) for symbol in unclamped.symbols):
+            return self.counted(*origin)
         length = self.symbol(*origin)
         if self.follows_inputs(dim) and set(unclamped.symbols) <= self._origins.keys():
             self._origins[self._symbols[origin]] = (dim, unclamped)
             if start == 0 and self._at_most(dim) == unclamped:
                 self._full[self._symbols[origin]] = unclamped
+        return length
+
+    def counted(self, *origin: Hashable) -> Poly:
+        """A length that the graph counts out from numbers. Like an input's axis, it may be 1."""
+        length = self.symbol(*origin)
+        if self.strict:
+            self._origins.setdefault(self._symbols[origin], ())
         return length
 
     def follows_inputs(self, length: Poly) -> bool:

@@ -150,6 +150,8 @@ def _flatten(call: Call) -> list[Info]:
 @_rule("Squeeze")
 def _squeeze(call: Call) -> list[Info]:
     dims, axes = call.dims(), call.integers(1, "axes")
+    if axes == []:  # Runtimes disagree about it.
+        return [Info(call.inputs[0].dtype)]
     if axes is None:
         axes = [axis for axis, size in enumerate(sizes(dims)) if size == 1]
     dropped = {axis % len(dims) for axis in axes}
@@ -195,9 +197,15 @@ def _range(call: Call) -> list[Info]:
     span = stop - start
     if span.number is not None and step.number:
         return _like(call, [Poly(max(0, int(-(-span.number // step.number))))])
-    if step == 1 and span.integral and not any(isinstance(s, Data) for s in span.symbols):
+    is_length = span.integral and not any(isinstance(s, Data) for s in span.symbols)
+    # The range up to S - 4 is empty for a short S. That from a past up to a total is not.
+    if (
+        step == 1
+        and is_length
+        and (span.terms.get((), 0) >= 0 or call.lengths.never_negative(span))
+    ):
         return _like(call, [Poly({monomial: int(f) for monomial, f in span.terms.items()})])
-    return _like(call, [call.lengths.symbol("range", span, step)])
+    return _like(call, [call.lengths.counted("range", span, step)])
 
 
 @_rule("Concat")
@@ -249,6 +257,11 @@ def slice_ranges(call: Call) -> list[tuple[int, Poly, Poly, int]]:
     return list(zip(axes, starts, stops, call.integers(4) or [1] * len(starts), strict=True))
 
 
+def python_slice(size: int, start: int, stop: int, step: int) -> slice:
+    """Going backward too, ONNX moves a start that lies before the axis onto its first entry."""
+    return slice(max(start, -size), stop, step)
+
+
 @_rule("Slice")
 def _slice(call: Call) -> list[Info]:
     dims = list(call.dims())
@@ -263,7 +276,7 @@ def _slice(call: Call) -> list[Info]:
 def _window(call: Call, dim: Poly, start: Poly, stop: Poly, step: int) -> tuple[Poly | None, Poly]:
     """Where a slice starts, if it is contiguous and not empty, and its length."""
     if dim.size is not None and start.size is not None and stop.size is not None:
-        picked = range(dim.size)[start.size : stop.size : step]
+        picked = range(dim.size)[python_slice(dim.size, start.size, stop.size, step)]
         return Poly(picked.start) if step == 1 else None, Poly(len(picked))
     if step == 1:
         to_end = (stop.size or 0) >= FAR or (stop - dim).never_negative()

@@ -25,7 +25,7 @@ from trt_fmha_plugin.graph.symbolic.facts import (
     sizes,
 )
 from trt_fmha_plugin.graph.symbolic.poly import ONE, ZERO, Number, Poly, product
-from trt_fmha_plugin.graph.symbolic.shapes import slice_ranges
+from trt_fmha_plugin.graph.symbolic.shapes import python_slice, slice_ranges
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 _WHOLE = (*WIDE_INTEGERS, TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8)
@@ -122,7 +122,7 @@ def fold(call: Call, output: Info) -> NDArray[Any]:
         key = [slice(None)] * len(shape)
         for axis, start, stop, step in slice_ranges(call):
             first, last = sizes([start, stop])
-            key[axis] = slice(first, last, step)
+            key[axis] = python_slice(arrays[0].shape[axis], first, last, step)
         return arrays[0][tuple(key)]
     if op == "Split" and output.offsets is not None:
         starts = sizes(output.offsets)
@@ -170,6 +170,8 @@ def _element(call: Call, dtype: int, operands: tuple[Poly, ...]) -> Poly:
         exact = _integer_element(op, dtype, operands)
         if exact is not None and len(exact.terms) <= 16:
             return exact
+        if op == "Equal" and _is_test_of_shape(call, *operands):
+            return ZERO
     data = any(isinstance(symbol, Data) for operand in operands for symbol in operand.symbols)
     keeps_sign = op in ("Div", "Mod", "Min", "Max", "Where")
     positive = keeps_sign and all(x.never_negative() for x in operands[op == "Where" :])
@@ -200,9 +202,13 @@ def _integer_element(op: str, dtype: int, operands: tuple[Poly, ...]) -> Poly | 
             return ONE if high == low else ZERO
         if op in ("Min", "Max") and (high - low).never_negative():
             return low if op == "Min" else high
-    # A length such as S - 1 is not the -1 that Expand's shape is tested for.
+    return None
+
+
+def _is_test_of_shape(call: Call, left: Poly, right: Poly) -> bool:
+    """A length such as S - 1 is not the -1 that Expand's shape is tested for."""
     is_length = not any(isinstance(symbol, Data) for symbol in left.symbols)
-    return ZERO if op == "Equal" and right == -1 and is_length and _grows(left) else None
+    return right == -1 and is_length and _grows(left) and len(call.values(0)) > 1
 
 
 def _grows(poly: Poly) -> bool:
