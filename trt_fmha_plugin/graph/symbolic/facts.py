@@ -119,7 +119,8 @@ class Lengths:
         if dim.size is not None and self.follows_inputs(unclamped):
             return unclamped
         origin = ("slice", dim, start, stop)
-        if any(isinstance(symbol, Data) for symbol in unclamped.symbols):
+        # A stop that is data is mostly the last position, which leaves the keys whole.
+        if any(isinstance(s, Data) and s in start.symbols for s in unclamped.symbols):
             return self.counted(*origin)
         length = self.symbol(*origin)
         if self.follows_inputs(dim) and set(unclamped.symbols) <= self._origins.keys():
