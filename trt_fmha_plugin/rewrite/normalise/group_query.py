@@ -60,9 +60,8 @@ def lower_group_query(it: Lowering) -> None:
         "a cache that holds only its window, unless --cache paged replaces that cache,",
     )
     for name in _SWITCHES:
-        # The default of smooth_softmax is -1.
-        least = -1 if name == "smooth_softmax" else 0
-        it.refuse(not least <= attrs.get(name, 0) <= 1, f"{name}={attrs.get(name)}")
+        if (name, attrs.get(name)) != ("smooth_softmax", -1):  # which is its default
+            it.switch(name)
     it.refuse(attrs.get("local_window_size") == 0, "a window of no keys")
     counts = [attrs["num_heads"], attrs["kv_num_heads"], attrs["kv_num_heads"]]
     if arg(node, 1):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from trt_fmha_plugin.graph.symbolic.shapes import python_slice
 from trt_fmha_plugin.runtime.torch_backend.operators.table import Form, Ints, operator
 from trt_fmha_plugin.runtime.torch_backend.tensors import DTYPES
 
@@ -135,8 +136,7 @@ def cut(
     entries = zip(starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True)
     for start, end, axis, step in entries:
         size = x.shape[axis]
-        # Going backwards, ONNX moves a start before the tensor to 0, and Python to -1.
-        start, end, step = slice(max(start, -size), end, step).indices(size)
+        start, end, step = python_slice(size, start, end, step).indices(size)
         if step < 0:
             x, start, end, step = x.flip(axis), size - 1 - start, size - 1 - end, -step
         x = x[(slice(None),) * (axis % x.ndim) + (slice(start, end, min(step, size + 1)),)]
