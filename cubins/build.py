@@ -31,6 +31,7 @@ _FAMILIES = {
     "pack_mask": "kPackMask",
     "kv_append": "kKvAppend",
     "qkv_append": "kQkvAppend",
+    "combine": "kCombine",
     "quantise": "kQuantise",
 }
 

@@ -12,6 +12,7 @@ SCORES_FIRST = constant("gen", "kScoresFirst")
 BIAS_TILES = constant("gen", "kBiasTiles")
 NO_BIAS = constant("gen", "kNoBias")
 EXACT_SUM = constant("gen", "kExactSum")
+KV_SPLITS = constant("gen", "kKvSplits")
 
 # Head size, V's size, queries, keys, stages, options.
 _PLAIN = [
@@ -39,6 +40,11 @@ _PLAIN = [
     (256, 256, 64, 64, 2, LAZY_RESCALE | SCORES_FIRST),
     (512, 256, 64, 48, 2, LAZY_RESCALE | SCORES_FIRST),
     (512, 256, 64, 48, 2, PAGED),
+    (32, 32, 128, 128, 4, LAZY_RESCALE | SCORES_FIRST | KV_SPLITS),
+    (32, 32, 128, 160, 4, LAZY_RESCALE | SCORES_FIRST | KV_SPLITS),
+    (64, 64, 128, 128, 4, LAZY_RESCALE | SCORES_FIRST | KV_SPLITS),
+    (64, 64, 128, 160, 4, LAZY_RESCALE | SCORES_FIRST | KV_SPLITS),
+    (128, 128, 128, 128, 2, LAZY_RESCALE | SCORES_FIRST | KV_SPLITS),
     (64, 64, 192, 128, 4, LAZY_RESCALE | EXACT_SUM),
     (128, 128, 128, 128, 2, LAZY_RESCALE | SCORES_FIRST | EXACT_SUM),
     (64, 64, 128, 128, 2, PAGED),

@@ -22,10 +22,12 @@ QKV_APPEND = Variant(
     family="qkv_append", source="common/qkv_append.cu", sms=(75, 80, 90, 100, 120), ptx_sms=(75,)
 )
 
+COMBINE = Variant(family="combine", source="common/combine.cu", sms=(90,))
+
 
 def rows() -> list[Variant]:
     """Every variant. Raises ValueError if two of them have the same traits and SM."""
-    table = [PACK_MASK, KV_APPEND, QKV_APPEND]
+    table = [PACK_MASK, KV_APPEND, QKV_APPEND, COMBINE]
     table += [*gen_rows.rows(), *bert_rows.rows(), *decode_rows.rows()]
     table += quantise_rows.rows()
     table += gemm_rows.rows()

@@ -126,7 +126,8 @@ std::optional<Plan> plan(const Variant& variant, const Problem& problem, const D
   if (tiles > std::numeric_limits<int32_t>::max() / 2) return std::nullopt;
   const Tail tail = tailOf(tile, problem, device);
   tiles += tail.items - tail.tiles;
-  const int parts = partsOf(tile, problem);
+  const int parts = partsOf(tile, problem, device);
+  if (tile.options & kKvSplits && parts < 2) return std::nullopt;
   const int most = std::max(device.multiprocessors * residentBlocks(tile) / parts, 1);
   return Plan{&variant,
               static_cast<unsigned>(std::clamp<double>(tiles, 1, most)),

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "dispatch/cost.h"
+#include "dispatch/kv_splits.h"
 #include "kernels/gen/config.h"
 
 namespace fmha::gen {
@@ -96,7 +97,7 @@ bool usesPingPong(const Tile& tile, const Problem& problem, const Device& device
 }
 
 Tail tailOf(const Tile& tile, const Problem& problem, const Device& device) {
-  if (!skipsGroups(tile) || hasUnevenTiles(problem)) return {};
+  if (!skipsGroups(tile) || tile.options & kKvSplits || hasUnevenTiles(problem)) return {};
   const int blocks = device.multiprocessors;
   const int tiles = static_cast<int>(problem.batchHeads() * problem.queryTiles(tile.rows) % blocks);
   if (tiles == 0) return {};
@@ -114,13 +115,15 @@ Tail tailOf(const Tile& tile, const Problem& problem, const Device& device) {
   return shareOfWave(byKeys) < (parts > 1 ? kFewerConsumersShare : 1) ? byKeys : byRows;
 }
 
-int partsOf(const Tile& tile, const Problem& problem) {
+int partsOf(const Tile& tile, const Problem& problem, const Device& device) {
+  if (tile.options & kKvSplits) return kvSplitsOf(tile, problem, device);
   return ceilDiv(problem.shape.vHeadSize, tile.vHeadSize);
 }
 
 double microseconds(const Tile& tile, const Problem& problem, const Device& device) {
   const Workload work = Workload::of(problem);
-  const double kvTiles = work.kvTiles(tile.rows, tile.keys);
+  const int parts = partsOf(tile, problem, device), splits = tile.options & kKvSplits ? parts : 1;
+  const double kvTiles = work.kvTiles(tile.rows, tile.keys) / splits;
   KvTileClocks kvTile = kvTileClocks(tile, problem);
   if (work.packed) {
     // The last KV tile is part empty, which counts the more the fewer there are.
@@ -138,8 +141,7 @@ double microseconds(const Tile& tile, const Problem& problem, const Device& devi
 
   // The query tiles of one multiprocessor. Uneven ones are handed out as blocks become free.
   const double blocks = residentBlocks(tile);
-  const double share =
-      work.batchHeads * queryTiles * partsOf(tile, problem) / device.multiprocessors;
+  const double share = work.batchHeads * queryTiles * parts / device.multiprocessors;
   const bool dynamic = hasUnevenTiles(problem) && share > blocks;
   const double tiles = dynamic ? share + kUnevenTailShare * blocks : std::ceil(share);
   const double abreast =
@@ -155,12 +157,12 @@ double microseconds(const Tile& tile, const Problem& problem, const Device& devi
                                 tiles * tmaClocks(tile, work, kvTiles), work.memoryClocks(device)});
   const double longest =
       ends +
-      work.longestKvTiles(tile.rows, tile.keys) *
+      work.longestKvTiles(tile.rows, tile.keys) / splits *
           jointTime({kvTile.alone, (tiles > 1 ? busyConsumers : partConsumers) * kvTile.shared});
   const double saved = tail.share > 0 ? (1 - shareOfWave(tail)) / tiles : 0;
   const double clocks = std::max(all, longest) * (1 - saved);
-  const double start =
-      kLaunchClocks + kLaunchClocksPerWarp * tile.warps + (work.packed ? kPackedLaunchClocks : 0);
+  const double start = kLaunchClocks + kLaunchClocksPerWarp * tile.warps +
+                       (work.packed ? kPackedLaunchClocks : 0) + (splits > 1 ? kCombineClocks : 0);
   return (start + clocks) / kClocksPerMicrosecond;
 }
 

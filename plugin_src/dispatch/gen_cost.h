@@ -26,8 +26,8 @@ struct Tail {
 
 Tail tailOf(const Tile& tile, const Problem& problem, const Device& device);
 
-// The rows of the grid, which share out V's columns.
-int partsOf(const Tile& tile, const Problem& problem);
+// The rows of the grid: parts of V's columns, or KV splits.
+int partsOf(const Tile& tile, const Problem& problem, const Device& device);
 
 // The estimated time of one launch.
 double microseconds(const Tile& tile, const Problem& problem, const Device& device);

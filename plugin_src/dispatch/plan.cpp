@@ -129,8 +129,8 @@ const char* remedyFor(const Problem& problem, const Device& device) {
 }  // namespace
 
 const char* nameOf(Family family) {
-  constexpr const char* kNames[] = {"gen",       "bert",      "decode",     "gemm",
-                                    "pack_mask", "kv_append", "qkv_append", "quantise"};
+  constexpr const char* kNames[] = {"gen",       "bert",       "decode",   "gemm",   "pack_mask",
+                                    "kv_append", "qkv_append", "quantise", "combine"};
   return kNames[static_cast<int>(family)];
 }
 

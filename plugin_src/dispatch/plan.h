@@ -25,7 +25,8 @@ struct Plan {
   unsigned sharedBytes = 0;
   double microseconds = 0;  // the cost model's estimate
   Split split{};
-  // Rows of the grid, each of `blocks` blocks. In the gen family they share out V's columns.
+  // Rows of the grid, each of `blocks` blocks. In the gen family they share out V's columns, or
+  // keys.
   unsigned parts = 1;
   bool early = false;  // the kernel may start while the one before it still runs
 };

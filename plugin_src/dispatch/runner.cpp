@@ -5,9 +5,11 @@
 #include "base/error.h"
 #include "dispatch/factory.h"
 #include "dispatch/family.h"
+#include "dispatch/kv_splits.h"
 #include "dispatch/launch.h"
 #include "dispatch/mixed.h"
 #include "dispatch/quantise.h"
+#include "kernels/gen/config.h"
 
 namespace fmha {
 namespace {
@@ -27,6 +29,16 @@ const Variant& helperFor(Family family, const Device& device, const Preference& 
        ": rebuild with this SM in TRT_FMHA_ARCHS");
 }
 
+bool needsCombining(const Plan& plan) {
+  return plan.variant->family == Family::kGen && plan.variant->tile.options & gen::kKvSplits;
+}
+
+Plan combinerOf(const Problem& problem, const Device& device) {
+  const int64_t rows = problem.batchHeads() * problem.shape.qLen;
+  return {&helperFor(Family::kCombine, device, {}),
+          static_cast<unsigned>(ceilDiv<int64_t>(rows, kCombineWarps)), kCombineWarps * 32};
+}
+
 }  // namespace
 
 struct AttentionRunner::State {
@@ -42,6 +54,8 @@ struct AttentionRunner::State {
     KernelArgument argument{};
   };
   std::vector<Attention> attentions;
+  std::optional<Launch> combiner;
+  CombineParams combinerArgument;
 
   ~State() { detach(); }
 
@@ -77,9 +91,13 @@ void AttentionRunner::run(const Problem& problem, const AttentionBuffers& buffer
   const Settings& settings = state.settings;
   const auto plan = [&] {
     state.attentions.clear();
+    state.combiner.reset();
     for (const Share& share : chooseShares(problem, device, settings.preference)) {
       const bool early = settings.early || problem.quantize;
       state.attentions.push_back({share.problem, Launch::of(share.plan, factory, early)});
+      if (needsCombining(share.plan)) {
+        state.combiner = Launch::of(combinerOf(problem, device), factory, settings.early);
+      }
       if (settings.logs) logPlan(describe(problem), share.plan);
     }
     if (problem.quantize) {
@@ -87,20 +105,25 @@ void AttentionRunner::run(const Problem& problem, const AttentionBuffers& buffer
     }
   };
   state.cache.update(factory, problem, buffers, plan, [&] {
-    const AttentionBuffers read =
-        problem.quantize ? quantise::bind(state.quantiser.plan, problem, device, buffers,
-                                          state.counter, state.quantiserArgument)
-                         : buffers;
+    AttentionBuffers read = problem.quantize
+                                ? quantise::bind(state.quantiser.plan, problem, device, buffers,
+                                                 state.counter, state.quantiserArgument)
+                                : buffers;
     for (auto& [share, launch, argument] : state.attentions) {
       const Family family = launch.plan.variant->family;
       const auto bind = family == Family::kGen    ? gen::bind
                         : family == Family::kBert ? bert::bind
                                                   : decode::bind;
-      bind(launch.plan, share, device, read, state.counter, argument);
+      Problem own = share;
+      if (state.combiner) {
+        state.combinerArgument = gen::divertOutput(launch.plan.parts, own.shape, read);
+      }
+      bind(launch.plan, own, device, read, state.counter, argument);
     }
   });
   if (problem.quantize) state.quantiser.start(&state.quantiserArgument, stream);
   for (State::Attention& own : state.attentions) own.launch.start(&own.argument, stream);
+  if (state.combiner) state.combiner->start(&state.combinerArgument, stream);
 }
 
 struct HelperRunner::State {
@@ -156,6 +179,7 @@ void loadKernels(const Problem& problem) {
   Factory& factory = Factory::current();
   for (const Share& share : chooseShares(problem, factory.device())) {
     factory.kernel(*share.plan.variant);
+    if (needsCombining(share.plan)) factory.kernel(*combinerOf(problem, factory.device()).variant);
   }
   if (problem.quantize) factory.kernel(*quantise::plan(problem, factory.device()).variant);
 }

@@ -7,7 +7,17 @@
 
 namespace fmha {
 
-enum class Family { kGen, kBert, kDecode, kGemm, kPackMask, kKvAppend, kQkvAppend, kQuantise };
+enum class Family {
+  kGen,
+  kBert,
+  kDecode,
+  kGemm,
+  kPackMask,
+  kKvAppend,
+  kQkvAppend,
+  kQuantise,
+  kCombine
+};
 
 inline bool isAttention(Family family) { return family <= Family::kDecode; }
 

@@ -14,12 +14,17 @@ _PROB_SCALE, _PADDING_ONLY = (
     constant("bert", name) for name in ("kFixedProbScale", "kPaddingOnly")
 )
 _OFFSETS_ONLY = constant("bert", "kOffsetsOnly")
+_KV_SPLITS = constant("gen", "kKvSplits")
 
 
 def columns_of(variant):
     """The widest V that it takes."""
     in_parts = variant.head_size == 512
     return variant.head_size if in_parts else variant.v_head_size
+
+
+def splits_keys(variant):
+    return variant.family == "gen" and bool(variant.options & _KV_SPLITS)
 
 
 def needs_offsets(variant):
@@ -75,8 +80,11 @@ def _of_gen_kernel(variant, form, spec, shapes, bias_dtype):
     _, _, rows, keys = shapes.get("bias", (1, 1, 1, 1))
     tma_can_load = bias_dtype != "float32" and rows > 1 and keys > 0 and keys % 8 == 0
     small_blocks = form.has_blocks and spec.k_block < variant.keys
+    longest = max(max(shape) for name, shape in shapes.items() if name in ("k", "kv", "qkv"))
     return {
         "a wider V": spec.v_head_size > columns_of(variant),
+        "no keys to split": splits_keys(variant)
+        and (longest <= max(512, 7 * variant.keys) or "q_offsets" in spec.inputs),
         "lse with lazy rescaling": spec.output_lse
         and variant.options & (_LAZY | _EXACT_SUM) == _LAZY,
         "a bias": "bias" in spec.inputs and variant.options & _NO_BIAS,

@@ -307,3 +307,18 @@ def test_doctor_names_the_gpu_and_the_driver(on_fake_gpu):
     details = {entry.subject: entry.detail for entry in on_fake_gpu(doctor.examine)}
     assert details["Driver"] == "supports CUDA 13.0"
     assert details["GPU"].count("Fake (SM 90, kernels: bert, decode, gen)") == 2
+
+
+def calls_for_few_queries(keys):
+    shapes = [(1, 256, 4, 64), *[(1, keys, 4, 64)] * 2]
+    context = new_layer().create_context(own_workspace=False)
+    take_calls()
+    context.enqueue(shapes, [0x10000] * 3, [0x20000], STREAM, 1 << 40)
+    return [launch["kernel"] for launch in take_launches()]
+
+
+def test_kv_splits_are_merged_by_a_second_launch(on_fake_gpu):
+    first, second = on_fake_gpu(calls_for_few_queries, 200_000)
+    assert first.startswith("fmha_gen")
+    assert second == "fmha_combine"
+    assert len(on_fake_gpu(calls_for_few_queries, 512)) == 1

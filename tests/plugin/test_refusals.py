@@ -33,6 +33,7 @@ def nodes(name):
             yield Node(dataclasses.replace(node.spec, **own), node.inputs)
     if name in ("bf16", "fp16"):
         yield node_of(dataclasses.replace(BASE, dtype=name, head_dim=32, packed=True))
+        yield node_of(dataclasses.replace(BASE, dtype=name, head_dim=32, kv_len=4000))
         yield from (
             node_of(dataclasses.replace(BASE, dtype=name, head_dim=512, **own)) for own in FEATURES
         )

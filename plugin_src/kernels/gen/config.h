@@ -16,6 +16,7 @@ enum Option : int {
   kBiasTiles = 16,   // has a bias that TMA can load with K: see fitsBiasTiles()
   kNoBias = 32,      // modifies scores only by a soft cap or ALiBi, so it has room for more keys
   kExactSum = 64,    // of the lazy main loop: also adds up the unrounded probabilities, for lse
+  kKvSplits = 128,   // of the lazy main loop: each row of the grid takes a share of the keys
 };
 
 constexpr int kGroupThreads = 128;
@@ -101,7 +102,7 @@ FMHA_HOST_DEVICE constexpr int biasPitch(int keys, int elementBytes) {
 struct SharedLayout {
   Panels q;
   Panels loadedK, k, loadedV, v;  // as TMA writes them and as wgmma reads them; often one buffer
-  Panels out;                     // of one warp; 8-bit forms store straight from their registers
+  Panels out;                     // of one warp; 8-bit forms and KV splits store from registers
   Panels bias;                    // of one stage, with kBiasTiles
   int qStages;
   int biasPerWarp;  // otherwise
@@ -153,7 +154,8 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int
 
 // The roomiest layout that fits.
 FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile) {
-  const int whole = is16Bit(tile.kvType) ? ceilDiv(tile.vHeadSize, 64) : 0;
+  const bool staged = is16Bit(tile.kvType) && !(tile.options & kKvSplits);
+  const int whole = staged ? ceilDiv(tile.vHeadSize, 64) : 0;
   for (int qStages = tile.stages; qStages > 0; qStages /= 2) {
     for (int outPanels = whole; outPanels >= (whole > 0); --outPanels) {
       const SharedLayout layout = sharedLayout(tile, qStages, outPanels);

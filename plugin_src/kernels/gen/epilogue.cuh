@@ -10,14 +10,16 @@ namespace fmha::gen {
 // The rounded output, in the accumulator's order.
 using OutputPairs = uint32_t[kTile.vHeadSize / 4];
 
-__device__ __forceinline__ void storeLse(const float (&lse)[2], const ConsumerWarp& warp,
-                                         const QueryTile& queries) {
+// One value for each of the lane's rows, in the buffer `lse`.
+template <typename Value>
+__device__ __forceinline__ void storeForRows(const Value (&values)[2], const ConsumerWarp& warp,
+                                             const QueryTile& queries) {
   const AttentionShape& shape = warp.params.shape;
   const int row = warp.firstRow(queries) + warp.lane / 4 + warp.lane % 2 * 8;
   if (warp.lane % 4 >= 2 || row >= queries.qLen || firstColumn() > 0) return;
   const int64_t pair = int64_t{queries.batch} * shape.heads + queries.head;
-  warp.params.buffers.lse[pair * shape.qLen + queries.qStart + row] =
-      warp.lane % 2 == 0 ? lse[0] : lse[1];
+  reinterpret_cast<Value*>(warp.params.buffers.lse)[pair * shape.qLen + queries.qStart + row] =
+      warp.lane % 2 == 0 ? values[0] : values[1];
 }
 
 // Counts the sinks in, stores lse, and gives the factors for the output.
@@ -29,7 +31,7 @@ __device__ __forceinline__ void closeRows(const Softmax<kTile.scoreMod, kGain>& 
   const float sink = sinks != nullptr ? __ldg(sinks + queries.head) : -ptx::kInfinity;
   const decltype(softmax.finish(0, sink)) rows[2] = {softmax.finish(0, sink),
                                                      softmax.finish(1, sink)};
-  if (warp.params.buffers.lse != nullptr) storeLse({rows[0].lse, rows[1].lse}, warp, queries);
+  if (warp.params.buffers.lse != nullptr) storeForRows({rows[0].lse, rows[1].lse}, warp, queries);
   normalisers[0] = rows[0].normaliser;
   normalisers[1] = rows[1].normaliser;
 }
@@ -108,12 +110,35 @@ __device__ __forceinline__ void storeInt8(const Output& output, const float (&fa
   }
 }
 
+// The result of a KV split, whose buffer is dense and in FP32.
+__device__ __forceinline__ void storePartial(const Output& output, const float (&factors)[2],
+                                             const ConsumerWarp& warp, const QueryTile& queries,
+                                             int rows) {
+  const AttentionShape& shape = warp.params.shape;
+  const int column = warp.lane % 4 * 2;
+  float* out = static_cast<float*>(warp.params.buffers.out) +
+               warp.offsetOf(shape.out, queries, warp.lane / 4) + column;
+#pragma unroll
+  for (int half = 0; half < 2; ++half, out += 8 * shape.vHeadSize) {
+#pragma unroll
+    for (int first = 0; first < kTile.vHeadSize; first += 8) {
+      const float* pair = output + first / 2 + 2 * half;
+      if (warp.lane / 4 + 8 * half < rows && first < shape.vHeadSize) {
+        *reinterpret_cast<float2*>(out + first) = {pair[0] * factors[half],
+                                                   pair[1] * factors[half]};
+      }
+    }
+  }
+}
+
 // Stores the lane's two rows of `output`, each times its factor.
 __device__ __forceinline__ void storeRows(const Output& output, const float (&factors)[2],
                                           const ConsumerWarp& warp, const QueryTile& queries) {
   const int rows = queries.qLen - warp.firstRow(queries);
   if constexpr (kInt8) {
     storeInt8(output, factors, warp, queries, rows);
+  } else if constexpr (kSplitsKeys) {
+    storePartial(output, factors, warp, queries, rows);
   } else {
     OutputPairs pairs;
 #pragma unroll

@@ -86,6 +86,11 @@ class LazySoftmax {
     return sum == 0 ? 0 : factor;
   }
 
+  // What combine.cu needs of one row of a KV split: its reference, and its sum.
+  __device__ __forceinline__ float2 statistics(const Output& output, int half) const {
+    return {reference_[half], output[kSumsByOnes ? kTile.vHeadSize / 2 + 2 * half : 0]};
+  }
+
   // The log-sum-exp of one row, sink included.
   __device__ __forceinline__ float lse(const Params& params, const QueryTile& queries,
                                        int half) const {

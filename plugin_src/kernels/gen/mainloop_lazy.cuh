@@ -98,11 +98,17 @@ class LazyMainloop {
     const auto finish = [&] {
       ptx::pin(output_);
       ptx::pin(probs_);
-      const QueryTile queries = kvTile.queries();
+      QueryTile queries = kvTile.queries();
       warp_.releaseValues(kvTile);
+      if constexpr (kSplitsKeys) {
+        queries.batch = queries.batch * gridDim.y + blockIdx.y;
+        storeForRows({softmax_.statistics(output_, 0), softmax_.statistics(output_, 1)}, owner,
+                     queries);
+      }
       if (kSumsExactly && warp_.params.buffers.lse != nullptr) {
-        storeLse({softmax_.lse(warp_.params, queries, 0), softmax_.lse(warp_.params, queries, 1)},
-                 owner, queries);
+        storeForRows(
+            {softmax_.lse(warp_.params, queries, 0), softmax_.lse(warp_.params, queries, 1)}, owner,
+            queries);
       }
       storeRows(output_,
                 {softmax_.normaliser(warp_.params, queries, output_, 0),

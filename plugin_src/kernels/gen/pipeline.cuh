@@ -41,6 +41,7 @@ constexpr int kBiasBytes = kLayout.bias.bytes();
 constexpr bool kIsLazy = kTile.options & kLazyRescale;
 constexpr bool kSumsByOnes = sumsByOnes(kTile);
 constexpr bool kSumsExactly = kTile.options & kExactSum;
+constexpr bool kSplitsKeys = kTile.options & kKvSplits;
 constexpr bool kSkipsGroups = skipsGroups(kTile);
 constexpr bool kInt8 = kTile.kvType == DType::kInt8;
 constexpr bool kPromotes = isPromoted(kTile);
@@ -65,6 +66,7 @@ static_assert(kKeys % 16 == 0 && kTile.headSize % 16 == 0 && kTile.vHeadSize % 8
 static_assert(kStages + 3 <= kQueryTileRing);
 static_assert(kKvTileWords <= kMaxKvTileWords && kLayout.total <= sharedLimit(kTile));
 static_assert(kIsLazy || !kInt8);
+static_assert(!kSplitsKeys || (kSumsByOnes && !kInt8 && !kTile.scoreMod));
 static_assert(!splitsColumns(kTile) || (is16Bit(kTile.kvType) && !kSkipsGroups));
 static_assert(!kSumsExactly || (kSumsByOnes && !kInt8 && !kTile.scoreMod));
 

@@ -205,7 +205,13 @@ __device__ __forceinline__ KvTileState scheduleKvTiles(const Params& params, KvT
   place.bits |= KvTileState::kFirst | busyGroups << KvTileState::kGroupsShift;
   // KV tiles start so that an aligned bias stays aligned, boxes in pages, and keys in one scale.
   const int grain = kReadsPages ? params.boxKeys : kBlockScaled ? kKeys : 8;
-  for (int from = (top.begin & -grain) + part.keys.begin;; from = tile.firstKey + kKeys) {
+  int begin = (top.begin & -grain) + part.keys.begin;
+  if constexpr (kSplitsKeys) {
+    const int share = ceilDiv<uint32_t>(max(bottom.end - begin, 0), gridDim.y * kKeys) * kKeys;
+    begin += blockIdx.y * share;
+    bottom.end = min(bottom.end, begin + share);
+  }
+  for (int from = begin;; from = tile.firstKey + kKeys) {
     const Candidate next = findCandidate(params, queries, from, bottom.end);
     const bool last = next.firstKey >= bottom.end;
     if (last || tile.firstKey < bottom.end) {
