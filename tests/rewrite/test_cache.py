@@ -226,13 +226,31 @@ def test_a_mask_for_each_query_is_not_taken_for_padding():
 
 
 @pytest.mark.parametrize("name", ["key_bias", "additive_mask"])
-def test_floats_for_each_key_are_dropped_only_if_they_are_called_a_mask(name):
+def test_floats_that_are_added_for_each_key_are_not_dropped(name):
     graph = Decoder()
     del graph.inputs[1]
     given = graph.input(name, ["B", "T"])
     graph.given = graph.constant(np.ones((1, 1), np.int64))
     model = graph.whole(change=lambda g, scores: g.Add(scores, g.per_key(given)))
-    assert rewrite(model, cache="paged").paging.done == ("mask" in name)
+    assert name in rewrite(model, cache="paged").paging.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "is_gone"),
+    [
+        ("position_ids", True),
+        ("positionIds", True),
+        ("decoder_positions.1", True),
+        ("composition_ids", False),
+        ("image_position_mask", False),
+    ],
+)
+def test_which_names_mean_positions(name, is_gone):
+    graph = Decoder()
+    given = graph.input(name, ["B", "S"], INT64)
+    report = rewrite(graph.whole(embed=lambda g, x: g.Add(x, g.table(given))), cache="paged")
+    assert report.paging.positions == (name if is_gone else None)
+    assert (name in [value.name for value in report.model.graph.input]) != is_gone
 
 
 def test_a_model_without_a_cache_is_refused():
@@ -251,6 +269,7 @@ def test_the_command(cli, tmp_path):
         "rewrite", source, "-o", tmp_path / "p.onnx", "--cache", "paged", "--report", report
     )
     assert "4 pools with pages of 64 tokens" in outcome.out
+    assert "attention_mask was taken for the mask" in outcome.out
     assert json.loads(report.read_text())["paging"]["done"]
 
 

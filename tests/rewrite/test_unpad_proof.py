@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from trt_fmha_plugin import rewrite
+from trt_fmha_plugin import InputError, expand, rewrite, token_indices
+from trt_fmha_plugin.runtime.model_cpu import CpuSession
 
 from .building import BOOL, FLOAT, INT64, LOWEST, Graph
 from .encoders import MASKS, RIGHT, WIDTH, Encoder, assert_same, flat_gather, unpadded_alike
@@ -120,6 +121,30 @@ def test_a_fill_is_followed_to_its_softmax():
     scores = g.Add(g.linear(x, columns=1), g.Mul(g.Sub(1.0, g.column), -1e9))
     weights = g.Softmax(g.Transpose(g.Mul(scores, 0.5), perm=[0, 2, 1]), axis=2)
     unpadded_alike(g.model(g.MatMul(weights, x)), g.padded())
+
+
+def test_a_second_fill_may_bring_the_real_tokens_down_to_the_padding():
+    g = Encoder()
+    x = g.block(g.x)
+    fills = (g.Mul(own, -1e4) for own in (g.Sub(1.0, g.column), g.input("skip", ["B", "S", 1])))
+    weights = g.Softmax(g.Add(g.linear(x, columns=1), g.Add(*fills)), axis=1)
+    refused_at(g.model(g.MatMul(g.Transpose(weights, perm=[0, 2, 1]), x)), "Softmax")
+
+
+def test_a_fill_of_the_rows_hides_no_columns():
+    g = Encoder()
+    x = g.block(g.x)
+    pairs = g.Add(g.MatMul(x, g.Transpose(x, perm=[0, 2, 1])), g.Mul(g.Sub(1.0, g.column), -1e4))
+    refused_at(g.model(g.ReduceMax(g.Where(g.is_real, pairs, -1e9), axes=[2])), "ReduceMax")
+
+
+@pytest.mark.parametrize("part", [np.s_[:1], np.s_[:, :1]], ids=["one row", "one column"])
+def test_a_mask_that_would_broadcast_fails_at_run_time(part):
+    g = Encoder()
+    fused = rewrite(g.model(g.Gather(g.block(g.x), 0, axis=1)), unpad=True, strict=True).model
+    feed = g.padded() | {"mask": MASKS[part], "token_indices": token_indices(MASKS[part])}
+    with pytest.raises(InputError, match="Reshape"):
+        CpuSession(expand(fused)).run(feed)
 
 
 def cut(start, stop):

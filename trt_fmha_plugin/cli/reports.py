@@ -37,6 +37,9 @@ def show_blocks(report: Report) -> None:
     if (paging := report.paging) and paging.done:
         pools = count(paging.pools, "pool")
         say(f"Paged: {pools} with pages of {paging.page_size} tokens, in {paging.dtype}.")
+        for role, name in (("mask", paging.mask), ("positions", paging.positions)):
+            if name:
+                say(f"The input {name} was taken for the {role}, and is gone.")
         if paging.fused_rope:
             say(f"RoPE is fused in {paging.fused_rope} of {count(paging.pools // 2, 'layer')}.")
     elif paging:

@@ -83,6 +83,9 @@ class Paging(Outcome):
     dtype: str | None = None
     # The layers whose RoPE runs inside FmhaKvAppend.
     fused_rope: int = 0
+    # The original's inputs that were taken for its mask and its positions, and are gone.
+    mask: str | None = None
+    positions: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,4 +46,11 @@ def page(
 
 def _outcome(model: ModelProto, paged: Paged) -> Paging:
     dtype = next(entry.dtype.name for entry in model_inputs(model) if entry.name in paged.pools)
-    return Paging(done=True, pools=len(paged.pools), page_size=paged.page_size, dtype=dtype)
+    return Paging(
+        done=True,
+        pools=len(paged.pools),
+        page_size=paged.page_size,
+        dtype=dtype,
+        mask=paged.mask,
+        positions=paged.positions,
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -23,6 +24,7 @@ from trt_fmha_plugin.rewrite.tokens.axes import Tokens
 from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION, reads_only_form
 
 _FIXED = "its new tokens or its past have no length of their own: export both as dynamic axes"
+_POSITIONS = re.compile(r"(?<![a-z])position(s|_?ids?|_?indices)?([\W_]\d+)?$", re.IGNORECASE)
 
 
 class NoDecoder(Exception):
@@ -145,7 +147,7 @@ def _positions(analysis: Analysis, layers: Sequence[Layer]) -> str | None:
     named = [
         value.name
         for value in analysis.scope.proto.input
-        if "position" in value.name and analysis[value.name].dtype in WIDE_INTEGERS
+        if _POSITIONS.search(value.name) and analysis[value.name].dtype in WIDE_INTEGERS
         if not (is_static and analysis[value.name].shape in ((), (ONE,), (batch,)))
     ]
     if len(named) > 1 or any(len(analysis[name].shape or ()) not in (1, 2) for name in named):
@@ -174,12 +176,12 @@ def _mask(analysis: Analysis, layers: Sequence[Layer], others: set[str]) -> str 
 
 
 def _shows_with_ones(analysis: Analysis, name: str) -> bool:
-    """Whether ones can stand for the input, as they cannot for segments or an inverted mask."""
+    """Whether ones can stand for it, which excludes segments, inverted masks and additive ones."""
     inputs = traced_inputs(analysis.scope.document.model)
     use = next(entry.use for entry in inputs if entry.name == name) or Use()
     if use.role == "mask":
         return (use.shown, use.hidden) == (1, 0)
-    return use.role == "summed" or "mask" in name.lower()
+    return use.role == "summed" or (use.role != "additive" and "mask" in name.lower())
 
 
 def on_off_masks(scope: Scope, layer: Layer) -> list[str]:

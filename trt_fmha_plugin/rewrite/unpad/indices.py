@@ -38,7 +38,7 @@ class Indices:
         dtype = self._tokens.analysis[padding.mask].dtype
         wide = TensorProto.FLOAT if dtype in FLOATS else INT64
         value = build.constant(padding.value, wide)
-        is_padding = build.op("Equal", build.cast(padding.mask, dtype, wide), value)
+        is_padding = build.op("Equal", build.cast(self._checked_mask(), dtype, wide), value)
         self._real = build.reshape(build.cast(build.op("Not", is_padding), BOOL, INT32), [-1])
         self._picked = [self._numbers_picked_by(pick) for pick in picks]
         self._kept = self._real
@@ -123,6 +123,22 @@ class Indices:
         if number != 1 or not factors:
             factors.append(number)
         return functools.reduce(functools.partial(self._build.op, "Mul"), factors)
+
+    def _checked_mask(self) -> str:
+        """The mask, through nodes that fail at run time if another input has more tokens.
+
+        The original may broadcast a mask of one row, for which `token_indices` would be too short.
+        """
+        build, tokens, mask = self._build, self._tokens, self._mask
+        for value in tokens.analysis.scope.proto.input:
+            dims = tokens.analysis[value.name].shape or ()
+            sizes: list[Length] = [
+                build.dim(value.name, dims.index(dim)) if dim.size is None and dim in dims else 1
+                for dim in (tokens.batch, tokens.length)
+            ]
+            if value.name != self._mask and sizes != [1, 1]:
+                mask = build.op("Expand", mask, build.vector(sizes))
+        return mask if mask == self._mask else build.op("Reshape", mask, self._shape)
 
     def _numbers_picked_by(self, pick: Pick) -> str:
         build, node = self._build, pick.node

@@ -148,11 +148,8 @@ class Padding:
         """Whether a tensor is so low at every padded position that no maximum lies there."""
         with contextlib.suppress(Unknown):
             cases = _formula(self.tokens, name, axes, opaque - {name})
-            padded, real = (
-                [value.terms.get((), 0) for value in self._given(cases, number)]
-                for number in (self.value, self._real_value)
-            )
-            return max(padded) - min(real) <= _FILL
+            padded, real = (self._given(cases, x) for x in (self.value, self._real_value))
+            return -min(_least(-value) for value in padded) - min(map(_least, real)) <= _FILL
         return False
 
     def spans_positions(self, node: Node, axes: TokenAxes) -> bool:
@@ -247,6 +244,11 @@ class Padding:
 
 def _is_fill(value: Poly) -> bool:
     return value.terms.get((), 0) <= _FILL
+
+
+def _least(value: Poly) -> float:
+    """Its constant term, with each fill that another tensor may switch on."""
+    return sum(factor for term, factor in value.terms.items() if not term or factor <= _FILL)
 
 
 def _possible(cases: Cases, known: Mapping[Symbol, Poly]) -> list[Poly]:

@@ -160,7 +160,9 @@ class _Tracer:
             if checks_overflow(self._analysis, node):
                 return True
             if kind(node) in ("Softmax", "ReduceMax"):
-                return name in self.reach.filled and padding.spans_positions(node, axes)
+                return axes in self.reach.filled.get(name, ()) and padding.spans_positions(
+                    node, axes
+                )
             if condition := assigned_where(self._analysis, node):
                 rank = len(self._analysis[condition].dims)
                 return all(digit.axis < rank for digit in axes if digit) and all(
