@@ -90,6 +90,19 @@ def test_a_compiled_region_that_runs_out_of_memory_says_so(monkeypatch):
         model.prepare({"x": np.ones(5, "f")}, fused=True).run()
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_small_product_of_one_row_becomes_a_sum(traced, rows):
+    model = parse("""m (float[1, n, 2] x) => (float[1, n, 3] y)
+        <float[2, 3] w = {1, 2, 3, 4, 5, 6}, float[3] b = {10, 20, 30}> {
+        product = MatMul(x, w)
+        y = Add(product, b)
+    }""")
+    x = np.array([[[1, -2], [0, 1]]], "f")[:, :rows]
+    result = TorchModel(model, device="cpu").prepare({"x": x}, fused=True).run()["y"]
+    assert result.tolist() == [[[3, 12, 21], [14, 25, 36]][:rows]]
+    assert ("aten.sum" in traced[0].code) == (rows == 1)
+
+
 def test_shape_arithmetic_is_folded(traced):
     model = parse("""m (float[b, s] x) => (float[n] y) {
         shape = Shape(x)

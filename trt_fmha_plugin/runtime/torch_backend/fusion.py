@@ -20,6 +20,9 @@ _Readers = Mapping[Value, Sequence[Step]]
 _VIEWS = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 # The rows of one merged product, in elements, that keep each part aligned for the tensor cores.
 _ALIGNMENT = 8
+# One row times so few weights takes less time than a launch, so it is fused with its neighbours.
+_MOST_FUSED_WEIGHTS = 2**21
+_FUSED_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 # Equal regions share their code: the layers of a model, and the two sides of a comparison, which
 # the compiler might otherwise tune differently.
 _compiled: dict[Hashable, Callable[..., Any]] = {}
@@ -113,6 +116,13 @@ def _merge_products(steps: Sequence[Step], recorded: Plan) -> list[Step]:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if (
+        x.numel() == x.shape[-1]
+        and x.dtype in _FUSED_TYPES
+        and weight.numel() <= _MOST_FUSED_WEIGHTS
+    ):
+        sums = (x.float().unsqueeze(-2) * weight.float()).sum(-1)
+        return (sums if bias is None else sums + bias).to(x.dtype)
     # Only a contiguous input gets its bias from the product's own kernel.
     return functional.linear(x.contiguous() if x.ndim > 2 else x, weight, bias)
 
