@@ -35,16 +35,16 @@ BATCH, HEADS, KV_HEADS, KEYS, PAGE = 2, 16, 2, 1024, 16
 
 # Each row's optional inputs and attributes.
 FEATURES: dict[str, tuple[str, dict[str, Any]]] = {
-    "Plain, cross attention, GQA": ("", {}),
-    "Causal, window, chunks": ("", {"causal": True, "window_left": 64, "chunk_size": 256}),
-    "Key lengths, key mask, packed mask": ("kv_lengths key_mask mask_bits mask_tiles", {}),
-    "Bias, ALiBi, soft cap": ("bias alibi_slopes", {"softcap": 30.0}),
-    "Sinks, log-sum-exp": ("sinks", {"output_lse": True}),
-    "Packed variable-length batch": ("q_offsets kv_offsets", {}),
-    "Packed batch with a key mask and a bias": ("q_offsets kv_offsets key_mask bias", {}),
-    "Paged cache": ("page_table kv_lengths", {}),
-    "Prefill and decoding in one batch": ("page_table kv_lengths q_offsets", {}),
-    "Tree mask": ("page_table kv_lengths tree_mask", {}),
+    "plain, cross attention, GQA": ("", {}),
+    "causal, window, chunks": ("", {"causal": True, "window_left": 64, "chunk_size": 256}),
+    "key lengths, key mask, packed mask": ("kv_lengths key_mask mask_bits mask_tiles", {}),
+    "bias, ALiBi, soft cap": ("bias alibi_slopes", {"softcap": 30.0}),
+    "sinks, log-sum-exp": ("sinks", {"output_lse": True}),
+    "packed variable-length batch": ("q_offsets kv_offsets", {}),
+    "packed batch with a key mask and a bias": ("q_offsets kv_offsets key_mask bias", {}),
+    "paged cache": ("page_table kv_lengths", {}),
+    "prefill and decoding in one batch": ("page_table kv_lengths q_offsets", {}),
+    "tree mask": ("page_table kv_lengths tree_mask", {}),
 }
 
 INTRODUCTION = """\
@@ -133,17 +133,18 @@ def table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> Iterator[s
 
 
 def features(types: Types) -> Iterator[str]:
-    """SMs that serve the same share a column."""
+    """SMs that serve the same share a column, and features that are served alike a row."""
     columns: dict[tuple[str, ...], list[str]] = {}
     for sm in GPUS:
         cells = [served_types(sm, types, HEAD_SIZES, *feature) for feature in FEATURES.values()]
         cells.append(served_types(sm, types, [264, 512], "", {}))
         cells.append(served_types(sm, types, [576], "page_table kv_lengths", {"v_head_size": 512}))
         columns.setdefault(tuple(cells), []).append(str(sm))
-    header = ["Feature", *(f"SM {', '.join(sms)}" for sms in columns.values())]
-    return table(
-        header, zip([*FEATURES, "Heads up to 512", "MLA (576/512)"], *columns, strict=True)
-    )
+    rows: dict[tuple[str, ...], list[str]] = {}
+    for name, *cells in zip([*FEATURES, "heads up to 512", "MLA (576/512)"], *columns, strict=True):
+        rows.setdefault(tuple(cells), []).append(name)
+    header = ["Features", *(f"SM {', '.join(sms)}" for sms in columns.values())]
+    return table(header, (("; ".join(names), *cells) for cells, names in rows.items()))
 
 
 def tiles(types: Types) -> Iterator[str]:
