@@ -38,7 +38,7 @@ namespace fmha::gen {
 
 constexpr double kLaunchClocks = 6670;
 constexpr double kLaunchClocksPerWarp = 72.6;  // for each consumer warp
-constexpr double kCombineClocks = 7000;  // for the launch that merges KV splits
+constexpr double kCombineClocks = 1430;  // for the launch that merges KV splits
 // A consumer's KV tile takes a Share of its MMAs and softmax, which overlap, and further Clocks.
 constexpr double kLazyShare = 0.575;  // with lazy rescaling
 constexpr double kLazyKvTileClocks = 66.5;
