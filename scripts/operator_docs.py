@@ -6,6 +6,7 @@ Each goes under a comment that names it, such as <!-- generated: FmhaAttention i
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -33,8 +34,11 @@ _BLOCKS = ", ".join(f"`{name}`" for name in operators.USUAL_BLOCKS)
 
 
 def _markdown(headings: str, rows: Iterable[Sequence[object]]) -> str:
+    """Neighbours that differ only in their first cell share a row."""
     names = headings.split(", ")
-    lines = [f"| {' | '.join(map(str, row))} |\n" for row in (names, *rows)]
+    groups = itertools.groupby(rows, lambda row: row[1:])
+    merged = [(", ".join(str(row[0]) for row in group), *rest) for rest, group in groups]
+    lines = [f"| {' | '.join(map(str, row))} |\n" for row in (names, *merged)]
     return "".join([lines[0], f"|{'---|' * len(names)}\n", *lines[1:]])
 
 
