@@ -90,6 +90,11 @@ def test_bad_input(generate, arguments, message):
     assert outcome.status == 2 and message in outcome.err and not outcome.out
 
 
+def test_a_later_interface_of_tokenizers_is_named(generate, monkeypatch):
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.1")
+    assert "pip install 'tokenizers<1'" in generate("w1").err
+
+
 def test_a_bad_tokenizer(generate, folder):
     (folder / "tokenizer.json").write_text("{}")
     assert "is no tokenizer" in generate("w1").err

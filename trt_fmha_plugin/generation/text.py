@@ -11,6 +11,7 @@ from trt_fmha_plugin.errors import InputError, UnavailableError
 from trt_fmha_plugin.files import StrPath
 
 _FILE = "tokenizer.json"
+_MISSING = "text needs the tokenizers package before 1.0: run pip install 'tokenizers<1'"
 
 
 class Tokenizer:
@@ -20,9 +21,9 @@ class Tokenizer:
         try:
             import tokenizers
         except ImportError as error:
-            raise UnavailableError(
-                "text needs the tokenizers package: run 'pip install tokenizers'"
-            ) from error
+            raise UnavailableError(_MISSING) from error
+        if not tokenizers.__version__.startswith("0."):
+            raise UnavailableError(_MISSING)
         self._source, self._decoders = source, tokenizers.decoders
         path = source if Path(source).is_file() else self._find(_FILE)
         if path is None:
