@@ -1,3 +1,4 @@
+import csv
 import json
 import re
 import subprocess
@@ -48,8 +49,9 @@ def test_chart(tmp_path):
 
 def test_the_manuals_chart_shows_its_tables():
     docs = Path(__file__).parents[2] / "docs"
-    row = r"^\| `(\w+)` (?:\|[^|\n]*){4}\| ([\d.]+) \|"
-    names, ratios = zip(*re.findall(row, (docs / "performance.md").read_text(), re.M), strict=True)
+    rows = csv.DictReader((docs / "kernels.csv").read_text().splitlines())
+    shown = [row for row in rows if row["group"] in ("encoder", "long", "fp8", "decode", "mla")]
+    names, ratios = zip(*((r["workload"], r["ratio to the best"]) for r in shown), strict=True)
     texts = "|".join(re.findall(">([^<]+)</text>", (docs / "ratios.svg").read_text()))
     assert "|".join(names) in texts
     assert "|".join(ratios) in texts
