@@ -235,6 +235,21 @@ def test_floats_that_are_added_for_each_key_are_not_dropped(name):
     assert name in rewrite(model, cache="paged").paging.reason
 
 
+@pytest.mark.parametrize("dtype", [FLOAT, INT64])
+def test_a_mask_whose_zeros_show_keys_is_not_replaced_by_ones(dtype):
+    graph = Decoder()
+    del graph.inputs[1]
+    given = graph.input("attention_mask", ["B", "T"], dtype)
+    zero = graph.Cast(0, to=dtype)
+    graph.given = graph.Not(graph.Less(given, zero))
+
+    def counted(g, x):
+        counts = g.CumSum(g.Cast(g.Equal(given, zero), to=INT64), 1)
+        return g.Add(x, g.table(g.Slice(counts, vector(g, g.start), [2**62], [1])))
+
+    assert not rewrite(graph.whole(embed=counted), cache="paged").paging.done
+
+
 @pytest.mark.parametrize(
     ("name", "is_gone"),
     [

@@ -12,7 +12,7 @@ import trt_fmha_plugin
 from tests import corpus
 from tests.runtime.test_engine import rtx  # noqa: F401 (a fixture)
 from trt_fmha_plugin import CheckError, InputError, build_engine, expand, rewrite, verify
-from trt_fmha_plugin.graph.unpadded import read_unpadded
+from trt_fmha_plugin.graph.unpadded import Unpadded, UnpaddedEngine, read_unpadded
 from trt_fmha_plugin.runtime.engine import plan_build
 from trt_fmha_plugin.runtime.engine_run import is_engine
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
@@ -288,6 +288,13 @@ def test_it_builds_in_tensorrt_rtx(form, rtx, tmp_path):  # noqa: F811
     onnx.save(fused, tmp_path / "m.onnx")
     rtx(build_engine, tmp_path / "m.onnx", tmp_path / "m.engine")
     assert is_engine(tmp_path / "m.engine")
+    assert read_unpadded(fused).engine_name.encode() in (tmp_path / "m.engine").read_bytes()
+
+
+def test_an_engine_knows_its_mask_by_its_name():
+    feed = {"attention_mask": np.array([[1, 0, 0]]), "ids": np.array([[7, 1, 5]])}
+    for name, wanted in ((Unpadded("ids", 1).engine_name, [0, 2]), ("Unnamed Network 0", [0])):
+        assert UnpaddedEngine.named(name).complete(feed)["token_indices"].tolist() == wanted
 
 
 def position_table(g, x):

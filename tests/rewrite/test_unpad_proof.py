@@ -131,6 +131,43 @@ def test_a_second_fill_may_bring_the_real_tokens_down_to_the_padding():
     refused_at(g.model(g.MatMul(g.Transpose(weights, perm=[0, 2, 1]), x)), "Softmax")
 
 
+@pytest.mark.parametrize("earlier", ["Where", "Add", "Sub"])
+def test_an_earlier_fill_may_undo_that_of_the_padding(earlier):
+    g = Encoder()
+    x, flag = g.block(g.x), g.input("flag", ["B", "S", 1])
+    scores = g.linear(x, columns=1)
+    if earlier == "Where":
+        scores = g.Where(g.Greater(flag, 0.0), scores, -1e9)
+    else:
+        scores = getattr(g, earlier)(scores, g.Mul(flag, 1e9))
+    weights = g.Softmax(g.Add(scores, g.Mul(g.Sub(1.0, g.column), -1e9)), axis=1)
+    refused_at(g.model(g.MatMul(g.Transpose(weights, perm=[0, 2, 1]), x)), "Softmax")
+
+
+def test_the_infinite_fill_of_a_real_token_does_not_reach_the_padding():
+    g = Encoder()
+    is_left_out = g.Cast(g.input("left_out", ["B", "S", 1], INT64), to=BOOL)
+    weights = g.Mul(g.Where(is_left_out, -np.inf, g.Relu(g.block(g.x))), g.column)
+    last = MASKS * (MASKS[:, ::-1].cumsum(1)[:, ::-1] == 1)
+    feed = g.padded() | {"left_out": last[..., None]}
+    unpadded_alike(g.model(g.ReduceMax(weights, axes=[1])), feed)
+
+
+def test_of_two_towers_that_with_the_usual_mask_is_unpadded():
+    g = Encoder()
+    first = g.block(g.x)
+    g.x, g.given = g.input("text", ["B", "T", WIDTH]), g.mask("attention_mask", ["B", "T"])
+    model = g.model(*(g.Gather(x, 0, axis=1) for x in (first, g.block(g.x))))
+    assert rewrite(model, unpad=True).unpadding.mask == "attention_mask"
+
+
+def test_another_mask_does_not_stand_in_for_the_usual_one():
+    g = Encoder()
+    usual = g.per_key(g.mask("attention_mask", dtype=FLOAT))
+    x = g.block(g.x, lambda g, scores: g.Add(scores, g.Mul(g.Sub(1.0, usual), -1e4)))
+    assert not rewrite(g.model(x), unpad=True).unpadding.done
+
+
 def test_a_fill_of_the_rows_hides_no_columns():
     g = Encoder()
     x = g.block(g.x)

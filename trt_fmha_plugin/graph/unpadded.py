@@ -17,6 +17,7 @@ from trt_fmha_plugin.files import Arrays
 
 TOKEN_INDICES = "token_indices"
 _KEY = "trt_fmha_plugin.unpadded"
+_ENGINE_NAME = f"{_KEY} "
 
 
 def token_indices(
@@ -57,6 +58,10 @@ class Unpadded:
     padding_value: int = 0
     outputs: Mapping[str, OutputTokens] = dataclasses.field(default_factory=dict)
 
+    @property
+    def engine_name(self) -> str:
+        return _ENGINE_NAME + json.dumps([self.mask, self.padding_value])
+
     def complete(self, feed: Mapping[str, Any]) -> Arrays:
         """The feed with `token_indices`. If it has them, they must cover its mask."""
         if self.mask not in feed:
@@ -94,7 +99,13 @@ class Unpadded:
 
 
 class UnpaddedEngine(Unpadded):
-    """An engine keeps no metadata, so its mask is known by name, and given indices are trusted."""
+    """An engine keeps no metadata but its name, so given indices are trusted."""
+
+    @classmethod
+    def named(cls, name: str) -> UnpaddedEngine:
+        """If another tool built the engine, its mask must have the usual name and padding."""
+        is_ours = name.startswith(_ENGINE_NAME)
+        return cls(*json.loads(name.removeprefix(_ENGINE_NAME))) if is_ours else cls()
 
     def complete(self, feed: Mapping[str, Any]) -> Arrays:
         return dict(feed) if TOKEN_INDICES in feed else super().complete(feed)

@@ -25,6 +25,7 @@ from trt_fmha_plugin.graph.signature import (
     list_feeds,
     parse_shapes,
 )
+from trt_fmha_plugin.graph.unpadded import Unpadded, read_unpadded
 from trt_fmha_plugin.progress import Progress as Progress
 from trt_fmha_plugin.runtime import cuda, gpu
 from trt_fmha_plugin.runtime.calibration import Calibration
@@ -66,6 +67,7 @@ class EngineBuild:
     paged: PagedInterface | None = None
     # Names the operators that TensorRT lacks. Only its parser knows if a plugin supplies them.
     refusal: str | None = None
+    unpadded: Unpadded | None = None
 
     @property
     def profiles(self) -> list[Profile]:
@@ -110,8 +112,8 @@ class EngineBuild:
                 if self.embed_plugin:
                     builder.get_plugin_registry().load_library(str(library_path()))
             parser = _parse(trt, network, self.source, self.refusal)
-            if self.paged:
-                network.name = self.paged.engine_name
+            if interface := self.paged or self.unpadded:
+                network.name = interface.engine_name
             monitor = progress and _monitor(trt, progress)
             config = self._config(monitor, _shape_values(network, feed or {}))(builder, network)
             if self.has_plugin and self.embed_plugin:
@@ -214,6 +216,7 @@ def plan_build(
         decode,
         paged,
         refusal,
+        read_unpadded(model),
     )
 
 

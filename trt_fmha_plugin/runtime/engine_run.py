@@ -55,7 +55,7 @@ class Engine:
                 name,
                 _dtype(engine, name),
                 tuple("" if size < 0 else size for size in engine.get_tensor_shape(name)),
-                unpadded=UnpaddedEngine() if name == TOKEN_INDICES else None,
+                unpadded=UnpaddedEngine.named(engine.name) if name == TOKEN_INDICES else None,
             )
             for name in _names(engine, trt.TensorIOMode.INPUT)
         ]

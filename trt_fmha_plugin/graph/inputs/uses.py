@@ -176,7 +176,8 @@ class _Follower:
             if others and source not in self._flows.get(arg(node, 1 - position), ()):
                 claim("bound", extent=others[-1], offset=offset)
         elif op in ("ReduceSum", "CumSum") and position == 0 and rank == 2 and not is_float:
-            claim("summed")
+            is_inverted = int(trials[1] < trials[0])
+            claim("summed", shown=1 - is_inverted, hidden=is_inverted)
             if np.array_equal(trials, self._trials):
                 self.summed.add(source)
         elif op == "Conv" and position == 0 and is_float:

@@ -179,9 +179,7 @@ def _shows_with_ones(analysis: Analysis, name: str) -> bool:
     """Whether ones can stand for it, which excludes segments, inverted masks and additive ones."""
     inputs = traced_inputs(analysis.scope.document.model)
     use = next(entry.use for entry in inputs if entry.name == name) or Use()
-    if use.role == "mask":
-        return (use.shown, use.hidden) == (1, 0)
-    return use.role == "summed" or (use.role != "additive" and "mask" in name.lower())
+    return use.role in ("mask", "summed") and (use.shown, use.hidden) == (1, 0)
 
 
 def on_off_masks(scope: Scope, layer: Layer) -> list[str]:

@@ -31,7 +31,7 @@ from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION
 from trt_fmha_plugin.rewrite.unpad import reach
 from trt_fmha_plugin.rewrite.unpad.indices import Indices
 from trt_fmha_plugin.rewrite.unpad.packing import Memory, Packer
-from trt_fmha_plugin.rewrite.unpad.padding import Padding
+from trt_fmha_plugin.rewrite.unpad.padding import Padding, rank_of_name
 from trt_fmha_plugin.rewrite.unpad.picked_padding import check_picked_padding
 
 _MASK_ROLES = (b"key_mask", b"kv_lengths", b"mask_bits", b"bias")
@@ -91,7 +91,7 @@ def _prove(
     analysis = Analysis(Document(model, folder).root)
     nodes = [node for node in analysis.scope.nodes if kind(node) == ATTENTION]
     masks = {p.mask: p.value for node in nodes if (p := Padding.of(analysis, node))}
-    for mask, value in masks.items():
+    for mask, value in sorted(masks.items(), key=lambda entry: rank_of_name(entry[0])):
         padding = Padding(Tokens(analysis, *analysis[mask].dims), mask, value)
         padding.check_length()
         for node in () if right_padded else nodes:

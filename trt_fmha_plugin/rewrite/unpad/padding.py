@@ -47,6 +47,11 @@ def depends_on_distances(node: Node) -> bool:
     return is_local or not {"alibi_slopes", "tree_mask"}.isdisjoint(spec.inputs)
 
 
+def rank_of_name(mask: str) -> int:
+    """The lower, the likelier it marks the padding that users mean."""
+    return 0 if mask == "attention_mask" else 1 if _USUAL.search(mask) else 2
+
+
 @dataclass(frozen=True)
 class Padding:
     """A token is padding where the graph's input `mask`, of [batch, length], equals `value`."""
@@ -63,7 +68,8 @@ class Padding:
             _equate_namesakes(analysis, node)
             entries = list(_mask_entries(analysis, node))
         # Another mask may hide real tokens from this attention. Only the names tell them apart.
-        for load, root in sorted(entries, key=lambda entry: not _USUAL.search(entry[0].tensor)):
+        usual = [entry for entry in entries if _USUAL.search(entry[0].tensor)]
+        for load, root in sorted(usual or entries, key=lambda entry: rank_of_name(entry[0].tensor)):
             # Exporters cut the mask to the tokens' shape. The unpadded model needs them equal.
             for entry, dim in zip(load.index, analysis[load.tensor].dims, strict=True):
                 analysis.lengths.require(dim, extent(tuple(entry.variables)))
@@ -150,6 +156,13 @@ class Padding:
             cases = _formula(self.tokens, name, axes, opaque - {name})
             padded, real = (self._given(cases, x) for x in (self.value, self._real_value))
             return -min(_least(-value) for value in padded) - min(map(_least, real)) <= _FILL
+        return False
+
+    def has_fill(self, name: str, axes: TokenAxes, opaque: set[str]) -> bool:
+        """Whether a constant as large as a fill, of either sign, may be part of any element."""
+        with contextlib.suppress(Unknown):
+            cases = _formula(self.tokens, name, axes, opaque - {name})
+            return any(abs(x) >= -_FILL for _, value in cases for x in value.terms.values())
         return False
 
     def spans_positions(self, node: Node, axes: TokenAxes) -> bool:

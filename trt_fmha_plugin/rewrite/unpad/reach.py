@@ -37,7 +37,8 @@ class Reach:
 
     loose: dict[str, frozenset[TokenAxes]] = field(default_factory=dict)
     picks: list[Pick] = field(default_factory=list)
-    # Loose tensors to which a fill was added at padded positions. Packing would lose it.
+    # Loose tensors with a fill, and the axes along which it hides the padding, if any. They stay
+    # padded, as packing would lose the padding's fill, or give it that of a real token.
     filled: dict[str, set[TokenAxes]] = field(default_factory=dict)
     # What depends on the values of a loose tensor, and so cannot say which tokens are kept.
     late: set[str] = field(default_factory=set)
@@ -119,9 +120,11 @@ class _Tracer:
             if not self._ignores_padding(node, place, axes):
                 raise Blocked(node, self._reason(node)) from None
             return
-        may_fill = kind(node) in ("Add", "Sub") or arg(node, place) in self.reach.filled
-        if may_fill and self._padding.is_filled(result(node), after, self._opaque):
-            self.reach.filled.setdefault(result(node), set()).add(after)
+        may_fill = kind(node) in ("Add", "Sub", "Where") or arg(node, place) in self.reach.filled
+        if may_fill and self._padding.has_fill(result(node), after, self._opaque):
+            hidden = self.reach.filled.setdefault(result(node), set())
+            if self._padding.is_filled(result(node), after, self._opaque):
+                hidden.add(after)
         if not self._overwrites_padding(node, after):
             yield after
 
