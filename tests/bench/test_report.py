@@ -73,3 +73,11 @@ def test_module_exits_with_2_on_bad_input():
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 2
     assert result.stderr.startswith("error: there is no group 'nope'")
+
+
+def test_a_long_peer_name_keeps_its_column():
+    table = report.Table(["a"], peers=report.DECODE_PEER_NAMES)
+    result = report.Result("a", "decode", us=2.0, peers={"FlashInfer": 5.0})
+    header, row = table.header(), table.row(result)
+    assert header.split()[2:6] == ["ours", *report.DECODE_PEER_NAMES]
+    assert header.index("FlashInfer") + len("FlashInfer") == row.index("5.0") + len("5.0")

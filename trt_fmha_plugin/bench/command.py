@@ -275,7 +275,12 @@ def _measure(
     planned = [[(w, blank(w, len(types) > 1)) for w in types] for types in chosen]
     names = (result.name for rows in planned for _, result in rows)
     is_gemm = [types[0].group == workloads.GEMM for types in chosen]
-    peers = [*report.PEER_NAMES * (not all(is_gemm)), *[report.GEMM_PEER] * any(is_gemm)]
+    decodes = any(types[0].group in workloads.COLD_GROUPS for types in chosen)
+    peers = [
+        *report.PEER_NAMES * (not all(is_gemm)),
+        *report.DECODE_PEER_NAMES * decodes,
+        *[report.GEMM_PEER] * any(is_gemm),
+    ]
     table = report.Table(names, any(len(types) > 1 for types in chosen), with_errors, peers)
     typer.echo(table.header())
     stream = torch.cuda.Stream()  # the default stream cannot be captured

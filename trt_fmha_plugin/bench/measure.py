@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from trt_fmha_plugin.bench.decode_peers import DECODE_PEERS
 from trt_fmha_plugin.bench.inputs import Contender, Inputs, Operands, UnsupportedError
 from trt_fmha_plugin.bench.peers import PEERS
 from trt_fmha_plugin.bench.reference import FP8_OVERALL
@@ -115,7 +116,8 @@ class AttentionMeasurement(Measurement):
     """FmhaAttention, optionally of one kernel family."""
 
     def __init__(self, inputs: Inputs, family: str | None, result: Result) -> None:
-        peers = {name: functools.partial(peer, inputs) for name, peer in PEERS.items()}
+        known = PEERS | DECODE_PEERS if inputs.workload.cold else PEERS
+        peers = {name: functools.partial(peer, inputs) for name, peer in known.items()}
         super().__init__(inputs, peers, result)
         self._attention, self._family = inputs, family
 

@@ -32,7 +32,7 @@ class Problem(Protocol):
     withheld: str | None
 
 
-def _refuse(inputs: Problem, *features: str) -> None:
+def refuse(inputs: Problem, *features: str) -> None:
     """Raises UnsupportedError if the workload has one of these features, or one that all lack."""
     if inputs.withheld:
         raise UnsupportedError(f"not called with {inputs.withheld}")
@@ -46,6 +46,8 @@ def _refuse(inputs: Problem, *features: str) -> None:
         "key lengths": inputs.lengths is not None,
         "separate V size": w.value_size != w.head_dim,
         "MLA": w.latent,
+        "window": w.window > 0,
+        "window ahead": w.window > 0 and not w.causal and w.q_len > 1,
         # Peers get lengths instead of the mask, which would move the diagonal.
         "key mask beside a diagonal": w.key_mask and (w.causal or w.window > 0),
     }
@@ -54,7 +56,8 @@ def _refuse(inputs: Problem, *features: str) -> None:
             raise UnsupportedError(f"no {feature}")
 
 
-def _module(name: str, package: str) -> Any:
+def import_peer(name: str, package: str) -> Any:
+    """Raises UnsupportedError if the package is missing."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -67,7 +70,7 @@ def _cudnn(inputs: Problem) -> Contender:
     beyond_sdpa = w.causal and (w.q_len != w.kv_len or w.bias)
     if inputs.lengths is not None or w.dtype == "e4m3" or w.window or beyond_sdpa:
         return cudnn_frontend(inputs)
-    _refuse(inputs, "soft cap", "MLA")
+    refuse(inputs, "soft cap", "MLA")
 
     def call(k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
@@ -87,13 +90,13 @@ def _cudnn(inputs: Problem) -> Contender:
 
 @functools.cache
 def _cudnn_library() -> tuple[Any, int]:
-    cudnn = _module("cudnn", "nvidia-cudnn-frontend")
+    cudnn = import_peer("cudnn", "nvidia-cudnn-frontend")
     return cudnn, cudnn.create_handle()
 
 
 def cudnn_frontend(inputs: Problem) -> Contender:
     """cuDNN through its own interface, which has lengths, windows and FP8."""
-    _refuse(inputs, "soft cap", "MLA")
+    refuse(inputs, "soft cap", "MLA")
     cudnn, handle = _cudnn_library()
     cudnn.set_stream(handle=handle, stream=torch.cuda.current_stream().cuda_stream)
     w, spec, fp8 = inputs.workload, inputs.spec, inputs.workload.dtype == "e4m3"
@@ -162,8 +165,8 @@ def cudnn_frontend(inputs: Problem) -> Contender:
 
 
 def _flash_attention_3(inputs: Problem) -> Contender:
-    _refuse(inputs, "bias")
-    fa3 = _module("fa3_fwd_interface", "fa3-fwd")
+    refuse(inputs, "bias")
+    fa3 = import_peer("fa3_fwd_interface", "fa3-fwd")
     w, spec = inputs.workload, inputs.spec
 
     def call(k: Tensor, v: Tensor) -> Tensor:
@@ -189,7 +192,7 @@ def _flash_attention_3(inputs: Problem) -> Contender:
 
 def _flash_attention_2(inputs: Problem) -> Contender:
     """The operator behind PyTorch's flash back end, which also has windows and bottom-right."""
-    _refuse(inputs, "FP8", "bias", "soft cap", "key lengths", "separate V size")
+    refuse(inputs, "FP8", "bias", "soft cap", "key lengths", "separate V size")
     w, spec = inputs.workload, inputs.spec
 
     def call(k: Tensor, v: Tensor) -> Tensor:

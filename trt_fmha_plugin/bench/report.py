@@ -13,7 +13,9 @@ from trt_fmha_plugin.errors import InputError, UnavailableError
 from trt_fmha_plugin.files import atomic_write, save_json
 
 PEER_NAMES = ("cuDNN", "FA3", "FA2")
+DECODE_PEER_NAMES = ("FlashInfer", "XQA", "FlashMLA")
 GEMM_PEER = "PyTorch"
+_CELL_WIDTH = 9
 _NO_CREDITS = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
@@ -64,6 +66,7 @@ class Table:
     ) -> None:
         self._peers = peers
         self._titles = ["speedup"] * speedups + ["stored", "16-bit"] * errors
+        self._cell = max([_CELL_WIDTH, *(len(peer) + 1 for peer in peers)])
         self._width = max(len(name) for name in ("workload (us)", *names))
 
     def header(self) -> str:
@@ -85,7 +88,8 @@ class Table:
         return self._line(result.name, cells, note)
 
     def _line(self, name: str, cells: Sequence[str], note: str) -> str:
-        return f"{name:<{self._width}}{''.join(f'{cell:>9}' for cell in cells)}  {note}".rstrip()
+        middle = "".join(cell.rjust(self._cell) for cell in cells)
+        return f"{name:<{self._width}}{middle}  {note}".rstrip()
 
 
 def candidate_line(candidate: Candidate) -> str:
@@ -110,7 +114,7 @@ def summary(results: Sequence[Result]) -> list[str]:
             line += f" ({len(ratios)} rows, lowest {min(ratios):.2f}x)"
         if speedups := [result.speedup for result in rows if result.speedup]:
             line += f", speedup {statistics.geometric_mean(speedups):.2f}x"
-        for peer in PEER_NAMES:
+        for peer in PEER_NAMES + DECODE_PEER_NAMES:
             if ratios := [r.peers[peer] / r.us for r in rows if r.us and peer in r.peers]:
                 line += f", {peer} {statistics.geometric_mean(ratios):.2f}x"
         lines.append(line)

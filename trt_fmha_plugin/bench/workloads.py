@@ -23,6 +23,7 @@ from trt_fmha_plugin.ops.operators import AttentionSpec
 BUILT_IN = Path(__file__).with_name("workloads.json")
 GEMM = "gemm"
 MASK_BLOCK = 128
+COLD_GROUPS = ("decode", "mla")
 
 _COLD_BYTES = 200e6  # several times any L2 cache
 # The decode kernels stream most of a cache past L2, which then keeps the little that they prefetch
@@ -94,7 +95,7 @@ class Workload:
     @property
     def cold(self) -> bool:
         """Whether K and V should come from memory, not from the L2 cache."""
-        return self.group in ("decode", "mla")
+        return self.group in COLD_GROUPS
 
     def lengths(self) -> list[int] | None:
         """The keys of each sequence, if padded."""
