@@ -23,6 +23,9 @@ _ALIGNMENT = 8
 # One row times so few weights takes less time than a launch, so it is fused with its neighbours.
 _MOST_FUSED_WEIGHTS = 2**21
 _FUSED_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+# Inductor's timing of a kernel that works in place includes restoring its input, so it picks the
+# tile by chance. Its second tile takes 1.4 times as long on a large GELU.
+_COMPILER_OPTIONS: dict[str, Any] = {"triton.autotune_pointwise": False}
 # Equal regions share their code: the layers of a model, and the two sides of a comparison, which
 # the compiler might otherwise tune differently.
 _compiled: dict[Hashable, Callable[..., Any]] = {}
@@ -174,7 +177,7 @@ class _Region:
             # One tensor for two inputs would be traced as one input.
             traced = make_fx(self._run, tracing_mode="fake")(*(x.detach() for x in tensors))
             # With `fullgraph`, Dynamo would replace any error of a run by one of its own.
-            _compiled[key] = torch.compile(traced, dynamic=False)
+            _compiled[key] = torch.compile(traced, dynamic=False, options=_COMPILER_OPTIONS)
         return _compiled[key](*tensors)
 
     def _run(self, *tensors: Tensor) -> list[Tensor]:
