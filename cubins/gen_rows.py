@@ -68,6 +68,7 @@ _SCORED = [
 _INT8 = [
     (64, 64, 192, 128, 4, LAZY_RESCALE),
     (64, 64, 256, 64, 4, LAZY_RESCALE),
+    (128, 128, 192, 64, 4, LAZY_RESCALE),
 ]
 _PROMOTED = [
     (64, 64, 192, 128, 4, 0),

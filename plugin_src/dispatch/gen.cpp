@@ -1,12 +1,14 @@
 // Plans and arguments for the gen context kernel.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <new>
 
 #include "dispatch/cost.h"
 #include "dispatch/family.h"
 #include "dispatch/gen_cost.h"
+#include "dispatch/kv_splits.h"
 #include "dispatch/tensor_map.h"
 #include "kernels/gen/config.h"
 
@@ -107,10 +109,27 @@ bool fitsBiasTiles(const Problem& problem) {
   return isBiasAligned(problem) && shape.bias.token != 0 && !isEmpty;
 }
 
+CapPolynomial capPolynomialOf(const AttentionShape& shape) {
+  constexpr int kLargestExponent = 120;  // of a term, which FP32 must hold
+  if (shape.softcap == 0) return {};
+  const double square = std::pow(double{shape.scale} / shape.softcap, 2);
+  CapPolynomial cap{};
+  for (int n = 0; n < cap.kTerms; ++n) {
+    const double term =
+        cap.tanhTerm(n) * std::pow(square, cap.kTerms - 1 - n) * shape.scale / std::log(2.0);
+    if (!(std::abs(std::log2(std::abs(term))) < kLargestExponent)) return {};
+    cap.terms[n] = static_cast<float>(term);
+  }
+  const auto largest = static_cast<float>(cap.kReach * cap.kReach / square);
+  std::memcpy(&cap.largestSquare, &largest, sizeof largest);
+  return cap;
+}
+
 }  // namespace
 
-std::optional<Plan> plan(const Variant& variant, const Problem& problem, const Device& device) {
+std::optional<Plan> plan(const Variant& variant, const Problem& asked, const Device& device) {
   const Tile& tile = variant.tile;
+  const Problem problem = tile.options & kKvSplits ? withHeadsAsQueries(asked) : asked;
   if (problem.lse && tile.options & kLazyRescale && !(tile.options & kExactSum))
     return std::nullopt;
   if (problem.bias && tile.options & kNoBias) return std::nullopt;
@@ -152,6 +171,7 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   params.sourceOfQ = problem.sourceOfQ;
   params.pingPong = usesPingPong(tile, problem, device);
   params.scaleLog2 = static_cast<float>(shape.scale / std::log(2.0));
+  if (!problem.alibi) params.cap = capPolynomialOf(shape);
 
   // With no keys, K and V may be null. Their maps then stand on Q, and only zero fill is loaded.
   const bool hasKeys = shape.kvLen > 0;

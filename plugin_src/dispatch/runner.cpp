@@ -114,7 +114,7 @@ void AttentionRunner::run(const Problem& problem, const AttentionBuffers& buffer
       const auto bind = family == Family::kGen    ? gen::bind
                         : family == Family::kBert ? bert::bind
                                                   : decode::bind;
-      Problem own = share;
+      Problem own = state.combiner ? gen::withHeadsAsQueries(share) : share;
       if (state.combiner) {
         state.combinerArgument = gen::divertOutput(launch.plan.parts, own.shape, read);
       }

@@ -67,7 +67,7 @@ def _of_family(family, form, spec):
         }
     if family == "gen" and form.kv == "int8":
         reasons |= {
-            "INT8 heads wider than 64": widest > 64,
+            "INT8 heads wider than 128": widest > 128,
             "INT8 with prob_scale": spec.prob_scale > 0,
             "INT8 with score modification": _modifies_scores(spec),
             "INT8 with lse": spec.output_lse,

@@ -11,6 +11,7 @@ from .refusals import splits_keys
 
 pytestmark = needs_hopper
 FEW = Problem(batch=2, queries=70, keys=5003, heads=4, kv_heads=2)
+STEP = FEW.but(queries=1, heads=18, causal=True)  # a key head's queries may share a tile
 
 
 @pytest.fixture(params=list(filter(splits_keys, support.variants())), ids=lambda v: v.name)
@@ -33,6 +34,13 @@ def splitter(open_route, variant):
     window=FEW.but(causal=True, window_left=3001, sinks=True),
     key_mask=FEW.but(key_mask="left"),
     packed_mask=FEW.but(mask="blocks", key_mask="holes"),
+    decoding=STEP,
+    decoding_heads_first=STEP.but(out_layout="bhsd", layouts="bhsd", key_mask="left"),
+    decoding_uneven=STEP.but(kv_lengths=(4321, 0), heads=150, kv_heads=1),
+    decoding_in_a_window=STEP.but(window_left=3001),
+    decoding_from_the_top=STEP.but(causal=False, window_right=4000, alignment="top_left"),
+    decoding_with_sinks=STEP.but(sinks=True),
+    decoding_under_a_mask=STEP.but(mask="blocks"),
 )
 def test_problem(splitter, variant, problem):
     splitter.check(problem.but(size=variant.head_size)).repeat(times=2)

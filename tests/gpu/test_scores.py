@@ -68,6 +68,35 @@ def test_scale(route, scale):
     route.check(Problem(scale=scale, bias="st", softcap=20.0))
 
 
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize(
+    ("scale", "softcap"),
+    [(0.1, 50.0), (0.1, 4.0), (-0.1, 8.0), (1e-6, 50.0), (0.1, 1e9), (9, 1e-3)],
+)
+def test_soft_cap_over_many_keys(route, size, scale, softcap):
+    """Some scores outgrow the cap's polynomial late, and some caps leave it no terms in FP32."""
+    problem = Problem(queries=130, keys=900, batch=1, size=size, scale=scale, softcap=softcap)
+    tensors = route.tensors(problem)
+    tensors["k"][:, 700] *= 30
+    route.check(problem, tensors)
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+@cases(
+    middle=CROSS.but(queries=700, keys=900),
+    window=CROSS.but(queries=700, keys=900, window_left=333, window_right=200),
+    hidden_diagonal=CROSS.but(keys=1500, kv_lengths=(1500,), key_mask="right"),
+    past_the_keys=CROSS.but(queries=900, keys=400, alignment="top_left"),
+    several_intervals=CROSS.but(queries=70, keys=40_000, causal=True),
+)
+def test_alibi_on_both_sides_of_the_diagonal(route, size, problem):
+    """A kernel may start at the diagonal, and take the keys before it last."""
+    problem = problem.but(size=size, alibi=True)
+    tensors = route.tensors(problem)
+    tensors["alibi_slopes"][:] = torch.tensor([0.5, 0.01, 1e-5, -1e-3])
+    route.check(problem, tensors)
+
+
 @pytest.mark.parametrize("slope", [0.002, 0.02, 0.1, -0.1])
 @pytest.mark.parametrize("options", [{}, {"output_lse": True}, {"bias": "t"}], ids=str)
 def test_maximum_moves_with_every_key(route, slope, options):

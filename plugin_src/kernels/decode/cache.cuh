@@ -80,12 +80,4 @@ struct KeyGroup {
   }
 };
 
-// cp.async for 4 or 8 bytes. If `present` is false, writes zeros and reads nothing.
-template <int kBytes>
-__device__ __forceinline__ void copyWords(uint32_t to, const void* from, bool present) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
-               "r"(present ? kBytes : 0)
-               : "memory");
-}
-
 }  // namespace fmha::decode

@@ -102,8 +102,8 @@ class SlabLoader : Slab<kColumns> {
 #pragma unroll
     for (int span = 0; span < kColumns / kSpan; span += 2) {
       if (span + 1 == kColumns / kSpan && threadIdx.x % 2 == 1) break;
-      copyWords<4>(slab + scalesTo_ + span * kKeys * 4, from + span * 4,
-                   scaledKey_ < group.keysLeft && span < spansLeft_);
+      ptx::copyWords<4>(slab + scalesTo_ + span * kKeys * 4, from + span * 4,
+                        scaledKey_ < group.keysLeft && span < spansLeft_);
     }
   }
 

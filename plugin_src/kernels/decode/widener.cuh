@@ -24,8 +24,8 @@ class Widener {
     for (int column = 0; column < kTile.headSize; column += kPanel) {
       const int offset = column / kPanel * kPanelBytes;
       if constexpr (kIsFp4) {
-        copyWords<8>(storedAt(0) + offset, values + column / 2, column < columns);
-        copyWords<4>(storedAt(1) + offset, scales + column / kFp4Block, column < columns);
+        ptx::copyWords<8>(storedAt(0) + offset, values + column / 2, column < columns);
+        ptx::copyWords<4>(storedAt(1) + offset, scales + column / kFp4Block, column < columns);
       } else {
         ptx::copyAsync(storedAt(0) + offset, values + column, column < columns);
       }

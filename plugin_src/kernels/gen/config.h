@@ -165,7 +165,15 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile) {
   return sharedLayout(tile, 1, whole);  // too large
 }
 
-FMHA_HOST_DEVICE constexpr int threadsOf(Tile tile) { return tile.warps * 32 + kGroupThreads; }
+// Two warps could not widen a cache as fast as it is used, so a further warpgroup does it. With
+// wider heads, the consumers cannot spare it the registers.
+FMHA_HOST_DEVICE constexpr int producerGroups(Tile tile) {
+  return widens(tile) && tile.vHeadSize <= 128 ? 2 : 1;
+}
+
+FMHA_HOST_DEVICE constexpr int threadsOf(Tile tile) {
+  return tile.warps * 32 + producerGroups(tile) * kGroupThreads;
+}
 
 // In the promoted main loop, the KV tiles of the last wave may lie end to end and be dealt to the
 // blocks in equal shares, which are shorter than a query tile's. stream_k.cuh merges the results.
@@ -201,6 +209,23 @@ struct Schedule {
   int32_t drawsAhead;  // the next tile is drawn while this one is published
 };
 
+// Within a share of the soft cap, a polynomial has a relative error of 7e-7, and spares the
+// special-function unit two thirds of its work. Terms go from the highest power down.
+struct CapPolynomial {
+  static constexpr int kTerms = 5;
+  static constexpr float kReach = 0.75f;
+
+  // Of tanh(x) / x, in powers of x^2.
+  static FMHA_HOST_DEVICE constexpr float tanhTerm(int n) {
+    constexpr float kAll[kTerms] = {0.0131058376f, -0.0502779558f, 0.132682368f, -0.333296686f, 1};
+    return kAll[n];
+  }
+
+  // The same for a dot product, with its scale, and in units of log2.
+  float terms[kTerms];
+  int32_t largestSquare;  // of a dot product within reach, as bits; 0 if the terms are not set
+};
+
 // The maps have the axes (column or key, token, head, batch).
 struct Params {
   TensorMap q, k, v, out, bias;
@@ -210,6 +235,7 @@ struct Params {
   int32_t pingPong;     // warpgroups start their products in a fixed order
   DType sourceOfQ;      // see Problem
   float scaleLog2;
+  CapPolynomial cap;
   const char* biasEnd;
   int32_t boxKeys;  // of one copy from a page: a power of two that divides page and tile
   AttentionBuffers buffers;

@@ -16,7 +16,7 @@ __device__ __forceinline__ uint4 chunkOfOnes() {
 
 // Where the chunks of ones lie that no copy overwrites. There are kOnesChunks of them.
 constexpr bool kSharedOnes = kLayout.outStart > kLayout.onesStart;
-constexpr bool kOnesPanel = is16Bit(kTile.kvType) && kLayout.v.count > kLayout.loadedV.count;
+constexpr bool kOnesPanel = kSumsByOnes && kTile.vHeadSize > 64 && !kLayout.onesInV;
 constexpr int kStageOnes = kPromotes ? kOnes * kKeys / 16 : kKeys;
 constexpr int kOnesChunks =
     kPromotes || kOnesPanel ? kStages * kStageOnes : (kLayout.outStart - kLayout.onesStart) / 16;
@@ -25,7 +25,7 @@ __device__ __forceinline__ int placeOfOnes(int chunk) {
   if (kSharedOnes) return kLayout.onesStart + chunk * 16;
   const int stage = kLayout.vStart + chunk / kStageOnes * kVBytes, n = chunk % kStageOnes;
   return stage + (kPromotes ? kTile.vHeadSize * kKeys + n * 16
-                            : loadedVPanels().bytes() + vPanels().place(n, 0));
+                            : kVBytes - vPanels().panelBytes() + vPanels().place(n, 0));
 }
 
 // Every consumer thread calls this, before the block's first barrier.

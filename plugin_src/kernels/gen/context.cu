@@ -8,6 +8,8 @@
 //   2, 3  transform warps: clean, widen or transpose what was loaded     v_producer.cuh
 //   4...  consumers: both products, the softmax and the epilogue         mainloop_*.cuh
 //
+// With two producer warpgroups (see producerGroups()), warps 4 to 7 transform, and consumers follow.
+//
 // A consumer does this, with the barriers of pipeline.cuh:
 //
 //   for each query tile:
@@ -50,10 +52,10 @@ using Mainloop = std::conditional_t<kPromotes, PromotedMainloop,
                                     std::conditional_t<kIsLazy, LazyMainloop, OverlappedMainloop>>;
 
 constexpr int kBlocks = residentBlocks(kTile);
-constexpr int kLaunchRegisters = 512 / kBlocks / (kGroups + 1) / 8 * 8;
-constexpr int kProducerRegisters = kGroups * kBlocks == 2 ? 40 : 32;
+constexpr int kLaunchRegisters = 512 / kBlocks / (kGroups + kProducers) / 8 * 8;
+constexpr int kProducerRegisters = kProducers > 1 ? 56 : kGroups * kBlocks == 2 ? 40 : 32;
 constexpr int kConsumerRegisters =
-    (kLaunchRegisters * (kGroups + 1) - kProducerRegisters) / kGroups / 8 * 8;
+    (kLaunchRegisters * (kGroups + kProducers) - kProducers * kProducerRegisters) / kGroups / 8 * 8;
 constexpr int kArgumentLines = (sizeof(Params) - offsetof(Params, schedule)) / 64;
 constexpr bool kSharesRegisters = kGroups * kBlocks > 1;
 
@@ -61,6 +63,7 @@ extern "C" __global__ void __launch_bounds__(threadsOf(kTile), kBlocks)
     FMHA_NAME(const __grid_constant__ Params params) {
   const int warp = ptx::uniform(threadIdx.x / 32);
   const int lane = threadIdx.x % 32;
+  const int consumer = warp - 4 * kProducers, transformer = warp - (kProducers > 1 ? 4 : 2);
 
   if (warp == 0 && ptx::electOne()) {
     ptx::prefetchTensorMap(&params.k);
@@ -76,15 +79,15 @@ extern "C" __global__ void __launch_bounds__(threadsOf(kTile), kBlocks)
   if (warp == 1) initBarriers<0, 3 * kStages>();
   if (warp == 2) initBarriers<3 * kStages, 6 * kStages>();
   if (warp == 3) initBarriers<6 * kStages, kBarriers>();
-  if (warp >= 4) {
+  if (consumer >= 0) {
     ptx::warmArgument<ceilDiv(kArgumentLines, kTile.warps)>(&params.schedule, &params + 1,
-                                                            warp - 4);
-    writeConstants(threadIdx.x - kGroupThreads);
+                                                            consumer);
+    writeConstants(threadIdx.x - kProducers * kGroupThreads);
   }
   ptx::awaitEarlierKernels();
   __syncthreads();
 
-  if (warp < 4) {
+  if (consumer < 0) {
     if constexpr (kSharesRegisters) ptx::shrinkRegisters<kProducerRegisters>();
     if (warp == 0) {
       runTileScheduler(params);
@@ -96,11 +99,13 @@ extern "C" __global__ void __launch_bounds__(threadsOf(kTile), kBlocks)
                            lane, 32);
       }
       __syncwarp();  // or ptxas takes the loop that follows for divergent
-      if (warp - 2 < kTransformWarps && transformsV(params)) runTransformWarp(warp - 2);
+      if (transformer >= 0 && transformer < kTransformWarps && transformsV(params)) {
+        runTransformWarp(transformer);
+      }
     }
   } else {
     if constexpr (kSharesRegisters) ptx::growRegisters<kConsumerRegisters>();
-    Mainloop({params, warp - 4, warp - 4, lane}).run();
+    Mainloop({params, consumer, consumer, lane}).run();
     awaitOutput();
   }
 }

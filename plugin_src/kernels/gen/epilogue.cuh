@@ -97,15 +97,16 @@ __device__ __forceinline__ void storeInt8(const Output& output, const float (&fa
   const int column = warp.lane % 4 * 16;
   char* out = outputRow(warp, queries, warp.lane / 4) + column;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
+  for (int part = 0; part < kTile.vHeadSize / 32; ++part) {
+    const int half = part % 2, first = part / 2 * 64;
     const float factor = factors[half] * shape.outScale;
     const auto word = [&](int n) {
-      const float* values = output + 8 * n + 2 * half;
+      const float* values = output + first / 2 + 8 * n + 2 * half;
       return ptx::packInt8({values[0], values[1], values[4], values[5]}, factor);
     };
     const uint4 chunk{word(0), word(1), word(2), word(3)};
-    if (warp.lane / 4 + 8 * half < rows && column < shape.vHeadSize) {
-      *reinterpret_cast<uint4*>(out + 8 * half * shape.out.token) = chunk;
+    if (warp.lane / 4 + 8 * half < rows && first + column < shape.vHeadSize) {
+      *reinterpret_cast<uint4*>(out + first + 8 * half * shape.out.token) = chunk;
     }
   }
 }

@@ -29,19 +29,14 @@ class LazySoftmax {
                                          Scores& scores, Probs& probs, Output& output,
                                          AwaitOutput awaitOutput) {
     const float toLog2 = kTile.scoreMod ? ptx::kLog2e : warp.params.scaleLog2;
-    modifyScores(scores, warp, kvTile);
     bool direct = !(kvTile.bits & slowFlags_);
-    // The output is rescaled only after the exponentials, so that its product runs beside them.
-    const bool rises = direct && scoresRise(warp, kvTile);
-    const float before[2] = {reference_[0], reference_[1]};
-    if (rises) {
-      raise</*kSample=*/false>(scores, kAllWords, toLog2);
-      direct = !isLarge();
-    }
-    const auto takeOutput = [&] {
+    constexpr bool kIsFirst = kMayBeFirst && kTile.options & kScoresFirst;
+    if (kTile.options & kNoBias && !kIsFirst &&
+        __builtin_expect(direct && exponentiateUnmodified(warp, kvTile, scores, probs), true)) {
       awaitOutput();
-      if (rises) rescale(before, toLog2, output);
-    };
+      return addKvTileSum();
+    }
+    modifyScores(scores, warp, kvTile);
     if (kMayBeFirst && __builtin_expect(!direct, false) &&
         (kvTile.bits & kUsualSlowFlags) == KvTileState::kFirst) {
       raise</*kSample=*/true>(scores, kAllWords, toLog2);
@@ -49,9 +44,9 @@ class LazySoftmax {
     }
     if (__builtin_expect(direct && exponentiate(scores, kAllWords, reference_, toLog2, probs),
                          true)) {
-      takeOutput();
+      awaitOutput();
     } else {
-      takeOutput();
+      awaitOutput();
       if (kHasCarry && __builtin_expect(kvTile.is(KvTileState::kCarries), false)) {
         endInterval(kvTile, toLog2, output);
       }
@@ -62,8 +57,7 @@ class LazySoftmax {
       rescaleAndExponentiate(scores, live, exact, kvTile.is(KvTileState::kFirst), toLog2, probs,
                              output);
     }
-    sum_[0] += kvTileSum_[0];
-    sum_[1] += kvTileSum_[1];
+    addKvTileSum();
   }
 
   // The factor for one row of the output.
@@ -148,6 +142,11 @@ class LazySoftmax {
     }
   }
 
+  __device__ __forceinline__ void addKvTileSum() {
+    sum_[0] += kvTileSum_[0];
+    sum_[1] += kvTileSum_[1];
+  }
+
   __device__ __forceinline__ bool isLarge() const { return slowFlags_ != kUsualSlowFlags; }
 
   // From the reference `before` to the present one.
@@ -198,14 +197,58 @@ class LazySoftmax {
     slowFlags_ = __any_sync(~0u, size > kLargest) ? ~0u : kUsualSlowFlags;
   }
 
-  // Returns whether all of the warp's probabilities are small enough.
+  // Goes straight from dot products to probabilities, so that a soft cap's or ALiBi's arithmetic
+  // runs beside the exponentials. Returns false if the scores must be modified first.
+  __device__ __forceinline__ bool exponentiateUnmodified(const ConsumerWarp& warp,
+                                                         KvTileState kvTile, const Scores& dots,
+                                                         Probs& probs) {
+    const Params& params = warp.params;
+    const float offset[2] = {-reference_[0] * ptx::kLog2e, -reference_[1] * ptx::kLog2e};
+    if (params.cap.largestSquare != 0) {
+      // ptxas would put all polynomials before the first exponential. So each run of scores waits
+      // for the probabilities of two runs before, through a product with zero.
+      constexpr int kRun = 8;
+      int squares[kKeys / 2], largest = 0;
+      float second = params.cap.terms[1];
+      const bool isSmall = exponentiate(kAllWords, probs, [&](int i) {
+        if (i % kRun == 0 && i >= 2 * kRun) {
+          const uint32_t* run = probs + i / 2 - kRun;
+          second = fmaf(__uint_as_float(run[0] & run[1] & run[2] & run[3]), 0, second);
+        }
+        const float square = dots[i] * dots[i];
+        squares[i] = __float_as_int(square);
+        if (i % 2 == 1) largest = __vimax3_s32(largest, squares[i - 1], squares[i]);
+        float factor = fmaf(params.cap.terms[0], square, second);
+#pragma unroll
+        for (int n = 2; n < params.cap.kTerms; ++n) {
+          factor = fmaf(factor, square, params.cap.terms[n]);
+        }
+        return ptx::exp2(fmaf(dots[i], factor, offset[halfOf(i)]));
+      });
+      return __all_sync(~0u, largest <= params.cap.largestSquare) && isSmall;
+    }
+    if (params.shape.softcap != 0 || params.buffers.alibiSlopes == nullptr) return false;
+    const float slope = __ldg(params.buffers.alibiSlopes + kvTile.queries().head) * ptx::kLog2e;
+    const float first = static_cast<float>(distanceOf(warp, kvTile));
+    return exponentiate(kAllWords, probs, [&](int i) {
+      const float distance = fabsf(first + (8 * halfOf(i) - columnOf(i)));
+      return ptx::exp2(fmaf(dots[i], params.scaleLog2, fmaf(-slope, distance, offset[halfOf(i)])));
+    });
+  }
+
   __device__ __forceinline__ bool exponentiate(const Scores& scores, uint32_t live,
                                                const float (&subtrahend)[2], float toLog2,
                                                Probs& probs) {
+    const float offset[2] = {-subtrahend[0] * toLog2, -subtrahend[1] * toLog2};
+    return exponentiate(
+        live, probs, [&](int i) { return ptx::exp2(fmaf(scores[i], toLog2, offset[halfOf(i)])); });
+  }
+
+  // Returns whether all of the warp's probabilities are small enough.
+  template <typename Prob>
+  __device__ __forceinline__ bool exponentiate(uint32_t live, Probs& probs, Prob prob) {
     constexpr int kPairs = kScoresPerWord / 2;
     constexpr uint32_t kBoth = kLargestProb * 0x10001;
-    const float offset[2] = {-subtrahend[0] * toLog2, -subtrahend[1] * toLog2};
-    const auto prob = [&](int i) { return ptx::exp2(fmaf(scores[i], toLog2, offset[halfOf(i)])); };
     uint32_t largest = kBoth;
     kvTileSum_[0] = kvTileSum_[1] = 0;
 #pragma unroll

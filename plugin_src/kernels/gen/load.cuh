@@ -18,11 +18,20 @@ struct KeyPlace {
   int outer, token;
 };
 
-__device__ __forceinline__ KeyPlace placeOfKey(const Params& params, const QueryTile& queries,
-                                               int key) {
-  if (!hasPages(params)) return {queries.batch, queries.kvStart + key};
+__device__ __forceinline__ KeyPlace placeInTensor(const Params&, const QueryTile& queries,
+                                                  int key) {
+  return {queries.batch, queries.kvStart + key};
+}
+
+__device__ __forceinline__ KeyPlace placeInPool(const Params& params, const QueryTile& queries,
+                                                int key) {
   return {pageOf(params.shape.paging, params.buffers.pageTable, queries.kvStart, key),
           tokenInPage(params.shape.paging, key)};
+}
+
+__device__ __forceinline__ KeyPlace placeOfKey(const Params& params, const QueryTile& queries,
+                                               int key) {
+  return hasPages(params) ? placeInPool(params, queries, key) : placeInTensor(params, queries, key);
 }
 
 template <DType kStored = kTile.kvType>

@@ -33,6 +33,7 @@ constexpr int kRows = kTile.rows;
 constexpr int kKeys = kTile.keys;
 constexpr int kStages = kTile.stages;
 constexpr int kGroups = kTile.warps / 4;
+constexpr int kProducers = producerGroups(kTile);
 constexpr int kKvTileWords = ceilDiv(kKeys, kMaskWordBits);
 constexpr int kQBytes = kLayout.q.bytes();
 constexpr int kKBytes = kLayout.k.bytes();
@@ -51,7 +52,9 @@ constexpr bool kOffsetsScores = offsetsScores(kTile);
 constexpr bool kScaled = kTile.kvType == DType::kE4M3 || kTile.kvType == DType::kE2M1;
 constexpr DType kProbType = kInt8 || kWidens ? DType::kF16 : kType;  // and V's, once transformed
 constexpr bool kHasCarry = is16Bit(kType);
-constexpr int kTransformWarps = is16Bit(kTile.kvType) ? 1 : 2;  // see v_producer.cuh
+constexpr int kTransformWarps = kProducers > 1          ? 4
+                                : is16Bit(kTile.kvType) ? 1
+                                                        : 2;  // see v_producer.cuh
 
 // Device code may copy a constant, but not call its methods with run-time arguments.
 __device__ constexpr Panels qPanels() { return kLayout.q; }

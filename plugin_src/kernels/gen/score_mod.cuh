@@ -19,20 +19,18 @@ __device__ __forceinline__ void prepareScores(const ConsumerWarp& warp, KvTileSt
     Bias(warp, kvTile).startCopy();
 }
 
-// As capScores(), but scores within three quarters of the cap take a polynomial, whose relative
-// error is 7e-7. That spares the special-function unit two thirds of its work. Each score's result
+// As capScores(), but scores within the reach of CapPolynomial take that. Each score's result
 // depends on it alone.
 __device__ __forceinline__ float capByPolynomial(Scores& scores, float scale, float softcap) {
   if (softcap == 0) return scale;
-  constexpr float kReach = 0.75f;
+  constexpr float kReach = CapPolynomial::kReach;
   const float factor = scale * ptx::reciprocal(softcap);
-  const float terms[] = {0.0131058376f * softcap, -0.0502779558f * softcap, 0.132682368f * softcap,
-                         -0.333296686f * softcap};
   const auto near = [&](float x) {
-    const float square = x * x;
-    const float upper =
-        fmaf(fmaf(fmaf(terms[0], square, terms[1]), square, terms[2]), square, terms[3]);
-    return __fmul_rn(x, fmaf(upper, square, softcap));
+    float ratio = CapPolynomial::tanhTerm(0);
+#pragma unroll
+    for (int n = 1; n < CapPolynomial::kTerms; ++n)
+      ratio = fmaf(ratio, x * x, CapPolynomial::tanhTerm(n));
+    return __fmul_rn(x, ratio);
   };
   float largest[4] = {};
 #pragma unroll
@@ -46,20 +44,15 @@ __device__ __forceinline__ float capByPolynomial(Scores& scores, float scale, fl
     for (float& score : scores) {
       const float x = score * factor;
       const float inverse = ptx::reciprocal(ptx::exp2(x * (2 * ptx::kLog2e)) + 1);
-      score = fabsf(x) <= kReach ? near(x) : fmaf(-2.f, inverse, 1.f) * softcap;
+      score = fabsf(x) <= kReach ? near(x) : fmaf(-2.f, inverse, 1.f);
     }
   }
-  return 1;
+  return softcap;
 }
 
-// Whether ALiBi lifts a KV tile so far above the one before that the reference will have to rise.
-__device__ __forceinline__ bool scoresRise(const ConsumerWarp& warp, KvTileState kvTile) {
-  constexpr float kTolerated = 4;
-  const float* slopes = warp.params.buffers.alibiSlopes;
-  if (!(kTile.options & kNoBias) || slopes == nullptr) return false;
-  const QueryTile& queries = kvTile.queries();
-  const int ahead = positionOf(warp, queries) + kWarpRows - kvTile.record().firstKey;
-  return __any_sync(~0u, ahead > 0 && __ldg(slopes + queries.head) * kKeys > kTolerated);
+// The position of this lane's first row, less the key of its first column.
+__device__ __forceinline__ int distanceOf(const ConsumerWarp& warp, KvTileState kvTile) {
+  return positionOf(warp, kvTile.queries()) - kvTile.record().firstKey - warp.lane % 4 * 2;
 }
 
 __device__ __forceinline__ void modifyScores(Scores& scores, const ConsumerWarp& warp,
@@ -77,13 +70,13 @@ __device__ __forceinline__ void modifyScores(Scores& scores, const ConsumerWarp&
       warp.releaseKeys(kvTile);
     } else if (kLayout.biasPerWarp > 0 && params.buffers.bias != nullptr) {
       Bias(warp, kvTile).add(scores, factor);
-    } else if (!(kTile.options & kNoBias) || factor != 1) {
+    } else {
 #pragma unroll
       for (float& score : scores) score *= factor;
     }
     if (params.buffers.alibiSlopes != nullptr) {
       addAlibi(scores, __ldg(params.buffers.alibiSlopes + kvTile.queries().head),
-               positionOf(warp, kvTile.queries()) - kvTile.record().firstKey - warp.lane % 4 * 2);
+               distanceOf(warp, kvTile));
     }
   }
 }

@@ -211,9 +211,20 @@ __device__ __forceinline__ KvTileState scheduleKvTiles(const Params& params, KvT
     begin += blockIdx.y * share;
     bottom.end = min(bottom.end, begin + share);
   }
-  for (int from = begin;; from = tile.firstKey + kKeys) {
-    const Candidate next = findCandidate(params, queries, from, bottom.end);
-    const bool last = next.firstKey >= bottom.end;
+  // ALiBi lifts the scores towards the diagonal, and each rise would redo a KV tile. So the walk
+  // starts there, and takes the keys before it last.
+  int from = begin, end = bottom.end;
+  if (kIsLazy && kTile.scoreMod && params.buffers.alibiSlopes != nullptr) {
+    from += max(min(queries.firstRow + diagonal, end - 1) - begin, 0) / kKeys * kKeys;
+  }
+  for (int pivot = from;;) {
+    const Candidate next = findCandidate(params, queries, from, end);
+    const bool last = next.firstKey >= end;
+    if (kIsLazy && kTile.scoreMod && last && pivot > begin) {
+      end = pivot;
+      from = pivot = begin;
+      continue;
+    }
     if (last || tile.firstKey < bottom.end) {
       place.bits |= tile.flags | (last ? KvTileState::kLast : 0);
       if (kHasCarry && kIsLazy && last && place.is(KvTileState::kCarried)) {
@@ -228,6 +239,7 @@ __device__ __forceinline__ KvTileState scheduleKvTiles(const Params& params, KvT
     }
     if (last) return place;
     tile = next;
+    from = next.firstKey + kKeys;
   }
 }
 

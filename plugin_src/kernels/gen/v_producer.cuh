@@ -29,18 +29,19 @@ __device__ __forceinline__ void runVProducer(const Params& params) {
     ptx::wait(kScaled ? vFull(state.stage()) : vEmpty(state.stage()), state.parity() ^ 1);
     if (ptx::electOne()) {
       ptx::arriveExpecting(barrier, ends ? 0 : (1 + kWidens) * loadedVPanels().bytes());
-      if (kWidens && ends) ptx::arrive(barrier);
       if (!ends) {
         loadKeyRows(state.loadedV(), loadedVPanels(), params.v, state, state.record().firstKey,
                     barrier, firstColumn());
       }
     }
-    if (ends) return;
-    if (kWidens) box.load(state.loadedK(), loadedKPanels(), params.k, state, barrier);
-    box.load(state.loadedV(), loadedVPanels(), params.v, state, barrier, firstColumn());
-    if constexpr (kFp4) loadFp4Scales(params, state);
-    __syncwarp();
+    if (!ends) {
+      if (kWidens) box.load(state.loadedK(), loadedKPanels(), params.k, state, barrier);
+      box.load(state.loadedV(), loadedVPanels(), params.v, state, barrier, firstColumn());
+      if constexpr (kFp4) loadFp4Scales(params, state, barrier);
+      __syncwarp();
+    }
     if (kWidens) ptx::arriveIf(ptx::electOne(), barrier);
+    if (ends) return;
   }
 }
 
@@ -76,17 +77,19 @@ __device__ __forceinline__ void appendOnes(int tile) {
 // Column 16t + 2n + e moves to 8n + 2t + e, which leaves each consumer lane with 16 adjacent
 // columns.
 __device__ __forceinline__ void widenRows(int from, int to, int transformWarp) {
-  static_assert(!kInt8 || (kTile.vHeadSize == 64 && kKeys % (kTransformWarps * 16) == 0));
+  static_assert(!kInt8 || (kTile.vHeadSize % 64 == 0 && kKeys % (kTransformWarps * 16) == 0));
+  constexpr int kPanels = ceilDiv(kTile.vHeadSize, 64);
   const int lane = ptx::laneNow();
   const int firstRow = transformWarp * 16 + lane / 2;
   from += loadedVPanels().place(firstRow, 0) + lane % 2 * 8;
   to += vPanels().place(firstRow, lane % 2 * 4);
 #pragma unroll
-  for (int row = 0; row < kKeys; row += kTransformWarps * 16) {
+  for (int step = 0; step < kKeys / (kTransformWarps * 16) * kPanels; ++step) {
+    const int row = step / kPanels * kTransformWarps * 16, panel = step % kPanels;
     uint2 parts[4];
 #pragma unroll
     for (int t = 0; t < 4; ++t) {
-      parts[t] = shared<uint2>((from ^ t * 16) + row * loadedVPanels().rowBytes);
+      parts[t] = shared<uint2>((from ^ (panel * 4 + t) * 16) + row * loadedVPanels().rowBytes);
     }
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
@@ -95,8 +98,8 @@ __device__ __forceinline__ void widenRows(int from, int to, int transformWarp) {
         return ptx::subtractHalves(__byte_perm(raised, 0x64, n % 2 == 0 ? 0x4140 : 0x4342),
                                    0x64806480);
       };
-      shared<uint4>((to ^ n * 16) + row * vPanels().rowBytes) = {pair(0), pair(1), pair(2),
-                                                                 pair(3)};
+      shared<uint4>((to ^ n * 16) + panel * vPanels().panelBytes() + row * vPanels().rowBytes) = {
+          pair(0), pair(1), pair(2), pair(3)};
     }
   }
 }

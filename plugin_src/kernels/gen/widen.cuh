@@ -4,6 +4,7 @@
 
 #include "kernels/common/pages.cuh"
 #include "kernels/gen/load.cuh"
+#include "kernels/ptx/async_copy.cuh"
 #include "kernels/ptx/math.cuh"
 #include "kernels/ptx/widening.cuh"
 
@@ -12,46 +13,48 @@ namespace fmha::gen {
 constexpr bool kFp4 = kTile.kvType == DType::kE2M1;
 constexpr int kScaleWordColumns = 4 * kFp4Block;
 constexpr int kScaleWords = ceilDiv(kTile.headSize, kScaleWordColumns);  // of one row
-static_assert(!kWidens ||
-              (kTile.headSize == kTile.vHeadSize && kScaleWords % kTransformWarps == 0));
+static_assert(!kWidens || (kTile.headSize == kTile.vHeadSize &&
+                           kKeys / 32 * kScaleWords % kTransformWarps == 0));
 
-__device__ __forceinline__ uint32_t& scaleWord(int stage, bool ofValues, int word, int row) {
-  return shared<uint32_t>(kLayout.scalesStart +
-                          (((stage * 2 + ofValues) * kScaleWords + word) * kKeys + row) * 4);
+__device__ __forceinline__ int placeOfScales(int stage, bool ofValues, int word, int row) {
+  return kLayout.scalesStart + (((stage * 2 + ofValues) * kScaleWords + word) * kKeys + row) * 4;
 }
 
-// A row of FP4 scales is too short for TMA. Those past the sequence's end become zeros.
-__device__ __forceinline__ void loadFp4Scales(const Params& params, KvTileState state) {
+// A row of FP4 scales is too short for TMA. Those past the sequence's end become zeros. One warp
+// does this for every KV tile, so it reads its record once, and looks up all pages together.
+__device__ __forceinline__ void loadFp4Scales(const Params& params, KvTileState state,
+                                              uint32_t barrier) {
   const AttentionShape& shape = params.shape;
-  const QueryTile& queries = state.queries();
-  const int first = state.record().firstKey + ptx::laneNow();
-  uint32_t words[kKeys / 32][2][kScaleWords] = {};
+  const QueryTile queries = state.queries();
+  const int lane = ptx::laneNow(), first = state.record().firstKey + lane;
+  const uint32_t to = sharedAt(placeOfScales(state.stage(), false, 0, lane));
+  KeyPlace places[kKeys / 32] = {};
+  const auto findPlaces = [&](auto placeOf) {
 #pragma unroll
-  for (int row = 0; row < kKeys; row += 32) {
-    if (first + row >= queries.kvLen) continue;
-    const KeyPlace place = placeOfKey(params, queries, first + row);
+    for (int row = 0; row < kKeys; row += 32) {
+      places[row / 32] = placeOf(params, queries, min(first + row, queries.kvLen - 1));
+    }
+  };
+  if (queries.kvLen > 0) hasPages(params) ? findPlaces(placeInPool) : findPlaces(placeInTensor);
 #pragma unroll
-    for (int part = 0; part < 2; ++part) {
-      const Strides& strides = part == 0 ? shape.blocks.k : shape.blocks.v;
-      const void* scales =
-          part == 0 ? params.buffers.scales.kBlocks : params.buffers.scales.vBlocks;
-      const uint32_t* from = static_cast<const uint32_t*>(scales) +
-                             ((place.outer * strides.batch + queries.kvHead * strides.head +
-                               place.token * strides.token) >>
-                              2);
+  for (int part = 0; part < 2; ++part) {
+    const Strides& strides = part == 0 ? shape.blocks.k : shape.blocks.v;
+    const void* scales = part == 0 ? params.buffers.scales.kBlocks : params.buffers.scales.vBlocks;
+    const char* head = static_cast<const char*>(scales) + queries.kvHead * strides.head;
+    const int size = part == 0 ? shape.headSize : shape.vHeadSize;
+#pragma unroll
+    for (int row = 0; row < kKeys; row += 32) {
+      const uint32_t outer = places[row / 32].outer, token = places[row / 32].token;
+      const char* from = head + outer * strides.batch + token * strides.token;
 #pragma unroll
       for (int word = 0; word < kScaleWords; ++word) {
-        if (word * kScaleWordColumns < (part == 0 ? shape.headSize : shape.vHeadSize)) {
-          words[row / 32][part][word] = __ldg(from + word);
-        }
+        ptx::copyWords<4>(to + placeOfScales(0, part, word, row) - kLayout.scalesStart,
+                          from + word * 4,
+                          (first + row < queries.kvLen) & (word * kScaleWordColumns < size));
       }
     }
   }
-#pragma unroll
-  for (int n = 0; n < kKeys / 32 * 2 * kScaleWords; ++n) {
-    const int word = n % kScaleWords, part = n / kScaleWords % 2, row = n / kScaleWords / 2;
-    scaleWord(state.stage(), part, word, row * 32 + ptx::laneNow()) = words[row][part][word];
-  }
+  ptx::holdForCopies(barrier);
 }
 
 // Each of these two turns 16 values into pairs of FP16, in the order of K or of V.
@@ -95,15 +98,17 @@ __device__ __forceinline__ void widenKvTile(KvTileState state, int transformWarp
   const int from = kValues ? state.loadedV() : state.loadedK();
   const int to = (kValues ? kLayout.vStart : kLayout.kStart) + state.stage() * kTo.bytes();
   const int present = state.queries().kvLen - state.record().firstKey;
-#pragma unroll 1
-  for (int n = transformWarp; n < kKeys / 32 * kScaleWords; n += kTransformWarps) {
+#pragma unroll(kProducers)
+  for (int first = 0; first < kKeys / 32 * kScaleWords; first += kTransformWarps) {
+    const int n = first + transformWarp;
     const int row = n / kScaleWords * 32 + ptx::laneNow(), panel = n % kScaleWords;
     const int byte = panel * rowBytesOf(kTile.kvType, kScaleWordColumns);
     const int source = from + byte / kFrom.rowBytes * kFrom.panelBytes() +
                        kFrom.place(row, byte % kFrom.rowBytes / 16);
     const int target = to + panel * kTo.panelBytes() + kTo.place(row, 0);
     uint32_t scales[2];
-    if constexpr (kFp4) ptx::widenE4M3(scaleWord(state.stage(), kValues, panel, row), scales);
+    if constexpr (kFp4)
+      ptx::widenE4M3(shared<uint32_t>(placeOfScales(state.stage(), kValues, panel, row)), scales);
     uint4 stored[kFp4 ? 2 : 4];
 #pragma unroll
     for (int chunk = 0; chunk < (kFp4 ? 2 : 4); ++chunk) {

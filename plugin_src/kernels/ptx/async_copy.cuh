@@ -25,6 +25,19 @@ __device__ __forceinline__ void copyAsyncOnce(uint32_t to, const void* from, boo
       : "memory");
 }
 
+// As copyAsync(), for 4 or 8 bytes.
+template <int kBytes>
+__device__ __forceinline__ void copyWords(uint32_t to, const void* from, bool present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
+               "r"(present ? kBytes : 0)
+               : "memory");
+}
+
+// Keeps the barrier's phase from ending before this thread's copies so far have. It is no arrival.
+__device__ __forceinline__ void holdForCopies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Closes the group of this thread's copies since the last one. A group may be empty.
 __device__ __forceinline__ void commitCopies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
