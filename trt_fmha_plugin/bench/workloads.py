@@ -41,6 +41,7 @@ _SWEEP_KINDS = (
     "window",
     "few",
     "short",
+    "step",
 )
 _LENGTH_SPREAD = 0.6  # of the logarithm of a text's length
 
@@ -299,8 +300,11 @@ def sweep(count: int, seed: int, *, typed: bool = True) -> list[Workload]:
             batch, q_len, kv_len = 1, draw.randint(33, 512), round(2 ** draw.uniform(13, 16))
         if kind == "short":
             batch, q_len, kv_len = 32 * batch, *[draw.randint(8, 64)] * 2
+        if kind == "step":
+            q_len, kv_len, heads = 1, 4 * kv_len, draw.randint(12, 96)
         too_long = 4 * batch * heads * q_len * kv_len * size > _FLOPS_PER_GRAPH
-        too_large = max(batch * max(q_len, kv_len) * size, q_len**2 * (kind == "bias")) * heads
+        stored = 1 if kind == "step" else heads
+        too_large = max(batch * max(q_len, kv_len) * size, q_len**2 * (kind == "bias")) * stored
         if too_long or too_large > 2**26:
             continue
         ratio = draw.choice([n for n in (1, 2, 4) if heads % n == 0]) if kind == "causal" else 1
@@ -313,7 +317,7 @@ def sweep(count: int, seed: int, *, typed: bool = True) -> list[Workload]:
                 q_len=q_len,
                 kv_len=kv_len,
                 q_heads=heads,
-                kv_heads=heads // ratio,
+                kv_heads=stored // ratio,
                 head_dim=size,
                 dtype=dtype,
                 causal=kind in ("causal", "softcap", "window"),
