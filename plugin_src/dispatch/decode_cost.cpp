@@ -142,18 +142,19 @@ int64_t Work::concurrentBlocks(int ranks) const {
 // Of one block's MMAs and softmax, beside `sharing` - 1 other blocks on its multiprocessor.
 double Work::kvTileMicroseconds(double sharing) const {
   const bool fp4 = tile_.kvType == DType::kE2M1;
+  const double bias = problem_.bias * kBiasRowMicroseconds * (isWide(tile_) ? 2 : tile_.rows / 4);
   if (isWide(tile_)) {
     const double perColumn = usesTma(tile_) ? kWideTmaMicrosecondsPerColumn
                              : fp4          ? kWideFp4MicrosecondsPerColumn
                                             : kWideFp8MicrosecondsPerColumn;
-    return kWideKvTileMicroseconds + perColumn * tile_.headSize;
+    return kWideKvTileMicroseconds + perColumn * tile_.headSize + bias;
   }
   const int columns =
       is16Bit(tile_.kvType) ? loadedColumns(tile_) : tile_.headSize + tile_.vHeadSize;
   const double ofWarp = (kNarrowKvTileMicroseconds + kNarrowMicrosecondsPerColumn * columns +
                          kNarrowMicrosecondsPerRow * tile_.rows) *
                         (fp4 ? kNarrowFp4Factor : 1);
-  return ofWarp * std::max(sharing / kNarrowWarpsAtFullSpeed, 1.0 / tile_.warps);
+  return (ofWarp + bias) * std::max(sharing / kNarrowWarpsAtFullSpeed, 1.0 / tile_.warps);
 }
 
 // For each block's KV tiles: by its compute, by what its multiprocessor can load, by L2 or by
@@ -210,6 +211,12 @@ double readingMicroseconds(const Problem& problem, const Device& device) {
   const double bytes = cacheRowBytes(problem.kvType, width);
   return bytes * sequencesOf(problem) * visibleKeysOf(problem) * shape.kvHeads /
          (kMemoryBytesPerMicrosecond * device.multiprocessors);
+}
+
+double besideReading(double microseconds, double reading) {
+  reading *= kContextReadingFactor;
+  return jointTime({microseconds, reading}, kSharpOverlapExponent) +
+         std::min({microseconds, reading, kUnhiddenMicroseconds});
 }
 
 }  // namespace fmha::decode

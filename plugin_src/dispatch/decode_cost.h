@@ -61,4 +61,7 @@ bool hasFewQueries(const Problem& problem, const Device& device);
 // The least time in which the visible keys and values can leave memory.
 double readingMicroseconds(const Problem& problem, const Device& device);
 
+// The time of a context kernel that must also fetch its keys, which takes `reading` by itself.
+double besideReading(double microseconds, double reading);
+
 }  // namespace fmha::decode

@@ -73,6 +73,9 @@ namespace fmha::decode {
 
 constexpr double kLaunchMicroseconds = 3.78;
 constexpr double kUnevenQueriesMicroseconds = 4;  // if packed sequences have many queries each
+constexpr double kUnhiddenMicroseconds = 10;  // of a context kernel's work, beside its reading
+constexpr double kContextReadingFactor = 1.15;  // on that reading
+constexpr double kBiasRowMicroseconds = 0.5;  // in each KV tile, for each row of a lane
 // For each multiprocessor.
 constexpr double kL2BytesPerMicrosecond = 49300;
 constexpr double kLockstepL2Factor = 1.75;  // on that, if L2 serves equal requests together

@@ -8,7 +8,6 @@
 #include "dispatch/cost.h"
 #include "dispatch/family.h"
 #include "dispatch/gen_cost.h"
-#include "dispatch/kv_splits.h"
 #include "dispatch/tensor_map.h"
 #include "kernels/gen/config.h"
 
@@ -127,9 +126,8 @@ CapPolynomial capPolynomialOf(const AttentionShape& shape) {
 
 }  // namespace
 
-std::optional<Plan> plan(const Variant& variant, const Problem& asked, const Device& device) {
+std::optional<Plan> plan(const Variant& variant, const Problem& problem, const Device& device) {
   const Tile& tile = variant.tile;
-  const Problem problem = tile.options & kKvSplits ? withHeadsAsQueries(asked) : asked;
   if (problem.lse && tile.options & kLazyRescale && !(tile.options & kExactSum))
     return std::nullopt;
   if (problem.bias && tile.options & kNoBias) return std::nullopt;

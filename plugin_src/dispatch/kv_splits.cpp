@@ -16,23 +16,6 @@ int64_t partialRowBytes(const AttentionShape& shape) {
 
 }  // namespace
 
-Problem withHeadsAsQueries(const Problem& problem) {
-  const AttentionShape& shape = problem.shape;
-  const bool seesAllKeys =
-      shape.windowLeft < 0 && shape.chunkSize == 0 && (shape.windowRight < 0 || shape.bottomRight);
-  const bool headsDiffer =
-      problem.bias || problem.alibi || problem.sinks || problem.packedMask || problem.lse;
-  if (shape.qLen != 1 || problem.offsets || !seesAllKeys || headsDiffer) return problem;
-  const int group = shape.heads / shape.kvHeads;
-  Problem folded = problem;
-  folded.shape.qLen = group;
-  folded.shape.heads = shape.kvHeads;
-  folded.shape.windowRight = -1;
-  folded.shape.q = {shape.q.batch, group * shape.q.head, shape.q.head};
-  folded.shape.out = {shape.out.batch, group * shape.out.head, shape.out.head};
-  return folded;
-}
-
 int kvSplitsOf(const Tile& tile, const Problem& problem, const Device& device) {
   const AttentionShape& shape = problem.shape;
   const int64_t pairs = problem.batchHeads();

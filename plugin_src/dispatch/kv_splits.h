@@ -8,10 +8,6 @@
 
 namespace fmha::gen {
 
-// The same attention, for a variant that splits the keys. If each sequence has one query, and its
-// heads differ in nothing else, those of a key head become its queries and so share a tile.
-Problem withHeadsAsQueries(const Problem& problem);
-
 // As many as give each multiprocessor one block. Below 2, the variant does not serve the problem.
 int kvSplitsOf(const Tile& tile, const Problem& problem, const Device& device);
 

@@ -80,9 +80,11 @@ bool runsOn(const Variant& image, int sm) {
 
 std::optional<Plan> planOf(const Variant& variant, const Problem& problem, const Device& device,
                            const Preference& preference) {
-  if (variant.family == Family::kGen) return gen::plan(variant, problem, device);
-  if (variant.family == Family::kBert) return bert::plan(variant, problem, device);
-  return decode::plan(variant, problem, device, preference.split);
+  if (variant.family == Family::kDecode) {
+    return decode::plan(variant, problem, device, preference.split);
+  }
+  const auto plan = variant.family == Family::kGen ? gen::plan : bert::plan;
+  return plan(variant, withHeadsAsQueries(problem), device);
 }
 
 Split readSplit(const std::string& text) {
@@ -251,7 +253,9 @@ std::vector<Plan> candidatePlans(const Problem& asked, const Device& device,
   if (const size_t others = plans.size(); others == 0 || decode::hasFewQueries(problem, device)) {
     addPlans(true);
     const double reading = plans.size() > others ? decode::readingMicroseconds(problem, device) : 0;
-    for (size_t n = 0; n < others; ++n) plans[n].microseconds += reading;
+    for (size_t n = 0; n < others; ++n) {
+      plans[n].microseconds = decode::besideReading(plans[n].microseconds, reading);
+    }
   }
   // PTX may be too new for a driver that loads the machine code. If nothing else serves the
   // problem it stays, and loading it names the driver that is needed.

@@ -6,6 +6,24 @@
 
 namespace fmha {
 
+Problem withHeadsAsQueries(const Problem& problem) {
+  const AttentionShape& shape = problem.shape;
+  const int group = shape.heads / shape.kvHeads;
+  const bool seesAllKeys =
+      shape.windowLeft < 0 && shape.chunkSize == 0 && (shape.windowRight < 0 || shape.bottomRight);
+  const bool headsDiffer = problem.bias || problem.alibi || problem.sinks || problem.packedMask ||
+                           problem.lse || problem.isBlockScaled() || shape.outType == DType::kE2M1;
+  if (shape.qLen != 1 || group == 1 || problem.offsets || !seesAllKeys || headsDiffer)
+    return problem;
+  Problem folded = problem;
+  folded.shape.qLen = group;
+  folded.shape.heads = shape.kvHeads;
+  folded.shape.windowRight = -1;
+  folded.shape.q = {shape.q.batch, group * shape.q.head, shape.q.head};
+  folded.shape.out = {shape.out.batch, group * shape.out.head, shape.out.head};
+  return folded;
+}
+
 Device typicalDevice(int sm) {
   constexpr int kKiB = 1024;
   constexpr int64_t kMiB = 1 << 20;

@@ -44,6 +44,10 @@ struct Problem {
   }
 };
 
+// The same attention, as the context kernels take it. If each sequence has one query, and its heads
+// differ in nothing else, those of a key head become its queries and so share a tile.
+Problem withHeadsAsQueries(const Problem& problem);
+
 struct Device {
   int sm = 0;  // 90 for compute capability 9.0
   int multiprocessors = 0;

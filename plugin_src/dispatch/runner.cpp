@@ -35,8 +35,10 @@ bool needsCombining(const Plan& plan) {
 
 Plan combinerOf(const Problem& problem, const Device& device) {
   const int64_t rows = problem.batchHeads() * problem.shape.qLen;
-  return {&helperFor(Family::kCombine, device, {}),
-          static_cast<unsigned>(ceilDiv<int64_t>(rows, kCombineWarps)), kCombineWarps * 32};
+  Plan plan{&helperFor(Family::kCombine, device, {}),
+            static_cast<unsigned>(ceilDiv<int64_t>(rows, kCombineWarps)), kCombineWarps * 32};
+  plan.parts = ceilDiv(problem.shape.vHeadSize, kCombineColumns);
+  return plan;
 }
 
 }  // namespace
@@ -114,7 +116,7 @@ void AttentionRunner::run(const Problem& problem, const AttentionBuffers& buffer
       const auto bind = family == Family::kGen    ? gen::bind
                         : family == Family::kBert ? bert::bind
                                                   : decode::bind;
-      Problem own = state.combiner ? gen::withHeadsAsQueries(share) : share;
+      Problem own = family == Family::kDecode ? share : withHeadsAsQueries(share);
       if (state.combiner) {
         state.combinerArgument = gen::divertOutput(launch.plan.parts, own.shape, read);
       }

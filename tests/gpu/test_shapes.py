@@ -42,6 +42,24 @@ def test_grouped_heads(route, heads, kv_heads):
     route.check(Problem(heads=heads, kv_heads=kv_heads, queries=1, keys=140, bias="ht"))
 
 
+STEP = Problem(batch=3, heads=18, kv_heads=2, queries=1, keys=140, causal=True)
+
+
+@cases(
+    plain=STEP,
+    uneven=STEP.but(heads=71, kv_heads=1, kv_lengths=(140, 0, 33), size=80),
+    heads_first=STEP.but(layouts="bhsd", out_layout="bhsd", key_mask="holes"),
+    packed_cache=STEP.but(layouts="bshd bsphd"),
+    from_the_top=STEP.but(alignment="top_left"),
+    window=STEP.but(window_left=30),
+    chunks=STEP.but(chunk_size=64),
+    head_by_head=STEP.but(alibi=True, sinks=True, output_lse=True),
+)
+def test_one_query_with_grouped_heads(route, problem):
+    """The context kernels take a key head's group as its queries, if nothing tells them apart."""
+    route.check(problem)
+
+
 @cases(
     lengths=Problem(batch=24, heads=12, queries=260, kv_lengths=tuple(range(0, 264, 11)), size=32),
     causal=Problem(batch=3, heads=16, kv_heads=4, queries=900, size=128, causal=True),

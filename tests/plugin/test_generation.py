@@ -1,5 +1,6 @@
 """Paged caches, MLA and the decode family in the built library, without a GPU."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -85,6 +86,14 @@ def test_workspace_does_not_grow_with_the_cache():
     sizes = [layer_of(*paged(keys=keys)).workspace_bytes for keys in (512, 1024, 1 << 24)]
     assert 0 == sizes[0] < sizes[1] == sizes[2] < 10 << 20
     assert dynamic_layer(spec_of()).workspace_bytes > 0
+
+
+def test_on_turing_the_heads_of_a_key_head_share_a_block():
+    spec, shapes = paged(batch=5)
+    assert best(spec, shapes, 75).blocks == 5 * GQA["num_kv_heads"]
+    assert (
+        best(dataclasses.replace(spec, window_left=99), shapes, 75).blocks == 5 * GQA["num_heads"]
+    )
 
 
 @needs_decode

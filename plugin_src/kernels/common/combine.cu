@@ -39,7 +39,7 @@ __device__ __forceinline__ void combineRow(const CombineParams& params, int row)
   const int batch = params.heads.divide(pair), head = pair - batch * params.heads.value;
   const int pitch = params.heads.value * params.queries.value;
   const int first = row + batch * (params.splits - 1) * pitch;
-  const int column = min(lane * 4, params.columns - 4);
+  const int own = blockIdx.y * kCombineColumns + lane * 4, column = min(own, params.columns - 4);
 
   const auto* statistics = reinterpret_cast<const float2*>(params.statistics) + first;
   const float share =
@@ -61,7 +61,7 @@ __device__ __forceinline__ void combineRow(const CombineParams& params, int row)
       sums[3] = fmaf(values[n].w, factor, sums[3]);
     }
   }
-  if (column != lane * 4) return;
+  if (column != own) return;
   const Strides& strides = params.outStrides;
   const int64_t at = batch * strides.batch + head * strides.head + query * strides.token + column;
   static_cast<uint2*>(params.out)[at / 4] = {ptx::pack<kType>(sums[0], sums[1]),

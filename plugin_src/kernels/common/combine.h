@@ -7,7 +7,7 @@ namespace fmha {
 
 constexpr int kCombineWarps = 4;      // of a block; each takes one row
 constexpr int kMostKvSplits = 32;     // one for each lane
-constexpr int kCombineColumns = 128;  // the most that a row may have
+constexpr int kCombineColumns = 128;  // for each row of the grid
 
 struct CombineParams {
   // [batch, splits, heads, queries, columns]. In 16 bits, they would add a rounding to the result.

@@ -32,13 +32,6 @@ __device__ __forceinline__ float scoreScaleOf(const Params& params) {
   return scaleOf(params.shape.scale, params.buffers.scales.q, params.buffers.scales.k) * kShortfall;
 }
 
-__device__ __forceinline__ float biasAt(const void* entry, DType type) {
-  if (type == DType::kF32) return __ldg(static_cast<const float*>(entry));
-  const uint32_t bits = __ldg(static_cast<const uint16_t*>(entry));
-  return (kIsQuantised ? type : kType) == DType::kBF16 ? ptx::unpack<DType::kBF16>(bits, 0)
-                                                       : ptx::unpack<DType::kF16>(bits, 0);
-}
-
 // Turns dot products into final scores. Score i is of the row `row + Order::kRowStride *
 // Order::half(i)` and of the key `key + Order::key(i)`.
 template <typename Order, int kCount>
@@ -54,18 +47,25 @@ __device__ __forceinline__ void modifyScores(const Params& params, const Role& r
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const Query query = queryOf(params, role, segment, row + Order::kRowStride * half);
-    if (buffers.bias != nullptr) {
-      const int bytes = sizeOf(shape.biasType);
-      const int stride = static_cast<int>(shape.biasKeyStride) * bytes;
+    if (buffers.bias != nullptr && segment.sequence.kvLen > 0) {
       const int64_t first = segment.batch * shape.bias.batch + query.head * shape.bias.head +
                             query.token * shape.bias.token;
-      const char* bias =
-          static_cast<const char*>(buffers.bias) + first * bytes + int64_t{key} * stride;
-      const int left = segment.sequence.kvLen - key;
+      // With no branch between them, the loads overlap. Keys past the end are hidden afterwards.
+      const int last = shape.biasKeyStride == 0 ? 0 : segment.sequence.kvLen - 1;
+      const auto add = [&](const auto* bias, auto widen) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (Order::half(i) != half || Order::key(i) >= left) continue;
-        scores[i] += biasAt(bias + Order::key(i) * stride, shape.biasType);
+        for (int i = 0; i < kCount; ++i) {
+          if (Order::half(i) != half) continue;
+          scores[i] += widen(__ldg(bias + first + min(key + Order::key(i), last)));
+        }
+      };
+      if (shape.biasType == DType::kF32) {
+        add(static_cast<const float*>(buffers.bias), [](float value) { return value; });
+      } else {
+        const bool isBf16 = (kIsQuantised ? shape.biasType : kType) == DType::kBF16;
+        add(static_cast<const uint16_t*>(buffers.bias), [&](uint32_t bits) {
+          return isBf16 ? ptx::unpack<DType::kBF16>(bits, 0) : ptx::unpack<DType::kF16>(bits, 0);
+        });
       }
     }
     if (buffers.alibiSlopes != nullptr) {
