@@ -258,6 +258,7 @@ def test_a_mask_whose_zeros_show_keys_is_not_replaced_by_ones(dtype):
         ("decoder_positions.1", True),
         ("composition_ids", False),
         ("image_position_mask", False),
+        ("image_position_ids", False),
     ],
 )
 def test_which_names_mean_positions(name, is_gone):

@@ -24,7 +24,11 @@ from trt_fmha_plugin.rewrite.tokens.axes import Tokens
 from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION, reads_only_form
 
 _FIXED = "its new tokens or its past have no length of their own: export both as dynamic axes"
-_POSITIONS = re.compile(r"(?<![a-z])position(s|_?ids?|_?indices)?([\W_]\d+)?$", re.IGNORECASE)
+# Other positions, such as those of image patches, do not count the tokens, and stay inputs.
+_POSITIONS = re.compile(
+    r"^((decoder|inputs?|kwargs|cache|text|token)[\W_]?)*position(s|_?ids?|_?indices)?([\W_]\d+)?$",
+    re.IGNORECASE,
+)
 
 
 class NoDecoder(Exception):
