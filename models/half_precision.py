@@ -57,7 +57,7 @@ def main() -> None:
     def real_tokens(model: ModelProto) -> NDArray[np.float32]:
         with np.errstate(all="ignore"):
             [states] = ReferenceEvaluator(model).run(None, feed)
-        return np.asarray(states)[real]
+        return np.asarray(np.asarray(states)[real])
 
     expected = real_tokens(original)
     print("| Precision | Products in 16 bits | Error of the worst token |\n|---|---|---|")

@@ -38,7 +38,7 @@ namespace fmha::gen {
 
 constexpr double kLaunchClocks = 6670;
 constexpr double kLaunchClocksPerWarp = 72.6;  // for each consumer warp
-constexpr double kCombineClocks = 1430;  // for the launch that merges KV splits
+constexpr double kCombineClocks = 6340;  // for the launch that merges KV splits
 // A consumer's KV tile takes a Share of its MMAs and softmax, which overlap, and further Clocks.
 constexpr double kLazyShare = 0.575;  // with lazy rescaling
 constexpr double kLazyKvTileClocks = 66.5;
@@ -73,9 +73,9 @@ namespace fmha::decode {
 
 constexpr double kLaunchMicroseconds = 3.78;
 constexpr double kUnevenQueriesMicroseconds = 4;  // if packed sequences have many queries each
-constexpr double kUnhiddenMicroseconds = 10;  // of a context kernel's work, beside its reading
-constexpr double kContextReadingFactor = 1.15;  // on that reading
-constexpr double kBiasRowMicroseconds = 0.5;  // in each KV tile, for each row of a lane
+constexpr double kUnhiddenMicroseconds = 3.97;  // of a context kernel's work, beside its reading
+constexpr double kContextReadingFactor = 1.14;  // on that reading
+constexpr double kBiasRowMicroseconds = 0.215;  // in each KV tile, for each row of a lane
 // For each multiprocessor.
 constexpr double kL2BytesPerMicrosecond = 49300;
 constexpr double kLockstepL2Factor = 1.75;  // on that, if L2 serves equal requests together

@@ -84,7 +84,9 @@ def test_a_compiled_region_that_runs_out_of_memory_says_so(monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=lambda *_: fail))
+    monkeypatch.setattr(
+        torch, "compile", functools.partial(torch.compile, backend=lambda *_, **__: fail)
+    )
     model = TorchModel(parse("m (float[5] x) => (float[5] y) { y = Tanh(x) }"), device="cpu")
     with pytest.raises(MemoryError):
         model.prepare({"x": np.ones(5, "f")}, fused=True).run()
