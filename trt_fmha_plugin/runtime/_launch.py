@@ -14,6 +14,8 @@ from trt_fmha_plugin.runtime._dlpack import View
 from trt_fmha_plugin.runtime._frameworks import Framework
 from trt_fmha_plugin.runtime.host import Context, Layer, TensorDesc
 
+_Shape = tuple[int, ...]
+
 _CHOICE_VARIABLES = (
     b"TRT_FMHA_FAMILY TRT_FMHA_KERNEL TRT_FMHA_SM TRT_FMHA_SPLIT TRT_FMHA_PDL".split()
 )
@@ -31,11 +33,10 @@ def launch(
     outputs: list[View] | None = None,
 ) -> list[View]:
     """Launches the node, or FmhaPackMask without a spec, by default into new arrays."""
-    shapes = tuple(view.shape for view in inputs)
     capturing = framework.is_capturing()
-    context = _context(
+    context, shapes, results, size = _prepared(
         spec,
-        tuple((view.dtype, len(view.shape)) for view in inputs),
+        tuple([(view.dtype, view.shape) for view in inputs]),
         not framework.pools_memory,
         framework.device,
         framework.stream,
@@ -46,10 +47,8 @@ def launch(
         # A graph replays on any stream, beside other graphs and beside this stream's later calls.
         context = context.layer.create_context(own_workspace=False)
         _captured_contexts.append(context)
-    context.set_shapes(shapes)
     if outputs is None:
-        outputs = [framework.empty(d.shape, d.dtype) for d in _outputs(context.layer, shapes)]
-    size = _workspace_bytes(context.layer, shapes) if framework.pools_memory else 0
+        outputs = [framework.empty(desc.shape, desc.dtype) for desc in results]
     workspace = framework.empty((size,), "uint8") if size else None
     context.enqueue(
         shapes,
@@ -59,6 +58,18 @@ def launch(
         workspace.pointer if workspace else None,
     )
     return outputs
+
+
+@functools.lru_cache(maxsize=256)
+def _prepared(
+    spec: Spec | None, inputs: tuple[tuple[str, _Shape], ...], own_workspace: bool, *user: Any
+) -> tuple[Context, tuple[_Shape, ...], Sequence[TensorDesc], int]:
+    """The context, the inputs' shapes, the outputs, and the bytes of workspace that it lacks."""
+    ranks = tuple((dtype, len(shape)) for dtype, shape in inputs)
+    context, shapes = _context(spec, ranks, own_workspace, *user), tuple(x for _, x in inputs)
+    context.set_shapes(shapes)
+    size = 0 if own_workspace else context.layer.workspace_bytes_for(shapes)
+    return context, shapes, context.layer.output_descs(shapes), size
 
 
 @functools.lru_cache(maxsize=256)
@@ -75,7 +86,3 @@ def _context(
     return Layer(spec.op_type, spec.to_attributes(), descs).create_context(
         own_workspace=own_workspace
     )
-
-
-_outputs = functools.lru_cache(maxsize=256)(Layer.output_descs)
-_workspace_bytes = functools.lru_cache(maxsize=256)(Layer.workspace_bytes_for)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+import operator
 from typing import Any
 
 from trt_fmha_plugin.errors import InputError
@@ -110,14 +112,16 @@ def attend(arguments: dict[str, Any], stream: int | None = None) -> Any:
 
 
 _DEFAULTS: dict[str, Any] = dict.fromkeys("qkv", object()) | (attention.__kwdefaults__ or {})
+_values_of = operator.itemgetter(*_DEFAULTS)
 
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:
     """Those that are not at their defaults, which are the node's too. Flags may be any value."""
+    differs = map(operator.is_not, _values_of(arguments), _DEFAULTS.values())
     return {
-        name: bool(value) if _DEFAULTS[name] is False else value
-        for name, value in arguments.items()
-        if value is not _DEFAULTS[name] and (name not in USUAL_BLOCKS or value)
+        name: bool(arguments[name]) if _DEFAULTS[name] is False else arguments[name]
+        for name in itertools.compress(_DEFAULTS, differs)
+        if name not in USUAL_BLOCKS or arguments[name]
     }
 
 

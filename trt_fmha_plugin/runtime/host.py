@@ -169,7 +169,7 @@ class Context:
         self._handle = ctypes.c_void_p()
         _check(_host().trtHostCreateContext(ctypes.byref(self._handle), layer._handle))
         weakref.finalize(self, _host().trtHostDestroyContext, self._handle).atexit = False
-        self._shapes: list[tuple[int, ...]] | None = None
+        self._shapes: tuple[tuple[int, ...], ...] | None = None
         self._inputs = (ctypes.c_void_p * len(layer.inputs))()
         self._outputs = (ctypes.c_void_p * layer.output_count)()
         self._owns_workspace = own_workspace and cuda.gpu_available()
@@ -185,7 +185,7 @@ class Context:
 
     def set_shapes(self, input_shapes: Shapes) -> None:
         """Tells the plugin of new shapes, which it checks. ``enqueue`` does this itself."""
-        shapes = [tuple(shape) for shape in input_shapes]
+        shapes = tuple(map(tuple, input_shapes))
         if shapes != self._shapes:
             self._shapes = None
             _check(_host().trtHostSetShapes(self._handle, self.layer._dims(shapes)))
