@@ -23,8 +23,8 @@ _ALIGNMENT = 8
 # One row times so few weights takes less time than a launch, so it is fused with its neighbours.
 _MOST_FUSED_WEIGHTS = 2**21
 _FUSED_TYPES = (torch.float16, torch.bfloat16, torch.float32)
-# Inductor's timing of a kernel that works in place includes restoring its input, so it picks the
-# tile by chance. Its second tile takes 1.4 times as long on a large GELU.
+# Inductor's timing of its two tiles is too noisy to choose between them, and the second takes 1.4
+# times as long on a large GELU.
 _COMPILER_OPTIONS: dict[str, Any] = {"triton.autotune_pointwise": False}
 # Equal regions share their code: the layers of a model, and the two sides of a comparison, which
 # the compiler might otherwise tune differently.
