@@ -76,12 +76,11 @@ class _Package(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name not in _HOMES:
             return _aliases.moved_attribute(__name__, name)
-        path = f"{__name__}.{_HOMES[name]}"
-        # Each `trt_fmha_plugin.attention(...)` comes here, and an import takes microseconds.
-        if name in vars(home := sys.modules.get(path, self)) and name != "rewrite":
-            return vars(home)[name]
-        home = importlib.import_module(path)
-        return home if isinstance(home, _CallableRewrite) else getattr(home, name)
+        home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+        value = home if isinstance(home, _CallableRewrite) else getattr(home, name)
+        # Or each `trt_fmha_plugin.attention(...)` would come here, which takes microseconds.
+        vars(self)[name] = value
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Importing a subpackage binds it here, over any function of its name.

@@ -13,6 +13,7 @@ from typing import Any
 
 from trt_fmha_plugin.ops.operators import HOLDERS, AttentionSpec
 from trt_fmha_plugin.runtime._dlpack import View
+from trt_fmha_plugin.runtime._launch import Node, node_of
 from trt_fmha_plugin.runtime._views import ALIGNMENT
 
 _LIMIT = 1024
@@ -23,9 +24,9 @@ Arguments = Mapping[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class _Decision:
-    spec: AttentionSpec
-    # For each input of the node: the argument that it starts at, its type, item size and shape.
-    inputs: list[tuple[str, str, int, tuple[int, ...]]]
+    node: Node
+    # For each input of the node, the argument that it starts at.
+    inputs: list[str]
     # For each argument that the node reads through another: both names, and the bytes between them.
     offsets: list[tuple[str, str, int]]
 
@@ -47,17 +48,14 @@ def signature_of(arguments: Arguments) -> Hashable:
     return tuple(parts)
 
 
-def recall(signature: Hashable, arguments: Arguments) -> tuple[AttentionSpec, list[View]] | None:
-    """The node and its inputs, if an earlier call decided them."""
+def recall(signature: Hashable, arguments: Arguments) -> tuple[Node, list[int]] | None:
+    """The node and its inputs' addresses, if an earlier call decided them."""
     if (decision := _decisions.get(signature)) is None:
         return None
     for name, first, offset in decision.offsets:
         if arguments[name].data_ptr() - arguments[first].data_ptr() != offset:
             return None
-    return decision.spec, [
-        View(arguments[name].data_ptr(), dtype, itemsize, shape, (), arguments)
-        for name, dtype, itemsize, shape in decision.inputs
-    ]
+    return decision.node, [arguments[name].data_ptr() for name in decision.inputs]
 
 
 def remember(
@@ -74,9 +72,9 @@ def remember(
         first, *others = list("kv" if holds_v else name) if name in HOLDERS else [name]
         if not view.pointer or pointers.pop(first, None) != view.pointer:
             return
-        inputs.append((first, view.dtype, view.itemsize, view.shape))
+        inputs.append(first)
         offsets += [(other, first, pointers.pop(other) - view.pointer) for other in others]
     if not pointers:
         if len(_decisions) >= _LIMIT:
             _decisions.clear()
-        _decisions[signature] = _Decision(spec, inputs, offsets)
+        _decisions[signature] = _Decision(node_of(spec, views), inputs, offsets)

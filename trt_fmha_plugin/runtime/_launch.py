@@ -6,6 +6,7 @@ import functools
 import os
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from trt_fmha_plugin.ops import operators
@@ -26,6 +27,22 @@ _ENVIRONMENT: dict[bytes, bytes] = vars(os.environb)["_data"]
 _captured_contexts: list[Context] = []
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """A spec, or none for FmhaPackMask, with its inputs' types and shapes. It is quick to hash."""
+
+    spec: Spec | None
+    inputs: tuple[tuple[str, _Shape], ...]
+
+
+_shared_node = functools.lru_cache(maxsize=256)(Node)
+
+
+def node_of(spec: Spec | None, inputs: Sequence[View]) -> Node:
+    """Equal calls mostly give the same object."""
+    return _shared_node(spec, tuple([(view.dtype, view.shape) for view in inputs]))
+
+
 def launch(
     framework: Framework,
     spec: Spec | None,
@@ -33,10 +50,16 @@ def launch(
     outputs: list[View] | None = None,
 ) -> list[View]:
     """Launches the node, or FmhaPackMask without a spec, by default into new arrays."""
+    return launch_at(framework, node_of(spec, inputs), [view.pointer for view in inputs], outputs)
+
+
+def launch_at(
+    framework: Framework, node: Node, pointers: list[int], outputs: list[View] | None = None
+) -> list[View]:
+    """The same, with the inputs at these addresses."""
     capturing = framework.is_capturing()
     context, shapes, results, size = _prepared(
-        spec,
-        tuple([(view.dtype, view.shape) for view in inputs]),
+        node,
         not framework.pools_memory,
         framework.device,
         framework.stream,
@@ -52,7 +75,7 @@ def launch(
     workspace = framework.empty((size,), "uint8") if size else None
     context.enqueue(
         shapes,
-        [view.pointer for view in inputs],
+        pointers,
         [view.pointer for view in outputs],
         framework.stream,
         workspace.pointer if workspace else None,
@@ -62,11 +85,12 @@ def launch(
 
 @functools.lru_cache(maxsize=256)
 def _prepared(
-    spec: Spec | None, inputs: tuple[tuple[str, _Shape], ...], own_workspace: bool, *user: Any
+    node: Node, own_workspace: bool, *user: Any
 ) -> tuple[Context, tuple[_Shape, ...], Sequence[TensorDesc], int]:
     """The context, the inputs' shapes, the outputs, and the bytes of workspace that it lacks."""
-    ranks = tuple((dtype, len(shape)) for dtype, shape in inputs)
-    context, shapes = _context(spec, ranks, own_workspace, *user), tuple(x for _, x in inputs)
+    shapes = tuple(shape for _, shape in node.inputs)
+    ranks = tuple((dtype, len(shape)) for dtype, shape in node.inputs)
+    context = _context(node.spec, ranks, own_workspace, *user)
     context.set_shapes(shapes)
     size = 0 if own_workspace else context.layer.workspace_bytes_for(shapes)
     return context, shapes, context.layer.output_descs(shapes), size

@@ -17,7 +17,7 @@ from trt_fmha_plugin.runtime import _decisions, cuda
 from trt_fmha_plugin.runtime._dlpack import View
 from trt_fmha_plugin.runtime._frameworks import Framework, framework_of
 from trt_fmha_plugin.runtime._inputs import cache_view, fp4_scales, optional_input, sort_scales
-from trt_fmha_plugin.runtime._launch import launch
+from trt_fmha_plugin.runtime._launch import launch, launch_at
 from trt_fmha_plugin.runtime._views import find_source, same_elements
 from trt_fmha_plugin.runtime.host import TensorDesc
 
@@ -103,10 +103,11 @@ def attend(arguments: dict[str, Any], stream: int | None = None) -> Any:
     framework = framework_of(arguments["q"], stream)
     with cuda.on_device(framework.device):
         signature = _decisions.signature_of(arguments)
-        known = _decisions.recall(signature, arguments)
-        spec, inputs = known or _decide(framework, arguments)
-        results = framework.finish(launch(framework, spec, inputs))
-        if not known:
+        if known := _decisions.recall(signature, arguments):
+            results = framework.finish(launch_at(framework, *known))
+        else:
+            spec, inputs = _decide(framework, arguments)
+            results = framework.finish(launch(framework, spec, inputs))
             _decisions.remember(signature, arguments, spec, inputs)
     return tuple(results) if len(results) > 1 else results[0]
 
