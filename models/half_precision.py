@@ -21,7 +21,7 @@ from onnx import ModelProto, TensorProto
 from onnx.reference import ReferenceEvaluator
 
 from trt_fmha_plugin import expand, rewrite
-from trt_fmha_plugin.graph.dataflow import PRODUCTS, Dataflow
+from trt_fmha_plugin.graph.dataflow import Dataflow
 from trt_fmha_plugin.runtime.conversion import convert_precision
 from trt_fmha_plugin.verification.rows import row_errors
 
@@ -35,12 +35,7 @@ def tokenize(sentences: Sequence[str]) -> dict[str, NDArray[np.int64]]:
 
 def half_products(model: ModelProto) -> str:
     """Counts the products with a weight matrix."""
-    flow = Dataflow(model)
-    types = [
-        flow.types[node.output[0]]
-        for node in flow.nodes
-        if node.op_type in PRODUCTS and flow.matrices & set(node.input)
-    ]
+    types = Dataflow(model).weight_product_types()
     return f"{sum(kind != TensorProto.FLOAT for kind in types)} of {len(types)}"
 
 
@@ -57,7 +52,8 @@ def main() -> None:
     def real_tokens(model: ModelProto) -> NDArray[np.float32]:
         with np.errstate(all="ignore"):
             [states] = ReferenceEvaluator(model).run(None, feed)
-        return np.asarray(np.asarray(states)[real])
+        tokens: NDArray[np.float32] = np.asarray(states)[real]
+        return tokens
 
     expected = real_tokens(original)
     print("| Precision | Products in 16 bits | Error of the worst token |\n|---|---|---|")

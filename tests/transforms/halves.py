@@ -5,7 +5,7 @@ import onnx.parser
 from onnx import TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from trt_fmha_plugin.graph.dataflow import PRODUCTS, Dataflow
+from trt_fmha_plugin.graph.dataflow import Dataflow
 from trt_fmha_plugin.verification.rows import row_errors
 
 FP32, FP16, BF16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
@@ -36,9 +36,7 @@ def types_of(model, op_type):
 
 def product_types(model):
     """Those of the products with a weight matrix."""
-    flow = Dataflow(model)
-    products = [node for node in flow.nodes if node.op_type in PRODUCTS]
-    return {flow.types[node.output[0]] for node in products if flow.matrices & set(node.input)}
+    return set(Dataflow(model).weight_product_types())
 
 
 def evaluate(model, feed):

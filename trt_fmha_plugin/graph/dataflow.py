@@ -84,6 +84,14 @@ class Dataflow:
         """Those floating-point tensors that are not stored."""
         return [name for name in self.floats(names) if name not in self.stored]
 
+    def weight_product_types(self) -> list[int]:
+        """The result's type for each product with a weight matrix."""
+        return [
+            self.types[node.output[0]]
+            for node in self.nodes
+            if node.op_type in PRODUCTS and self.matrices.intersection(node.input)
+        ]
+
     def op_type(self, name: str) -> str:
         """That of the node that writes a value, or nothing."""
         return self.producers[name].op_type if name in self.producers else ""

@@ -9,7 +9,7 @@ from onnx import ModelProto, TensorProto
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.graph.caches import find_caches
-from trt_fmha_plugin.graph.dataflow import PRODUCTS, Dataflow
+from trt_fmha_plugin.graph.dataflow import Dataflow
 from trt_fmha_plugin.graph.signature import model_inputs
 from trt_fmha_plugin.runtime.calibration import Calibration, measure_peaks, read_calibration
 from trt_fmha_plugin.transforms.half import to_half
@@ -46,11 +46,7 @@ def convert_precision(
 def precision_notes(model: ModelProto, precision: str | None, half_cache: bool) -> tuple[str, ...]:
     """What is FP32 and costs time in a model that was converted, or not, with these options."""
     flow, notes = Dataflow(model), []
-    products = [
-        flow.types[node.output[0]]
-        for node in flow.nodes
-        if node.op_type in PRODUCTS and flow.matrices.intersection(node.input)
-    ]
+    products = flow.weight_product_types()
     if precision and (wide := products.count(TensorProto.FLOAT)):
         notes.append(
             f"{wide} of {len(products)} weight products stay FP32, as they are quantised, their "
