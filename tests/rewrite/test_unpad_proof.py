@@ -144,10 +144,19 @@ def test_an_earlier_fill_may_undo_that_of_the_padding(earlier):
     refused_at(g.model(g.MatMul(g.Transpose(weights, perm=[0, 2, 1]), x)), "Softmax")
 
 
-def test_the_infinite_fill_of_a_real_token_does_not_reach_the_padding():
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda g, out, x: g.Where(out, -np.inf, x),
+        lambda g, out, x: g.Concat(g.Where(out, -np.inf, x), x, axis=2),
+        lambda g, out, x: g.ReduceMax(g.Where(out, -np.inf, x), axes=[2]),
+        lambda g, out, x: g.Min(x, g.Where(out, -np.inf, np.inf)),
+    ],
+)
+def test_the_infinite_fill_of_a_real_token_does_not_reach_the_padding(fill):
     g = Encoder()
     is_left_out = g.Cast(g.input("left_out", ["B", "S", 1], INT64), to=BOOL)
-    weights = g.Mul(g.Where(is_left_out, -np.inf, g.Relu(g.block(g.x))), g.column)
+    weights = g.Mul(fill(g, is_left_out, g.Relu(g.block(g.x))), g.column)
     last = MASKS * (MASKS[:, ::-1].cumsum(1)[:, ::-1] == 1)
     feed = g.padded() | {"left_out": last[..., None]}
     unpadded_alike(g.model(g.ReduceMax(weights, axes=[1])), feed)
@@ -166,6 +175,32 @@ def test_another_mask_does_not_stand_in_for_the_usual_one():
     usual = g.per_key(g.mask("attention_mask", dtype=FLOAT))
     x = g.block(g.x, lambda g, scores: g.Add(scores, g.Mul(g.Sub(1.0, usual), -1e4)))
     assert not rewrite(g.model(x), unpad=True).unpadding.done
+
+
+def test_nor_does_it_if_a_later_block_has_no_other():
+    g = Encoder()
+    usual = g.per_key(g.mask("attention_mask", dtype=FLOAT))
+    x = g.block(g.x, lambda g, scores: g.Add(scores, g.Mul(g.Sub(1.0, usual), -1e4)))
+    assert "attention_mask" in rewrite(g.model(g.block(x)), unpad=True).unpadding.reason
+
+
+def test_a_mask_whose_zeros_show_keys_may_be_additive():
+    g = Graph()
+    x, mask = g.input("x", ["B", "S", WIDTH]), g.mask(dtype=FLOAT)
+    y = g.layer(x, lambda scores: g.Where(g.per_key(g.Cast(mask, to=BOOL)), LOWEST, scores))
+    model = g.model(g.Gather(y, 0, axis=1))
+    feed = g.feed(B=len(RIGHT), S=RIGHT.shape[1]) | {"mask": np.float32((1 - RIGHT) * -1e4)}
+    unpadded_alike(model, feed)
+
+
+def test_a_type_may_come_from_the_tokens_for_both_a_fill_and_a_pick():
+    g = Encoder()
+    x = g.block(g.x)
+    mask = g.CastLike(g.given, x)
+    filled = g.Sub(x, g.Mul(g.Sub(1.0, g.Unsqueeze(mask, axes=[2])), 1e4))
+    last = g.Sub(g.Cast(g.ReduceSum(mask, axes=[1]), to=INT64), 1)
+    model = g.model(g.ReduceMax(filled, axes=[1]), g.GatherND(x, last, batch_dims=1))
+    unpadded_alike(model, g.padded(RIGHT))
 
 
 def test_a_fill_of_the_rows_hides_no_columns():

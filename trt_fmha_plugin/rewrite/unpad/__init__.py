@@ -94,8 +94,10 @@ def _prove(
     for mask, value in sorted(masks.items(), key=lambda entry: rank_of_name(entry[0])):
         padding = Padding(Tokens(analysis, *analysis[mask].dims), mask, value)
         padding.check_length()
-        for node in () if right_padded else nodes:
-            padding.check_any_side(node)
+        for node in nodes:
+            padding.check_name(node)
+            if not right_padded:
+                padding.check_any_side(node)
         if padding.tokens.length != 1 and (found := reach.trace(padding)).loose:
             found.picks = [pick for pick in found.picks if not (right_padded and pick.is_first)]
             if found.picks:

@@ -108,7 +108,7 @@ class Packer:
         for name in sorted({*self._rebuilt, *reach.late}):
             for reader in self._readers.get(name, ()):
                 with contextlib.suppress(Unknown):
-                    edits |= self._form(reader, name)
+                    edits = self._form(reader, name) | edits
         scope.replace(edits)
 
     def _get(self, name: str, axes: TokenAxes, depth: int = 0) -> str:
@@ -211,12 +211,7 @@ class Packer:
         if kind(reader) == "Size":
             size = build.vector([self._indices.size(product(info.dims))])
             return {result(reader): build.squeeze(size, [0])}
-        if (
-            kind(reader) == "CastLike"
-            and info.dtype
-            and arg(reader) != name
-            and result(reader) not in self._rebuilt
-        ):
+        if kind(reader) == "CastLike" and info.dtype and arg(reader) != name:
             return {result(reader): build.cast(arg(reader), 0, info.dtype)}
         return {}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -67,9 +68,7 @@ class Padding:
         if not (entries := list(_mask_entries(analysis, node))):
             _equate_namesakes(analysis, node)
             entries = list(_mask_entries(analysis, node))
-        # Another mask may hide real tokens from this attention. Only the names tell them apart.
-        usual = [entry for entry in entries if _USUAL.search(entry[0].tensor)]
-        for load, root in sorted(usual or entries, key=lambda entry: rank_of_name(entry[0].tensor)):
+        for load, root in sorted(entries, key=lambda entry: rank_of_name(entry[0].tensor)):
             # Exporters cut the mask to the tokens' shape. The unpadded model needs them equal.
             for entry, dim in zip(load.index, analysis[load.tensor].dims, strict=True):
                 analysis.lengths.require(dim, extent(tuple(entry.variables)))
@@ -107,6 +106,21 @@ class Padding:
         masks = dict(_key_masks(self.tokens.analysis, node))
         roles = roles_of(node).keys() & {"key_mask", "kv_lengths", "mask_bits"}
         return all(role in masks and self._is_the_mask(masks[role]) for role in roles)
+
+    def check_name(self, node: Node) -> None:
+        """Raises Blocked if an attention node has this mask beside one of a more usual name.
+
+        This one may then hide real tokens, and only the names tell the two apart.
+        """
+        analysis = self.tokens.analysis
+        masks = [name for _, name in _key_masks(analysis, node)]
+        sources = reach(masks, functools.partial(_sources, analysis))
+        if self.mask not in sources or _USUAL.search(self.mask):
+            return
+        for value in analysis.scope.proto.input:
+            if value.name in sources and _USUAL.search(value.name):
+                reason = f"{value.name!r} is not proved to hide its padding"
+                raise Blocked(node, f"{reason}: export it as integers of [batch, length]")
 
     def check_length(self) -> None:
         """Raises Blocked at a Slice that leaves fewer tokens than the mask has entries."""
@@ -221,11 +235,13 @@ class Padding:
         cases = _of_keys(self.tokens, name)
         tests = {frozenset((x, ~x)) for cube, _ in cases for x in cube}
         # A test such as `mask == 1` or `mask > 0` will do for a mask, which holds only 0 and 1.
-        # Ids or segments may have other values that it hides too.
-        is_bool = self.tokens.analysis[self.mask].dtype == TensorProto.BOOL
+        # Ids or segments may have other values that it hides too. So may a mask whose zeros show
+        # keys, as it may be additive.
+        is_binary = self.tokens.analysis[self.mask].dtype == TensorProto.BOOL or (
+            "mask" in self.mask.lower() and self.value == 0
+        )
         is_simple = all(
-            (test.relation in ("==", "!=") and self._is_root(test.poly))
-            or ((is_bool or "mask" in self.mask.lower()) and self.value in (0, 1))
+            is_binary or (test.relation in ("==", "!=") and self._is_root(test.poly))
             for test in map(min, tests)
         )
         return len(tests) <= 1 and is_simple and self._given(cases, self._real_value) == [ONE]
@@ -325,18 +341,18 @@ def _equate_lengths(analysis: Analysis, node: Node) -> None:
 def _equate_namesakes(analysis: Analysis, node: Node) -> None:
     """Makes a mask as long as the keys if its axis has their name. A Gather does not show that."""
     scope, lengths = analysis.scope, analysis.lengths
-
-    def sources(tensor: str) -> list[str]:
-        source = scope.producer(tensor)
-        return [x.name for x in source.inputs] if source and kind(source) != "Shape" else []
-
     for _, name in _key_masks(analysis, node):
-        for tensor in reach([name], sources):
+        for tensor in reach([name], functools.partial(_sources, analysis)):
             shape, keys = analysis[tensor].shape or (), analysis[name].shape
             if scope.producer(tensor) is None and len(shape) == 2 and keys:
                 named = shape[1].substitute(lengths.namesakes(shape[1], keys[-1].symbols))
                 if named == keys[-1]:
                     lengths.require(shape[1], named)
+
+
+def _sources(analysis: Analysis, tensor: str) -> list[str]:
+    source = analysis.scope.producer(tensor)
+    return [x.name for x in source.inputs] if source and kind(source) != "Shape" else []
 
 
 def _key_masks(analysis: Analysis, node: Node) -> Iterator[tuple[str, str]]:

@@ -9,12 +9,13 @@ even if they are padding. Any other reader of a loose tensor is in the way.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trt_fmha_plugin.graph import protos
 from trt_fmha_plugin.graph.scope import Blocked, Node, arg, kind, result
-from trt_fmha_plugin.graph.symbolic.facts import Unknown
+from trt_fmha_plugin.graph.symbolic.facts import FLOATS, Unknown
 from trt_fmha_plugin.graph.symbolic.poly import ONE
 from trt_fmha_plugin.graph.symbolic.products import PRODUCTS, Contraction
 from trt_fmha_plugin.ops.operators import HOLDERS
@@ -28,6 +29,7 @@ from trt_fmha_plugin.rewrite.unpad.idioms import (
 from trt_fmha_plugin.rewrite.unpad.padding import Padding
 from trt_fmha_plugin.rewrite.unpad.picks import Pick, pick_of
 
+_BOUNDING = (ATTENTION, "Clip", "Sigmoid", "Softmax", "Tanh")
 _MIXES = "padded positions reach its result: mask them first, or export a model that ends before it"
 
 
@@ -71,6 +73,7 @@ class _Tracer:
         # The loose tensors that may be padded again, and so hold anything at padded positions.
         self._opaque: set[str] = set()
         self._late = self.reach.late
+        self._infinite: set[str] = set()  # in places, because of a constant
         for node in self._analysis.scope.nodes:
             self._visit(node)
 
@@ -85,6 +88,11 @@ class _Tracer:
         else:
             found = frozenset(x for place, axes in loose for x in self._follow(node, place, axes))
         outputs = [tensor.name for tensor in node.outputs if tensor.name]
+        if kind(node) not in _BOUNDING and any(self._is_infinite(name) for _, name in read):
+            floats = [name for name in outputs if self._analysis[name].dtype in FLOATS]
+            self._infinite.update(floats)
+            for name in floats if found else ():
+                self.reach.filled.setdefault(name, set())
         if found:
             self._loose.update(dict.fromkeys(outputs, found))
             self._opaque.update(name for name in outputs if name not in self.reach.filled)
@@ -94,6 +102,9 @@ class _Tracer:
         ]
         if found or not self._late.isdisjoint(names):
             self._late.update(outputs)
+
+    def _is_infinite(self, name: str) -> bool:
+        return name in self._infinite or abs(self._analysis[name].number or 0) == math.inf
 
     def _control_flow(self, node: Node, loose: set[str]) -> frozenset[TokenAxes]:
         if not loose:
