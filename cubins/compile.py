@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import os
 import re
 import sys
@@ -101,7 +102,8 @@ class Compiler:
         text = _source_text(source, set())
         generated = wgmma.header(text)
         toolkit = self._toolkit
-        key = repr((toolkit.identity, toolkit.flags, job.arch, prelude, text, generated))
+        steps = inspect.getsource(type(toolkit))
+        key = repr((toolkit.identity, toolkit.flags, steps, job.arch, prelude, text, generated))
         stem = f"{job.variant.name}_sm{job.sm}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
         what = f"{job.variant.name} (SM {job.sm})"
         report = self._cache / f"{stem}.txt"

@@ -144,7 +144,14 @@ class Nvrtc(Toolkit):
         source, ptx, cubin = (str(folder / f"kernel.{end}") for end in ("cu", "ptx", "cubin"))
         includes = [f"-I{path}" for path in (SOURCES, folder, self._HEADERS)]
         _run([*self._nvrtc, source, ptx, *self.flags, f"-arch=compute_{arch}", *includes], what)
+        Path(ptx).write_text(_without_unused_globals(Path(ptx).read_text()))
         return _run([self._program, f"-arch=sm_{arch}", "-v", ptx, "-o", cubin], what)
+
+
+def _without_unused_globals(ptx: str) -> str:
+    """With -default-device every constant becomes one, which makes an image a tenth larger."""
+    declarations = re.compile(r"^\.global \.align \d+ \.\w+ (\w+).*;\n", re.MULTILINE)
+    return declarations.sub(lambda found: found[0] * (ptx.count(found[1]) > 1), ptx)
 
 
 def toolkit_of(program: str, debug: bool) -> Toolkit:
