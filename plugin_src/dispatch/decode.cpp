@@ -39,6 +39,7 @@ Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& devi
   schedule.group = Divisor::of(shape.heads / shape.kvHeads);
   schedule.splits = Divisor::of(plan.split.count);
   schedule.streamK = work.isStreamK(plan.split);
+  schedule.guesses = plan.early && schedule.streamK && shape.batch <= kMostGuessedSequences;
   schedule.margin = work.runs > 1 ? overhead / 2 : 0;
   schedule.leastShare = work.runs > 1 ? overhead : overhead / 4;
   schedule.multicast = plan.split.multicast;
@@ -74,7 +75,6 @@ HeadStart headStartOf(const Plan& plan, const Problem& problem, const Device& de
   const double pages = std::min(Work(*plan.variant, problem, device).idleBytes(plan.split) /
                                     (start.pools[0].pageBytes + start.pools[1].pageBytes),
                                 1.0 * shape.batch * shape.paging.perSequence);
-  start.early = plan.early;
   start.units = static_cast<int32_t>(pages * pieces);
   return start;
 }

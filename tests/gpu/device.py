@@ -27,6 +27,9 @@ class Buffer:
         self._memory = self._banded(tensor).cuda()
         self.pointer = self._memory.data_ptr() + _BAND_BYTES
 
+    def view(self):
+        return self._memory[self._body].view(self.dtype).view(self.shape)
+
     def write(self, tensor):
         self._memory.copy_(self._banded(tensor))
 

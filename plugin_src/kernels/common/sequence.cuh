@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/common/params.h"
+#include "kernels/ptx/launch.cuh"
 
 namespace fmha {
 
@@ -20,23 +21,26 @@ __device__ __forceinline__ int clampedLoad(const int32_t* address, int limit) {
   return min(max(__ldg(address), 0), limit);
 }
 
+// With `kEarly` it may be called before ptx::awaitEarlierKernels(), for a guess.
+template <bool kEarly = false>
 __device__ __forceinline__ Sequence sequenceOf(const AttentionShape& shape,
                                                const AttentionBuffers& buffers, int batch) {
+  const auto load = [](const int32_t* at) { return kEarly ? ptx::loadEarly(at) : __ldg(at); };
+  const auto within = [](int value, int limit) { return min(max(value, 0), limit); };
   Sequence sequence{0, shape.qLen, 0, shape.kvLen};
+  if (buffers.kvLengths != nullptr) sequence.kvLen = load(buffers.kvLengths + batch);
   if (buffers.qOffsets != nullptr) {
-    sequence.qStart = clampedLoad(buffers.qOffsets + batch, shape.qLen);
-    const int count = clampedLoad(buffers.qOffsets + batch + 1, shape.qLen) - sequence.qStart;
+    sequence.qStart = within(load(buffers.qOffsets + batch), shape.qLen);
+    const int count = within(load(buffers.qOffsets + batch + 1), shape.qLen) - sequence.qStart;
     sequence.qLen = count >= shape.leastQueries && count <= shape.mostQueries ? count : 0;
   }
   if (buffers.kvOffsets != nullptr) {
-    sequence.kvStart = clampedLoad(buffers.kvOffsets + batch, shape.kvLen);
-    sequence.kvLen =
-        max(clampedLoad(buffers.kvOffsets + batch + 1, shape.kvLen) - sequence.kvStart, 0);
+    sequence.kvStart = within(load(buffers.kvOffsets + batch), shape.kvLen);
+    sequence.kvLen = within(load(buffers.kvOffsets + batch + 1), shape.kvLen) - sequence.kvStart;
     // One that is longer than the bias has no keys, so nothing is read outside the bias.
     if (sequence.qLen > shape.biasQueries || sequence.kvLen > shape.biasKeys) sequence.kvLen = 0;
-  } else if (buffers.kvLengths != nullptr) {
-    sequence.kvLen = clampedLoad(buffers.kvLengths + batch, shape.kvLen);
   }
+  sequence.kvLen = within(sequence.kvLen, shape.kvLen);  // last, so that the loads overlap
   return sequence;
 }
 

@@ -17,6 +17,7 @@ constexpr int kWide = 1;    // wide.cu, for many rows; otherwise narrow.cu
 constexpr int kLatent = 2;  // V is the start of K, and is not loaded
 
 constexpr int kMaxRanks = 8;
+constexpr int kMostGuessedSequences = 32;  // a lane checks each
 constexpr int kMaxBlocksThatSplit = 1024;  // each has a counter
 constexpr int kWorkspaceRows = 9216;  // splits x head slices x rows of a tile; each is there twice
 constexpr int kRowStatistics = 4;     // floats after a partial row: maximum, sum, padding
@@ -76,6 +77,7 @@ struct Schedule {
   Divisor group;  // query heads of one key head
   Divisor splits;
   int32_t streamK;         // splits get equal shares of the KV tiles, not whole sequences
+  int32_t guesses;         // the shares are found while earlier kernels run: see findShare()
   int32_t margin;          // KV tiles charged for starting a sequence, and for ending it
   int32_t leastShare;      // with fewer KV tiles than this for each, some splits stay idle
   int32_t multicast;       // a cluster is two tiles, and each key is loaded for both at once
@@ -96,7 +98,6 @@ struct HeadStart {
   Pool pools[2];  // K and V
   Divisor pieces, batch;
   int32_t piecesOfK, units;
-  bool early;  // the kernel is launched so
 };
 
 struct Params {

@@ -5,7 +5,8 @@
 // warp waits for another until the segment ends.
 //
 // clang-format off
-//   for each segment of this block's split:             tile_scheduler.cuh
+//   find this block's split                             head_start.cuh
+//   for each of its segments:                           tile_scheduler.cuh
 //     load Q into registers, and fill the ring          queries.cuh, slab.cuh
 //     for each of this warp's KV tiles:                 unless key_mask.cuh hides all of it
 //       wait for its copies
@@ -329,24 +330,20 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kWarps * 32, 1)
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   ptx::warmArgument<ceilDiv<int>(sizeof params, 64 * kWarps)>(&params, &params + 1, warp);
   const Role role = roleOf(params.schedule);
-  if (warp == kWarps - 1) fetchFirstPages</*kEarly=*/true>(params);
-  ptx::awaitEarlierKernels();
-  if (warp == kWarps - 1) fetchFirstPages</*kEarly=*/false>(params);
-  prefetchTable(params.shape.paging, params.buffers.pageTable,
-                params.schedule.streamK ? 0 : role.split, params.shape.batch);
+  FirstPages firstPages;
+  if (warp == kWarps - 1) firstPages.find(params);
   const Movers movers(params, role, threadIdx.x % 32);
   const Inbox inbox(params.schedule, role.rank, control().inbox, &control() + 1);
   if (inbox.isUsed() && threadIdx.x == 0) inbox.prepare();
-  TileScheduler scheduler;
-  scheduler.start(params, role.split);
+  TileScheduler scheduler = findShare(params, role, firstPages);
+  if (params.buffers.qOffsets != nullptr) {  // here the offsets are in L1
+    clearUncoveredRows(params.shape, params.buffers, outTypeOf(params), threadIdx.x, kWarps * 32);
+  }
   Merger<kWarps>::Carries carries;
   uint32_t parity = 0;
   for (Segment segment; scheduler.next(params, role, segment); parity ^= 1) {
     inbox.open(segment.rows);
     Worker(params, role, segment, movers, warp).run();
     endSegment(params, role, segment, inbox, parity, warp, carries);
-  }
-  if (params.buffers.qOffsets != nullptr) {
-    clearUncoveredRows(params.shape, params.buffers, outTypeOf(params), threadIdx.x, kWarps * 32);
   }
 }

@@ -129,6 +129,13 @@ __device__ __forceinline__ int tokenIndexOf(const Params& params, const Segment&
 class TileScheduler {
  public:
   __device__ __forceinline__ void start(const Params& params, int split) {
+    start(params, split,
+          [&](int batch) { return sequenceOf(params.shape, params.buffers, batch); });
+  }
+
+  // Lane n reads the sequences n, n + 32 and so on through `read`.
+  template <typename Read>
+  __device__ __forceinline__ void start(const Params& params, int split, Read read) {
     const Schedule& schedule = params.schedule;
     batch_ = split;
     tile_ = splits_ = position_ = begin_ = total_ = done_ = 0;
@@ -139,17 +146,19 @@ class TileScheduler {
     int firstSpan = 0;
 #pragma unroll 1
     for (int first = (params.shape.batch - 1) & -32; first >= 0; first -= 32) {
-      firstSpan = spanOf(params, first + lane);
+      firstSpan = spanOf(params, first + lane, read);
       total_ += firstSpan;
     }
     total_ = __reduce_add_sync(~0u, total_);
     splits_ = schedule.splits.value;
-    if (total_ < splits_ * schedule.leastShare) {
+    if (total_ >= splits_ * schedule.leastShare) {
+      cut(split, [&](int number) { return schedule.splits.divide(number); });
+    } else {
       splits_ = max(total_ / schedule.leastShare, 1);
       if (splits_ > params.shape.batch) splits_ -= splits_ % params.shape.batch;
+      cut(split, [&](uint32_t number) { return number / splits_; });
+      if (split >= splits_) end_ = 0;
     }
-    begin_ = cut(schedule, split);
-    end_ = split < splits_ ? cut(schedule, split + 1) : 0;
     batch_ = 0;
     if (split >= splits_) return;
     for (int through = firstSpan; params.shape.batch > 1 && begin_ > 0;) {
@@ -163,7 +172,7 @@ class TileScheduler {
       position_ += __reduce_max_sync(~0u, passed ? through : 0);
       batch_ += count;
       if (count < 32) break;
-      through = spanOf(params, batch_ + lane);
+      through = spanOf(params, batch_ + lane, read);
     }
   }
 
@@ -172,7 +181,7 @@ class TileScheduler {
     const Schedule& schedule = params.schedule;
     while (batch_ < params.shape.batch && position_ < end_) {
       const int batch = batch_, tile = tile_, position = position_;
-      const Extent extent = extentOf(params, batch);
+      const Extent extent = extentOf(params, sequenceOf(params.shape, params.buffers, batch));
       if (++tile_ >= extent.tiles) {
         tile_ = 0;
         batch_ += schedule.streamK ? 1 : schedule.splits.value;
@@ -218,10 +227,10 @@ class TileScheduler {
   };
 
   // Rows that see nothing still need their zeros, so there is always a KV tile.
-  static __device__ __forceinline__ Extent extentOf(const Params& params, int batch) {
+  static __device__ __forceinline__ Extent extentOf(const Params& params,
+                                                    const Sequence& sequence) {
     const AttentionShape& shape = params.shape;
     const AttentionBuffers& buffers = params.buffers;
-    const Sequence sequence = sequenceOf(shape, buffers, batch);
     const int diagonal = diagonalOf(shape, sequence);
     const KeyRange top = visibleKeys(shape, diagonal, sequence.kvLen);
     const KeyRange bottom = visibleKeys(shape, diagonal + sequence.qLen - 1, sequence.kvLen);
@@ -235,20 +244,20 @@ class TileScheduler {
             buffers.qOffsets != nullptr ? ceilDiv(rows, kRows) : 1};
   }
 
-  static __device__ __forceinline__ int spanOf(const Params& params, int batch) {
+  template <typename Read>
+  static __device__ __forceinline__ int spanOf(const Params& params, int batch, Read read) {
     if (batch >= params.shape.batch) return 0;
-    const Extent extent = extentOf(params, batch);
+    const Extent extent = extentOf(params, read(batch));
     return extent.tiles * (extent.kvTiles + 2 * params.schedule.margin);
   }
 
-  // split x total / splits, rounded down. No share is empty, so the splits of a sequence are all
-  // those between its first and its last.
-  __device__ __forceinline__ int cut(const Schedule& schedule, int split) const {
-    const auto divide = [&](uint32_t number) -> int {
-      return splits_ == schedule.splits.value ? schedule.splits.divide(number) : number / splits_;
-    };
-    const int share = divide(total_);
-    return split * share + divide(split * (total_ - share * splits_));
+  // A split begins at split x total / splits, rounded down. No share is empty, so the splits of a
+  // sequence are all those between its first and its last.
+  template <typename BySplits>
+  __device__ __forceinline__ void cut(int split, BySplits bySplits) {
+    const int share = bySplits(total_), rest = total_ - share * splits_;
+    begin_ = split * share + bySplits(split * rest);
+    end_ = (split + 1) * share + bySplits((split + 1) * rest);
   }
 
   // The last split whose cut is not past the position. The estimate is off by one at most.

@@ -139,9 +139,12 @@ extern "C" __global__ void __launch_bounds__(fmha::decode::kTile.warps * 32, 1)
     ptx::prefetchTensorMap(&wide.k);
     if (!isLatent(kTile)) ptx::prefetchTensorMap(&wide.v);
   }
-  if (warp == 3) fetchFirstPages</*kEarly=*/true>(params);
+  if (warp == 3) {
+    FirstPages firstPages;
+    firstPages.find(params);
+    firstPages.fetch(params);
+  }
   ptx::awaitEarlierKernels();
-  if (warp == 3) fetchFirstPages</*kEarly=*/false>(params);
   if (warp == 0) {
     const Role role = roleOf(params.schedule);
     TileScheduler scheduler;
