@@ -13,6 +13,7 @@ HALF_KV_TILES = constant("bert", "kHalfKvTiles")
 FIXED_PROB_SCALE = constant("bert", "kFixedProbScale")
 PADDING_ONLY = constant("bert", "kPaddingOnly")
 OFFSETS_ONLY = constant("bert", "kOffsetsOnly")
+SHARED_BIAS = constant("bert", "kSharedBias")
 _RESIDENT_UNIT = constant("bert", "kResidentUnit")
 
 
@@ -34,7 +35,7 @@ class Shape:
         fixed_prob_scale = FIXED_PROB_SCALE if dtype == "int8" and self.scored else 0
         return Variant(
             family="bert",
-            source="bert/kernel.cu",
+            source="bert/shared_bias.cu" if self.options & SHARED_BIAS else "bert/kernel.cu",
             sms=sms,
             ptx_sms=ptx_sms,
             dtype=dtype,
@@ -96,6 +97,7 @@ _SHORT_SEQUENCES = (
     Shape(128, 32, 32, 2, 1, 6, OFFSETS_ONLY),
     Shape(64, 16, 32, 1, 1, 16, PADDING_ONLY | HELD_QUERIES),
     Shape(128, 32, 32, 2, 1, 6, PADDING_ONLY),
+    Shape(32, 64, 64, 4, 3, 4, PADDING_ONLY | SHARED_BIAS, scored=True),
 )
 
 _TUNED_INT8 = (

@@ -20,12 +20,20 @@ bool needsWideStrides(const Problem& problem) {
   return widest > std::numeric_limits<uint32_t>::max() / sizeOf(problem.type);
 }
 
+bool sharesBias(const Tile& tile, const Problem& problem) {
+  const AttentionShape& shape = problem.shape;
+  return problem.bias && shape.bias.batch == 0 && shape.qLen <= tile.rows && shape.kvLen > 0 &&
+         shape.kvLen <= tile.keys && !problem.kvLengths && !problem.keyMask && !problem.alibi &&
+         shape.softcap == 0;
+}
+
 bool hasFeatures(const Tile& tile, const Problem& problem) {
   const AttentionShape& shape = problem.shape;
   const bool fixedProbScale = problem.type == DType::kInt8 && shape.probScale > 0;
   const bool paddingOnly = !problem.packedMask && !problem.offsets && !problem.sinks &&
                            shape.windowLeft < 0 && shape.windowRight < 0 && shape.chunkSize == 0;
   if (tile.options & kOffsetsOnly && !problem.offsets) return false;
+  if (tile.options & kSharedBias && !sharesBias(tile, problem)) return false;
   if (problem.paged && !hasPages(tile)) return false;
   if (is16Bit(tile.type) && !hasCarry(tile) && shape.kvLen > accumulationInterval(tile.type)) {
     return false;
@@ -66,8 +74,9 @@ std::optional<Plan> plan(const Variant& variant, const Problem& problem, const D
     return std::nullopt;
   }
   const Geometry geometry = geometryOf(tile);
-  return Plan{&variant, static_cast<unsigned>(tiles * problem.batchHeads()),
-              static_cast<unsigned>(geometry.threads),
+  const int64_t blocks = tile.options & kSharedBias ? stridingBlocks(variant, problem, device)
+                                                    : tiles * problem.batchHeads();
+  return Plan{&variant, static_cast<unsigned>(blocks), static_cast<unsigned>(geometry.threads),
               static_cast<unsigned>(sharedBytesOf(tile, problem.shape.kvLen)),
               microseconds(variant, problem, device)};
 }

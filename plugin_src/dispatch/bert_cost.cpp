@@ -14,7 +14,20 @@ constexpr int kLeastRegisters = 32;  // with fewer, a multiprocessor runs out of
 // An mma.sync takes 16 queries x 8 keys x 32 bytes, and there are two products.
 constexpr double kBytesPerMma = 16 * 8 * 32 / 2;
 
+int residentBlocks(const Variant& variant, const Problem& problem, const Device& device) {
+  return occupancy(variant.tile.warps, std::max(variant.registers, kLeastRegisters),
+                   sharedBytesOf(variant.tile, problem.shape.kvLen), device);
+}
+
 }  // namespace
+
+int64_t stridingBlocks(const Variant& variant, const Problem& problem, const Device& device) {
+  const AttentionShape& shape = problem.shape;
+  const int batch = std::max(shape.batch, 1);
+  const int atOnce = device.multiprocessors * residentBlocks(variant, problem, device);
+  const int rounds = ceilDiv(batch, std::max(atOnce / shape.heads, 1));
+  return int64_t{ceilDiv(batch, rounds)} * shape.heads;
+}
 
 double microseconds(const Variant& variant, const Problem& problem, const Device& device) {
   const Tile& tile = variant.tile;
@@ -58,11 +71,11 @@ double microseconds(const Variant& variant, const Problem& problem, const Device
       std::max(warpClocks, busy) + kvTiles * kKvTileLatencyClocks + kBlockLatencyClocks;
 
   const double share = std::ceil(blocks / device.multiprocessors);
-  const double waves =
-      std::ceil(share / occupancy(tile.warps, std::max(variant.registers, kLeastRegisters),
-                                  sharedBytesOf(tile, shape.kvLen), device));
-  const double clocks =
-      jointTime({(share - 1) * busy + alone, waves * alone, work.memoryClocks(device)});
+  const double waves = std::ceil(share / residentBlocks(variant, problem, device));
+  // A block that strides loads ahead, and so waits for memory only once.
+  const double again = tile.options & kSharedBias ? warpClocks : alone;
+  const double clocks = jointTime(
+      {(share - 1) * busy + alone, (waves - 1) * again + alone, work.memoryClocks(device)});
   return (clocks + overhang) / kClocksPerMicrosecond;
 }
 

@@ -14,6 +14,7 @@ _PROB_SCALE, _PADDING_ONLY = (
     constant("bert", name) for name in ("kFixedProbScale", "kPaddingOnly")
 )
 _OFFSETS_ONLY = constant("bert", "kOffsetsOnly")
+_SHARED_BIAS = constant("bert", "kSharedBias")
 _KV_SPLITS = constant("gen", "kKvSplits")
 
 
@@ -31,6 +32,10 @@ def needs_offsets(variant):
     return variant.family == "bert" and bool(variant.options & _OFFSETS_ONLY)
 
 
+def shares_bias(variant):
+    return variant.family == "bert" and bool(variant.options & _SHARED_BIAS)
+
+
 def expected_refusal(family, form, spec, shapes, bias_dtype, variant=None):
     """Why the family, or this kernel of it, declines a node; None if it must take it."""
     reasons = _of_family(family, form, spec)
@@ -44,6 +49,8 @@ def expected_refusal(family, form, spec, shapes, bias_dtype, variant=None):
             reasons |= _of_gen_kernel(variant, form, spec, shapes, bias_dtype)
         if family == "bert":
             reasons |= _of_bert_kernel(variant, form, spec)
+        if shares_bias(variant):
+            reasons |= _of_shared_bias_kernel(variant, spec, shapes)
     return next((reason for reason, applies in reasons.items() if applies), None)
 
 
@@ -105,4 +112,18 @@ def _of_bert_kernel(variant, form, spec):
         "pages": "page_table" in spec.inputs and not variant.scored,
         "prob_scale": form.kv == "int8" and spec.prob_scale > 0 and not rounds,
         "more than padding": masked and variant.options & _PADDING_ONLY,
+    }
+
+
+def _of_shared_bias_kernel(variant, spec, shapes):
+    def tokens(*names):
+        name = next(name for name in names if name in shapes)
+        return shapes[name][spec.layout_of(name[0]).groups.index("s")]
+
+    others = {"kv_lengths", "key_mask", "alibi_slopes", "page_table"} & set(spec.inputs)
+    return {
+        "no bias for the whole batch": "bias" not in shapes or shapes["bias"][0] > 1,
+        "more than a bias": others or spec.softcap > 0 or spec.output_lse,
+        "more than one tile": tokens("q", "qkv") > variant.rows
+        or not 0 < tokens("k", "kv", "qkv") <= variant.keys,
     }

@@ -9,7 +9,7 @@ from trt_fmha_plugin.runtime import support
 
 from .harness import ROUTES, device_sm, route_name
 from .problems import Problem, ragged
-from .refusals import columns_of, needs_offsets
+from .refusals import columns_of, needs_offsets, shares_bias
 
 
 def _kernels():
@@ -60,6 +60,16 @@ def _packed_paths(base, rows, keys):
     yield ragged([n * 7 % 40 for n in range(70)] + [300], heads=6, layouts="s(phd)", **sizes)
 
 
+def _shared_bias_paths(base, rows, keys):
+    """Likewise, for a kernel that takes nothing but short sequences with one bias."""
+    whole = base.but(batch=3, queries=rows, keys=keys, bias="hst")
+    yield from (whole.but(bias=axes, bias_f32=True) for axes in ("hst", "st", "ht", "hs"))
+    yield whole.but(heads=6, kv_heads=2, size=base.size - 16, v_size=base.v_size - 8, scale=-0.3)
+    yield whole.but(queries=1, keys=1)
+    yield whole.but(batch=2, heads=700, queries=20, keys=3)
+    yield whole.but(batch=701, heads=4, queries=49, keys=None, layouts="bs(phd)")
+
+
 def _quantised_paths(base, rows=64, keys=64):
     """Likewise, the branches that only the quantised forms have."""
     cross = base.but(queries=rows + 7, keys=2 * keys + 11)
@@ -92,6 +102,8 @@ def test_variant(open_route, name, variant):
     ]
     if needs_offsets(variant):
         problems += _packed_paths(base, variant.rows, variant.keys)
+    if shares_bias(variant):
+        problems += _shared_bias_paths(base, variant.rows, variant.keys)
     if variant.dtype != "int8":
         problems += _paged_paths(base, variant.rows, variant.scored)
     if route.form.is_scaled:
@@ -106,6 +118,7 @@ def test_every_path(route, size):
     for problem in _paths(Problem(batch=1, size=size, v_size=size), scored=True, keys=128):
         route.check(problem)
     route.check(Problem(batch=70, heads=4, queries=9, size=size))
+    route.check(Problem(batch=300, heads=4, queries=49, size=size, bias="hst"))
 
 
 @pytest.mark.sanitizer

@@ -34,6 +34,8 @@ def nodes(name):
     if name in ("bf16", "fp16"):
         yield node_of(dataclasses.replace(BASE, dtype=name, head_dim=32, packed=True))
         yield node_of(dataclasses.replace(BASE, dtype=name, head_dim=32, kv_len=4000))
+        short = dataclasses.replace(BASE, dtype=name, head_dim=32, q_len=49, kv_len=64, bias=True)
+        yield from (node_of(dataclasses.replace(short, **own)) for own in FEATURES)
         yield from (
             node_of(dataclasses.replace(BASE, dtype=name, head_dim=512, **own)) for own in FEATURES
         )

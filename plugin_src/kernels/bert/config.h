@@ -15,6 +15,7 @@ enum Option : int {
   kPaddingOnly = 16,    // has lengths and the key mask, but no other mask, offsets or sinks
   kResidentUnit = 32,   // times the blocks for which a multiprocessor must have registers
   kOffsetsOnly = 1024,  // for short sequences of a variable-length batch, and no other problem
+  kSharedBias = 2048,   // shared_bias.cu, likewise for short sequences with one bias for all
 };
 
 constexpr int kWarpSize = 32;
@@ -56,20 +57,25 @@ FMHA_HOST_DEVICE constexpr Geometry geometryOf(const Tile& tile) {
 // Short sequences leave the ring's later stages unused, which makes room for more blocks.
 constexpr int sharedBytesOf(const Tile& tile, int keys) {
   const Geometry g = geometryOf(tile);
+  if (tile.options & kSharedBias) return tile.stages * (g.ringStart + 2 * g.tileBytes);
   const int kvTiles = (keys + tile.keys - 1) / tile.keys;
   const int ringBytes = 2 * (kvTiles < tile.stages ? kvTiles : tile.stages) * g.tileBytes;
   const int mergeBytes = tile.warps * g.partialBytes;
   return g.ringStart + (ringBytes > mergeBytes ? ringBytes : mergeBytes);
 }
 
+FMHA_HOST_DEVICE constexpr bool isGeneral(const Tile& tile) {
+  return tile.scoreMod && !(tile.options & kSharedBias);
+}
+
 // Whether the variant also sums the probabilities before they are rounded, as `lse` needs.
 FMHA_HOST_DEVICE constexpr bool hasExactSum(const Tile& tile) {
-  return tile.scoreMod || (tile.options & kFixedProbScale);
+  return isGeneral(tile) || (tile.options & kFixedProbScale);
 }
 
 // Whether the variant takes any stride; the others need those of Q, K, V and the output to be
 // below 4 GiB, which halves their address arithmetic.
-FMHA_HOST_DEVICE constexpr bool hasWideStrides(const Tile& tile) { return tile.scoreMod; }
+FMHA_HOST_DEVICE constexpr bool hasWideStrides(const Tile& tile) { return isGeneral(tile); }
 
 // Whether the variant has common/carry.cuh. Without it, one of 16 bits takes rows of one
 // accumulation interval only. The encoder variants for heads of 64 would lose 2 to 14% on an H100,
@@ -80,7 +86,7 @@ FMHA_HOST_DEVICE constexpr bool hasCarry(const Tile& tile) {
 
 // Whether the variant reads paged caches.
 FMHA_HOST_DEVICE constexpr bool hasPages(const Tile& tile) {
-  return tile.scoreMod && tile.type != DType::kInt8;
+  return isGeneral(tile) && tile.type != DType::kInt8;
 }
 
 // Blocks are numbered by (band, tile of queries from the last, pair). A band is a few adjacent

@@ -94,11 +94,12 @@ __device__ __forceinline__ void stageRow(Fragment<kTiles>& output, int row, floa
 
 // The rows pass through the warp's own part of Q's buffer, to leave in whole chunks.
 __device__ __forceinline__ void writeOutput(Fragment<kShareTiles>& output, Softmax& softmax,
-                                            const Params& params, const Work& work) {
+                                            const Params& params, const Work& work,
+                                            int buffer = 0) {
   const AttentionShape& shape = params.shape;
   constexpr int kChunks = kShareTiles * 8 * kElementBytes / kChunkBytes;
   const int firstByte = work.firstByte + work.split * kChunks * kChunkBytes;
-  const int staging = work.rowWarp * kGeometry.warpRows * kRowBytes;
+  const int staging = buffer + work.rowWarp * kGeometry.warpRows * kRowBytes;
   const int firstToken = work.sequence.qStart + work.warpRow();
   const int rows = work.sequence.qLen - work.warpRow();
 

@@ -13,7 +13,7 @@
 //     O += P x V
 //   store O / sum of P                              epilogue.cuh
 //
-// All variants take this loop, some with a difference:
+// All variants but those of shared_bias.cu take this loop, some with a difference:
 //
 //   Geometry::splits > 1  warps also share out each tile's keys, and merge their results at the end
 //   Geometry::parts > 1   warps share out V's columns, and each of them computes S

@@ -32,9 +32,9 @@ __device__ __forceinline__ int laneOffsetDownFirst() {
 
 class Queries {
  public:
-  __device__ __forceinline__ explicit Queries(const Work& work)
-      : address_(
-            sharedAddress(work.rowWarp * kGeometry.warpRows * kRowBytes + laneOffsetDownFirst())) {}
+  __device__ __forceinline__ explicit Queries(const Work& work, int buffer = 0)
+      : address_(sharedAddress(buffer + work.rowWarp * kGeometry.warpRows * kRowBytes +
+                               laneOffsetDownFirst())) {}
 
   // Call once, when Q has arrived.
   __device__ __forceinline__ void hold() {
