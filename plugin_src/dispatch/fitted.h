@@ -64,7 +64,7 @@ constexpr double kSchedulerReadClocks = 385;  // for each of its reads of global
 constexpr double kUnevenTailShare = 0.477;  // of a query tile: how unevenly the blocks end
 // With packed sequences.
 constexpr double kPackedLaunchClocks = 3800;  // to find the first query tile, and end unevenly
-constexpr double kPackedEmptyKvTiles = 0.934;  // of a query tile, which its consumers skip
+constexpr double kPackedEmptyKvTiles = 0.5;  // of a query tile, which its consumers skip
 constexpr double kPackedKvTileClocks = 108;  // more for each KV tile; other consumers hide them
 
 }  // namespace fmha::gen

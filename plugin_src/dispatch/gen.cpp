@@ -29,16 +29,15 @@ int headsPerSection(const Problem& problem, const Device& device) {
 }
 
 // See packed_order.cuh. Each class costs every block a walk through the batch, and a large batch
-// ends evenly anyway. Drawing ahead hides the counter's latency, but deals long tiles less evenly.
+// ends evenly anyway.
 void orderPacked(const Problem& problem, Schedule& schedule) {
-  constexpr int kMostClasses = 3, kMostSteps = 20, kMostKeysToDrawAhead = 1024;
+  constexpr int kMostClasses = 3, kMostSteps = 20;
   constexpr double kClassShare = 0.7;  // of the mean length
   const double keys = Workload::of(problem).keys;
   const int runs = ceilDiv(problem.shape.batch, kRun);
   schedule.runs = Divisor::of(runs);
   schedule.classes = std::clamp(kMostSteps / runs, 1, kMostClasses);
   schedule.classKeys = Divisor::of(static_cast<int>(keys * kClassShare) + 1);
-  schedule.drawsAhead = schedule.counter != nullptr && keys <= kMostKeysToDrawAhead;
 }
 
 Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& device,
@@ -67,6 +66,9 @@ Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& devi
   schedule.group = Divisor::of(shape.heads / shape.kvHeads);
   if (hasUnevenTiles(problem) && schedule.tiles > static_cast<int>(plan.blocks)) {
     schedule.counter = counter;
+    // That hides the counter's latency, but deals longer tiles less evenly.
+    constexpr int kMostKeysToDrawAhead = 128;
+    schedule.drawsAhead = Workload::of(problem).keys <= kMostKeysToDrawAhead;
   }
   if (problem.offsets) orderPacked(problem, schedule);
   return schedule;
@@ -108,14 +110,15 @@ bool fitsBiasTiles(const Problem& problem) {
   return isBiasAligned(problem) && shape.bias.token != 0 && !isEmpty;
 }
 
-CapPolynomial capPolynomialOf(const AttentionShape& shape) {
+template <int kTerms>
+CapPolynomial<kTerms> capPolynomialOf(const AttentionShape& shape) {
   constexpr int kLargestExponent = 120;  // of a term, which FP32 must hold
   if (shape.softcap == 0) return {};
   const double square = std::pow(double{shape.scale} / shape.softcap, 2);
-  CapPolynomial cap{};
-  for (int n = 0; n < cap.kTerms; ++n) {
+  CapPolynomial<kTerms> cap{};
+  for (int n = 0; n < kTerms; ++n) {
     const double term =
-        cap.tanhTerm(n) * std::pow(square, cap.kTerms - 1 - n) * shape.scale / std::log(2.0);
+        cap.tanhTerm(n) * std::pow(square, kTerms - 1 - n) * shape.scale / std::log(2.0);
     if (!(std::abs(std::log2(std::abs(term))) < kLargestExponent)) return {};
     cap.terms[n] = static_cast<float>(term);
   }
@@ -169,7 +172,10 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
   params.sourceOfQ = problem.sourceOfQ;
   params.pingPong = usesPingPong(tile, problem, device);
   params.scaleLog2 = static_cast<float>(shape.scale / std::log(2.0));
-  if (!problem.alibi) params.cap = capPolynomialOf(shape);
+  if (!problem.alibi) {
+    params.shortCap = capPolynomialOf<3>(shape);
+    params.cap = capPolynomialOf<5>(shape);
+  }
 
   // With no keys, K and V may be null. Their maps then stand on Q, and only zero fill is loaded.
   const bool hasKeys = shape.kvLen > 0;

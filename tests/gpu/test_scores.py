@@ -74,9 +74,10 @@ def test_scale(route, scale):
     [(0.1, 50.0), (0.1, 4.0), (-0.1, 8.0), (1e-6, 50.0), (0.1, 1e9), (9, 1e-3)],
 )
 def test_soft_cap_over_many_keys(route, size, scale, softcap):
-    """Some scores outgrow the cap's polynomial late, and some caps leave it no terms in FP32."""
+    """Some scores outgrow the cap's polynomials late, and some caps leave them no terms in FP32."""
     problem = Problem(queries=130, keys=900, batch=1, size=size, scale=scale, softcap=softcap)
     tensors = route.tensors(problem)
+    tensors["k"][:, 400] *= 8
     tensors["k"][:, 700] *= 30
     route.check(problem, tensors)
 
@@ -166,10 +167,22 @@ def test_left_padding_as_a_bias(route, fill):
 def test_row_that_the_bias_hides(route, fill, keys):
     """A finite fill gives the mean of V, and -inf gives zeros."""
     problem = Problem(queries=8, keys=keys, bias="st", bias_f32=True, output_lse=fill != LOWEST)
+    _check_hidden_rows(route, problem, fill)
+
+
+@pytest.mark.parametrize("fill", [LOWEST, -3e38, -math.inf])
+def test_window_that_the_bias_hides(route, fill):
+    _check_hidden_rows(
+        route, Problem(batch=900, queries=20, size=32, bias="st", bias_f32=True), fill
+    )
+
+
+def _check_hidden_rows(route, problem, fill):
     tensors = route.tensors(problem)
     tensors["bias"][:, :, 3] = fill
     tensors["bias"][:, :, 4, :-1] = fill
     tensors["bias"][:, :, 5, 1:] = fill
+    tensors["bias"][:, :, 16:] = fill
     route.check(problem, tensors)
 
 

@@ -31,6 +31,11 @@ FMHA_HOST_DEVICE constexpr bool isPromoted(Tile tile) {
   return sizeOf(tile.type) == 1 && tile.kvType == DType::kE4M3;
 }
 
+// See ConsumerWarp::presetScores(). With kScoresFirst the softmax has time to do without.
+FMHA_HOST_DEVICE constexpr bool presetsScores(Tile tile) {
+  return tile.kvType == DType::kInt8 && !(tile.options & kScoresFirst);
+}
+
 // See kScoreOffset, which is too small for wider heads.
 FMHA_HOST_DEVICE constexpr bool offsetsScores(Tile tile) {
   return isPromoted(tile) && tile.type == DType::kInt8 && !tile.scoreMod && tile.headSize <= 128;
@@ -88,7 +93,7 @@ constexpr int kQueryTileRing = 8;
 
 // A KV tile of one query tile, as the tile scheduler describes it to the other warps.
 struct alignas(16) KvTileRecord {
-  uint32_t keyBits[kMaxKvTileWords];  // from firstKey on: the keys that length and key mask leave
+  uint32_t keyBits[kMaxKvTileWords];  // if it is masked: the keys that length and key mask leave
   uint32_t state;                     // a KvTileState
   int32_t firstKey;
   float scale;         // of the quantised forms: see kvTileScale()
@@ -140,11 +145,11 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int
   s.biasStart = s.outStart + tile.warps * s.out.bytes();
   s.scalesStart = s.biasStart + tile.warps * s.biasPerWarp + tile.stages * s.bias.bytes();
   const int scaleBytes = tile.kvType == DType::kE2M1 ? 2 * tile.headSize / kFp4Block : 0;
-  s.factorsStart = s.scalesStart + tile.stages * tile.keys * scaleBytes;
+  s.factorsStart = s.scalesStart + 2 * tile.stages * tile.keys * scaleBytes;  // for each record
   // compute-sanitizer checks a factor as if it were stored in full.
   s.queryTilesStart =
       s.factorsStart +
-      (tile.kvType == DType::kInt8 || offsetsScores(tile) ? kFactorBytes + tile.keys * 32 : 0);
+      (presetsScores(tile) || offsetsScores(tile) ? kFactorBytes + tile.keys * 32 : 0);
   s.biasBatchesStart = s.queryTilesStart + kQueryTileRing * static_cast<int>(sizeof(QueryTile));
   s.recordsStart = s.biasBatchesStart + (tile.scoreMod ? kQueryTileRing * 4 : 0);
   s.barriersStart = s.recordsStart + 2 * tile.stages * static_cast<int>(sizeof(KvTileRecord));
@@ -165,10 +170,11 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile) {
   return sharedLayout(tile, 1, whole);  // too large
 }
 
-// Two warps could not widen a cache as fast as it is used, so a further warpgroup does it. With
-// wider heads, the consumers cannot spare it the registers.
+// Two warps cannot widen a cache, or INT8's V, as fast as it is used. So a further warpgroup helps
+// wherever the consumers can spare it the registers.
 FMHA_HOST_DEVICE constexpr int producerGroups(Tile tile) {
-  return widens(tile) && tile.vHeadSize <= 128 ? 2 : 1;
+  const bool needsHelp = widens(tile) || tile.kvType == DType::kInt8;
+  return needsHelp && tile.vHeadSize <= 128 && tile.rows <= 2 * kGroupRows ? 2 : 1;
 }
 
 FMHA_HOST_DEVICE constexpr int threadsOf(Tile tile) {
@@ -203,22 +209,24 @@ struct Schedule {
   Divisor parts, sectionTiles, sectionPairs, lastSectionPairs, heads, group;
   uint32_t* counter;  // hands out the tiles of each row of the grid; null if blocks stride
   StreamK keys;
+  int32_t drawsAhead;  // the next tile is drawn while this one is published
   // With offsets: see packed_order.cuh. The last class has no upper end.
   int32_t classes;
   Divisor classKeys, runs;
-  int32_t drawsAhead;  // the next tile is drawn while this one is published
 };
 
 // Within a share of the soft cap, a polynomial has a relative error of 7e-7, and spares the
 // special-function unit two thirds of its work. Terms go from the highest power down.
+template <int kTerms>
 struct CapPolynomial {
-  static constexpr int kTerms = 5;
-  static constexpr float kReach = 0.75f;
+  static_assert(kTerms == 3 || kTerms == 5);
+  static constexpr float kReach = kTerms == 3 ? 0.265f : 0.75f;
 
   // Of tanh(x) / x, in powers of x^2.
   static FMHA_HOST_DEVICE constexpr float tanhTerm(int n) {
-    constexpr float kAll[kTerms] = {0.0131058376f, -0.0502779558f, 0.132682368f, -0.333296686f, 1};
-    return kAll[n];
+    constexpr float kThree[] = {0.128225315f, -0.333223706f, 1};
+    constexpr float kFive[] = {0.0131058376f, -0.0502779558f, 0.132682368f, -0.333296686f, 1};
+    return kTerms == 3 ? kThree[n] : kFive[n];
   }
 
   // The same for a dot product, with its scale, and in units of log2.
@@ -235,7 +243,8 @@ struct Params {
   int32_t pingPong;     // warpgroups start their products in a fixed order
   DType sourceOfQ;      // see Problem
   float scaleLog2;
-  CapPolynomial cap;
+  CapPolynomial<3> shortCap;
+  CapPolynomial<5> cap;
   const char* biasEnd;
   int32_t boxKeys;  // of one copy from a page: a power of two that divides page and tile
   AttentionBuffers buffers;

@@ -8,7 +8,7 @@
 //   2, 3  transform warps: clean, widen or transpose what was loaded     v_producer.cuh
 //   4...  consumers: both products, the softmax and the epilogue         mainloop_*.cuh
 //
-// With two producer warpgroups (see producerGroups()), warps 4 to 7 transform, and consumers follow.
+// With two producer warpgroups (producerGroups()), warps 4 to 7 transform, and consumers follow.
 //
 // A consumer does this, with the barriers of pipeline.cuh:
 //
@@ -63,8 +63,9 @@ extern "C" __global__ void __launch_bounds__(threadsOf(kTile), kBlocks)
     FMHA_NAME(const __grid_constant__ Params params) {
   const int warp = ptx::uniform(threadIdx.x / 32);
   const int lane = threadIdx.x % 32;
-  const int consumer = warp - 4 * kProducers, transformer = warp - (kProducers > 1 ? 4 : 2);
+  const int consumer = warp - 4 * kProducers, transformer = warp - kFirstTransformWarp;
 
+  if (consumer == 0) prefetchFirstTile(params);
   if (warp == 0 && ptx::electOne()) {
     ptx::prefetchTensorMap(&params.k);
     ptx::prefetchTensorMap(&params.q);
@@ -85,10 +86,10 @@ extern "C" __global__ void __launch_bounds__(threadsOf(kTile), kBlocks)
     writeConstants(threadIdx.x - kProducers * kGroupThreads);
   }
   ptx::awaitEarlierKernels();
-  __syncthreads();
 
   if (consumer < 0) {
     if constexpr (kSharesRegisters) ptx::shrinkRegisters<kProducerRegisters>();
+    if (warp > 0) awaitSetUp();
     if (warp == 0) {
       runTileScheduler(params);
     } else if (warp == 1) {
@@ -104,6 +105,7 @@ extern "C" __global__ void __launch_bounds__(threadsOf(kTile), kBlocks)
       }
     }
   } else {
+    awaitSetUp();
     if constexpr (kSharesRegisters) ptx::growRegisters<kConsumerRegisters>();
     Mainloop({params, consumer, consumer, lane}).run();
     awaitOutput();

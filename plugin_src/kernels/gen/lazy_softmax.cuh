@@ -10,17 +10,22 @@
 #include <cfloat>
 
 #include "kernels/common/softmax.cuh"
+#include "kernels/gen/scales.cuh"
 #include "kernels/gen/score_mod.cuh"
 
 namespace fmha::gen {
 
 class LazySoftmax {
  public:
-  __device__ __forceinline__ void useCarry(OutputCarry& carry) { carry_ = &carry; }
+  __device__ __forceinline__ void start(const Params& params, OutputCarry& carry) {
+    carry_ = &carry;
+    if constexpr (kScaled) scaleLog2_ = keptPositive(kvTileScale(params, {}, 0));
+  }
 
   __device__ __forceinline__ void startQueryTile() {
     reference_[0] = reference_[1] = -FLT_MAX;
     sum_[0] = sum_[1] = 0;
+    outgrewShortCap_ = false;
   }
 
   // Turns dot products into probabilities. Calls `awaitOutput` once, before it changes the output.
@@ -28,7 +33,9 @@ class LazySoftmax {
   __device__ __forceinline__ void update(const ConsumerWarp& warp, KvTileState kvTile,
                                          Scores& scores, Probs& probs, Output& output,
                                          AwaitOutput awaitOutput) {
-    const float toLog2 = kTile.scoreMod ? ptx::kLog2e : warp.params.scaleLog2;
+    const float toLog2 = kTile.scoreMod ? ptx::kLog2e
+                         : kScaled      ? scaleLog2_
+                                        : warp.params.scaleLog2;
     bool direct = !(kvTile.bits & slowFlags_);
     constexpr bool kIsFirst = kMayBeFirst && kTile.options & kScoresFirst;
     if (kTile.options & kNoBias && !kIsFirst &&
@@ -73,7 +80,8 @@ class LazySoftmax {
     float factor = ptx::reciprocal(sum);
     if (params.buffers.sinks != nullptr) {
       const float reference = reference_[half] - (kInt8 ? ptx::kRounder : 0.f);
-      const float sink = fmaf(-reference, kTile.scoreMod ? 1.f : params.shape.scale,
+      const float scale = kScaled ? scaleLog2_ * ptx::kLn2 : params.shape.scale;
+      const float sink = fmaf(-reference, kTile.scoreMod ? 1.f : scale,
                               __ldg(params.buffers.sinks + queries.head));
       factor = inverseWithSink(sum, sink * ptx::kLog2e);
     }
@@ -186,7 +194,7 @@ class LazySoftmax {
   template <bool kSample>
   __device__ __forceinline__ void raise(const Scores& scores, uint32_t live, float toLog2) {
     float tops[2];
-    if constexpr (kType == DType::kF16) {
+    if constexpr (kProbType == DType::kF16 && !kInt8) {
       findReferences<kSample>(scores, live, toLog2, tops);
     } else {
       findMaxima(scores, kSample ? 1 : live, tops);
@@ -205,27 +213,11 @@ class LazySoftmax {
     const Params& params = warp.params;
     const float offset[2] = {-reference_[0] * ptx::kLog2e, -reference_[1] * ptx::kLog2e};
     if (params.cap.largestSquare != 0) {
-      // ptxas would put all polynomials before the first exponential. So each run of scores waits
-      // for the probabilities of two runs before, through a product with zero.
-      constexpr int kRun = 8;
-      int squares[kKeys / 2], largest = 0;
-      float second = params.cap.terms[1];
-      const bool isSmall = exponentiate(kAllWords, probs, [&](int i) {
-        if (i % kRun == 0 && i >= 2 * kRun) {
-          const uint32_t* run = probs + i / 2 - kRun;
-          second = fmaf(__uint_as_float(run[0] & run[1] & run[2] & run[3]), 0, second);
-        }
-        const float square = dots[i] * dots[i];
-        squares[i] = __float_as_int(square);
-        if (i % 2 == 1) largest = __vimax3_s32(largest, squares[i - 1], squares[i]);
-        float factor = fmaf(params.cap.terms[0], square, second);
-#pragma unroll
-        for (int n = 2; n < params.cap.kTerms; ++n) {
-          factor = fmaf(factor, square, params.cap.terms[n]);
-        }
-        return ptx::exp2(fmaf(dots[i], factor, offset[halfOf(i)]));
-      });
-      return __all_sync(~0u, largest <= params.cap.largestSquare) && isSmall;
+      if (!outgrewShortCap_ && exponentiateCapped(params.shortCap, dots, offset, probs)) {
+        return true;
+      }
+      outgrewShortCap_ = true;
+      return exponentiateCapped(params.cap, dots, offset, probs);
     }
     if (params.shape.softcap != 0 || params.buffers.alibiSlopes == nullptr) return false;
     const float slope = __ldg(params.buffers.alibiSlopes + kvTile.queries().head) * ptx::kLog2e;
@@ -234,6 +226,32 @@ class LazySoftmax {
       const float distance = fabsf(first + (8 * halfOf(i) - columnOf(i)));
       return ptx::exp2(fmaf(dots[i], params.scaleLog2, fmaf(-slope, distance, offset[halfOf(i)])));
     });
+  }
+
+  template <int kTerms>
+  __device__ __forceinline__ bool exponentiateCapped(const CapPolynomial<kTerms>& cap,
+                                                     const Scores& dots, const float (&offset)[2],
+                                                     Probs& probs) {
+    // ptxas would put all polynomials before the first exponential. So each run of scores waits
+    // for the probabilities of two runs before, through a product with zero.
+    constexpr int kRun = 8;
+    int squares[kKeys / 2], largest = 0;
+    float second = cap.terms[1];
+    const bool isSmall = exponentiate(kAllWords, probs, [&](int i) {
+      if (i % kRun == 0 && i >= 2 * kRun) {
+        const uint32_t* run = probs + i / 2 - kRun;
+        second = fmaf(__uint_as_float(run[0] & run[1] & run[2] & run[3]), 0, second);
+      }
+      // Or the compiler would keep the squares of one polynomial for the other.
+      const float square = kTerms == 3 ? fmaf(dots[i], dots[i], 0) : dots[i] * dots[i];
+      squares[i] = __float_as_int(square);
+      if (i % 2 == 1) largest = __vimax3_s32(largest, squares[i - 1], squares[i]);
+      float factor = fmaf(cap.terms[0], square, second);
+#pragma unroll
+      for (int n = 2; n < kTerms; ++n) factor = fmaf(factor, square, cap.terms[n]);
+      return ptx::exp2(fmaf(dots[i], factor, offset[halfOf(i)]));
+    });
+    return __all_sync(~0u, largest <= cap.largestSquare) && isSmall;
   }
 
   __device__ __forceinline__ bool exponentiate(const Scores& scores, uint32_t live,
@@ -263,7 +281,7 @@ class LazySoftmax {
           if constexpr (!kSumsByOnes) {
             kvTileSum_[i % 2] += ptx::unpack<kProbType>(probs[i], 0);
             kvTileSum_[i % 2] += ptx::unpack<kProbType>(probs[i], 1);
-          } else if (i % 2 == 1) {
+          } else if (!kHasSum && i % 2 == 1) {
             largest = __vimax3_u16x2(largest, probs[i - 1], probs[i]);
           }
         }
@@ -272,14 +290,15 @@ class LazySoftmax {
         for (int i = word * kPairs; i < end; ++i) probs[i] = 0;
       }
     }
-    return __all_sync(~0u,
-                      kSumsByOnes ? largest == kBoth : kvTileSum_[0] + kvTileSum_[1] <= 0x1.8p15f);
+    return __all_sync(~0u, kHasSum ? kvTileSum_[0] + kvTileSum_[1] <= 0x1.8p15f : largest == kBoth);
   }
 
   OutputCarry* carry_;
+  float scaleLog2_;     // over a quantised cache, whose scales may be on the device
   float reference_[2];  // a score of each of the lane's rows; finite, so no difference is NaN
   // The flags that keep a KV tile off the fast path: all, while a reference exceeds kLargest.
   uint32_t slowFlags_ = kUsualSlowFlags;
+  bool outgrewShortCap_;         // in this query tile
   float sum_[2], kvTileSum_[2];  // of this lane's probabilities, unless the tensor cores sum them
 };
 

@@ -45,6 +45,14 @@ __device__ __forceinline__ void loadTile(int offset, Panels panels, const Tensor
   }
 }
 
+__device__ __forceinline__ void prefetchTile(Panels panels, const TensorMap& map, int token,
+                                             int head, int batch) {
+#pragma unroll
+  for (int panel = 0; panel < panels.count; ++panel) {
+    ptx::prefetchBox(&map, panel * panels.rowBytes / sizeOf(kType), token, head, batch);
+  }
+}
+
 __device__ __forceinline__ void loadQueries(const Params& params, KvTileState state) {
   const QueryTile& queries = state.queries();
   loadTile<kType>(state.qStage() * kQBytes, qPanels(), params.q, kFull(state.stage()),

@@ -2,8 +2,8 @@
 // tile and Q x K of the next, even if that belongs to another query tile.
 #pragma once
 
-#include "kernels/gen/epilogue.cuh"
 #include "kernels/gen/lazy_softmax.cuh"
+#include "kernels/gen/scaled_output.cuh"
 
 namespace fmha::gen {
 
@@ -13,7 +13,7 @@ class LazyMainloop {
 
   __device__ __forceinline__ void run() {
     OutputCarry carry;
-    softmax_.useCarry(carry);
+    softmax_.start(warp_.params, carry);
     warp_.startPingPong();
     KvTileState kvTile = warp_.awaitKvTile(KvTileState::beforeFirst().next());
     bool waited = false;  // in the ping-pong, for the query tile's first Q x K
@@ -26,9 +26,9 @@ class LazyMainloop {
   }
 
  private:
-  // With one buffer, the next Q comes too late: the output had better be stored meanwhile. INT8
-  // would wait for its preset behind P x V.
-  static constexpr bool kJoinsTiles = kLayout.qStages > 1 && !kInt8;
+  // With one buffer, the next Q comes too late: the output had better be stored meanwhile. A
+  // preset would wait behind P x V.
+  static constexpr bool kJoinsTiles = kLayout.qStages > 1 && !kPresetsScores;
 
   __device__ __forceinline__ bool isBusy(KvTileState first) const {
     return warp_.slot < 4 * first.busyGroups();
@@ -110,10 +110,14 @@ class LazyMainloop {
             {softmax_.lse(warp_.params, queries, 0), softmax_.lse(warp_.params, queries, 1)}, owner,
             queries);
       }
-      storeRows(output_,
-                {softmax_.normaliser(warp_.params, queries, output_, 0),
-                 softmax_.normaliser(warp_.params, queries, output_, 1)},
-                owner, queries);
+      const float normalisers[2] = {softmax_.normaliser(warp_.params, queries, output_, 0),
+                                    softmax_.normaliser(warp_.params, queries, output_, 1)};
+      if constexpr (kScaled) {
+        scaleRows(output_, normalisers);  // times a small scale, they might vanish
+        storeScaled(output_, {1, 1}, owner, queries);
+      } else {
+        storeRows(output_, normalisers, owner, queries);
+      }
     };
     if constexpr (kJoinsTiles) {
       next = enterQueryTile(next, busyWarps);
@@ -191,6 +195,12 @@ class LazyMainloop {
   __device__ __forceinline__ void runSoftmax(KvTileState kvTile, AwaitOutput awaitOutput) {
     ptx::pin(scores_);
     if (kBiasBytes == 0) warp_.releaseKeys(kvTile);
+    if constexpr (kInt8 && !kPresetsScores) {
+#pragma unroll
+      for (float& score : scores_) {
+        score = __int_as_float(__float_as_int(score) + __float_as_int(ptx::kRounder));
+      }
+    }
     softmax_.update<kMayBeFirst>(warp_, kvTile, scores_, probs_, output_, awaitOutput);
     ptx::pin(output_);
     ptx::pin(probs_);
@@ -198,7 +208,7 @@ class LazyMainloop {
 
   template <int kPending>
   __device__ __forceinline__ void awaitPreset() {
-    if constexpr (kInt8) {
+    if constexpr (kPresetsScores) {
       ptx::wgmmaWait<kPending>();
       ptx::pin(scores_);
     }

@@ -3,6 +3,7 @@
 // The tensor cores keep only 14 bits of FP8 sums. So each KV tile's product with V goes to a fresh
 // accumulator, in the registers that its scores have left, and is added to the output in FP32.
 // The sums of the rounded probabilities come with it, through the ones that follow V's columns.
+// The warpgroups take that step in ping-pong order. With four chunks, two of them may overlap.
 #pragma once
 
 #include "kernels/gen/scaled_output.cuh"
@@ -15,6 +16,7 @@ class PromotedMainloop {
   __device__ __forceinline__ explicit PromotedMainloop(const ConsumerWarp& warp) : warp_(warp) {}
 
   __device__ __forceinline__ void run() {
+    warp_.startPingPong();
     for (KvTileState kvTile = KvTileState::beforeFirst();;) {
       kvTile = warp_.awaitKvTile(kvTile.next());
       if (kvTile.is(KvTileState::kNothing)) return;
@@ -36,6 +38,8 @@ class PromotedMainloop {
       warp_.releaseKeys(kvTile);
       warp_.awaitValues(kvTile);
       warp_.releaseValues(kvTile);
+      warp_.pingPongWait();
+      warp_.pingPongArrive();
       if (kvTile.is(KvTileState::kLast)) return kvTile;
     }
   }
@@ -84,7 +88,9 @@ class PromotedMainloop {
       const bool keeps = chunk >= 2 && kvTile.is(KvTileState::kNothing);
       chunk == kChunks - 1 ? startChunk(last, chunk, kvTile, keeps)
                            : startChunk(bufferOf(chunk), chunk, kvTile, keeps);
+      if (kChunks > 2 && chunk == kChunks - 1) warp_.pingPongArrive();
     };
+    warp_.pingPongWait();
     start(0);
     if (kChunks > 1) start(1);
     const float factors[2] = {Fp8Softmax::ofRow(rescale, 0), Fp8Softmax::ofRow(rescale, 1)};
@@ -101,6 +107,7 @@ class PromotedMainloop {
     warp_.releaseValues(kvTile);
     addChunk(last, kChunks - 1, factors);
     softmax.add(rescale, last[kChunkColumns / 2], last[kChunkColumns / 2 + 2]);
+    if (kChunks <= 2) warp_.pingPongArrive();
   }
 
   template <int kCount>

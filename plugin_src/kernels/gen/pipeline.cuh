@@ -13,7 +13,7 @@
 //   vEmpty     consumers       V's writer       ... with this V
 // clang-format on
 //
-// A cache that is widened brings K with V, and the transform warps too arrive on kFull.
+// A cache that is widened brings K with V, and the warps that widen K arrive on kFull too.
 //
 // When the tile scheduler starts on KV tile n, Q x K of KV tile n - 1 - kStages is done. So record
 // n is free, and the query tiles of at most kStages + 2 earlier KV tiles are still to be stored:
@@ -48,13 +48,15 @@ constexpr bool kInt8 = kTile.kvType == DType::kInt8;
 constexpr bool kPromotes = isPromoted(kTile);
 constexpr bool kWidens = widens(kTile);
 constexpr bool kBlockScaled = kPromotes && kType == DType::kInt8;
+constexpr bool kPresetsScores = presetsScores(kTile);
 constexpr bool kOffsetsScores = offsetsScores(kTile);
 constexpr bool kScaled = kTile.kvType == DType::kE4M3 || kTile.kvType == DType::kE2M1;
 constexpr DType kProbType = kInt8 || kWidens ? DType::kF16 : kType;  // and V's, once transformed
 constexpr bool kHasCarry = is16Bit(kType);
-constexpr int kTransformWarps = kProducers > 1          ? 4
-                                : is16Bit(kTile.kvType) ? 1
-                                                        : 2;  // see v_producer.cuh
+// See v_producer.cuh. Of a cache that is widened, one half of these warps takes K and the other V.
+constexpr int kFirstTransformWarp = kInt8 && kProducers > 1 ? 4 : 2;
+constexpr int kTransformWarps = is16Bit(kTile.kvType) ? 1 : 4 * kProducers - kFirstTransformWarp;
+constexpr int kWideners = kTransformWarps / 2;
 
 // Device code may copy a constant, but not call its methods with run-time arguments.
 __device__ constexpr Panels qPanels() { return kLayout.q; }
@@ -105,10 +107,13 @@ struct KvTileState {
     kNothing = 32,       // no KV tile: before the block's first, or after its last
     kPending = 64,       // only the place is known: the KV tile has yet to be awaited
     kCarries = 1 << 10,  // starts an accumulation interval: the output so far goes to the carry
-    kCarried = 1 << 11   // an earlier KV tile of its query tile did
+    kCarried = 1 << 11,  // an earlier KV tile of its query tile did
+    kOpens = 1 << 12     // the block's first, before which the barriers may not be ready
   };
   static constexpr int kTileShift = 7;
   static constexpr int kGroupsShift = 16;
+  static constexpr int kLiveShift = 19, kCutShift = 24;
+  static_assert(kKvTileWords <= kCutShift - kLiveShift);
   static constexpr int kRecordShift = kStages == 2 ? 30 : 29;  // the top bits, so that it wraps
   uint32_t bits;
 
@@ -127,6 +132,9 @@ struct KvTileState {
   }
   // In a query tile's first KV tile: the warpgroups that have any of its rows.
   __device__ __forceinline__ int busyGroups() const { return (bits >> kGroupsShift) % 8; }
+  // In a masked KV tile, a bit for each word of its keyBits: it shows some key, and it hides some.
+  __device__ __forceinline__ uint32_t liveWords() const { return bits >> kLiveShift; }
+  __device__ __forceinline__ uint32_t cutWords() const { return bits >> kCutShift; }
   __device__ __forceinline__ uint32_t qStage() const { return tiles() % kLayout.qStages; }
   __device__ __forceinline__ uint32_t qParity() const { return tiles() / kLayout.qStages % 2; }
 
@@ -170,14 +178,17 @@ __device__ __forceinline__ uint32_t qEmpty(int stage) { return barrierAt(7 * kSt
 
 constexpr int kBarriers = 7 * kStages + kLayout.qStages;
 
+// Every warp calls this once, before it uses a barrier. The tile scheduler does so only when it has
+// found its first KV tile.
+__device__ __forceinline__ void awaitSetUp() { __barrier_sync(0); }
+
 // One lane does them all: shared among lanes, each would cost a fence.
 template <int kBegin, int kEnd>
 __device__ __forceinline__ void initBarriers() {
   if (!ptx::electOne()) return;
 #pragma unroll
   for (int n = kBegin; n < kEnd; ++n) {
-    const int producers[] = {1, 1, kWidens ? 1 + kTransformWarps : 1, kTransformWarps,
-                             kWidens ? 2 : 1};
+    const int producers[] = {1, 1, kWidens ? 1 + kWideners : 1, kTransformWarps, kWidens ? 2 : 1};
     ptx::initBarrier(barrierAt(n), n < 5 * kStages ? producers[n / kStages] : kTile.warps);
   }
   ptx::fenceAsyncProxy();

@@ -64,7 +64,7 @@ __device__ __forceinline__ float prepareQueries(const ConsumerWarp& warp, KvTile
   const float scale = params.sourceOfQ == DType::kF16 ? quantiseRow<DType::kF16>(warp, first, row)
                                                       : quantiseRow<DType::kBF16>(warp, first, row);
   ptx::fenceAsyncProxy();
-  ptx::syncNamed<kGroupThreads>(warp.group() + 1);
+  ptx::syncNamed<kGroupThreads>(kGroups + 1 + warp.group());  // past those of the ping-pong
   return scale;
 }
 

@@ -76,7 +76,7 @@ __device__ __forceinline__ void storeScaled(Output& output, const float (&normal
                                             const ConsumerWarp& warp, const QueryTile& queries) {
   const Params& params = warp.params;
   const ScaleBuffers& scales = params.buffers.scales;
-  const float factor = params.shape.outScale * scaleAt(scales.v) * scaleAt(scales.out);
+  const float factor = params.shape.outScale * scaleAt(scales.v) * scaleAt(scales.out) * kShortfall;
   scaleRows(output, {normalisers[0] * factor, normalisers[1] * factor});
   if constexpr (kBlockScaled) scaleColumns(output, warp, queries);
   switch (params.shape.outType) {

@@ -2,8 +2,12 @@
 #pragma once
 
 #include "kernels/gen/pipeline.cuh"
+#include "kernels/ptx/widening.cuh"
 
 namespace fmha::gen {
+
+// A widened K or V is the cache's value over this.
+constexpr float kShortfall = kTile.kvType == DType::kE2M1 ? ptx::kE2M1Shortfall : 1;
 
 __device__ __forceinline__ float scaleAt(const float* scale) {
   return scale != nullptr ? __ldg(scale) : 1.f;
@@ -33,7 +37,7 @@ __device__ __forceinline__ float kvTileScale(const Params& params, const QueryTi
                                              int firstKey) {
   const ScaleBuffers& scales = params.buffers.scales;
   float scale = kTile.scoreMod ? params.shape.scale : params.scaleLog2;
-  scale *= scaleAt(scales.q) * scaleAt(scales.k);
+  scale *= scaleAt(scales.q) * scaleAt(scales.k) * kShortfall;
   if (kBlockScaled && !kTile.scoreMod && firstKey < queries.kvLen) {
     scale *= __ldg(keyScalesOf(params, queries) + (firstKey >> params.shape.blocks.kShift));
   }

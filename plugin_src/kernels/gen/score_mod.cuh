@@ -23,13 +23,14 @@ __device__ __forceinline__ void prepareScores(const ConsumerWarp& warp, KvTileSt
 // depends on it alone.
 __device__ __forceinline__ float capByPolynomial(Scores& scores, float scale, float softcap) {
   if (softcap == 0) return scale;
-  constexpr float kReach = CapPolynomial::kReach;
+  constexpr int kTerms = 5;
+  using Polynomial = CapPolynomial<kTerms>;
+  constexpr float kReach = Polynomial::kReach;
   const float factor = scale * ptx::reciprocal(softcap);
   const auto near = [&](float x) {
-    float ratio = CapPolynomial::tanhTerm(0);
+    float ratio = Polynomial::tanhTerm(0);
 #pragma unroll
-    for (int n = 1; n < CapPolynomial::kTerms; ++n)
-      ratio = fmaf(ratio, x * x, CapPolynomial::tanhTerm(n));
+    for (int n = 1; n < kTerms; ++n) ratio = fmaf(ratio, x * x, Polynomial::tanhTerm(n));
     return __fmul_rn(x, ratio);
   };
   float largest[4] = {};
@@ -119,16 +120,14 @@ __device__ __forceinline__ uint32_t hideByRow(Scores& scores, const ConsumerWarp
 // Padding hides the same keys from every row, and seldom cuts more than one word.
 __device__ __forceinline__ uint32_t hideByKey(Scores& scores, const ConsumerWarp& warp,
                                               KvTileState kvTile) {
-  uint32_t live = 0;
+  const uint32_t live = kvTile.liveWords(), changed = kvTile.cutWords() & (kIsLazy ? live : ~0u);
 #pragma unroll
   for (int word = 0; word < kKvTileWords; ++word) {
-    const uint32_t bits = kvTile.record().keyBits[word];
-    live |= uint32_t{bits != 0} << word;
-    if (__all_sync(~0u, bits == ~0u || (kIsLazy && bits == 0))) continue;
-    const uint32_t mine = bits >> warp.lane % 4 * 2;
-    hideWord(scores, word, {mine, mine}, bits != 0);
+    if (!(changed >> word & 1)) continue;
+    const uint32_t mine = kvTile.record().keyBits[word] >> warp.lane % 4 * 2;
+    hideWord(scores, word, {mine, mine}, live >> word & 1);
   }
-  return ptx::uniform(live);
+  return live;
 }
 
 // For a masked KV tile. Returns the live words, as hideScores() does.

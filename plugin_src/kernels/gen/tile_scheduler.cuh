@@ -22,6 +22,22 @@ __device__ __forceinline__ TilePlace locateTile(const Schedule& schedule, int ti
   return {batch, pair - batch * schedule.heads.value, rowTile * kRows};
 }
 
+// The tile scheduler takes over a microsecond to reach its first load, while memory would idle. So
+// another warp fetches what that load will most likely ask for into L2.
+__device__ __forceinline__ void prefetchFirstTile(const Params& params) {
+  const Schedule& schedule = params.schedule;
+  if (kReadsPages || kSplitsKeys || kBlockScaled || params.buffers.qOffsets != nullptr ||
+      blockIdx.x >= schedule.wholeTiles) {
+    return;
+  }
+  const TilePlace at = locateTile(schedule, blockIdx.x);
+  if (!ptx::electOne()) return;
+  if (params.shape.windowLeft < 0 && params.shape.chunkSize == 0) {
+    prefetchTile(loadedKPanels(), params.k, 0, schedule.group.divide(at.head), at.sequence);
+  }
+  prefetchTile(qPanels(), params.q, at.firstRow, at.head, at.sequence);
+}
+
 // With offsets the tensors have no batch axis, so `batch` is 0.
 __device__ __forceinline__ QueryTile queriesAt(const Params& params, const TilePlace& at) {
   const Sequence sequence = sequenceOf(params.shape, params.buffers, at.sequence);
@@ -58,7 +74,7 @@ __device__ __forceinline__ void prefetchKeyMask(const Params& params, const Quer
   if (key < queries.kvLen) ptx::prefetchToL1(mask + key);
 }
 
-// Each of these two says whether its mask leaves any of the tile's keys below `end`.
+// Says whether the key mask leaves any of the tile's keys below `end`.
 __device__ __forceinline__ bool readKeyMask(const Params& params, const QueryTile& queries, int end,
                                             Candidate& tile) {
   const int lane = ptx::laneNow();
@@ -81,53 +97,60 @@ __device__ __forceinline__ bool readKeyMask(const Params& params, const QueryTil
   return visible > 0;
 }
 
-__device__ __forceinline__ bool readMaskTiles(const Params& params, const QueryTile& queries,
-                                              int end, Candidate& tile) {
-  static_assert(kRows <= 4 * kMaskTile && kRows % kMaskTile == 0);
-  const int lane = ptx::laneNow();
-  const Strides& strides = params.shape.maskTiles;
-  const int row = queries.firstRow / kMaskTile + lane / 8;
-  const int column = tile.firstKey / kMaskTile + lane % 8;
-  const bool covered = lane / 8 < kRows / kMaskTile && row * kMaskTile < queries.qLen &&
-                       column * kMaskTile < min(tile.firstKey + kKeys, end);
-  int state = kTileHidden;
-  if (covered) {
-    state = __ldg(params.buffers.maskTiles + queries.batch * strides.batch +
-                  queries.head * strides.head + row * strides.token + column);
+// The states of 32 neighbouring tiles of the packed mask, for all rows of one query tile.
+class MaskTileWindow {
+ public:
+  // How many whole KV tiles from this one on the mask hides, as far as one look can tell.
+  __device__ __forceinline__ int hiddenKvTiles(const Params& params, const QueryTile& queries,
+                                               int end, Candidate& tile) {
+    const int first = tile.firstKey >> kShift;
+    const int last = min(tile.firstKey + kKeys, end) - 1 >> kShift;
+    if (first < first_ || last >= first_ + 32) load(params, queries, first);
+    const int skipped = first - first_;
+    const uint32_t own = (2u << last - first) - 1;
+    if (partial_ >> skipped & own) {
+      tile.flags |= KvTileState::kMasked | KvTileState::kByRow | KvTileState::kPacked;
+    }
+    if (shown_ >> skipped & own) return 0;
+    const int hidden = min(__clz(__brev(shown_ >> skipped)), 32 - skipped);
+    return max((first + hidden) * kMaskTile - tile.firstKey, kKeys) / kKeys;
   }
-  if (__any_sync(~0u, covered && state != kTileVisible)) {
-    tile.flags |= KvTileState::kMasked | KvTileState::kByRow | KvTileState::kPacked;
-  }
-  return __any_sync(~0u, state != kTileHidden);
-}
 
-// How many whole KV tiles from `firstKey` on the packed mask hides, as far as one look can tell.
-__device__ __forceinline__ int hiddenKvTiles(const Params& params, const QueryTile& queries,
-                                             int firstKey, int end) {
-  const Strides& strides = params.shape.maskTiles;
-  const int first = firstKey / kMaskTile, column = first + ptx::laneNow();
-  const int32_t* states = params.buffers.maskTiles + queries.batch * strides.batch +
-                          queries.head * strides.head +
-                          queries.firstRow / kMaskTile * strides.token + column;
-  int state = kTileHidden;
+ private:
+  static constexpr int kShift = 6;
+  static_assert(1 << kShift == kMaskTile && kRows % kMaskTile == 0);
+
+  __device__ __forceinline__ void load(const Params& params, const QueryTile& queries, int first) {
+    const Strides& strides = params.shape.maskTiles;
+    const int column = min(first + ptx::laneNow(), params.shape.kvLen - 1 >> kShift);
+    const int32_t* states = params.buffers.maskTiles + queries.batch * strides.batch +
+                            queries.head * strides.head + column;
+    uint32_t any = 0;  // a bit for each state
 #pragma unroll
-  for (int row = 0; row < kRows; row += kMaskTile, states += strides.token) {
-    if (column * kMaskTile < end && queries.firstRow + row < queries.qLen) state |= __ldg(states);
+    for (int row = 0; row < kRows; row += kMaskTile) {
+      any |= 1 << __ldg(states +
+                        (min(queries.firstRow + row, queries.qLen - 1) >> kShift) * strides.token);
+    }
+    first_ = first;
+    shown_ = __ballot_sync(~0u, any != 1 << kTileHidden);
+    partial_ = __ballot_sync(~0u, any != 1 << kTileVisible);
   }
-  const int hidden = __clz(__brev(__ballot_sync(~0u, state != kTileHidden)));
-  return max((first + hidden) * kMaskTile - firstKey, 0) / kKeys;
-}
+
+  int first_ = kMaxLength;
+  uint32_t shown_, partial_;  // a bit for each: it shows some keys, and it hides some
+};
 
 __device__ __forceinline__ Candidate findCandidate(const Params& params, const QueryTile& queries,
-                                                   int firstKey, int end) {
-  for (;; firstKey += kKeys) {
+                                                   int firstKey, int end, MaskTileWindow& window) {
+  for (int hidden;; firstKey += hidden * kKeys) {
     Candidate tile{firstKey, 0, ~0u};
     if (firstKey >= end) return tile;
-    if (params.buffers.keyMask != nullptr && !readKeyMask(params, queries, end, tile)) continue;
-    if (params.buffers.maskTiles == nullptr || readMaskTiles(params, queries, end, tile)) {
-      return tile;
+    hidden =
+        params.buffers.maskTiles != nullptr ? window.hiddenKvTiles(params, queries, end, tile) : 0;
+    if (params.buffers.keyMask != nullptr && hidden == 0) {
+      hidden = !readKeyMask(params, queries, end, tile);
     }
-    firstKey += hiddenKvTiles(params, queries, firstKey + kKeys, end) * kKeys;
+    if (hidden == 0) return tile;
   }
 }
 
@@ -142,6 +165,17 @@ __device__ __forceinline__ int nextItem(const Schedule& schedule, int item, uint
   return gridDim.x + ptx::uniform(schedule.drawsAhead ? drawnAhead : draw(schedule));
 }
 
+// Returns what KvTileState says of them.
+__device__ __forceinline__ uint32_t recordKeyBits(KvTileState state, const Candidate& tile) {
+  const int lane = ptx::laneNow();
+  const bool has = lane < kKvTileWords;
+  const uint32_t bits =
+      tile.keyWord & rangeBits({0, state.queries().kvLen}, tile.firstKey + lane * kMaskWordBits);
+  if (has) state.record().keyBits[lane] = bits;
+  return __ballot_sync(~0u, has && bits != 0) << KvTileState::kLiveShift |
+         __ballot_sync(~0u, has && bits != ~0u) << KvTileState::kCutShift;
+}
+
 __device__ __forceinline__ void publish(const Params& params, KvTileState state,
                                         const Candidate& tile, int sharedTile) {
   const bool loadsQ = state.is(KvTileState::kFirst) && !quantisesQueries(params);
@@ -149,11 +183,9 @@ __device__ __forceinline__ void publish(const Params& params, KvTileState state,
   PageBox box;
   if (!kWidens) box.find(params, state, tile.firstKey);
   const float scale = kScaled ? kvTileScale(params, state.queries(), tile.firstKey) : 0;
-  if (const int lane = ptx::laneNow(); lane < kKvTileWords) {
-    state.record().keyBits[lane] =
-        tile.keyWord & rangeBits({0, state.queries().kvLen}, tile.firstKey + lane * kMaskWordBits);
-  }
+  if (state.is(KvTileState::kMasked)) state.bits |= recordKeyBits(state, tile);
   __syncwarp();
+  if (state.is(KvTileState::kOpens)) awaitSetUp();
   if (ptx::electOne()) {
     state.record().state = state.bits;
     state.record().firstKey = tile.firstKey;
@@ -217,8 +249,9 @@ __device__ __forceinline__ KvTileState scheduleKvTiles(const Params& params, KvT
   if (kIsLazy && kTile.scoreMod && params.buffers.alibiSlopes != nullptr) {
     from += max(min(queries.firstRow + diagonal, end - 1) - begin, 0) / kKeys * kKeys;
   }
+  MaskTileWindow window;
   for (int pivot = from;;) {
-    const Candidate next = findCandidate(params, queries, from, end);
+    const Candidate next = findCandidate(params, queries, from, end, window);
     const bool last = next.firstKey >= end;
     if (kIsLazy && kTile.scoreMod && last && pivot > begin) {
       end = pivot;
@@ -261,7 +294,7 @@ __device__ __forceinline__ int findPart(const Schedule& schedule, int n, bool se
 
 __device__ __forceinline__ void runTileScheduler(const Params& params) {
   const Schedule& schedule = params.schedule;
-  KvTileState place = KvTileState::beforeFirst().next();
+  KvTileState place{KvTileState::beforeFirst().next().bits | KvTileState::kOpens};
   bool second = false;
   PackedOrder packed;
   uint32_t drawnAhead = 0;
@@ -270,7 +303,6 @@ __device__ __forceinline__ void runTileScheduler(const Params& params) {
     TilePlace at;
     if (!kBlockScaled && params.buffers.qOffsets != nullptr) {
       if (!packed.locate(params, item, at)) break;
-      if (schedule.drawsAhead) drawnAhead = draw(schedule);
     } else {
       if (item >= schedule.tiles) break;
       int tile = item;
@@ -282,6 +314,8 @@ __device__ __forceinline__ void runTileScheduler(const Params& params) {
       at.firstRow += part.skippedRows;
     }
     const QueryTile queries = queriesAt(params, at);
+    // Loads return in order, so those above must not wait behind this.
+    if (schedule.drawsAhead) drawnAhead = draw(schedule);
     if (queries.firstRow >= queries.qLen) continue;
     if (ptx::electOne()) {
       place.queries() = queries;
@@ -291,6 +325,7 @@ __device__ __forceinline__ void runTileScheduler(const Params& params) {
     __syncwarp();
     place = scheduleKvTiles(params, place, part);
   }
+  if (place.is(KvTileState::kOpens)) awaitSetUp();
   ptx::wait(kEmpty(place.stage()), place.parity() ^ 1);
   if (ptx::electOne()) {
     place.record().state = place.bits | KvTileState::kNothing;

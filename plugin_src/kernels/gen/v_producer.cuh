@@ -26,7 +26,11 @@ __device__ __forceinline__ void runVProducer(const Params& params) {
     const uint32_t barrier = transformsV(params) ? vLanded(state.stage()) : vFull(state.stage());
     PageBox box;
     if (!ends) box.find(params, state, state.record().firstKey);
-    ptx::wait(kScaled ? vFull(state.stage()) : vEmpty(state.stage()), state.parity() ^ 1);
+    if constexpr (kFp4) {
+      if (!ends) loadFp4Scales(params, state);
+    }
+    ptx::wait(is16Bit(kTile.kvType) ? vEmpty(state.stage()) : vFull(state.stage()),
+              state.parity() ^ 1);
     if (ptx::electOne()) {
       ptx::arriveExpecting(barrier, ends ? 0 : (1 + kWidens) * loadedVPanels().bytes());
       if (!ends) {
@@ -37,7 +41,7 @@ __device__ __forceinline__ void runVProducer(const Params& params) {
     if (!ends) {
       if (kWidens) box.load(state.loadedK(), loadedKPanels(), params.k, state, barrier);
       box.load(state.loadedV(), loadedVPanels(), params.v, state, barrier, firstColumn());
-      if constexpr (kFp4) loadFp4Scales(params, state, barrier);
+      if constexpr (kFp4) ptx::holdForCopies(barrier);
       __syncwarp();
     }
     if (kWidens) ptx::arriveIf(ptx::electOne(), barrier);
@@ -77,20 +81,27 @@ __device__ __forceinline__ void appendOnes(int tile) {
 // Column 16t + 2n + e moves to 8n + 2t + e, which leaves each consumer lane with 16 adjacent
 // columns.
 __device__ __forceinline__ void widenRows(int from, int to, int transformWarp) {
-  static_assert(!kInt8 || (kTile.vHeadSize % 64 == 0 && kKeys % (kTransformWarps * 16) == 0));
   constexpr int kPanels = ceilDiv(kTile.vHeadSize, 64);
-  const int lane = ptx::laneNow();
-  const int firstRow = transformWarp * 16 + lane / 2;
-  from += loadedVPanels().place(firstRow, 0) + lane % 2 * 8;
-  to += vPanels().place(firstRow, lane % 2 * 4);
-#pragma unroll
-  for (int step = 0; step < kKeys / (kTransformWarps * 16) * kPanels; ++step) {
-    const int row = step / kPanels * kTransformWarps * 16, panel = step % kPanels;
-    uint2 parts[4];
+  constexpr int kStep = ceilDiv(kTransformWarps, kPanels) * 16;  // each warp keeps to one panel
+  static_assert(!kInt8 || (kTile.vHeadSize % 64 == 0 && kTransformWarps % kPanels == 0 &&
+                           kKeys % kStep == 0));
+  const uint32_t lane = ptx::laneNow(), panel = transformWarp % kPanels;
+  const int firstRow = transformWarp / kPanels * 16 + lane / 2;
+  from += loadedVPanels().place(firstRow, panel * 4) + lane % 2 * 8;
+  to += panel * vPanels().panelBytes() + vPanels().place(firstRow, lane % 2 * 4);
+  uint2 parts[4], following[4];  // a load would not pass the stores before it
+  const auto load = [&](int row) {
 #pragma unroll
     for (int t = 0; t < 4; ++t) {
-      parts[t] = shared<uint2>((from ^ (panel * 4 + t) * 16) + row * loadedVPanels().rowBytes);
+      following[t] = shared<uint2>((from ^ t * 16) + row * loadedVPanels().rowBytes);
     }
+  };
+  load(0);
+#pragma unroll
+  for (int row = 0; row < kKeys; row += kStep) {
+#pragma unroll
+    for (int t = 0; t < 4; ++t) parts[t] = following[t];
+    if (kProducers > 1 && row + kStep < kKeys) load(row + kStep);
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
       const auto pair = [&](int t) {
@@ -98,9 +109,10 @@ __device__ __forceinline__ void widenRows(int from, int to, int transformWarp) {
         return ptx::subtractHalves(__byte_perm(raised, 0x64, n % 2 == 0 ? 0x4140 : 0x4342),
                                    0x64806480);
       };
-      shared<uint4>((to ^ n * 16) + panel * vPanels().panelBytes() + row * vPanels().rowBytes) = {
-          pair(0), pair(1), pair(2), pair(3)};
+      shared<uint4>((to ^ n * 16) + row * vPanels().rowBytes) = {pair(0), pair(1), pair(2),
+                                                                 pair(3)};
     }
+    if (kProducers == 1 && row + kStep < kKeys) load(row + kStep);
   }
 }
 
@@ -117,18 +129,24 @@ __device__ __forceinline__ void runTransformWarp(int transformWarp) {
     ptx::wait(vLanded(state.stage()), state.parity());
     state.bits = ptx::uniform(state.record().state);
     if constexpr (kWidens) {
-      ptx::wait(kEmpty(state.stage()), state.parity() ^ 1);
-      if (!state.is(KvTileState::kNothing)) widenKvTile</*kValues=*/false>(state, transformWarp);
-      announce(kFull(state.stage()));
+      if (transformWarp < kWideners) {
+        ptx::wait(kEmpty(state.stage()), state.parity() ^ 1);
+        if (!state.is(KvTileState::kNothing)) widenKvTile</*kValues=*/false>(state, transformWarp);
+        announce(kFull(state.stage()));
+        if (state.is(KvTileState::kNothing)) return;
+        ptx::arriveIf(ptx::electOne(), vFull(state.stage()));
+        continue;
+      }
     }
     if (state.is(KvTileState::kNothing)) return;
     const int tile = kLayout.vStart + state.stage() * kVBytes;
     const int loaded = state.loadedV();
     if constexpr (kInt8) {
+      ptx::wait(vEmpty(state.stage()), state.parity() ^ 1);
       widenRows(loaded, tile, transformWarp);
     } else if constexpr (kWidens) {
       ptx::wait(vEmpty(state.stage()), state.parity() ^ 1);
-      widenKvTile</*kValues=*/true>(state, transformWarp);
+      widenKvTile</*kValues=*/true>(state, transformWarp - kWideners);
     } else if constexpr (kPromotes) {
       if (state.is(KvTileState::kMasked)) scrubRows(loaded, state, transformWarp);
       __syncwarp();

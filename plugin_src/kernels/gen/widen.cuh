@@ -1,5 +1,6 @@
-// Widens a KV tile of an FP8 or FP4 cache: K to the type of Q, and V to FP16. Both are exact. V's
-// even columns come before the odd ones of each 16, as scaled_output.cuh expects.
+// Widens a KV tile of an FP8 or FP4 cache: K to the type of Q, and V to FP16. Both are exact, but
+// for kShortfall. V's even columns come before the odd ones of each 16, as scaled_output.cuh
+// expects.
 #pragma once
 
 #include "kernels/common/pages.cuh"
@@ -13,21 +14,20 @@ namespace fmha::gen {
 constexpr bool kFp4 = kTile.kvType == DType::kE2M1;
 constexpr int kScaleWordColumns = 4 * kFp4Block;
 constexpr int kScaleWords = ceilDiv(kTile.headSize, kScaleWordColumns);  // of one row
-static_assert(!kWidens || (kTile.headSize == kTile.vHeadSize &&
-                           kKeys / 32 * kScaleWords % kTransformWarps == 0));
+constexpr int kHalfPanels = 2 * kScaleWords;  // likewise, once it is widened
+static_assert(!kWidens || (kTile.headSize == kTile.vHeadSize && kKeys == 32 * kWideners));
 
-__device__ __forceinline__ int placeOfScales(int stage, bool ofValues, int word, int row) {
-  return kLayout.scalesStart + (((stage * 2 + ofValues) * kScaleWords + word) * kKeys + row) * 4;
+__device__ __forceinline__ int placeOfScales(int record, bool ofValues, int word, int row) {
+  return kLayout.scalesStart + (((record * 2 + ofValues) * kScaleWords + word) * kKeys + row) * 4;
 }
 
 // A row of FP4 scales is too short for TMA. Those past the sequence's end become zeros. One warp
 // does this for every KV tile, so it reads its record once, and looks up all pages together.
-__device__ __forceinline__ void loadFp4Scales(const Params& params, KvTileState state,
-                                              uint32_t barrier) {
+__device__ __forceinline__ void loadFp4Scales(const Params& params, KvTileState state) {
   const AttentionShape& shape = params.shape;
   const QueryTile queries = state.queries();
   const int lane = ptx::laneNow(), first = state.record().firstKey + lane;
-  const uint32_t to = sharedAt(placeOfScales(state.stage(), false, 0, lane));
+  const uint32_t to = sharedAt(placeOfScales(state.recordIndex(), false, 0, lane));
   KeyPlace places[kKeys / 32] = {};
   const auto findPlaces = [&](auto placeOf) {
 #pragma unroll
@@ -54,7 +54,6 @@ __device__ __forceinline__ void loadFp4Scales(const Params& params, KvTileState 
       }
     }
   }
-  ptx::holdForCopies(barrier);
 }
 
 // Each of these two turns 16 values into pairs of FP16, in the order of K or of V.
@@ -73,7 +72,6 @@ __device__ __forceinline__ void widenFp8(const uint4& stored, uint32_t (&pairs)[
 template <bool kValues>
 __device__ __forceinline__ void widenFp4(const uint2& stored, uint32_t scale,
                                          uint32_t (&pairs)[8]) {
-  const uint32_t shortfall = ptx::pack<DType::kF16>(ptx::kE2M1Shortfall, ptx::kE2M1Shortfall);
 #pragma unroll
   for (int n = 0; n < 2; ++n) {
     uint32_t x[4];
@@ -86,54 +84,71 @@ __device__ __forceinline__ void widenFp4(const uint2& stored, uint32_t scale,
     }
   }
 #pragma unroll
-  for (uint32_t& pair : pairs) {
-    pair = ptx::multiplyHalves(ptx::multiplyHalves(pair, shortfall), scale);
+  for (uint32_t& pair : pairs) pair = ptx::multiplyHalves(pair, scale);
+}
+
+// 32 values of one row, as they are stored.
+struct HalfPanel {
+  uint4 chunks[kFp4 ? 1 : 2];
+  uint16_t scales;
+};
+
+template <bool kValues>
+__device__ __forceinline__ void widenBlock(const HalfPanel& stored, int block,
+                                           uint32_t (&pairs)[8]) {
+  if constexpr (kFp4) {
+    uint32_t scales[2];
+    ptx::widenE4M3(stored.scales, scales);
+    const uint4& both = stored.chunks[0];
+    widenFp4<kValues>(block == 0 ? uint2{both.x, both.y} : uint2{both.z, both.w},
+                      __byte_perm(scales[0], 0, block == 0 ? 0x1010 : 0x3232), pairs);
+  } else {
+    widenFp8<kValues>(stored.chunks[block], pairs);
+  }
+  if constexpr (!kValues && kType == DType::kBF16) {
+#pragma unroll
+    for (uint32_t& pair : pairs) {
+      pair = ptx::pack<DType::kBF16>(ptx::unpack<DType::kF16>(pair, 0),
+                                     ptx::unpack<DType::kF16>(pair, 1));
+    }
   }
 }
 
-// A lane takes one panel of one row at a time. Rows past the sequence's end become zeros.
+// Each lane takes one row. Those past the sequence's end become zeros.
 template <bool kValues>
-__device__ __forceinline__ void widenKvTile(KvTileState state, int transformWarp) {
+__device__ __forceinline__ void widenKvTile(KvTileState state, int widener) {
   constexpr Panels kFrom = loadedVPanels(), kTo = vPanels();
-  const int from = kValues ? state.loadedV() : state.loadedK();
-  const int to = (kValues ? kLayout.vStart : kLayout.kStart) + state.stage() * kTo.bytes();
-  const int present = state.queries().kvLen - state.record().firstKey;
-#pragma unroll(kProducers)
-  for (int first = 0; first < kKeys / 32 * kScaleWords; first += kTransformWarps) {
-    const int n = first + transformWarp;
-    const int row = n / kScaleWords * 32 + ptx::laneNow(), panel = n % kScaleWords;
-    const int byte = panel * rowBytesOf(kTile.kvType, kScaleWordColumns);
-    const int source = from + byte / kFrom.rowBytes * kFrom.panelBytes() +
-                       kFrom.place(row, byte % kFrom.rowBytes / 16);
-    const int target = to + panel * kTo.panelBytes() + kTo.place(row, 0);
-    uint32_t scales[2];
-    if constexpr (kFp4)
-      ptx::widenE4M3(shared<uint32_t>(placeOfScales(state.stage(), kValues, panel, row)), scales);
-    uint4 stored[kFp4 ? 2 : 4];
+  const int row = widener * 32 + ptx::laneNow();
+  const int from = (kValues ? state.loadedV() : state.loadedK()) + kFrom.place(row, 0);
+  const int to = kTo.place(row, 0) + (kValues ? kLayout.vStart + state.stage() * kVBytes
+                                              : kLayout.kStart + state.stage() * kKBytes);
+  const bool present = kFp4 || row < state.queries().kvLen - state.record().firstKey;
+  const auto load = [&](int half) {
+    HalfPanel stored{};
+    const int byte = half * rowBytesOf(kTile.kvType, 2 * kFp4Block);
+    const int source = (from ^ byte % kFrom.rowBytes) + byte / kFrom.rowBytes * kFrom.panelBytes();
 #pragma unroll
-    for (int chunk = 0; chunk < (kFp4 ? 2 : 4); ++chunk) {
-      stored[chunk] = kFp4 || row < present ? shared<uint4>(source ^ chunk * 16) : uint4{};
+    for (int chunk = 0; chunk < (kFp4 ? 1 : 2); ++chunk) {
+      if (present) stored.chunks[chunk] = shared<uint4>(source ^ chunk * 16);
     }
+    if constexpr (kFp4) {
+      stored.scales = shared<uint16_t>(placeOfScales(state.recordIndex(), kValues, half / 2, row) +
+                                       half % 2 * 2);
+    }
+    return stored;
+  };
+  HalfPanel following = load(0);  // a load would not pass the stores before it
+#pragma unroll(kProducers > 1 ? kHalfPanels : 1)
+  for (int half = 0; half < kHalfPanels; ++half) {
+    const HalfPanel stored = following;
+    if (half + 1 < kHalfPanels) following = load(half + 1);
 #pragma unroll
-    for (int block = 0; block < 4; ++block) {
+    for (int block = 0; block < 2; ++block) {
       uint32_t pairs[8];
-      if constexpr (kFp4) {
-        const uint4& two = stored[block / 2];
-        widenFp4<kValues>(block % 2 == 0 ? uint2{two.x, two.y} : uint2{two.z, two.w},
-                          __byte_perm(scales[block / 2], 0, block % 2 == 0 ? 0x1010 : 0x3232),
-                          pairs);
-      } else {
-        widenFp8<kValues>(stored[block], pairs);
-      }
-      if constexpr (!kValues && kType == DType::kBF16) {
-#pragma unroll
-        for (uint32_t& pair : pairs) {
-          pair = ptx::pack<DType::kBF16>(ptx::unpack<DType::kF16>(pair, 0),
-                                         ptx::unpack<DType::kF16>(pair, 1));
-        }
-      }
-      shared<uint4>(target ^ block * 32) = {pairs[0], pairs[1], pairs[2], pairs[3]};
-      shared<uint4>(target ^ (block * 32 + 16)) = {pairs[4], pairs[5], pairs[6], pairs[7]};
+      widenBlock<kValues>(stored, block, pairs);
+      const int target = (to ^ (half % 2 * 64 + block * 32)) + half / 2 * kTo.panelBytes();
+      shared<uint4>(target) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+      shared<uint4>(target ^ 16) = {pairs[4], pairs[5], pairs[6], pairs[7]};
     }
   }
 }
