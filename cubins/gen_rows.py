@@ -72,7 +72,6 @@ _INT8 = [
     (64, 64, 192, 128, 4, LAZY_RESCALE),
     (64, 64, 256, 64, 4, LAZY_RESCALE),
     (128, 128, 192, 64, 4, LAZY_RESCALE),
-    (128, 128, 128, 96, 2, LAZY_RESCALE | SCORES_FIRST),
 ]
 _PROMOTED = [
     (64, 64, 192, 128, 4, 0),

@@ -31,11 +31,6 @@ FMHA_HOST_DEVICE constexpr bool isPromoted(Tile tile) {
   return sizeOf(tile.type) == 1 && tile.kvType == DType::kE4M3;
 }
 
-// See ConsumerWarp::presetScores(). With kScoresFirst the softmax has time to do without.
-FMHA_HOST_DEVICE constexpr bool presetsScores(Tile tile) {
-  return tile.kvType == DType::kInt8 && !(tile.options & kScoresFirst);
-}
-
 // See kScoreOffset, which is too small for wider heads.
 FMHA_HOST_DEVICE constexpr bool offsetsScores(Tile tile) {
   return isPromoted(tile) && tile.type == DType::kInt8 && !tile.scoreMod && tile.headSize <= 128;
@@ -149,7 +144,7 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int
   // compute-sanitizer checks a factor as if it were stored in full.
   s.queryTilesStart =
       s.factorsStart +
-      (presetsScores(tile) || offsetsScores(tile) ? kFactorBytes + tile.keys * 32 : 0);
+      (tile.kvType == DType::kInt8 || offsetsScores(tile) ? kFactorBytes + tile.keys * 32 : 0);
   s.biasBatchesStart = s.queryTilesStart + kQueryTileRing * static_cast<int>(sizeof(QueryTile));
   s.recordsStart = s.biasBatchesStart + (tile.scoreMod ? kQueryTileRing * 4 : 0);
   s.barriersStart = s.recordsStart + 2 * tile.stages * static_cast<int>(sizeof(KvTileRecord));
@@ -170,11 +165,10 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile) {
   return sharedLayout(tile, 1, whole);  // too large
 }
 
-// Two warps cannot widen a cache, or INT8's V, as fast as it is used. So a further warpgroup helps
-// wherever the consumers can spare it the registers.
+// Two warps could not widen a cache as fast as it is used, so a further warpgroup helps. With wider
+// heads, the consumers cannot spare it the registers.
 FMHA_HOST_DEVICE constexpr int producerGroups(Tile tile) {
-  const bool needsHelp = widens(tile) || tile.kvType == DType::kInt8;
-  return needsHelp && tile.vHeadSize <= 128 && tile.rows <= 2 * kGroupRows ? 2 : 1;
+  return widens(tile) && tile.vHeadSize <= 128 ? 2 : 1;
 }
 
 FMHA_HOST_DEVICE constexpr int threadsOf(Tile tile) {

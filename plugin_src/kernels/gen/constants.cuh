@@ -34,7 +34,7 @@ __device__ __forceinline__ void writeConstants(int thread) {
   for (int first = 0; first < kOnesChunks; first += kTile.warps * 32) {
     if (first + thread < kOnesChunks) shared<uint4>(placeOfOnes(first + thread)) = chunkOfOnes();
   }
-  if ((kPresetsScores || kOffsetsScores) && thread < 2 * kFactorBytes / 4) {
+  if ((kInt8 || kOffsetsScores) && thread < 2 * kFactorBytes / 4) {
     static_assert(16 * 768 * 1024 == ptx::kRounder);
     const float factor = thread < kFactorBytes / 4 ? 768 : 1024;
     shared<uint32_t>(kLayout.factorsStart + thread * 4) =

@@ -82,7 +82,7 @@ struct ConsumerWarp {
   // INT8: sets every score to kRounder, as the product of two constant matrices, for Q x K to
   // add its integers to. That is cheaper than converting them.
   __device__ __forceinline__ void presetScores(Scores& scores) const {
-    if constexpr (kPresetsScores) {
+    if constexpr (kInt8) {
       const uint32_t factors = sharedAt(kLayout.factorsStart) / 16;
       ptx::wgmmaFence();
       ptx::wgmmaShared<DType::kF16>(scores, ptx::constantMatrix(factors),
@@ -109,7 +109,7 @@ struct ConsumerWarp {
       ptx::wgmmaShared<kType>(
           scores, ptx::matrixDescriptor<kRowBytes>(ptx::matrixAt(q + panel * kRows + within)),
           ptx::matrixDescriptor<kRowBytes>(ptx::matrixAt(k + panel * kKeys + within)),
-          byte > 0 || kPresetsScores || kOffsetsScores);
+          byte > 0 || kInt8 || kOffsetsScores);
     }
     ptx::wgmmaCommit();
   }

@@ -8,7 +8,7 @@
 //   2, 3  transform warps: clean, widen or transpose what was loaded     v_producer.cuh
 //   4...  consumers: both products, the softmax and the epilogue         mainloop_*.cuh
 //
-// With two producer warpgroups (producerGroups()), warps 4 to 7 transform, and consumers follow.
+// With two producer warpgroups (producerGroups()), warps 2 to 7 transform, and consumers follow.
 //
 // A consumer does this, with the barriers of pipeline.cuh:
 //
@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(threadsOf(kTile), kBlocks)
     FMHA_NAME(const __grid_constant__ Params params) {
   const int warp = ptx::uniform(threadIdx.x / 32);
   const int lane = threadIdx.x % 32;
-  const int consumer = warp - 4 * kProducers, transformer = warp - kFirstTransformWarp;
+  const int consumer = warp - 4 * kProducers, transformer = warp - 2;
 
   if (consumer == 0) prefetchFirstTile(params);
   if (warp == 0 && ptx::electOne()) {

@@ -26,9 +26,9 @@ class LazyMainloop {
   }
 
  private:
-  // With one buffer, the next Q comes too late: the output had better be stored meanwhile. A
-  // preset would wait behind P x V.
-  static constexpr bool kJoinsTiles = kLayout.qStages > 1 && !kPresetsScores;
+  // With one buffer, the next Q comes too late: the output had better be stored meanwhile. INT8
+  // would wait for its preset behind P x V.
+  static constexpr bool kJoinsTiles = kLayout.qStages > 1 && !kInt8;
 
   __device__ __forceinline__ bool isBusy(KvTileState first) const {
     return warp_.slot < 4 * first.busyGroups();
@@ -195,12 +195,6 @@ class LazyMainloop {
   __device__ __forceinline__ void runSoftmax(KvTileState kvTile, AwaitOutput awaitOutput) {
     ptx::pin(scores_);
     if (kBiasBytes == 0) warp_.releaseKeys(kvTile);
-    if constexpr (kInt8 && !kPresetsScores) {
-#pragma unroll
-      for (float& score : scores_) {
-        score = __int_as_float(__float_as_int(score) + __float_as_int(ptx::kRounder));
-      }
-    }
     softmax_.update<kMayBeFirst>(warp_, kvTile, scores_, probs_, output_, awaitOutput);
     ptx::pin(output_);
     ptx::pin(probs_);
@@ -208,7 +202,7 @@ class LazyMainloop {
 
   template <int kPending>
   __device__ __forceinline__ void awaitPreset() {
-    if constexpr (kPresetsScores) {
+    if constexpr (kInt8) {
       ptx::wgmmaWait<kPending>();
       ptx::pin(scores_);
     }

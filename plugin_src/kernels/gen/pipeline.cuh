@@ -48,14 +48,12 @@ constexpr bool kInt8 = kTile.kvType == DType::kInt8;
 constexpr bool kPromotes = isPromoted(kTile);
 constexpr bool kWidens = widens(kTile);
 constexpr bool kBlockScaled = kPromotes && kType == DType::kInt8;
-constexpr bool kPresetsScores = presetsScores(kTile);
 constexpr bool kOffsetsScores = offsetsScores(kTile);
 constexpr bool kScaled = kTile.kvType == DType::kE4M3 || kTile.kvType == DType::kE2M1;
 constexpr DType kProbType = kInt8 || kWidens ? DType::kF16 : kType;  // and V's, once transformed
 constexpr bool kHasCarry = is16Bit(kType);
 // See v_producer.cuh. Of a cache that is widened, one half of these warps takes K and the other V.
-constexpr int kFirstTransformWarp = kInt8 && kProducers > 1 ? 4 : 2;
-constexpr int kTransformWarps = is16Bit(kTile.kvType) ? 1 : 4 * kProducers - kFirstTransformWarp;
+constexpr int kTransformWarps = is16Bit(kTile.kvType) ? 1 : 4 * kProducers - 2;
 constexpr int kWideners = kTransformWarps / 2;
 
 // Device code may copy a constant, but not call its methods with run-time arguments.
