@@ -89,13 +89,16 @@ __device__ __forceinline__ void widenRows(int from, int to, int transformWarp) {
   const int firstRow = transformWarp / kPanels * 16 + lane / 2;
   from += loadedVPanels().place(firstRow, panel * 4) + lane % 2 * 8;
   to += panel * vPanels().panelBytes() + vPanels().place(firstRow, lane % 2 * 4);
-#pragma unroll
-  for (int row = 0; row < kKeys; row += kStep) {
-    uint2 parts[4];
+  uint2 parts[4];
+  const auto load = [&](int row) {
 #pragma unroll
     for (int t = 0; t < 4; ++t) {
       parts[t] = shared<uint2>((from ^ t * 16) + row * loadedVPanels().rowBytes);
     }
+  };
+  load(0);
+#pragma unroll
+  for (int row = 0; row < kKeys; row += kStep) {
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
       const auto pair = [&](int t) {
@@ -106,6 +109,7 @@ __device__ __forceinline__ void widenRows(int from, int to, int transformWarp) {
       shared<uint4>((to ^ n * 16) + row * vPanels().rowBytes) = {pair(0), pair(1), pair(2),
                                                                  pair(3)};
     }
+    if (row + kStep < kKeys) load(row + kStep);
   }
 }
 
