@@ -6,10 +6,10 @@
 
 namespace fmha::bert {
 
-// The estimated time of one launch.
 // With kSharedBias: for each head as many as run at once, less those that would save no round.
 int64_t stridingBlocks(const Variant& variant, const Problem& problem, const Device& device);
 
+// The estimated time of one launch.
 double microseconds(const Variant& variant, const Problem& problem, const Device& device);
 
 }  // namespace fmha::bert

@@ -112,10 +112,12 @@ class Padding:
 
         This one may then hide real tokens, and only the names tell the two apart.
         """
+        if _USUAL.search(self.mask):
+            return
         analysis = self.tokens.analysis
         masks = [name for _, name in _key_masks(analysis, node)]
         sources = reach(masks, functools.partial(_sources, analysis))
-        if self.mask not in sources or _USUAL.search(self.mask):
+        if self.mask not in sources:
             return
         for value in analysis.scope.proto.input:
             if value.name in sources and _USUAL.search(value.name):
