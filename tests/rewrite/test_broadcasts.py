@@ -195,6 +195,17 @@ def test_the_last_rows_of_a_triangle_that_has_fewer_than_the_queries(from_the_en
     fused_alike(model, [g.feed(B=2, S=3, T=5), g.feed(B=2, S=3, T=1)])
 
 
+@pytest.mark.parametrize("is_bias", [False, True])
+def test_a_stored_table_that_is_cut_from_its_end(is_bias):
+    g = Graph()
+    x = g.input("x", ["B", "S", HEADS * SIZE])
+    start = g.Neg(g.Slice(g.Shape(x), [1], [2]))
+    table = np.random.default_rng(0).normal(size=(12, 12)) if is_bias else np.tri(12)
+    part = g.Slice(table.astype(np.float32), g.Concat(start, start, axis=0), [2**63 - 1] * 2)
+    y = g.layer(x, lambda s: g.Add(s, part) if is_bias else g.Where(g.Equal(part, 0.0), -INF, s))
+    fused_alike(g.model(y), [g.feed(B=2, S=length) for length in (1, 5, 12)])
+
+
 def test_the_plugin_refuses_a_short_mask_in_which_the_keys_are_counted():
     g = Graph()
     q, k, v = g.qkv("S", "T")

@@ -278,21 +278,27 @@ def _window(call: Call, dim: Poly, start: Poly, stop: Poly, step: int) -> tuple[
     if dim.size is not None and start.size is not None and stop.size is not None:
         picked = range(dim.size)[python_slice(dim.size, start.size, stop.size, step)]
         return Poly(picked.start) if step == 1 else None, Poly(len(picked))
-    if step == 1:
-        to_end = (stop.size or 0) >= FAR or (stop - dim).never_negative()
-        last = dim if to_end else dim + stop if (stop.size or 0) < 0 else stop
-        first = dim + start if (start.size or 0) < 0 or start == -dim else start
-        if all(map(call.lengths.never_negative, (first, last - first, dim - last))):
-            return first, last - first
-        # One entry broadcasts, so it must never be taken for the length that it meets.
-        if last - first == 1:
-            return first if start.never_negative() or start.size is not None else None, ONE
-        # Clamping may shorten it. A later node often proves the length that was meant.
-        length = call.lengths.sliced(dim, start, stop, last - first)
-        if start.never_negative():
-            return start, length
+    opaque = ("slice", dim, start, stop, step)
+    if step != 1:
+        return None, call.lengths.symbol(*opaque)
+    to_end = (stop.size or 0) >= FAR or (stop - dim).never_negative()
+    from_end = [x for x in (start, stop) if x != 0 and (-x).never_negative()]
+    # Such a bound counts from the start if it is 0.
+    if not all(x == -dim or call.lengths.never_negative(-x - 1) for x in from_end):
+        length = call.lengths.symbol(*opaque)
         return dim - length if to_end else None, length
-    return None, call.lengths.symbol("slice", dim, start, stop, step)
+    last = dim if to_end else dim + stop if stop in from_end else stop
+    first = dim + start if start in from_end else start
+    if all(map(call.lengths.never_negative, (first, last - first, dim - last))):
+        return first, last - first
+    # One entry broadcasts, so it must never be taken for the length that it meets.
+    if last - first == 1:
+        return first if start.never_negative() or start.size is not None else None, ONE
+    # Clamping may shorten it. A later node often proves the length that was meant.
+    length = call.lengths.sliced(dim, start, stop, last - first)
+    if start.never_negative():
+        return start, length
+    return dim - length if to_end else None, length
 
 
 def pad_widths(call: Call) -> list[tuple[int, Poly, Poly]]:
