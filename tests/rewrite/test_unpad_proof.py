@@ -151,6 +151,7 @@ def test_an_earlier_fill_may_undo_that_of_the_padding(earlier):
         lambda g, out, x: g.Concat(g.Where(out, -np.inf, x), x, axis=2),
         lambda g, out, x: g.ReduceMax(g.Where(out, -np.inf, x), axes=[2]),
         lambda g, out, x: g.Min(x, g.Where(out, -np.inf, np.inf)),
+        lambda g, out, x: g.Log(g.Sigmoid(g.Where(out, -np.inf, x))),
     ],
 )
 def test_the_infinite_fill_of_a_real_token_does_not_reach_the_padding(fill):
@@ -182,6 +183,45 @@ def test_nor_does_it_if_a_later_block_has_no_other():
     usual = g.per_key(g.mask("attention_mask", dtype=FLOAT))
     x = g.block(g.x, lambda g, scores: g.Add(scores, g.Mul(g.Sub(1.0, usual), -1e4)))
     assert "attention_mask" in rewrite(g.model(g.block(x)), unpad=True).unpadding.reason
+
+
+@pytest.mark.parametrize("name", ["attn_mask", "text_mask"])
+def test_two_masks_of_unusual_names_are_refused(name):
+    g = Encoder()
+    other = g.per_key(g.mask(name, dtype=BOOL))
+    x = g.block(g.x, lambda g, scores: g.Where(other, scores, LOWEST))
+    assert "name the one that does attention_mask" in refused_at(g.model(x), "")
+
+
+def test_a_usual_mask_outside_attention_is_the_one_that_users_mean():
+    g = Encoder()
+    usual = g.Unsqueeze(g.mask("attention_mask", dtype=FLOAT), axes=[2])
+    assert "attention_mask" in refused_at(g.model(g.Mul(g.block(g.x), usual)), "")
+
+
+def test_a_mask_that_hides_its_ones_too_is_refused():
+    g = Encoder()
+    first = g.block(g.x)
+    keys = g.per_key(g.Equal(g.given, 0))
+    second = g.layer(g.x, lambda scores: g.Where(keys, scores, LOWEST))
+    assert "other values" in refused_at(g.model(g.Add(first, second)), "")
+
+
+def test_a_fill_that_cancels_hides_nothing():
+    g = Encoder()
+    filled = g.Sub(g.block(g.x), g.Mul(g.Sub(1.0, g.column), 1e4))
+    centred = g.Sub(filled, g.ReduceMean(filled, axes=[2]))
+    refused_at(g.model(g.ReduceMax(centred, axes=[1])), "ReduceMax")
+
+
+def test_a_nan_stays_in_its_sequence():
+    g = Encoder()
+    model = g.model(g.ReduceSum(g.Mul(g.block(g.x), g.column), axes=[1]))
+    feed = g.padded() | {"token_indices": token_indices(MASKS)}
+    feed["x"][0, 1] = np.nan
+    session = CpuSession(expand(rewrite(model, unpad=True, strict=True).model))
+    [sums] = session.run(feed).values()
+    assert np.isnan(sums).any((1, 2)).tolist() == [True, False, False, False, False]
 
 
 def test_a_mask_whose_zeros_show_keys_may_be_additive():
@@ -237,6 +277,32 @@ def test_a_mask_that_is_cut_shorter_is_refused(start, stop):
     report = rewrite(model, unpad=True)
     assert not report.unpadding.done
     assert_same(model, report, feed)
+
+
+def longest(g):
+    return g.ReduceMax(g.ReduceSum(g.given, axes=[1], keepdims=0), axes=[0])
+
+
+CUTS = {
+    "to the longest": lambda g, x: g.Slice(x, [0], longest(g), [1]),
+    "from the longest": lambda g, x: g.Slice(x, g.Neg(longest(g)), [END], [1]),
+    "by a gather": lambda g, x: g.Gather(x, g.Range(0, g.Squeeze(longest(g), axes=[0]), 1), axis=1),
+    "the first sequence": lambda g, x: g.Slice(x, [0], [1], [0]),
+    "all but the last": lambda g, x: g.Slice(x, [0], [-1], [0]),
+}
+
+
+@pytest.mark.parametrize("shape", [("B", "S"), ("B", 7)], ids=str)
+@pytest.mark.parametrize("name", CUTS)
+def test_a_model_that_cuts_its_tokens_is_refused(name, shape):
+    g = Encoder(shape)
+    x, mask = (CUTS[name](g, whole) for whole in (g.x, g.given))
+    keys = g.per_key(g.Cast(mask, to=BOOL))
+    model = g.model(g.Gather(g.layer(x, lambda s: g.Where(keys, s, LOWEST)), -1, axis=1))
+    report = rewrite(model, unpad=True)
+    assert report.blocks[0].fused
+    assert not report.unpadding.done
+    assert_same(model, report, g.padded(MASKS[1:3]))
 
 
 def test_of_two_masks_the_usual_name_marks_the_padding():

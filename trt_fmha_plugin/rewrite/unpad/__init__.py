@@ -29,9 +29,11 @@ from trt_fmha_plugin.rewrite.report import Unpadding
 from trt_fmha_plugin.rewrite.tokens.axes import Tokens
 from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION
 from trt_fmha_plugin.rewrite.unpad import reach
+from trt_fmha_plugin.rewrite.unpad.cuts import check_slices
 from trt_fmha_plugin.rewrite.unpad.indices import Indices
+from trt_fmha_plugin.rewrite.unpad.mask_names import check_name, rank_of_name
 from trt_fmha_plugin.rewrite.unpad.packing import Memory, Packer
-from trt_fmha_plugin.rewrite.unpad.padding import Padding, rank_of_name
+from trt_fmha_plugin.rewrite.unpad.padding import Padding
 from trt_fmha_plugin.rewrite.unpad.picked_padding import check_picked_padding
 
 _MASK_ROLES = (b"key_mask", b"kv_lengths", b"mask_bits", b"bias")
@@ -90,12 +92,18 @@ def _prove(
         return None
     analysis = Analysis(Document(model, folder).root)
     nodes = [node for node in analysis.scope.nodes if kind(node) == ATTENTION]
-    masks = {p.mask: p.value for node in nodes if (p := Padding.of(analysis, node))}
+    masks: dict[str, int] = {}
+    for node in nodes:
+        if (own := Padding.of(analysis, node)) and masks.setdefault(
+            own.mask, own.value
+        ) != own.value:
+            reason = f"it hides other values of {own.mask!r} than an earlier block does"
+            raise Blocked(node, f"{reason}: give it a mask of its own")
     for mask, value in sorted(masks.items(), key=lambda entry: rank_of_name(entry[0])):
         padding = Padding(Tokens(analysis, *analysis[mask].dims), mask, value)
-        padding.check_length()
+        check_slices(analysis, mask)
         for node in nodes:
-            padding.check_name(node)
+            check_name(analysis, node, mask, padding.key_masks(node))
             if not right_padded:
                 padding.check_any_side(node)
         if padding.tokens.length != 1 and (found := reach.trace(padding)).loose:

@@ -49,9 +49,9 @@ class Indices:
         grid = build.op("Reshape", self._kept, self._shape)
         counts = build.reduce_sum(grid, 1)
         self._ends = build.op("CumSum", counts, 0)
-        starts = build.unsqueeze(build.op("Sub", self._ends, counts), [1])
+        self._starts = build.unsqueeze(build.op("Sub", self._ends, counts), [1])
         # For each token, how many kept ones there are up to it.
-        self._running = build.op("Add", build.op("CumSum", grid, 1), starts)
+        self._running = build.op("Add", build.op("CumSum", grid, 1), self._starts)
 
     @property
     def keeps_padding(self) -> bool:
@@ -99,7 +99,8 @@ class Indices:
     def targets(self) -> str:
         """[batch, length]: the packed token for each padded one.
 
-        Dropped padding repeats the padding that its sequence keeps, or else a neighbour.
+        Dropped padding repeats the padding that its sequence keeps, or else a neighbour in that
+        sequence: another's NaN would outlast a product with the mask.
         """
         build, one, ranks = self._build, self._int(1), self._running
         if self._picked:
@@ -108,8 +109,8 @@ class Indices:
             last = build.reduce("ReduceMax", spare, [1], keep=True)
             is_dropped = build.op("Less", kept, self._least(last, one))
             ranks = build.op("Where", is_dropped, last, ranks)
-        inside = self._most(self._least(ranks, self._narrow(self.count)), one)
-        return build.op("Sub", inside, one)
+        own = self._most(ranks, build.op("Add", self._starts, one))
+        return build.op("Sub", self._least(own, self._narrow(self.count)), one)
 
     @functools.cached_property
     def key_mask(self) -> str:

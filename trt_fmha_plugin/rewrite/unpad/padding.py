@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from onnx import TensorProto
 
-from trt_fmha_plugin.graph.dataflow import reach
 from trt_fmha_plugin.graph.scope import Blocked, Node, arg, kind, result
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.cases import Cases, Literal, compare, only, symbols_of
@@ -19,15 +16,15 @@ from trt_fmha_plugin.graph.symbolic.elements import Evaluator, Memory
 from trt_fmha_plugin.graph.symbolic.facts import Unknown
 from trt_fmha_plugin.graph.symbolic.indexing import PERMUTATIONS, Element, Indexer, extent
 from trt_fmha_plugin.graph.symbolic.poly import ONE, ZERO, Index, Load, Poly, Symbol, variables_of
-from trt_fmha_plugin.graph.symbolic.shapes import FAR, slice_ranges
 from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.ops.operators import AttentionSpec
 from trt_fmha_plugin.rewrite.tokens.axes import Digit, TokenAxes, Tokens
 from trt_fmha_plugin.rewrite.tokens.nodes import roles_of
+from trt_fmha_plugin.rewrite.unpad.cuts import check_extents
+from trt_fmha_plugin.rewrite.unpad.mask_names import rank_of_name, sources_of
 
 # As in the masks of attention, a fill of this or less hides a score.
 _FILL = -1e4
-_USUAL = re.compile("pad|^(attention|input)_mask", re.IGNORECASE)
 _COPIES = (*PERMUTATIONS, "Cast", "Expand")
 _PACK_MASK = f"{operators.DOMAIN}.{operators.PACK_MASK}"
 _SUMMED = (
@@ -48,11 +45,6 @@ def depends_on_distances(node: Node) -> bool:
     return is_local or not {"alibi_slopes", "tree_mask"}.isdisjoint(spec.inputs)
 
 
-def rank_of_name(mask: str) -> int:
-    """The lower, the likelier it marks the padding that users mean."""
-    return 0 if mask == "attention_mask" else 1 if _USUAL.search(mask) else 2
-
-
 @dataclass(frozen=True)
 class Padding:
     """A token is padding where the graph's input `mask`, of [batch, length], equals `value`."""
@@ -63,15 +55,20 @@ class Padding:
 
     @classmethod
     def of(cls, analysis: Analysis, node: Node) -> Padding | None:
-        """The padding that an attention node hides, if an input of the graph shows it."""
+        """The padding that an attention node hides, if an input of the graph shows it.
+
+        Raises Blocked if the node has only a part of that input's tokens.
+        """
         _equate_lengths(analysis, node)
         if not (entries := list(_mask_entries(analysis, node))):
             _equate_namesakes(analysis, node)
             entries = list(_mask_entries(analysis, node))
         for load, root in sorted(entries, key=lambda entry: rank_of_name(entry[0].tensor)):
             # Exporters cut the mask to the tokens' shape. The unpadded model needs them equal.
-            for entry, dim in zip(load.index, analysis[load.tensor].dims, strict=True):
-                analysis.lengths.require(dim, extent(tuple(entry.variables)))
+            met = [extent(tuple(entry.variables)) for entry in load.index]
+            check_extents(analysis, node, load.tensor, met)
+            for dim, own in zip(analysis[load.tensor].dims, met, strict=True):
+                analysis.lengths.require(dim, own)
             tokens = Tokens(analysis, *analysis[load.tensor].dims)
             for value in (0, 1, root):
                 if (padding := cls(tokens, load.tensor, value)).hides(node):
@@ -92,6 +89,10 @@ class Padding:
         masks = dict(_key_masks(self.tokens.analysis, node))
         return masks["bias"] if list(masks) == ["bias"] else None
 
+    def key_masks(self, node: Node) -> list[str]:
+        """The tensors that may hide keys from an attention node."""
+        return [name for _, name in _key_masks(self.tokens.analysis, node)]
+
     def shows_padding_to_itself(self, node: Node) -> bool:
         """Whether a padded query may have nothing but fills, and so see the padded keys."""
         if not ((bias := self.hiding_bias(node)) and self.hides(node)):
@@ -106,31 +107,6 @@ class Padding:
         masks = dict(_key_masks(self.tokens.analysis, node))
         roles = roles_of(node).keys() & {"key_mask", "kv_lengths", "mask_bits"}
         return all(role in masks and self._is_the_mask(masks[role]) for role in roles)
-
-    def check_name(self, node: Node) -> None:
-        """Raises Blocked if an attention node has this mask beside one of a more usual name.
-
-        This one may then hide real tokens, and only the names tell the two apart.
-        """
-        if _USUAL.search(self.mask):
-            return
-        analysis = self.tokens.analysis
-        masks = [name for _, name in _key_masks(analysis, node)]
-        sources = reach(masks, functools.partial(_sources, analysis))
-        if self.mask not in sources:
-            return
-        for value in analysis.scope.proto.input:
-            if value.name in sources and _USUAL.search(value.name):
-                reason = f"{value.name!r} is not proved to hide its padding"
-                raise Blocked(node, f"{reason}: export it as integers of [batch, length]")
-
-    def check_length(self) -> None:
-        """Raises Blocked at a Slice that leaves fewer tokens than the mask has entries."""
-        analysis, length = self.tokens.analysis, self.tokens.length
-        for node in analysis.scope.nodes if length.size is None else ():
-            with contextlib.suppress(Unknown):
-                if kind(node) == "Slice" and self._cuts(node):
-                    raise Blocked(node, "it cuts the sequences: cut them before the model")
 
     def check_any_side(self, node: Node) -> None:
         """Raises Blocked if the model itself gives an attention node the mask's sums as lengths.
@@ -202,20 +178,6 @@ class Padding:
     @property
     def _own_entry(self) -> Load:
         return Load(self.mask, _entry(self.tokens), integral=True)
-
-    def _cuts(self, node: Node) -> bool:
-        analysis, length = self.tokens.analysis, self.tokens.length
-        for axis, start, stop, _ in slice_ranges(analysis.call(node)):
-            dim = analysis[arg(node)].dims[axis]
-            to_end = (stop.size or 0) >= FAR or (stop - dim).never_negative()
-            is_whole = start in (ZERO, -dim) and to_end
-            if not is_whole and analysis[result(node)].dims[axis] == length:
-                # Strict lengths go by the names of the inputs' axes.
-                before, after = (analysis.strict[x].dims[axis] for x in (arg(node), result(node)))
-                given = analysis.strict[self.mask].dims[1]
-                if before != after and (dim == length or before == given):
-                    return True
-        return False
 
     def _is_zero_for_keys(self, name: str) -> bool:
         with contextlib.suppress(Unknown):
@@ -344,17 +306,12 @@ def _equate_namesakes(analysis: Analysis, node: Node) -> None:
     """Makes a mask as long as the keys if its axis has their name. A Gather does not show that."""
     scope, lengths = analysis.scope, analysis.lengths
     for _, name in _key_masks(analysis, node):
-        for tensor in reach([name], functools.partial(_sources, analysis)):
+        for tensor in sources_of(analysis, [name]):
             shape, keys = analysis[tensor].shape or (), analysis[name].shape
             if scope.producer(tensor) is None and len(shape) == 2 and keys:
                 named = shape[1].substitute(lengths.namesakes(shape[1], keys[-1].symbols))
                 if named == keys[-1]:
                     lengths.require(shape[1], named)
-
-
-def _sources(analysis: Analysis, tensor: str) -> list[str]:
-    source = analysis.scope.producer(tensor)
-    return [x.name for x in source.inputs] if source and kind(source) != "Shape" else []
 
 
 def _key_masks(analysis: Analysis, node: Node) -> Iterator[tuple[str, str]]:

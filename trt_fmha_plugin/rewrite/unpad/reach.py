@@ -29,7 +29,7 @@ from trt_fmha_plugin.rewrite.unpad.idioms import (
 from trt_fmha_plugin.rewrite.unpad.padding import Padding
 from trt_fmha_plugin.rewrite.unpad.picks import Pick, pick_of
 
-_BOUNDING = (ATTENTION, "Clip", "Sigmoid", "Softmax", "Tanh")
+_BOUNDING = (ATTENTION, "Clip", "Softmax")
 _MIXES = "padded positions reach its result: mask them first, or export a model that ends before it"
 
 
@@ -74,6 +74,7 @@ class _Tracer:
         self._opaque: set[str] = set()
         self._late = self.reach.late
         self._infinite: set[str] = set()  # in places, because of a constant
+        self._from_fill: set[str] = set()  # loose, and as large as a fill that no formula shows
         for node in self._analysis.scope.nodes:
             self._visit(node)
 
@@ -93,6 +94,10 @@ class _Tracer:
             self._infinite.update(floats)
             for name in floats if found else ():
                 self.reach.filled.setdefault(name, set())
+        if found and kind(node) not in (ATTENTION, "Softmax"):
+            filled = self.reach.filled
+            if any(name in filled or name in self._from_fill for _, name in read):
+                self._from_fill.update(name for name in outputs if name not in filled)
         if found:
             self._loose.update(dict.fromkeys(outputs, found))
             self._opaque.update(name for name in outputs if name not in self.reach.filled)
@@ -134,7 +139,10 @@ class _Tracer:
         may_fill = kind(node) in ("Add", "Sub", "Where") or arg(node, place) in self.reach.filled
         if may_fill and self._padding.has_fill(result(node), after, self._opaque):
             hidden = self.reach.filled.setdefault(result(node), set())
-            if self._padding.is_filled(result(node), after, self._opaque):
+            may_cancel = kind(node) != "Where" and any(
+                x.name in self._from_fill for x in node.inputs
+            )
+            if not may_cancel and self._padding.is_filled(result(node), after, self._opaque):
                 hidden.add(after)
         if not self._overwrites_padding(node, after):
             yield after
