@@ -206,6 +206,15 @@ def test_a_stored_table_that_is_cut_from_its_end(is_bias):
     fused_alike(g.model(y), [g.feed(B=2, S=length) for length in (1, 5, 12)])
 
 
+def test_a_stored_table_whose_stops_are_below_zero():
+    g = Graph()
+    q, k, v = g.qkv("S", "T")
+    stops = g.Sub(g.Concat(*(g.Gather(g.Shape(x), [2]) for x in (q, k)), axis=0), 12)
+    table = np.random.default_rng(0).normal(size=(12, 12)).astype(np.float32)
+    model = g.model(g.weigh(g.Add(g.scores(q, k), g.Slice(table, [0, 0], stops)), v))
+    fused_alike(model, [g.feed(B=2, S=3, T=5), g.feed(B=2, S=11, T=1)])
+
+
 def test_the_plugin_refuses_a_short_mask_in_which_the_keys_are_counted():
     g = Graph()
     q, k, v = g.qkv("S", "T")

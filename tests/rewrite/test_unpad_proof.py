@@ -151,6 +151,7 @@ def test_an_earlier_fill_may_undo_that_of_the_padding(earlier):
         lambda g, out, x: g.Concat(g.Where(out, -np.inf, x), x, axis=2),
         lambda g, out, x: g.ReduceMax(g.Where(out, -np.inf, x), axes=[2]),
         lambda g, out, x: g.Min(x, g.Where(out, -np.inf, np.inf)),
+        lambda g, out, x: g.Log(g.Softmax(g.Concat(g.Where(out, -np.inf, x), x, axis=2), axis=2)),
         lambda g, out, x: g.Log(g.Sigmoid(g.Where(out, -np.inf, x))),
     ],
 )
@@ -185,12 +186,26 @@ def test_nor_does_it_if_a_later_block_has_no_other():
     assert "attention_mask" in rewrite(g.model(g.block(x)), unpad=True).unpadding.reason
 
 
-@pytest.mark.parametrize("name", ["attn_mask", "text_mask"])
+@pytest.mark.parametrize("name", ["attn_mask", "valid", "input_ids"])
 def test_two_masks_of_unusual_names_are_refused(name):
     g = Encoder()
     other = g.per_key(g.mask(name, dtype=BOOL))
     x = g.block(g.x, lambda g, scores: g.Where(other, scores, LOWEST))
     assert "name the one that does attention_mask" in refused_at(g.model(x), "")
+
+
+def test_two_masks_of_usual_names_are_refused():
+    g = Graph()
+    x = g.input("x", ["B", "S", WIDTH])
+    names = ("key_padding_mask", "attention_mask")
+    seen = g.And(*(g.per_key(g.mask(name, dtype=BOOL)) for name in names))
+    assert "either of" in refused_at(g.model(g.layer(x, lambda s: g.Where(seen, s, LOWEST))), "")
+
+
+def test_padded_tokens_are_no_mask():
+    g = Encoder()
+    x = g.Add(g.x, g.Unsqueeze(g.input("padded_ids", ["B", "S"]), axes=[2]))
+    unpadded_alike(g.model(g.block(x)), g.padded())
 
 
 def test_a_usual_mask_outside_attention_is_the_one_that_users_mean():
@@ -207,11 +222,14 @@ def test_a_mask_that_hides_its_ones_too_is_refused():
     assert "other values" in refused_at(g.model(g.Add(first, second)), "")
 
 
-def test_a_fill_that_cancels_hides_nothing():
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_a_fill_that_cancels_hides_nothing(is_scaled):
     g = Encoder()
     filled = g.Sub(g.block(g.x), g.Mul(g.Sub(1.0, g.column), 1e4))
     centred = g.Sub(filled, g.ReduceMean(filled, axes=[2]))
-    refused_at(g.model(g.ReduceMax(centred, axes=[1])), "ReduceMax")
+    refused_at(
+        g.model(g.ReduceMax(g.Mul(centred, 2.0) if is_scaled else centred, axes=[1])), "ReduceMax"
+    )
 
 
 def test_a_nan_stays_in_its_sequence():

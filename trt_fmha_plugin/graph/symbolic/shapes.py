@@ -283,10 +283,14 @@ def _window(call: Call, dim: Poly, start: Poly, stop: Poly, step: int) -> tuple[
         return None, call.lengths.symbol(*opaque)
     to_end = (stop.size or 0) >= FAR or (stop - dim).never_negative()
     from_end = [x for x in (start, stop) if x != 0 and (-x).never_negative()]
-    # Such a bound counts from the start if it is 0.
-    if not all(x == -dim or call.lengths.never_negative(-x - 1) for x in from_end):
-        length = call.lengths.symbol(*opaque)
-        return dim - length if to_end else None, length
+    # Such a bound counts from the start if it is 0, and a difference of lengths may have any sign.
+    may_be_zero = not all(x == -dim or call.lengths.never_negative(-x - 1) for x in from_end)
+    is_data = any(isinstance(symbol, Data) for symbol in stop.symbols)
+    if may_be_zero or not (
+        to_end or is_data or stop in from_end or call.lengths.never_negative(stop)
+    ):
+        length = call.lengths.counted(*opaque)
+        return start if start.never_negative() else dim - length if to_end else None, length
     last = dim if to_end else dim + stop if stop in from_end else stop
     first = dim + start if start in from_end else start
     if all(map(call.lengths.never_negative, (first, last - first, dim - last))):

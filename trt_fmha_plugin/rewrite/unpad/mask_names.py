@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from trt_fmha_plugin.graph.dataflow import reach
 from trt_fmha_plugin.graph.scope import Blocked, Node, kind
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
+from trt_fmha_plugin.graph.symbolic.products import PRODUCTS
 
 # From the likeliest to mark the padding that users mean.
-_NAMES = ("^attention_mask$", "pad|^(attention|input)_mask", "mask", "")
-_UNUSUAL = _NAMES.index("mask")
+_NAMES = ("^attention_mask$", "pad(?!ded)|^(attention|input)_mask", "mask", "")
 
 
 def rank_of_name(name: str) -> int:
@@ -20,27 +20,34 @@ def rank_of_name(name: str) -> int:
 
 
 def sources_of(analysis: Analysis, names: Iterable[str]) -> set[str]:
-    """These tensors, and those from whose values they are computed."""
+    """These tensors, and those from whose values they are computed. A product is no mask."""
 
     def before(name: str) -> list[str]:
         source = analysis.scope.producer(name)
-        return [x.name for x in source.inputs] if source and kind(source) != "Shape" else []
+        if source is None or kind(source) in ("Shape", *PRODUCTS):
+            return []
+        return [x.name for x in source.inputs]
 
     return set(reach(names, before))
 
 
 def check_name(analysis: Analysis, node: Node, mask: str, key_masks: Iterable[str]) -> None:
     """Raises Blocked if an attention node reads `mask`, but another input may mark the padding."""
-    rank = rank_of_name(mask)
-    inputs = [value.name for value in analysis.scope.proto.input if value.name != mask]
-    rivals = [name for name in inputs if rank_of_name(name) <= _UNUSUAL]
-    if rank < _UNUSUAL or not rivals or mask not in (sources := sources_of(analysis, key_masks)):
+    if mask not in (sources := sources_of(analysis, key_masks)):
         return
-    for name in rivals:
+    inputs = {value.name for value in analysis.scope.proto.input} - analysis.scope.defaults
+    for name in sorted(inputs - {mask}, key=lambda name: (rank_of_name(name), name)):
         has_its_shape = analysis[name].shape == analysis[mask].shape
-        if rank_of_name(name) < _UNUSUAL and (has_its_shape or name in sources):
+        if _is_usual(name) and not _is_usual(mask) and (has_its_shape or name in sources):
             reason = f"{name!r} is not proved to hide its padding"
             raise Blocked(node, f"{reason}: export it as integers of [batch, length]")
-        if has_its_shape and name in sources:
+        # A pattern of queries by keys cannot be the padding, but lengths can.
+        may_mark = has_its_shape or analysis[name].shape == analysis[mask].dims[:1]
+        if may_mark and name in sources and _is_usual(name) == _is_usual(mask):
             reason = f"either of {mask!r} and {name!r} may mark its padding"
-            raise Blocked(node, f"{reason}: name the one that does attention_mask")
+            remedy = "name the one that does attention_mask, and the other key_mask"
+            raise Blocked(node, f"{reason}: {remedy}")
+
+
+def _is_usual(name: str) -> bool:
+    return rank_of_name(name) < _NAMES.index("mask")

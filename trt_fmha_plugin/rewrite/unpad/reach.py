@@ -29,7 +29,6 @@ from trt_fmha_plugin.rewrite.unpad.idioms import (
 from trt_fmha_plugin.rewrite.unpad.padding import Padding
 from trt_fmha_plugin.rewrite.unpad.picks import Pick, pick_of
 
-_BOUNDING = (ATTENTION, "Clip", "Softmax")
 _MIXES = "padded positions reach its result: mask them first, or export a model that ends before it"
 
 
@@ -74,7 +73,7 @@ class _Tracer:
         self._opaque: set[str] = set()
         self._late = self.reach.late
         self._infinite: set[str] = set()  # in places, because of a constant
-        self._from_fill: set[str] = set()  # loose, and as large as a fill that no formula shows
+        self._from_fill: set[str] = set()  # loose, and with a part of a fill that no formula shows
         for node in self._analysis.scope.nodes:
             self._visit(node)
 
@@ -89,15 +88,7 @@ class _Tracer:
         else:
             found = frozenset(x for place, axes in loose for x in self._follow(node, place, axes))
         outputs = [tensor.name for tensor in node.outputs if tensor.name]
-        if kind(node) not in _BOUNDING and any(self._is_infinite(name) for _, name in read):
-            floats = [name for name in outputs if self._analysis[name].dtype in FLOATS]
-            self._infinite.update(floats)
-            for name in floats if found else ():
-                self.reach.filled.setdefault(name, set())
-        if found and kind(node) not in (ATTENTION, "Softmax"):
-            filled = self.reach.filled
-            if any(name in filled or name in self._from_fill for _, name in read):
-                self._from_fill.update(name for name in outputs if name not in filled)
+        self._follow_extremes(node, [name for _, name in read], is_loose=bool(found))
         if found:
             self._loose.update(dict.fromkeys(outputs, found))
             self._opaque.update(name for name in outputs if name not in self.reach.filled)
@@ -107,6 +98,22 @@ class _Tracer:
         ]
         if found or not self._late.isdisjoint(names):
             self._late.update(outputs)
+
+    def _follow_extremes(self, node: Node, read: list[str], *, is_loose: bool) -> None:
+        """Notes the outputs that an infinity or a fill reaches."""
+        outputs, filled = [x.name for x in node.outputs if x.name], self.reach.filled
+        # A Log may undo a Softmax, so only one across tokens ends them.
+        if kind(node) == ATTENTION or (kind(node) == "Softmax" and not is_loose):
+            return
+        if kind(node) != "Clip" and any(map(self._is_infinite, read)):
+            floats = [name for name in outputs if self._analysis[name].dtype in FLOATS]
+            self._infinite.update(floats)
+            for name in floats if is_loose else ():
+                filled.setdefault(name, set())
+        if is_loose and not self._from_fill.isdisjoint(read):
+            self._from_fill.update(outputs)
+        elif is_loose and not filled.keys().isdisjoint(read):
+            self._from_fill.update(name for name in outputs if name not in filled)
 
     def _is_infinite(self, name: str) -> bool:
         return name in self._infinite or abs(self._analysis[name].number or 0) == math.inf
@@ -139,9 +146,7 @@ class _Tracer:
         may_fill = kind(node) in ("Add", "Sub", "Where") or arg(node, place) in self.reach.filled
         if may_fill and self._padding.has_fill(result(node), after, self._opaque):
             hidden = self.reach.filled.setdefault(result(node), set())
-            may_cancel = kind(node) != "Where" and any(
-                x.name in self._from_fill for x in node.inputs
-            )
+            may_cancel = any(x.name in self._from_fill for x in node.inputs)
             if not may_cancel and self._padding.is_filled(result(node), after, self._opaque):
                 hidden.add(after)
         if not self._overwrites_padding(node, after):
