@@ -80,6 +80,7 @@ _TUNED_16_BIT = (
     Shape(64, 128, 64, 4, 2, 2, _ENCODER | TALL_WARPS | HELD_QUERIES),
     Shape(64, 128, 64, 4, 2, 2, TALL_WARPS | HELD_QUERIES),
     Shape(80, 128, 64, 4, 2, 2, _ENCODER | TALL_WARPS),
+    Shape(128, 16, 128, 4, 2, 1, PADDING_ONLY),
     Shape(128, 128, 32, 4, 1, 2, TALL_WARPS),
     Shape(256, 128, 64, 8, 1, 1),
     Shape(32, 64, 64, 4, 1, 4, scored=True),
@@ -97,6 +98,7 @@ _SHORT_SEQUENCES = (
     Shape(128, 32, 32, 2, 1, 6, OFFSETS_ONLY),
     Shape(64, 16, 32, 1, 1, 16, PADDING_ONLY | HELD_QUERIES),
     Shape(128, 32, 32, 2, 1, 6, PADDING_ONLY),
+    Shape(256, 16, 32, 1, 1, 5, PADDING_ONLY),
     Shape(32, 64, 64, 4, 3, 4, PADDING_ONLY | SHARED_BIAS, scored=True),
 )
 

@@ -33,6 +33,7 @@ _FAMILIES = {
     "qkv_append": "kQkvAppend",
     "combine": "kCombine",
     "quantise": "kQuantise",
+    "widen": "kWiden",
 }
 
 

@@ -13,6 +13,7 @@ BIAS_TILES = constant("gen", "kBiasTiles")
 NO_BIAS = constant("gen", "kNoBias")
 EXACT_SUM = constant("gen", "kExactSum")
 KV_SPLITS = constant("gen", "kKvSplits")
+DEVICE_SCALES = constant("gen", "kDeviceScales")
 
 # Head size, V's size, queries, keys, stages, options.
 _PLAIN = [
@@ -46,6 +47,7 @@ _PLAIN = [
     (192, 192, 128, 80, 2, LAZY_RESCALE | SCORES_FIRST | KV_SPLITS),
     (64, 64, 192, 128, 4, LAZY_RESCALE | EXACT_SUM),
     (128, 128, 128, 128, 2, LAZY_RESCALE | SCORES_FIRST | EXACT_SUM),
+    (128, 128, 128, 128, 2, LAZY_RESCALE | SCORES_FIRST | DEVICE_SCALES),
     (64, 64, 128, 128, 2, PAGED),
     (128, 128, 128, 128, 2, PAGED),
     (128, 128, 128, 128, 2, LAZY_RESCALE | SCORES_FIRST | PAGED),
@@ -73,6 +75,7 @@ _INT8 = [
     (64, 64, 256, 64, 4, LAZY_RESCALE),
     (128, 128, 192, 64, 4, LAZY_RESCALE),
 ]
+_INT8_BESIDE_HALVES = [(128, 128, 192, 80, 2, LAZY_RESCALE)]
 _PROMOTED = [
     (64, 64, 192, 128, 4, 0),
     (128, 128, 192, 128, 2, 0),
@@ -92,7 +95,7 @@ def rows() -> list[Variant]:
     """The family's rows of the table."""
     groups = [(dtype, "", False, _PLAIN) for dtype in ("f16", "bf16")]
     groups += [(dtype, "", True, _SCORED) for dtype in ("f16", "bf16")]
-    groups += [("int8", "", False, _INT8)]
+    groups += [("int8", "", False, _INT8), ("int8", "f16", False, _INT8_BESIDE_HALVES)]
     groups += [("e4m3", "", False, _PROMOTED + _PAGED_FP8), ("e4m3", "", True, _SCORED_FP8)]
     groups += [("int8", "e4m3", False, _PROMOTED), ("int8", "e4m3", True, _SCORED_BLOCKS)]
     groups += [

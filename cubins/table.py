@@ -23,11 +23,12 @@ QKV_APPEND = Variant(
 )
 
 COMBINE = Variant(family="combine", source="common/combine.cu", sms=(90,))
+WIDEN = Variant(family="widen", source="common/widen.cu", sms=(80, 90, 100, 120), ptx_sms=(80,))
 
 
 def rows() -> list[Variant]:
     """Every variant. Raises ValueError if two of them have the same traits and SM."""
-    table = [PACK_MASK, KV_APPEND, QKV_APPEND, COMBINE]
+    table = [PACK_MASK, KV_APPEND, QKV_APPEND, COMBINE, WIDEN]
     table += [*gen_rows.rows(), *bert_rows.rows(), *decode_rows.rows()]
     table += quantise_rows.rows()
     table += gemm_rows.rows()

@@ -40,8 +40,9 @@ Workload Workload::of(const Problem& problem) {
           1.0 * shape.batch * shape.heads,
           std::max(shape.qLen / sequences, 1.0),
           shape.kvLen / (problem.paged ? 1 : sequences),
-          (problem.kvLengths || (problem.keyMask && !problem.offsets)) && shape.batch > 1,
-          problem.offsets && !problem.paged && shape.batch > 1};
+          (problem.kvLengths || problem.joinedPages || (problem.keyMask && !problem.offsets)) &&
+              shape.batch > 1,
+          problem.offsets && !problem.paged && !problem.joinedPages && shape.batch > 1};
 }
 
 double Workload::queryTiles(int rows) const {

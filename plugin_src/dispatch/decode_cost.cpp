@@ -171,7 +171,7 @@ double Work::mainLoopMicroseconds(const Split& split, double kvTiles, double blo
   // Head slices with a multiprocessor each stay in lockstep.
   const double l2Rate =
       (sharing > 1 && tiles * parts > 1 ? 1 : kLockstepL2Factor) * l2BytesPerMicrosecond();
-  return jointTime({kvTiles * kvTile, reading_, loaded / l2Rate}, kSharpOverlapExponent);
+  return jointTime({kvTiles * kvTile, reading_, loaded / l2Rate}, kMainLoopExponent);
 }
 
 // A block's prologue and epilogue for one sequence: to fill the stages, and to merge the ranks.

@@ -37,7 +37,7 @@ constexpr double kPackedOverhangShare = 0.75;  // of the longest sequence's furt
 namespace fmha::gen {
 
 constexpr double kLaunchClocks = 6670;
-constexpr double kLaunchClocksPerWarp = 72.6;  // for each consumer warp
+constexpr double kLaunchClocksPerWarp = 59.4;  // for each consumer warp
 constexpr double kCombineClocks = 6340;  // for the launch that merges KV splits
 // A consumer's KV tile takes a Share of its MMAs and softmax, which overlap, and further Clocks.
 constexpr double kLazyShare = 0.575;  // with lazy rescaling
@@ -53,8 +53,12 @@ constexpr double kTmaBiasFactor = 0.871;  // instead, with a bias that TMA loads
 constexpr double kNoBiasFactor = 1.75;  // instead, in variants that take no bias
 constexpr double kExactSumFactor = 1.35;  // on the softmax, with lazy rescaling and lse
 constexpr double kInt8Factor = 0.88;  // on the softmax, in INT8
+constexpr double kFp8WideningFactor = 1.4;  // on a KV tile of an FP8 cache that the kernel widens
+constexpr double kFp4WideningFactor = 1.86;  // likewise, of an FP4 cache
+constexpr double kInt8WideningFactor = 1.1;  // likewise, of INT8's V above 64 columns
 constexpr double kBiasCopyClocks = 156;  // for each KV tile, if consumers load the bias
-constexpr double kMaskShare = 0.465;  // of one softmax, for each query tile that has a mask
+constexpr double kMaskShare = 0.379;  // of one softmax, for each query tile that has a mask
+constexpr double kDiagonalShare = 0.484;  // likewise, for each KV tile that a causal mask cuts
 constexpr double kEpilogueClocksPerColumn = 2.85;  // of a query tile's output
 constexpr double kTmaRowClocks = 1.16;  // for TMA to move one row of a panel
 constexpr double kTmaShortRowClocks = 1.85;  // likewise, if the head does not fill its panels
@@ -72,6 +76,7 @@ constexpr double kPackedKvTileClocks = 108;  // more for each KV tile; other con
 namespace fmha::decode {
 
 constexpr double kLaunchMicroseconds = 3.78;
+constexpr double kMainLoopExponent = 6;  // for jointTime()
 constexpr double kUnevenQueriesMicroseconds = 4;  // if packed sequences have many queries each
 constexpr double kUnhiddenMicroseconds = 3.97;  // of a context kernel's work, beside its reading
 constexpr double kContextReadingFactor = 1.14;  // on that reading
@@ -111,6 +116,12 @@ constexpr double kCombineMicrosecondsPerSplit = 0.0314;
 constexpr double kCombineBytesPerMicrosecond = 42000;
 
 }  // namespace fmha::decode
+
+namespace fmha::widening {
+
+constexpr double kLaunchMicroseconds = 3;
+
+}  // namespace fmha::widening
 
 namespace fmha::gemm {
 

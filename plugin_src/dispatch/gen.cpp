@@ -30,13 +30,15 @@ int headsPerSection(const Problem& problem, const Device& device) {
 
 // See packed_order.cuh. Each class costs every block a walk through the batch, and a large batch
 // ends evenly anyway.
-void orderPacked(const Problem& problem, Schedule& schedule) {
+void orderPacked(const Plan& plan, const Problem& problem, Schedule& schedule) {
   constexpr int kMostClasses = 3, kMostSteps = 20;
+  constexpr int kClassedPerBlock = 3;  // pairs of sequence and head
   constexpr double kClassShare = 0.7;  // of the mean length
   const double keys = Workload::of(problem).keys;
   const int runs = ceilDiv(problem.shape.batch, kRun);
   schedule.runs = Divisor::of(runs);
   schedule.classes = std::clamp(kMostSteps / runs, 1, kMostClasses);
+  schedule.classedSequences = ceilDiv<int>(kClassedPerBlock * plan.blocks, problem.shape.heads);
   schedule.classKeys = Divisor::of(static_cast<int>(keys * kClassShare) + 1);
 }
 
@@ -70,7 +72,7 @@ Schedule scheduleOf(const Plan& plan, const Problem& problem, const Device& devi
     constexpr int kMostKeysToDrawAhead = 128;
     schedule.drawsAhead = Workload::of(problem).keys <= kMostKeysToDrawAhead;
   }
-  if (problem.offsets) orderPacked(problem, schedule);
+  if (problem.offsets) orderPacked(plan, problem, schedule);
   return schedule;
 }
 
@@ -134,6 +136,7 @@ std::optional<Plan> plan(const Variant& variant, const Problem& problem, const D
   if (problem.lse && tile.options & kLazyRescale && !(tile.options & kExactSum))
     return std::nullopt;
   if (problem.bias && tile.options & kNoBias) return std::nullopt;
+  if (tile.options & kDeviceScales && !problem.deviceScales) return std::nullopt;
   if (problem.type == DType::kInt8 && problem.shape.probScale > 0) return std::nullopt;
   if (problem.isBlockScaled() && !tile.scoreMod && 1 << problem.shape.blocks.kShift < tile.keys) {
     return std::nullopt;
@@ -189,10 +192,10 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
     encode(map, sizeOf(problem.isBlockScaled() ? problem.sourceOfQ : tile.type),
            {data, strides, batch, shape.heads, shape.qLen, size, panels});
   };
-  const auto encodeKeyRows = [&](TensorMap& map, const void* data, const Strides& strides, int size,
-                                 Panels panels) {
-    const int bytes = sizeOf(tile.kvType);
-    size = rowBytesOf(tile.kvType, size) / bytes;
+  const auto encodeKeyRows = [&](TensorMap& map, const void* data, const Strides& strides,
+                                 DType type, int size, Panels panels) {
+    const int bytes = sizeOf(type);
+    size = rowBytesOf(type, size) / bytes;
     if (tile.options & kPaged) panels.rows = params.boxKeys;
     if (problem.paged && hasKeys) {
       const Paging& paging = shape.paging;
@@ -205,8 +208,16 @@ void bind(const Plan& plan, const Problem& problem, const Device& device,
             shape.kvLen, size, panels});
   };
   encodeQueryRows(params.q, buffers.q, shape.q, shape.headSize, layout.q);
-  encodeKeyRows(params.k, buffers.k, shape.k, shape.headSize, layout.loadedK);
-  encodeKeyRows(params.v, buffers.v, shape.v, shape.vHeadSize, layout.loadedV);
+  encodeKeyRows(params.k, buffers.k, shape.k, keyTypeOf(tile), shape.headSize, layout.loadedK);
+  encodeKeyRows(params.v, buffers.v, shape.v, tile.kvType, shape.vHeadSize, layout.loadedV);
+  if (problem.transposedV) params.transposedKeys = shape.kvLen & -kTransposedKeys;
+  if (params.transposedKeys > 0) {
+    encodeMap(params.transposedV, buffers.v, 1,
+              {{kTransposedKeys, 1, tile.keys},
+               {shape.vHeadSize, kTransposedKeys, tile.vHeadSize},
+               {shape.kvLen / kTransposedKeys, int64_t{kTransposedKeys} * shape.vHeadSize, 1},
+               {int64_t{shape.batch} * shape.kvHeads, shape.v.head, 1}});
+  }
   if (layout.bias.count > 0) {
     encode(
         params.bias, 2,

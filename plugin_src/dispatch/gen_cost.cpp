@@ -33,7 +33,7 @@ KvTileClocks kvTileClocks(const Tile& tile, const Problem& problem) {
   double factor = tile.options & kBiasTiles ? kTmaBiasFactor : tile.scoreMod ? kScoreModFactor : 1;
   if (tile.options & kNoBias) factor = kNoBiasFactor;
   if (tile.options & kExactSum) factor *= kExactSumFactor;
-  if (tile.kvType == DType::kInt8) factor *= kInt8Factor;
+  if (isInt8(tile)) factor *= kInt8Factor;
   const bool copiesBias = problem.bias && !(tile.options & kBiasTiles);
   const double softmax =
       tile.keys * kSoftmaxClocksPerKey * factor + (copiesBias ? kBiasCopyClocks : 0);
@@ -50,6 +50,11 @@ KvTileClocks kvTileClocks(const Tile& tile, const Problem& problem) {
   const double shared = tile.options & kLazyRescale ? kLazyShare * all + kLazyKvTileClocks
                                                     : kExactShare * all + kExactKvTileClocks;
   return {softmax, all, std::max(shared, kLeastMmaFactor * mmas)};
+}
+
+double wideningFactor(const Tile& tile) {
+  if (widens(tile)) return tile.kvType == DType::kE2M1 ? kFp4WideningFactor : kFp8WideningFactor;
+  return tile.kvType == DType::kInt8 && tile.vHeadSize > 64 ? kInt8WideningFactor : 1;
 }
 
 // For the producer's copies of one query tile.
@@ -125,6 +130,8 @@ double microseconds(const Tile& tile, const Problem& problem, const Device& devi
   const int parts = partsOf(tile, problem, device), splits = tile.options & kKvSplits ? parts : 1;
   const double kvTiles = work.kvTiles(tile.rows, tile.keys) / splits;
   KvTileClocks kvTile = kvTileClocks(tile, problem);
+  kvTile.alone *= wideningFactor(tile);
+  kvTile.shared *= wideningFactor(tile);
   if (work.packed) {
     // The last KV tile is part empty, which counts the more the fewer there are.
     const double filled = kvTiles / (kvTiles + kPackedEmptyKvTiles);
@@ -136,8 +143,10 @@ double microseconds(const Tile& tile, const Problem& problem, const Device& devi
   const double busyConsumers =
       skipsGroups(tile) ? work.queryTiles(kGroupRows) / queryTiles : consumers;
   const bool masked = hasUnevenTiles(problem) || std::fmod(work.keys, tile.keys) != 0;
-  const double ends =
-      kEpilogueClocksPerColumn * tile.vHeadSize + (masked ? kMaskShare * kvTile.softmax : 0);
+  const double diagonal =
+      problem.shape.windowRight >= 0 ? std::min(1.0 * tile.rows / tile.keys, kvTiles) : 0;
+  const double ends = kEpilogueClocksPerColumn * tile.vHeadSize +
+                      (masked * kMaskShare + diagonal * kDiagonalShare) * kvTile.softmax;
 
   // The query tiles of one multiprocessor. Uneven ones are handed out as blocks become free.
   const double blocks = residentBlocks(tile);

@@ -11,6 +11,7 @@
 #include "dispatch/decode_cost.h"
 #include "dispatch/family.h"
 #include "dispatch/quantise.h"
+#include "dispatch/widening.h"
 #include "kernels/decode/config.h"
 #include "kernels/gen/config.h"
 #include "kernels/quantise/config.h"
@@ -55,13 +56,19 @@ int columnsOf(const Variant& variant) {
                                                                     : tile.vHeadSize;
 }
 
+bool readsDeviceScales(const Variant& variant) {
+  return !is16Bit(variant.tile.kvType) ||
+         (variant.family == Family::kGen && variant.tile.options & gen::kDeviceScales);
+}
+
 bool serves(const Variant& variant, const Problem& problem) {
   const Tile& tile = variant.tile;
   return isAttention(variant.family) && takesQueries(variant, problem.type) &&
          tile.kvType == problem.kvType && tile.headSize >= problem.shape.headSize &&
          (variant.family == Family::kDecode ||
           (columnsOf(variant) >= problem.shape.vHeadSize && !problem.treeMask)) &&
-         (tile.scoreMod || !needsScoreMod(problem));
+         (tile.scoreMod || !needsScoreMod(problem)) &&
+         (!problem.deviceScales || readsDeviceScales(variant));
 }
 
 bool isPreferred(const Variant& variant, const Preference& preference) {
@@ -85,6 +92,11 @@ std::optional<Plan> planOf(const Variant& variant, const Problem& problem, const
   }
   const auto plan = variant.family == Family::kGen ? gen::plan : bert::plan;
   return plan(variant, withHeadsAsQueries(problem), device);
+}
+
+bool hasImage(const std::vector<const Variant*>& images, Family family) {
+  return std::any_of(images.begin(), images.end(),
+                     [&](const Variant* image) { return image->family == family; });
 }
 
 Split readSplit(const std::string& text) {
@@ -131,8 +143,8 @@ const char* remedyFor(const Problem& problem, const Device& device) {
 }  // namespace
 
 const char* nameOf(Family family) {
-  constexpr const char* kNames[] = {"gen",       "bert",       "decode",   "gemm",   "pack_mask",
-                                    "kv_append", "qkv_append", "quantise", "combine"};
+  constexpr const char* kNames[] = {"gen",       "bert",       "decode",   "gemm",    "pack_mask",
+                                    "kv_append", "qkv_append", "quantise", "combine", "widen"};
   return kNames[static_cast<int>(family)];
 }
 
@@ -237,21 +249,29 @@ std::vector<Plan> candidatePlans(const Problem& asked, const Device& device,
   }
   std::vector<Plan> plans;
   const std::vector<const Variant*> images = imagesFor(device, preference);
-  const auto addPlans = [&](bool decoding) {
+  const auto addPlans = [&](const Problem& own, bool decoding) {
     for (const Variant* variant : images) {
       if ((variant->family == Family::kDecode) != decoding) continue;
-      if (!serves(*variant, problem) || !isPreferred(*variant, preference)) continue;
-      const auto plan = planOf(*variant, problem, assumed, preference);
+      if (!serves(*variant, own) || !isPreferred(*variant, preference)) continue;
+      const auto plan = planOf(*variant, own, assumed, preference);
       if (plan && plan->sharedBytes <= static_cast<unsigned>(assumed.sharedPerBlock)) {
         plans.push_back(*plan);
       }
     }
   };
-  addPlans(false);
+  addPlans(problem, false);
+  const size_t direct = plans.size();
+  if (widening::isPossible(problem) && hasImage(images, Family::kWiden)) {
+    addPlans(widening::widened(problem), false);
+    for (size_t n = direct; n < plans.size(); ++n) {
+      plans[n].widens = true;
+      plans[n].microseconds += widening::microseconds(problem, device);
+    }
+  }
   // The decode family competes where it has few queries. The others' estimates are for keys that
   // were just written, so beside it they are charged for fetching a cache from memory.
-  if (const size_t others = plans.size(); others == 0 || decode::hasFewQueries(problem, device)) {
-    addPlans(true);
+  if (const size_t others = plans.size(); direct == 0 || decode::hasFewQueries(problem, device)) {
+    addPlans(problem, true);
     const double reading = plans.size() > others ? decode::readingMicroseconds(problem, device) : 0;
     for (size_t n = 0; n < others; ++n) {
       plans[n].microseconds = decode::besideReading(plans[n].microseconds, reading);
@@ -283,6 +303,10 @@ Plan choosePlan(const Problem& problem, const Device& device, const Preference& 
 
 size_t workspaceBytes(const Problem& problem) {
   if (problem.quantize) return quantise::workspaceBytes(problem);
+  return attentionWorkspaceBytes(problem) + widening::workspaceBytes(problem);
+}
+
+size_t attentionWorkspaceBytes(const Problem& problem) {
   return std::max(gen::workspaceBytes(problem), decode::workspaceBytes(problem));
 }
 
@@ -293,8 +317,8 @@ std::string describe(const Plan& plan) {
                                               : concat(split.count, " splits of ", split.ranks,
                                                        split.multicast ? " in pairs, " : ", ");
   return concat(variant.name, variant.ptx ? " (PTX " : " (SM ", variant.sm, "), ", splits,
-                plan.blocks * plan.parts, " blocks of ", plan.threads, " threads, ",
-                plan.sharedBytes, " bytes of shared memory, about ",
+                plan.widens ? "after widening, " : "", plan.blocks * plan.parts, " blocks of ",
+                plan.threads, " threads, ", plan.sharedBytes, " bytes of shared memory, about ",
                 std::round(plan.microseconds * 10) / 10, " us");
 }
 

@@ -28,7 +28,8 @@ struct Plan {
   // Rows of the grid, each of `blocks` blocks. In the gen family they share out V's columns, or
   // keys.
   unsigned parts = 1;
-  bool early = false;  // the kernel may start while the one before it still runs
+  bool early = false;   // the kernel may start while the one before it still runs
+  bool widens = false;  // the kernel reads the copy that widening.h makes first
 };
 
 // Narrows the choice. Empty strings leave it free.
@@ -65,6 +66,9 @@ Plan choosePlan(const Problem& problem, const Device& device, const Preference& 
 
 // Enough for every plan of the problem, and of any with smaller shapes, on any GPU.
 size_t workspaceBytes(const Problem& problem);
+
+// The part of it that the attention kernels themselves use.
+size_t attentionWorkspaceBytes(const Problem& problem);
 
 std::string describe(const Plan& plan);
 

@@ -27,6 +27,10 @@ struct Problem {
   bool latent = false;          // V is the first columns of K
   bool biasMisaligned = false;  // its address is no multiple of 16
   bool quantize = false;        // 16-bit inputs first become the block-scaled form
+  bool transposedV = false;     // as quantising leaves it: see kTransposedKeys
+  bool joinedPages = false;     // the keys' offsets are those of a copy of pages
+  bool deviceScales = false;    // any of the four scales is an input
+  int64_t wideningBytes = 0;    // of workspace that widening.h may take
 
   // INT8 Q and K with E4M3 V, each with a scale for each block.
   bool isBlockScaled() const { return type == DType::kInt8 && kvType == DType::kE4M3; }

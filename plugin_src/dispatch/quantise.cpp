@@ -76,6 +76,7 @@ int64_t earlyBlocks(const AttentionShape& shape, const Tile& tile) {
 Problem blockScaled(const Problem& problem) {
   Problem left = problem;
   left.quantize = false;
+  left.transposedV = true;
   left.type = DType::kInt8;
   left.kvType = DType::kE4M3;
   const auto stridesOf = [](const Operand& operand) {
@@ -143,6 +144,7 @@ AttentionBuffers bind(const Plan& plan, const Problem& problem, const Device& de
   params.kvLengths = buffers.kvLengths;
   params.surveys = reinterpret_cast<float*>(at(places.surveys));
   params.counters = counter;
+  params.draws = counter + kDraws;
   params.pairs = shape.batch * shape.kvHeads;
   params.kvHeads = Divisor::of(shape.kvHeads);
   params.early = Divisor::of(static_cast<int32_t>(earlyBlocks(shape, tile)));

@@ -9,6 +9,7 @@
 #include "dispatch/launch.h"
 #include "dispatch/mixed.h"
 #include "dispatch/quantise.h"
+#include "dispatch/widening.h"
 #include "kernels/gen/config.h"
 
 namespace fmha {
@@ -41,6 +42,10 @@ Plan combinerOf(const Problem& problem, const Device& device) {
   return plan;
 }
 
+Plan widenerOf(const Problem& problem, const Device& device, const Preference& preference) {
+  return widening::plan(helperFor(Family::kWiden, device, preference), problem);
+}
+
 }  // namespace
 
 struct AttentionRunner::State {
@@ -58,6 +63,8 @@ struct AttentionRunner::State {
   std::vector<Attention> attentions;
   std::optional<Launch> combiner;
   CombineParams combinerArgument;
+  std::optional<Launch> widener;
+  WidenParams widenerArgument;
 
   ~State() { detach(); }
 
@@ -94,11 +101,16 @@ void AttentionRunner::run(const Problem& problem, const AttentionBuffers& buffer
   const auto plan = [&] {
     state.attentions.clear();
     state.combiner.reset();
+    state.widener.reset();
     for (const Share& share : chooseShares(problem, device, settings.preference)) {
       const bool early = settings.early || problem.quantize;
       state.attentions.push_back({share.problem, Launch::of(share.plan, factory, early)});
       if (needsCombining(share.plan)) {
         state.combiner = Launch::of(combinerOf(problem, device), factory, settings.early);
+      }
+      if (share.plan.widens) {
+        state.widener = Launch::of(widenerOf(share.problem, device, settings.preference), factory,
+                                   settings.early);
       }
       if (settings.logs) logPlan(describe(problem), share.plan);
     }
@@ -107,16 +119,19 @@ void AttentionRunner::run(const Problem& problem, const AttentionBuffers& buffer
     }
   };
   state.cache.update(factory, problem, buffers, plan, [&] {
-    AttentionBuffers read = problem.quantize
-                                ? quantise::bind(state.quantiser.plan, problem, device, buffers,
-                                                 state.counter, state.quantiserArgument)
-                                : buffers;
+    const AttentionBuffers given =
+        problem.quantize ? quantise::bind(state.quantiser.plan, problem, device, buffers,
+                                          state.counter, state.quantiserArgument)
+                         : buffers;
     for (auto& [share, launch, argument] : state.attentions) {
       const Family family = launch.plan.variant->family;
       const auto bind = family == Family::kGen    ? gen::bind
                         : family == Family::kBert ? bert::bind
                                                   : decode::bind;
-      Problem own = family == Family::kDecode ? share : withHeadsAsQueries(share);
+      const bool widens = launch.plan.widens;
+      AttentionBuffers read = widens ? widening::bind(share, given, state.widenerArgument) : given;
+      Problem own = widens ? widening::widened(share) : share;
+      if (family != Family::kDecode) own = withHeadsAsQueries(own);
       if (state.combiner) {
         state.combinerArgument = gen::divertOutput(launch.plan.parts, own.shape, read);
       }
@@ -124,6 +139,7 @@ void AttentionRunner::run(const Problem& problem, const AttentionBuffers& buffer
     }
   });
   if (problem.quantize) state.quantiser.start(&state.quantiserArgument, stream);
+  if (state.widener) state.widener->start(&state.widenerArgument, stream);
   for (State::Attention& own : state.attentions) own.launch.start(&own.argument, stream);
   if (state.combiner) state.combiner->start(&state.combinerArgument, stream);
 }
@@ -182,6 +198,7 @@ void loadKernels(const Problem& problem) {
   for (const Share& share : chooseShares(problem, factory.device())) {
     factory.kernel(*share.plan.variant);
     if (needsCombining(share.plan)) factory.kernel(*combinerOf(problem, factory.device()).variant);
+    if (share.plan.widens) factory.kernel(*widenerOf(share.problem, factory.device(), {}).variant);
   }
   if (problem.quantize) factory.kernel(*quantise::plan(problem, factory.device()).variant);
 }

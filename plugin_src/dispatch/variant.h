@@ -16,7 +16,8 @@ enum class Family {
   kKvAppend,
   kQkvAppend,
   kQuantise,
-  kCombine
+  kCombine,
+  kWiden
 };
 
 inline bool isAttention(Family family) { return family <= Family::kDecode; }

@@ -35,6 +35,7 @@ void checkValues(const AttentionAttributes& a) {
   require(a.chunkSize >= 0, "chunk_size", a.chunkSize, "a positive size, or 0 for none");
   require(a.softcap >= 0, "softcap", a.softcap, "a positive cap, or 0 for none");
   require(a.probScale >= 0, "prob_scale", a.probScale, "a positive step, or 0");
+  require(a.wideningMib >= 0, "widening_mib", a.wideningMib, "a positive size, or 0 for none");
   checkScaleAttribute("q_scale", a.qScale);
   checkScaleAttribute("k_scale", a.kScale);
   checkScaleAttribute("v_scale", a.vScale);

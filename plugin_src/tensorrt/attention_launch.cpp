@@ -49,6 +49,8 @@ Problem AttentionNode::problemOf(const Types& types) const {
   problem.latent = isLatent();
   problem.lse = a.outputLse != 0;
   problem.quantize = hasBlocks() && !has(kQBlockScales);
+  problem.deviceScales = has(kQScale) || has(kKScale) || has(kVScale) || has(kOutScale);
+  problem.wideningBytes = int64_t{a.wideningMib} << 20;
 
   AttentionShape& shape = problem.shape;
   shape.heads = a.numHeads;
@@ -87,7 +89,11 @@ size_t AttentionNode::workspaceBytes(const Types& types, const std::vector<Shape
   Problem problem = problemOf(types);
   problem.shape.kvLen = static_cast<int32_t>(bounded(keys));
   problem.shape.qLen = most('s', sources_[0]);
-  problem.shape.batch = has(kQOffsets) ? kMaxLength : most('b', sources_[0]);
+  problem.shape.batch = most('b', sources_[0]);
+  if (has(kQOffsets)) {
+    const Shape& offsets = largest[positions_[kQOffsets]];
+    problem.shape.batch = static_cast<int32_t>(bounded(offsets.empty() ? -1 : offsets[0].value()));
+  }
   return fmha::workspaceBytes(problem);
 }
 

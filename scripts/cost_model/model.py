@@ -157,6 +157,7 @@ def _variant_table() -> str:
         f"{v.scored:d}, {v.options}, DType::{types[v.kv_dtype]}}}, {v.registers}, nullptr}},\n"
         for v in timed_variants()
     )
+    rows += f'{{"fmha_widen", Family::kWiden, {SM}, false, {{}}, 0, nullptr}}'
     return (
         "const std::vector<fmha::Variant>& fmha::variants() {\n"
         f"static const std::vector<Variant> all{{{rows}}};\nreturn all;\n}}\n"

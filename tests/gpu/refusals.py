@@ -16,12 +16,19 @@ _PROB_SCALE, _PADDING_ONLY = (
 _OFFSETS_ONLY = constant("bert", "kOffsetsOnly")
 _SHARED_BIAS = constant("bert", "kSharedBias")
 _KV_SPLITS = constant("gen", "kKvSplits")
+_DEVICE_SCALES = constant("gen", "kDeviceScales")
 
 
 def columns_of(variant):
     """The widest V that it takes."""
     in_parts = variant.head_size == 512
     return variant.head_size if in_parts else variant.v_head_size
+
+
+def needs_a_copy(variant):
+    """It runs only after widening, and test_widening.py forces it."""
+    is_int8 = (variant.dtype, variant.kv_dtype) == ("int8", "float16")
+    return variant.family == "gen" and (is_int8 or bool(variant.options & _DEVICE_SCALES))
 
 
 def splits_keys(variant):
@@ -94,6 +101,7 @@ def _of_gen_kernel(variant, form, spec, shapes, bias_dtype):
         and (longest <= max(512, 7 * variant.keys) or "q_offsets" in spec.inputs),
         "lse with lazy rescaling": spec.output_lse
         and variant.options & (_LAZY | _EXACT_SUM) == _LAZY,
+        "no copy to read": needs_a_copy(variant),
         "a bias": "bias" in spec.inputs and variant.options & _NO_BIAS,
         "pages": paged and not reads_pages,
         "a 16-bit cache without pages": reads_pages and not paged and not form.is_scaled,

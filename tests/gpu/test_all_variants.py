@@ -9,7 +9,7 @@ from trt_fmha_plugin.runtime import support
 
 from .harness import ROUTES, device_sm, route_name
 from .problems import Problem, ragged
-from .refusals import columns_of, needs_offsets, shares_bias
+from .refusals import columns_of, needs_a_copy, needs_offsets, shares_bias
 
 
 def _kernels():
@@ -23,7 +23,7 @@ def _kernels():
         chosen = native or [v for v in usable if v.ptx]
         newest = max((v.sm for v in chosen), default=None)
         for variant in chosen:
-            if variant.sm == newest:
+            if variant.sm == newest and not needs_a_copy(variant):
                 name = route_name(path, variant)
                 yield pytest.param(name, variant, id=f"{name}-{variant.name}")
 

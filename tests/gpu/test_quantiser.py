@@ -35,6 +35,18 @@ def _scaled(x, axis, block, limit):
     return torch.where(each > 0, x / each, 0), scales
 
 
+def _transposed(v):
+    """Each whole run of 128 keys lies column by column, in the orders that the product needs."""
+    whole = v.shape[2] // 128 * 128
+    runs = (
+        v[:, :, :whole]
+        .unflatten(2, (whole // 128, 8, 2, 4, 2))
+        .unflatten(-1, (v.shape[3] // 16, 8, 2))
+    )
+    turned = runs.permute(0, 1, 2, 7, 9, 8, 3, 5, 4, 6).reshape(v[:, :, :whole].shape)
+    return torch.cat([turned, v[:, :, whole:]], 2)
+
+
 def _expected(tensors, spec, lengths):
     """The formulas of docs/quantised.md, in the order of the workspace."""
     q, k, v = (tensors[name].float() for name in "qkv")
@@ -51,7 +63,7 @@ def _expected(tensors, spec, lengths):
         **(queries if spec.q_block > 1 else {}),  # otherwise the attention kernel quantises them
         "k": k.round().to(torch.int8),
         "k_block_scales": k_scales,
-        "v": v.to(torch.float8_e4m3fn),
+        "v": _transposed(v).to(torch.float8_e4m3fn),
         "v_block_scales": v_scales,
     }
 

@@ -92,7 +92,7 @@ class Dispatcher:
 
 @pytest.fixture(scope="module")
 def library(compile_with_plugin):
-    names = ["plan", "problem", "cost", "quantise", "kv_splits"]
+    names = ["plan", "problem", "cost", "quantise", "kv_splits", "widening"]
     names += [family + part for family in ("bert", "gen", "decode") for part in ("", "_cost")]
     sources = [*(SOURCES / f"dispatch/{name}.cpp" for name in names), HERE / "choice.cpp"]
     loaded = ctypes.CDLL(str(compile_with_plugin(sources, "-shared", "-fPIC", with_plugin=False)))

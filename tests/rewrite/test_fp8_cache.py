@@ -11,7 +11,7 @@ from trt_fmha_plugin.graph.signature import model_inputs
 from trt_fmha_plugin.graph.small_floats import FP8, FP8_MAX
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 
-from .checks import HALF
+from .checks import HALF, specs
 from .paged_steps import worst_error
 from .test_cache import ROWS, Decoder
 
@@ -53,6 +53,7 @@ def test_q_dq_nodes_keep_their_rounding(cache_type):
     assert pool_types(fused) == {"float8_e4m3fn" if cache_type else "float16"}
     if cache_type:
         assert steps(fused) == pytest.approx(2 * Rounding.STEPS)
+    assert {spec.widening_mib for spec in specs(fused)} == {256 if cache_type else 0}
     verify(source, fused, backend="cpu").check()
 
 

@@ -97,7 +97,7 @@ class Inputs:
         if w.alibi or w.lse or w.blocks:
             self.withheld = "ALiBi, lse or a block mask"
 
-        self.spec = w.spec()
+        self.spec = self.form.with_widening(w.spec())
         rows = self._sample(w.q_len)
         originals = {"q": q, "k": k, "v": v, **self.extras, **masks}
         expected = attend(self.spec, originals, rows)

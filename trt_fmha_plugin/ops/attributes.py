@@ -12,7 +12,7 @@ from typing import Any
 SCHEMA = 1
 # A node has a later one only if it needs an attribute that came with it.
 SCALED_SCHEMA = 2
-LATEST_SCHEMA = QKV_SCHEMA = 3
+LATEST_SCHEMA = QKV_SCHEMA = WIDENING_SCHEMA = 3
 
 REQUIRED = dataclasses.MISSING
 
@@ -66,6 +66,11 @@ class AttentionAttributes:
     q_block: int = _scaled(0, "the queries that share a [block scale](quantised.md#block-scales)")
     k_block: int = _scaled(0, "the keys that share one")
     v_block: int = _scaled(0, "the columns of V that share one")
+    widening_mib: int = _attribute(
+        0,
+        "the most workspace that [widening](quantised.md#widening) may take",
+        WIDENING_SCHEMA,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,7 @@ from trt_fmha_plugin.ops.operators import (
 )
 
 FP4 = "float4_e2m1fn"
+USUAL_WIDENING_MIB = 256
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -59,6 +60,14 @@ class Form:
         """Head sizes are multiples of this."""
         return 64 if self.kv == FP4 else 8 if self.kv in HALVES and not self.on_the_fly else 16
 
+    def with_widening(self, spec: AttentionSpec) -> AttentionSpec:
+        """Gives a node the usual room for a 16-bit copy of K and V, if it could use one."""
+        is_cache = self.q in HALVES and self.kv not in HALVES
+        is_wide_int8 = self.kv == "int8" and max(spec.head_size, spec.v_head_size) > 64
+        if spec.widening_mib or not (is_cache or is_wide_int8):
+            return spec
+        return dataclasses.replace(spec, widening_mib=USUAL_WIDENING_MIB)
+
     def select(self, spec: AttentionSpec) -> AttentionSpec:
         """Adds the attributes that select the form. Unless it says otherwise, 8 bits give BF16."""
         if self.kv == FP4:
@@ -67,7 +76,7 @@ class Form:
             spec = dataclasses.replace(spec, **USUAL_BLOCKS)  # type: ignore[arg-type]
         if self.is_scaled and self.q not in HALVES and not spec.out_type:
             spec = dataclasses.replace(spec, out_type="bfloat16")
-        return spec
+        return self.with_widening(spec)
 
     def convert(self, spec: AttentionSpec, shapes: Shapes) -> tuple[AttentionSpec, Shapes]:
         """A 16-bit node in this form. Its separate Q, K and V have the axes [b,] s, h, d."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from trt_fmha_plugin.errors import InputError
 from trt_fmha_plugin.ops import operators
-from trt_fmha_plugin.ops.forms import HALVES
+from trt_fmha_plugin.ops.forms import HALVES, Form
 from trt_fmha_plugin.ops.layout import Layout
 from trt_fmha_plugin.ops.operators import AttentionSpec, BatchedGemmSpec, KvAppendSpec, Spec
 
@@ -74,7 +74,10 @@ def attention_spec(
     if "mask" in tensors:
         names[-1:] = ["mask_bits", "mask_tiles"]
         _check_mask(tensors, given)
-    return AttentionSpec(inputs=tuple(names), **given), tensors
+    spec = AttentionSpec(inputs=tuple(names), **given)
+    if "widening_mib" not in given:
+        spec = Form.of(spec, q_type, v_type).with_widening(spec)
+    return spec, tensors
 
 
 def _check_mask(tensors: Tensors, given: Mapping[str, Any]) -> None:

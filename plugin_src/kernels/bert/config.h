@@ -54,10 +54,15 @@ FMHA_HOST_DEVICE constexpr Geometry geometryOf(const Tile& tile) {
   return g;
 }
 
+// With kSharedBias, a stage holds Q, K and V of one sequence.
+FMHA_HOST_DEVICE constexpr int sequenceBytes(const Geometry& g) {
+  return g.ringStart + 2 * g.tileBytes;
+}
+
 // Short sequences leave the ring's later stages unused, which makes room for more blocks.
 constexpr int sharedBytesOf(const Tile& tile, int keys) {
   const Geometry g = geometryOf(tile);
-  if (tile.options & kSharedBias) return tile.stages * (g.ringStart + 2 * g.tileBytes);
+  if (tile.options & kSharedBias) return tile.stages * sequenceBytes(g);
   const int kvTiles = (keys + tile.keys - 1) / tile.keys;
   const int ringBytes = 2 * (kvTiles < tile.stages ? kvTiles : tile.stages) * g.tileBytes;
   const int mergeBytes = tile.warps * g.partialBytes;

@@ -107,8 +107,9 @@ __device__ __forceinline__ void writeOutput(Fragment<kShareTiles>& output, Softm
     const Softmax::Row closed = softmax.close(row, sinkOf(params, work));
     const float sum = kRoundedSum ? *softmax.roundedSums.pair(row, 0) : closed.sum * Softmax::kTop;
     float factor = sum == 0 ? 0.f : closed.share * ptx::reciprocal(sum);
-    if constexpr (kInt8) factor = (softmax.secondPass ? shape.probScale : factor) * shape.outScale;
-    stageRow(output, row, factor, staging + placeOf(laneRow(0), firstByte + 2 * laneColumn()));
+    if constexpr (kInt8) factor = softmax.secondPass ? shape.probScale : factor;
+    stageRow(output, row, factor * shape.outScale,
+             staging + placeOf(laneRow(0), firstByte + 2 * laneColumn()));
     if (kExactSum && params.buffers.lse != nullptr && firstByte == 0 && laneColumn() == 0 &&
         laneRow(row) < rows) {
       lseOf(params, work, firstToken + laneRow(row)) = closed.lse;

@@ -20,7 +20,7 @@ namespace fmha::bert {
 using Scores = Fragment<kTile.keys / 8>;
 
 constexpr int kValuesStart = kGeometry.ringStart + kGeometry.tileBytes;
-constexpr int kStageBytes = kValuesStart + kGeometry.tileBytes;
+constexpr int kStageBytes = sequenceBytes(kGeometry);
 static_assert(kGeometry.splits == 1 && kGeometry.parts == 1 && kTile.stages > 1 && !kInt8);
 
 __device__ __forceinline__ void request(const Params& params, const Work& work, int batch,

@@ -51,6 +51,10 @@ FMHA_HOST_DEVICE constexpr int accumulationInterval(DType type) {
   return type == DType::kBF16 ? 1 << 16 : 1 << 14;
 }
 
+// On the fly, each whole run of this many keys of V is stored as kernels/gen/transpose.cuh would
+// turn it. The rest is left as it is, so that V takes no more workspace.
+constexpr int kTransposedKeys = 128;
+
 // FmhaPackMask's format.
 constexpr int kMaskWordBits = 32;
 constexpr int kMaskTile = 64;

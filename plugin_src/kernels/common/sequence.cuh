@@ -17,8 +17,10 @@ struct KeyRange {
   int begin, end;
 };
 
+__device__ __forceinline__ int within(int value, int limit) { return min(max(value, 0), limit); }
+
 __device__ __forceinline__ int clampedLoad(const int32_t* address, int limit) {
-  return min(max(__ldg(address), 0), limit);
+  return within(__ldg(address), limit);
 }
 
 // With `kEarly` it may be called before ptx::awaitEarlierKernels(), for a guess.
@@ -26,7 +28,6 @@ template <bool kEarly = false>
 __device__ __forceinline__ Sequence sequenceOf(const AttentionShape& shape,
                                                const AttentionBuffers& buffers, int batch) {
   const auto load = [](const int32_t* at) { return kEarly ? ptx::loadEarly(at) : __ldg(at); };
-  const auto within = [](int value, int limit) { return min(max(value, 0), limit); };
   Sequence sequence{0, shape.qLen, 0, shape.kvLen};
   if (buffers.kvLengths != nullptr) sequence.kvLen = load(buffers.kvLengths + batch);
   if (buffers.qOffsets != nullptr) {

@@ -9,14 +9,15 @@ namespace fmha::gen {
 
 // Tile::options. The build reads these values, so that the rows in cubins/ can name them.
 enum Option : int {
-  kLazyRescale = 1,  // takes mainloop_lazy.cuh, which gives lse only with kExactSum
-  kTwoBlocks = 2,    // share a multiprocessor
-  kPaged = 4,        // reads K and V from pages; if they have 16 bits, only so
-  kScoresFirst = 8,  // of the lazy main loop: Q x K before P x V, for two warpgroups
-  kBiasTiles = 16,   // has a bias that TMA can load with K: see fitsBiasTiles()
-  kNoBias = 32,      // modifies scores only by a soft cap or ALiBi, so it has room for more keys
-  kExactSum = 64,    // of the lazy main loop: also adds up the unrounded probabilities, for lse
-  kKvSplits = 128,   // of the lazy main loop: each row of the grid takes a share of the keys
+  kLazyRescale = 1,     // takes mainloop_lazy.cuh, which gives lse only with kExactSum
+  kTwoBlocks = 2,       // share a multiprocessor
+  kPaged = 4,           // reads K and V from pages; if they have 16 bits, only so
+  kScoresFirst = 8,     // of the lazy main loop: Q x K before P x V, for two warpgroups
+  kBiasTiles = 16,      // has a bias that TMA can load with K: see fitsBiasTiles()
+  kNoBias = 32,         // modifies scores only by a soft cap or ALiBi, so it has room for more keys
+  kExactSum = 64,       // of the lazy main loop: also adds up the unrounded probabilities, for lse
+  kKvSplits = 128,      // of the lazy main loop: each row of the grid takes a share of the keys
+  kDeviceScales = 256,  // of the lazy main loop: reads the scale inputs, for a copy of a cache
 };
 
 constexpr int kGroupThreads = 128;
@@ -29,6 +30,15 @@ constexpr int kFactorBytes = 128;  // see ConsumerWarp::presetScores()
 // Both products are in 8 bits: see mainloop_promoted.cuh.
 FMHA_HOST_DEVICE constexpr bool isPromoted(Tile tile) {
   return sizeOf(tile.type) == 1 && tile.kvType == DType::kE4M3;
+}
+
+FMHA_HOST_DEVICE constexpr DType keyTypeOf(Tile tile) {
+  return tile.type == DType::kInt8 ? tile.type : tile.kvType;
+}
+
+// Without block scales. V is INT8 too, or its copy in FP16.
+FMHA_HOST_DEVICE constexpr bool isInt8(Tile tile) {
+  return tile.type == DType::kInt8 && !isPromoted(tile);
 }
 
 // See kScoreOffset, which is too small for wider heads.
@@ -120,7 +130,7 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int
   SharedLayout s{};
   s.q = Panels::of(tile.rows, tile.headSize * bytes);
   s.k = Panels::of(tile.keys, tile.headSize * bytes);
-  s.loadedK = Panels::of(tile.keys, rowBytesOf(tile.kvType, tile.headSize));
+  s.loadedK = Panels::of(tile.keys, rowBytesOf(keyTypeOf(tile), tile.headSize));
   s.loadedV = Panels::of(tile.keys, rowBytesOf(tile.kvType, tile.vHeadSize));
   s.v = isPromoted(tile) ? Panels::of(tile.vHeadSize + kOnes, tile.keys)
                          : Panels::of(tile.keys, tile.vHeadSize * 2);
@@ -143,8 +153,7 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int
   s.factorsStart = s.scalesStart + 2 * tile.stages * tile.keys * scaleBytes;  // for each record
   // compute-sanitizer checks a factor as if it were stored in full.
   s.queryTilesStart =
-      s.factorsStart +
-      (tile.kvType == DType::kInt8 || offsetsScores(tile) ? kFactorBytes + tile.keys * 32 : 0);
+      s.factorsStart + (isInt8(tile) || offsetsScores(tile) ? kFactorBytes + tile.keys * 32 : 0);
   s.biasBatchesStart = s.queryTilesStart + kQueryTileRing * static_cast<int>(sizeof(QueryTile));
   s.recordsStart = s.biasBatchesStart + (tile.scoreMod ? kQueryTileRing * 4 : 0);
   s.barriersStart = s.recordsStart + 2 * tile.stages * static_cast<int>(sizeof(KvTileRecord));
@@ -154,7 +163,7 @@ FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile, int qStages, int
 
 // The roomiest layout that fits.
 FMHA_HOST_DEVICE constexpr SharedLayout sharedLayout(Tile tile) {
-  const bool staged = is16Bit(tile.kvType) && !(tile.options & kKvSplits);
+  const bool staged = is16Bit(keyTypeOf(tile)) && !(tile.options & kKvSplits);
   const int whole = staged ? ceilDiv(tile.vHeadSize, 64) : 0;
   for (int qStages = tile.stages; qStages > 0; qStages /= 2) {
     for (int outPanels = whole; outPanels >= (whole > 0); --outPanels) {
@@ -205,7 +214,7 @@ struct Schedule {
   StreamK keys;
   int32_t drawsAhead;  // the next tile is drawn while this one is published
   // With offsets: see packed_order.cuh. The last class has no upper end.
-  int32_t classes;
+  int32_t classes, classedSequences;
   Divisor classKeys, runs;
 };
 
@@ -230,12 +239,17 @@ struct CapPolynomial {
 
 // The maps have the axes (column or key, token, head, batch).
 struct Params {
-  TensorMap q, k, v, out, bias;
+  TensorMap q, k, v, out;
+  union {
+    TensorMap bias;
+    TensorMap transposedV;  // with the axes (key, column, run of keys, sequence and head)
+  };
   Schedule schedule;
-  int32_t ragged;       // a sequence's keys may end before the tensor does
-  int32_t biasAligned;  // 16-bit, and every row starts on 16 bytes
-  int32_t pingPong;     // warpgroups start their products in a fixed order
-  DType sourceOfQ;      // see Problem
+  int32_t ragged;          // a sequence's keys may end before the tensor does
+  int32_t biasAligned;     // 16-bit, and every row starts on 16 bytes
+  int32_t pingPong;        // warpgroups start their products in a fixed order
+  int32_t transposedKeys;  // of each head's V: see kTransposedKeys
+  DType sourceOfQ;         // see Problem
   float scaleLog2;
   CapPolynomial<3> shortCap;
   CapPolynomial<5> cap;

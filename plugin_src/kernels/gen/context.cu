@@ -101,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(threadsOf(kTile), kBlocks)
       }
       __syncwarp();  // or ptxas takes the loop that follows for divergent
       if (transformer >= 0 && transformer < kTransformWarps && transformsV(params)) {
-        runTransformWarp(transformer);
+        runTransformWarp(params, transformer);
       }
     }
   } else {

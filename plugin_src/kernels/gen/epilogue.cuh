@@ -99,7 +99,7 @@ __device__ __forceinline__ void storeInt8(const Output& output, const float (&fa
 #pragma unroll
   for (int part = 0; part < kTile.vHeadSize / 32; ++part) {
     const int half = part % 2, first = part / 2 * 64;
-    const float factor = factors[half] * shape.outScale;
+    const float factor = factors[half];
     const auto word = [&](int n) {
       const float* values = output + first / 2 + 8 * n + 2 * half;
       return ptx::packInt8({values[0], values[1], values[4], values[5]}, factor);
@@ -107,6 +107,26 @@ __device__ __forceinline__ void storeInt8(const Output& output, const float (&fa
     const uint4 chunk{word(0), word(1), word(2), word(3)};
     if (warp.lane / 4 + 8 * half < rows && first + column < shape.vHeadSize) {
       *reinterpret_cast<uint4*>(out + first + 8 * half * shape.out.token) = chunk;
+    }
+  }
+}
+
+// The same beside a V of 16 bits, whose columns are in order.
+__device__ __forceinline__ void storeInt8Pairs(const Output& output, const float (&factors)[2],
+                                               const ConsumerWarp& warp, const QueryTile& queries,
+                                               int rows) {
+  const AttentionShape& shape = warp.params.shape;
+  char* out = outputRow(warp, queries, warp.lane / 4) + warp.lane % 4 * 4;
+#pragma unroll
+  for (int part = 0; part < kTile.vHeadSize / 8; ++part) {
+    const int half = part % 2, first = part / 2 * 16;
+    const float* values = output + first / 2 + 2 * half;
+    const uint32_t own = ptx::packInt8({values[0], values[1], values[4], values[5]}, factors[half]);
+    const uint32_t low = __shfl_sync(~0u, own, warp.lane % 2 * 2, 4);
+    const uint32_t high = __shfl_sync(~0u, own, warp.lane % 2 * 2 + 1, 4);
+    if (warp.lane / 4 + 8 * half < rows && first < shape.vHeadSize) {
+      *reinterpret_cast<uint32_t*>(out + first + 8 * half * shape.out.token) =
+          __byte_perm(low, high, warp.lane & 2 ? 0x7632 : 0x5410);
     }
   }
 }
@@ -132,12 +152,16 @@ __device__ __forceinline__ void storePartial(const Output& output, const float (
   }
 }
 
-// Stores the lane's two rows of `output`, each times its factor.
-__device__ __forceinline__ void storeRows(const Output& output, const float (&factors)[2],
+// Stores the lane's two rows of `output`, each times its normaliser and the output's scale.
+__device__ __forceinline__ void storeRows(const Output& output, const float (&normalisers)[2],
                                           const ConsumerWarp& warp, const QueryTile& queries) {
   const int rows = queries.qLen - warp.firstRow(queries);
-  if constexpr (kInt8) {
+  const float scale = warp.params.shape.outScale;
+  const float factors[2] = {normalisers[0] * scale, normalisers[1] * scale};
+  if constexpr (kTile.kvType == DType::kInt8) {
     storeInt8(output, factors, warp, queries, rows);
+  } else if constexpr (kInt8) {
+    storeInt8Pairs(output, factors, warp, queries, rows);
   } else if constexpr (kSplitsKeys) {
     storePartial(output, factors, warp, queries, rows);
   } else {

@@ -19,7 +19,7 @@ class LazySoftmax {
  public:
   __device__ __forceinline__ void start(const Params& params, OutputCarry& carry) {
     carry_ = &carry;
-    if constexpr (kScaled) scaleLog2_ = keptPositive(kvTileScale(params, {}, 0));
+    if constexpr (kReadsScales) scaleLog2_ = keptPositive(kvTileScale(params, {}, 0));
   }
 
   __device__ __forceinline__ void startQueryTile() {
@@ -34,7 +34,7 @@ class LazySoftmax {
                                          Scores& scores, Probs& probs, Output& output,
                                          AwaitOutput awaitOutput) {
     const float toLog2 = kTile.scoreMod ? ptx::kLog2e
-                         : kScaled      ? scaleLog2_
+                         : kReadsScales ? scaleLog2_
                                         : warp.params.scaleLog2;
     bool direct = !(kvTile.bits & slowFlags_);
     constexpr bool kIsFirst = kMayBeFirst && kTile.options & kScoresFirst;
@@ -80,7 +80,7 @@ class LazySoftmax {
     float factor = ptx::reciprocal(sum);
     if (params.buffers.sinks != nullptr) {
       const float reference = reference_[half] - (kInt8 ? ptx::kRounder : 0.f);
-      const float scale = kScaled ? scaleLog2_ * ptx::kLn2 : params.shape.scale;
+      const float scale = kReadsScales ? scaleLog2_ * ptx::kLn2 : params.shape.scale;
       const float sink = fmaf(-reference, kTile.scoreMod ? 1.f : scale,
                               __ldg(params.buffers.sinks + queries.head));
       factor = inverseWithSink(sum, sink * ptx::kLog2e);

@@ -45,11 +45,12 @@ __device__ __forceinline__ void loadTile(int offset, Panels panels, const Tensor
   }
 }
 
-__device__ __forceinline__ void prefetchTile(Panels panels, const TensorMap& map, int token,
-                                             int head, int batch) {
+// Q or K, whose elements have `kBytes` in memory.
+template <int kBytes = sizeOf(kType)>
+__device__ __forceinline__ void prefetchTile(const TensorMap& map, int token, int head, int batch) {
 #pragma unroll
-  for (int panel = 0; panel < panels.count; ++panel) {
-    ptx::prefetchBox(&map, panel * panels.rowBytes / sizeOf(kType), token, head, batch);
+  for (int column = 0; column < kTile.headSize; column += qPanels().rowBytes / kBytes) {
+    ptx::prefetchBox(&map, column, token, head, batch);
   }
 }
 
@@ -57,14 +58,6 @@ __device__ __forceinline__ void loadQueries(const Params& params, KvTileState st
   const QueryTile& queries = state.queries();
   loadTile<kType>(state.qStage() * kQBytes, qPanels(), params.q, kFull(state.stage()),
                   queries.qStart + queries.firstRow, queries.head, queries.batch);
-}
-
-// For the consumers, which read 16-bit queries themselves if they have to quantise them.
-__device__ __forceinline__ void prefetchQueries(const Params& params, const QueryTile& queries) {
-#pragma unroll
-  for (int column = 0; column < kTile.headSize; column += qPanels().rowBytes / 2) {
-    ptx::prefetchBox(&params.q, column, queries.firstRow, queries.head, queries.batch);
-  }
 }
 
 __device__ __forceinline__ void loadBias(const Params& params, KvTileState state, int firstKey) {

@@ -115,6 +115,11 @@ class LazyMainloop {
       if constexpr (kScaled) {
         scaleRows(output_, normalisers);  // times a small scale, they might vanish
         storeScaled(output_, {1, 1}, owner, queries);
+      } else if constexpr (kReadsScales) {
+        const ScaleBuffers& scales = warp_.params.buffers.scales;
+        const float factor = scaleAt(scales.v) * scaleAt(scales.out);
+        scaleRows(output_, normalisers);
+        storeRows(output_, {factor, factor}, owner, queries);
       } else {
         storeRows(output_, normalisers, owner, queries);
       }

@@ -1,7 +1,7 @@
-// The order in which the query tiles of a variable-length batch are drawn. Sequences fall into a
-// few classes by their keys, and the longest class goes first, so that the blocks end together.
-// Within a class the order is (sequence from the last, head, tile from the last). Unlike the slots
-// of bert/slots.cuh, every item has work.
+// The order in which the query tiles of a variable-length batch are drawn. It is (sequence from
+// the last, head, tile from the last), as L2 still holds the tokens that were written last. But the
+// first sequences fall into a few classes by their keys, and the shorter classes are put off, so
+// that the blocks end together. Unlike the slots of bert/slots.cuh, every item has work.
 #pragma once
 
 #include "kernels/common/sequence.cuh"
@@ -49,7 +49,8 @@ class PackedOrder {
   static __device__ __forceinline__ int tilesOf(const Params& params, int index, int lengthClass) {
     const Sequence sequence = sequenceOf(params.shape, params.buffers, max(index, 0));
     const Schedule& schedule = params.schedule;
-    const int own = min(schedule.classKeys.divide(sequence.kvLen), schedule.classes - 1);
+    const int keys = index < schedule.classedSequences ? sequence.kvLen : kMaxLength;
+    const int own = min(schedule.classKeys.divide(keys), schedule.classes - 1);
     return index >= 0 && own == lengthClass ? ceilDiv<uint32_t>(sequence.qLen, kRows) : 0;
   }
 

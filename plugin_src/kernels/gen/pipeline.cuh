@@ -44,12 +44,13 @@ constexpr bool kSumsByOnes = sumsByOnes(kTile);
 constexpr bool kSumsExactly = kTile.options & kExactSum;
 constexpr bool kSplitsKeys = kTile.options & kKvSplits;
 constexpr bool kSkipsGroups = skipsGroups(kTile);
-constexpr bool kInt8 = kTile.kvType == DType::kInt8;
 constexpr bool kPromotes = isPromoted(kTile);
+constexpr bool kInt8 = isInt8(kTile);
 constexpr bool kWidens = widens(kTile);
 constexpr bool kBlockScaled = kPromotes && kType == DType::kInt8;
 constexpr bool kOffsetsScores = offsetsScores(kTile);
 constexpr bool kScaled = kTile.kvType == DType::kE4M3 || kTile.kvType == DType::kE2M1;
+constexpr bool kReadsScales = kScaled || kTile.options & kDeviceScales;
 constexpr DType kProbType = kInt8 || kWidens ? DType::kF16 : kType;  // and V's, once transformed
 constexpr bool kHasCarry = is16Bit(kType);
 // See v_producer.cuh. Of a cache that is widened, one half of these warps takes K and the other V.
@@ -69,6 +70,10 @@ static_assert(kKeys % 16 == 0 && kTile.headSize % 16 == 0 && kTile.vHeadSize % 8
 static_assert(kStages + 3 <= kQueryTileRing);
 static_assert(kKvTileWords <= kMaxKvTileWords && kLayout.total <= sharedLimit(kTile));
 static_assert(kIsLazy || !kInt8);
+static_assert(sizeOf(keyTypeOf(kTile)) == sizeOf(kTile.kvType) || kLayout.k.count == 1,
+              "see loadTile()");
+static_assert(!(kTile.options & kDeviceScales) ||
+              (kIsLazy && !kTile.scoreMod && !kSumsExactly && !kSplitsKeys));
 static_assert(!kSplitsKeys || (kSumsByOnes && !kInt8 && !kTile.scoreMod));
 static_assert(!splitsColumns(kTile) || (is16Bit(kTile.kvType) && !kSkipsGroups));
 static_assert(!kSumsExactly || (kSumsByOnes && !kInt8 && !kTile.scoreMod));

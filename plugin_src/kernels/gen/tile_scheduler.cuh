@@ -33,9 +33,9 @@ __device__ __forceinline__ void prefetchFirstTile(const Params& params) {
   const TilePlace at = locateTile(schedule, blockIdx.x);
   if (!ptx::electOne()) return;
   if (params.shape.windowLeft < 0 && params.shape.chunkSize == 0) {
-    prefetchTile(loadedKPanels(), params.k, 0, schedule.group.divide(at.head), at.sequence);
+    prefetchTile(params.k, 0, schedule.group.divide(at.head), at.sequence);
   }
-  prefetchTile(qPanels(), params.q, at.firstRow, at.head, at.sequence);
+  prefetchTile(params.q, at.firstRow, at.head, at.sequence);
 }
 
 // With offsets the tensors have no batch axis, so `batch` is 0.
@@ -320,7 +320,9 @@ __device__ __forceinline__ void runTileScheduler(const Params& params) {
     if (ptx::electOne()) {
       place.queries() = queries;
       if (kTile.scoreMod) place.biasBatch() = params.shape.bias.batch != 0 ? at.sequence : 0;
-      if (quantisesQueries(params)) prefetchQueries(params, queries);
+      if (quantisesQueries(params)) {  // the consumers read them, in 16 bits
+        prefetchTile<2>(params.q, queries.firstRow, queries.head, queries.batch);
+      }
     }
     __syncwarp();
     place = scheduleKvTiles(params, place, part);

@@ -13,6 +13,23 @@ __device__ __forceinline__ bool transformsV(const Params& params) {
   return !is16Bit(kTile.kvType) || kLayout.onesInV || params.ragged;
 }
 
+// Such a V goes straight to where the consumers read it. The quantiser has zeroed what lies past
+// the sequence's end.
+__device__ __forceinline__ bool isTransposed(const Params& params, KvTileState state) {
+  static_assert(!kBlockScaled || (kTransposedKeys % kKeys == 0 && kBiasBytes == 0));
+  return kBlockScaled &&
+         state.record().firstKey < min(params.transposedKeys, state.queries().kvLen);
+}
+
+__device__ __forceinline__ void loadTransposed(const Params& params, KvTileState state,
+                                               uint32_t barrier) {
+  const QueryTile& queries = state.queries();
+  const uint32_t key = state.record().firstKey;
+  ptx::loadBox(sharedAt(kLayout.vStart + state.stage() * kVBytes), &params.transposedV, barrier,
+               key % kTransposedKeys, 0, key / kTransposedKeys,
+               queries.batch * params.shape.kvHeads + queries.kvHead);
+}
+
 // V has a warp of its own, so that a full ring of V never holds back the next K.
 __device__ __forceinline__ void runVProducer(const Params& params) {
   uint32_t lap = 1;
@@ -29,11 +46,14 @@ __device__ __forceinline__ void runVProducer(const Params& params) {
     if constexpr (kFp4) {
       if (!ends) loadFp4Scales(params, state);
     }
-    ptx::wait(is16Bit(kTile.kvType) ? vEmpty(state.stage()) : vFull(state.stage()),
+    const bool transposed = !ends && isTransposed(params, state);
+    ptx::wait(is16Bit(kTile.kvType) || transposed ? vEmpty(state.stage()) : vFull(state.stage()),
               state.parity() ^ 1);
     if (ptx::electOne()) {
       ptx::arriveExpecting(barrier, ends ? 0 : (1 + kWidens) * loadedVPanels().bytes());
-      if (!ends) {
+      if (transposed) {
+        loadTransposed(params, state, barrier);
+      } else if (!ends) {
         loadKeyRows(state.loadedV(), loadedVPanels(), params.v, state, state.record().firstKey,
                     barrier, firstColumn());
       }
@@ -83,22 +103,20 @@ __device__ __forceinline__ void appendOnes(int tile) {
 __device__ __forceinline__ void widenRows(int from, int to, int transformWarp) {
   constexpr int kPanels = ceilDiv(kTile.vHeadSize, 64);
   constexpr int kStep = ceilDiv(kTransformWarps, kPanels) * 16;  // each warp keeps to one panel
-  static_assert(!kInt8 || (kTile.vHeadSize % 64 == 0 && kTransformWarps % kPanels == 0 &&
-                           kKeys % kStep == 0));
+  static_assert(
+      kTile.kvType != DType::kInt8 ||
+      (kTile.vHeadSize % 64 == 0 && kTransformWarps % kPanels == 0 && kKeys % kStep == 0));
   const uint32_t lane = ptx::laneNow(), panel = transformWarp % kPanels;
   const int firstRow = transformWarp / kPanels * 16 + lane / 2;
   from += loadedVPanels().place(firstRow, panel * 4) + lane % 2 * 8;
   to += panel * vPanels().panelBytes() + vPanels().place(firstRow, lane % 2 * 4);
-  uint2 parts[4];
-  const auto load = [&](int row) {
+#pragma unroll
+  for (int row = 0; row < kKeys; row += kStep) {
+    uint2 parts[4];
 #pragma unroll
     for (int t = 0; t < 4; ++t) {
       parts[t] = shared<uint2>((from ^ t * 16) + row * loadedVPanels().rowBytes);
     }
-  };
-  load(0);
-#pragma unroll
-  for (int row = 0; row < kKeys; row += kStep) {
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
       const auto pair = [&](int t) {
@@ -109,7 +127,6 @@ __device__ __forceinline__ void widenRows(int from, int to, int transformWarp) {
       shared<uint4>((to ^ n * 16) + row * vPanels().rowBytes) = {pair(0), pair(1), pair(2),
                                                                  pair(3)};
     }
-    if (row + kStep < kKeys) load(row + kStep);
   }
 }
 
@@ -119,7 +136,7 @@ __device__ __forceinline__ void announce(uint32_t barrier) {
   ptx::arriveIf(ptx::electOne(), barrier);
 }
 
-__device__ __forceinline__ void runTransformWarp(int transformWarp) {
+__device__ __forceinline__ void runTransformWarp(const Params& params, int transformWarp) {
   const Transposer transposer(transformWarp);
   for (KvTileState state = KvTileState::beforeFirst();;) {
     state = state.next();
@@ -138,17 +155,19 @@ __device__ __forceinline__ void runTransformWarp(int transformWarp) {
     if (state.is(KvTileState::kNothing)) return;
     const int tile = kLayout.vStart + state.stage() * kVBytes;
     const int loaded = state.loadedV();
-    if constexpr (kInt8) {
+    if constexpr (kTile.kvType == DType::kInt8) {
       ptx::wait(vEmpty(state.stage()), state.parity() ^ 1);
       widenRows(loaded, tile, transformWarp);
     } else if constexpr (kWidens) {
       ptx::wait(vEmpty(state.stage()), state.parity() ^ 1);
       widenKvTile</*kValues=*/true>(state, transformWarp - kWideners);
     } else if constexpr (kPromotes) {
-      if (state.is(KvTileState::kMasked)) scrubRows(loaded, state, transformWarp);
-      __syncwarp();
-      ptx::wait(vEmpty(state.stage()), state.parity() ^ 1);
-      transposer.run(loaded, tile);
+      if (!isTransposed(params, state)) {
+        if (state.is(KvTileState::kMasked)) scrubRows(loaded, state, transformWarp);
+        __syncwarp();
+        ptx::wait(vEmpty(state.stage()), state.parity() ^ 1);
+        transposer.run(loaded, tile);
+      }
     } else {
       scrubRows(tile, state, 0);
       __syncwarp();

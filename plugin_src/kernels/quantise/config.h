@@ -22,7 +22,7 @@ constexpr int kRing = 512;
 // Blocks draw their place in the order from this counter, as CUDA may start them in any order.
 constexpr int kDraws = kRing + 1;
 
-// Q, K or V. It is stored as [batch, heads, tokens, size].
+// Q, K or V. It is stored as [batch, heads, tokens, size]; but see kTransposedKeys.
 struct Operand {
   const uint16_t* data;
   Strides strides;
@@ -36,7 +36,7 @@ struct Params {
   Operand operands[3];
   const int32_t* kvLengths;
   float* surveys;  // [pairs, K and V, tiles and their total, the tile's columns]
-  uint32_t* counters;
+  uint32_t *counters, *draws;
   int32_t pairs, lag;
   Divisor kvHeads;
   // The blocks of a round that are for its own pair, for the earlier one, and both.

@@ -7,7 +7,7 @@
 //   survey V  nothing        finds its columns' largest magnitudes     survey.cuh
 //   store Q   nothing        INT8, with scales by token
 //   store K   K's survey     subtracts the means; INT8, with scales by token
-//   store V   V's survey     E4M3, with scales by column
+//   store V   V's survey     E4M3, with scales by column; transposed
 // clang-format on
 #include "kernels/ptx/launch.cuh"
 #include "kernels/ptx/narrow_floats.cuh"
@@ -24,6 +24,7 @@ struct Shared {
   alignas(16) float means[kColumns];
   float ofWarps[kTile.warps];
   uint32_t item;
+  Work work;  // for after the loads, whose values leave it no registers
 };
 
 // All threads call it. The first kCount bring a magnitude each, and each 2^shift of those share a
@@ -64,8 +65,8 @@ __device__ __forceinline__ float* scalesOf(const Operand& operand, const Work& w
 
 // `valueAt(i, j)` is an entry of the patch, and `largestOf(i)` the largest magnitude of a row.
 template <typename ValueAt, typename LargestOf>
-__device__ __forceinline__ void storeInt8(const Operand& operand, const Work& work, Patch& patch,
-                                          Shared& shared, ValueAt valueAt, LargestOf largestOf) {
+__device__ __forceinline__ void storeInt8(const Operand& operand, Patch& patch, Shared& shared,
+                                          ValueAt valueAt, LargestOf largestOf) {
 #pragma unroll
   for (int i = 0; i < kPatch; ++i) {
     shared.scratch[(patch.row + i) * kRowPitch + patch.column / kPatch] = largestOf(i);
@@ -79,6 +80,7 @@ __device__ __forceinline__ void storeInt8(const Operand& operand, const Work& wo
     }
   }
   patch.forgetValues();
+  const Work& work = shared.work;
   const int first = work.tile * kRows;
   shareScales<kRows>(largest, operand.shift, kLargestInt8,
                      scalesOf(operand, work, operand.tokens) + (first >> operand.shift),
@@ -102,7 +104,7 @@ __device__ __forceinline__ void storeK(const Params& params, const Work& work, P
   const auto centred = [&](int i, int j) {
     return patch.at(i, j) - shared.means[patch.column + j];
   };
-  storeInt8(params.operands[kK], work, patch, shared, centred, [&](int i) {
+  storeInt8(params.operands[kK], patch, shared, centred, [&](int i) {
     float largest = centred(i, 0);
 #pragma unroll
     for (int j = 1; j < kPatch; ++j) largest = ptx::largerMagnitude(largest, centred(i, j));
@@ -110,29 +112,39 @@ __device__ __forceinline__ void storeK(const Params& params, const Work& work, P
   });
 }
 
-__device__ __forceinline__ void storeV(const Params& params, const Work& work, const Patch& patch,
+__device__ __forceinline__ void storeV(const Params& params, const Work& work, int length,
                                        Shared& shared) {
   const Operand& v = params.operands[kV];
+  PatchIn<TransposedOrder> patch;
+  patch.load<true>(v, work, length);
   const float largest = threadIdx.x < kColumns ? Survey(params, work).awaitColumn(threadIdx.x) : 0;
   shareScales<kColumns>(largest, v.shift, ptx::kLargestE4M3,
                         work.tile == 0 ? scalesOf(v, work, v.size) : nullptr, v.size, shared);
-  Scale scales[kPatch];
-#pragma unroll
-  for (int j = 0; j < kPatch; ++j) scales[j] = shared.scales[patch.column + j];
-  patch.store(v, work, [&](int i) {
-    const auto x = [&](int j) { return scales[j].divide(patch.at(i, j)); };
+  const auto at = [&](int i, int j) {
+    return shared.scales[patch.column + j].divide(patch.at(i, j));
+  };
+  const auto pack = [](auto x) {
     return uint2{ptx::packE4M3(x(0), x(1), x(2), x(3)), ptx::packE4M3(x(4), x(5), x(6), x(7))};
-  });
+  };
+  if (shared.work.tile * kRows + patch.row < (v.tokens & -kTransposedKeys)) {
+    patch.forgetValues();
+    patch.storeTransposed(v, shared.work,
+                          [&](int j) { return pack([&](int i) { return at(i, j); }); });
+  } else {
+    patch.forgetValues();
+    patch.store(v, shared.work, [&](int i) { return pack([&](int j) { return at(i, j); }); });
+  }
 }
 
 __device__ __forceinline__ void run(const Params& params) {
   __shared__ Shared shared;
   ptx::awaitEarlierKernels();
-  if (threadIdx.x == 0) shared.item = atomicInc(params.counters + kDraws, gridDim.x - 1);
+  if (threadIdx.x == 0) shared.item = atomicInc(params.draws, gridDim.x - 1);
   // Blocks start nearly in order, so some block is about to draw the item of this one's index.
   prefetch(params, workOf(params, blockIdx.x));
   __syncthreads();
   const Work work = workOf(params, __shfl_sync(~0u, shared.item, 0));
+  if (threadIdx.x == 0) shared.work = work;
   const Operand& operand = params.operands[work.part];
   const int length = lengthOf(params, work);
   Patch patch;
@@ -143,15 +155,18 @@ __device__ __forceinline__ void run(const Params& params) {
     return work.part == kK ? survey.add<kK>(patch, work.tile, shared.scratch)
                            : survey.add<kV>(patch, work.tile, shared.scratch);
   }
+  if (work.part == kV) {
+    storeV(params, work, length, shared);
+    return retire(params);
+  }
   patch.load<true>(operand, work, length);
   if (work.part == kQ) {
     return storeInt8(
-        operand, work, patch, shared, [&](int i, int j) { return patch.at(i, j); },
+        operand, patch, shared, [&](int i, int j) { return patch.at(i, j); },
         [&](int i) { return patch.largestOfRow(i); });
   }
-  work.part == kK ? storeK(params, work, patch, length, shared)
-                  : storeV(params, work, patch, shared);
-  if (threadIdx.x < 32) retire(params);
+  storeK(params, work, patch, length, shared);
+  retire(params);
 }
 
 }  // namespace fmha::quantise

@@ -75,6 +75,11 @@ __device__ __forceinline__ const uint16_t* rowOf(const Operand& operand, const W
          token * strides.token;
 }
 
+__device__ __forceinline__ uint8_t* storedRow(const Operand& operand, const Work& work, int token) {
+  const int64_t head = int64_t{work.batch} * operand.heads + work.head;
+  return operand.stored + (head * operand.tokens + token) * operand.size;
+}
+
 // Fetches a tile into L2, a line for each thread.
 __device__ __forceinline__ void prefetch(const Params& params, const Work& work) {
   constexpr int kLineValues = 64, kLines = kColumns / kLineValues;
@@ -87,10 +92,34 @@ __device__ __forceinline__ void prefetch(const Params& params, const Work& work)
   }
 }
 
+// A thread's tokens are neighbours, and a warp takes whole rows.
+struct PlainOrder {
+  static __device__ __forceinline__ int row() { return threadIdx.x / kAcross * kPatch; }
+  static __device__ __forceinline__ int column() { return threadIdx.x % kAcross * kPatch; }
+  static __device__ constexpr int down(int i) { return i; }
+};
+
+// A thread's tokens are neighbours once V is transposed, and a warp has a whole sector of each of
+// its columns.
+struct TransposedOrder {
+  static constexpr int kWarpsAcross = kAcross / 8;
+  static __device__ __forceinline__ int firstPlace() {
+    return (threadIdx.x / 32 / kWarpsAcross * 4 + threadIdx.x % 32 / 8) * kPatch;
+  }
+  static __device__ __forceinline__ int row() {
+    return firstPlace() / 16 * 16 + firstPlace() % 16 / 2;
+  }
+  static __device__ __forceinline__ int column() {
+    return (threadIdx.x / 32 % kWarpsAcross * 8 + threadIdx.x % 8) * kPatch;
+  }
+  static __device__ constexpr int down(int i) { return i % 2 + i / 2 % 2 * 8 + i / 4 * 2; }
+};
+
 // Zero where the tensor has nothing that counts.
-struct Patch {
-  int row = threadIdx.x / kAcross * kPatch, column = threadIdx.x % kAcross * kPatch;  // in the tile
-  int counted;  // of its tokens; may lie outside 0..kPatch
+template <typename Order>
+struct PatchIn {
+  int row = Order::row(), column = Order::column();  // in the tile
+  int counted;                                       // of the tokens from `row` on; may be negative
   uint4 words[kPatch];
 
   // After the last read, the data is the first to leave the L2 cache.
@@ -102,8 +131,8 @@ struct Patch {
 #pragma unroll
     for (int i = 0; i < kPatch; ++i) {
       const auto* address = reinterpret_cast<const uint4*>(from);
-      words[i] = i >= counted ? uint4{} : kLast ? __ldcs(address) : __ldcg(address);
-      from += operand.strides.token;
+      words[i] = Order::down(i) >= counted ? uint4{} : kLast ? __ldcs(address) : __ldcg(address);
+      from += (Order::down(i + 1) - Order::down(i)) * operand.strides.token;
     }
   }
 
@@ -152,16 +181,31 @@ struct Patch {
   __device__ __forceinline__ void store(const Operand& operand, const Work& work,
                                         BytesOf bytesOf) const {
     const int token = work.tile * kRows + row;
-    const int64_t head = int64_t{work.batch} * operand.heads + work.head;
-    uint8_t* to = operand.stored + (head * operand.tokens + token) * operand.size + column;
+    uint8_t* to = storedRow(operand, work, token) + column;
     const int present = column < operand.size ? operand.tokens - token : 0;
 #pragma unroll
     for (int i = 0; i < kPatch; ++i) {
       const uint2 bytes = bytesOf(i);
-      if (i < present) __stcs(reinterpret_cast<uint2*>(to), bytes);
-      to += operand.size;
+      if (Order::down(i) < present) __stcs(reinterpret_cast<uint2*>(to), bytes);
+      to += (Order::down(i + 1) - Order::down(i)) * operand.size;
+    }
+  }
+
+  // `bytesOf(j)` is the patch's column j. Within each 16, the even columns come first.
+  template <typename BytesOf>
+  __device__ __forceinline__ void storeTransposed(const Operand& operand, const Work& work,
+                                                  BytesOf bytesOf) const {
+    if (column >= operand.size) return;
+    uint8_t* to = storedRow(operand, work, (work.tile * kRows + row) & -kTransposedKeys) +
+                  (column / 16 * 16 + column % 16 / 2) * kTransposedKeys +
+                  Order::firstPlace() % kTransposedKeys;
+#pragma unroll
+    for (int j = 0; j < kPatch; ++j) {
+      __stcs(reinterpret_cast<uint2*>(to + (j % 2 * 8 + j / 2) * kTransposedKeys), bytesOf(j));
     }
   }
 };
+
+using Patch = PatchIn<PlainOrder>;
 
 }  // namespace fmha::quantise

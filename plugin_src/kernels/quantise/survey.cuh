@@ -6,6 +6,7 @@
 // drawn before its own, whose blocks are running, so every wait ends.
 #pragma once
 
+#include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/counter.cuh"
 #include "kernels/quantise/patch.cuh"
 
@@ -105,12 +106,13 @@ class Survey {
   uint32_t start_;
 };
 
-// The first warp of each block that stores K or V calls it, after the block's waits. The last one
+// Each block that stores K or V calls it, after its waits. The last one
 // leaves all counters at zero.
 __device__ __forceinline__ void retire(const Params& params) {
+  if (threadIdx.x >= 32) return;
   const uint32_t before = threadIdx.x == 0 ? atomicAdd(params.counters + kRing, 1) : 0;
   if (__shfl_sync(~0u, before, 0) + 1 != params.pairs * params.late.value) return;
-  for (int n = threadIdx.x; n <= kRing; n += 32) params.counters[n] = 0;
+  for (int n = ptx::laneNow(); n <= kRing; n += 32) params.counters[n] = 0;
 }
 
 }  // namespace fmha::quantise

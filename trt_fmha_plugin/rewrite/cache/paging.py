@@ -388,8 +388,11 @@ class Pager:
             out_layout=packed.without_batch(out_layout),
             k_scale=k_steps[1],
             v_scale=v_steps[1],
+            widening_mib=0,
         )
-        if refusal := support.refusal(paged, **form_of(paged, dtype, pool_type).types):
+        node_form = form_of(paged, dtype, pool_type)
+        paged = node_form.with_widening(paged)
+        if refusal := support.refusal(paged, **node_form.types):
             raise Blocked(node, refusal)
         out = result(packed.copy_of(build, node, list(given.values()), dict(paged.to_attributes())))
         self._axes[result(node)] = out_axes

@@ -147,7 +147,7 @@ class Emitter:
         )
         lengths = (extent(digits).size for digits in (axes.batch, axes.query, axes.key))
         form = form_of(spec, types["q"], types["v"])
-        fusion = Fusion(spec, form, tuple(dict.fromkeys(notes)), *lengths)
+        fusion = Fusion(form.with_widening(spec), form, tuple(dict.fromkeys(notes)), *lengths)
         name = add_attention(self._build, core.softmax, fusion, list(inputs.values()))
         edits[output.stop.tensor] = self._result(core, name, precision, output, routes, maker)
         gone = [result(node) for node in core.interior[:-1]]
