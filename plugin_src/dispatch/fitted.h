@@ -36,9 +36,9 @@ constexpr double kPackedOverhangShare = 0.75;  // of the longest sequence's furt
 
 namespace fmha::gen {
 
-constexpr double kLaunchClocks = 6670;
-constexpr double kLaunchClocksPerWarp = 59.4;  // for each consumer warp
-constexpr double kCombineClocks = 6340;  // for the launch that merges KV splits
+constexpr double kLaunchClocks = 7160;
+constexpr double kLaunchClocksPerWarp = 39.3;  // for each consumer warp
+constexpr double kCombineClocks = 6880;  // for the launch that merges KV splits
 // A consumer's KV tile takes a Share of its MMAs and softmax, which overlap, and further Clocks.
 constexpr double kLazyShare = 0.575;  // with lazy rescaling
 constexpr double kLazyKvTileClocks = 66.5;
@@ -46,30 +46,30 @@ constexpr double kExactShare = 0.42;  // with an exact running maximum
 constexpr double kExactKvTileClocks = 318;
 constexpr double kLeastMmaFactor = 1.04;  // on the MMAs alone: a floor for those two
 constexpr double kQkFirstShare = 0.491;  // with lazy rescaling and Q x K before P x V
-constexpr double kQkFirstKvTileClocks = 16.7;
+constexpr double kQkFirstKvTileClocks = 15.6;
 constexpr double kPromotedKvTileClocks = 534;  // with both products in 8 bits
-constexpr double kScoreModFactor = 1.83;  // on the softmax, with score modification
-constexpr double kTmaBiasFactor = 0.871;  // instead, with a bias that TMA loads
-constexpr double kNoBiasFactor = 1.75;  // instead, in variants that take no bias
+constexpr double kScoreModFactor = 1.93;  // on the softmax, with score modification
+constexpr double kTmaBiasFactor = 1.27;  // instead, with a bias that TMA loads
+constexpr double kNoBiasFactor = 1.72;  // instead, in variants that take no bias
 constexpr double kExactSumFactor = 1.35;  // on the softmax, with lazy rescaling and lse
 constexpr double kInt8Factor = 0.88;  // on the softmax, in INT8
-constexpr double kFp8WideningFactor = 1.4;  // on a KV tile of an FP8 cache that the kernel widens
+constexpr double kFp8WideningFactor = 1.52;  // on a KV tile of an FP8 cache that the kernel widens
 constexpr double kFp4WideningFactor = 1.86;  // likewise, of an FP4 cache
-constexpr double kInt8WideningFactor = 1.1;  // likewise, of INT8's V above 64 columns
+constexpr double kInt8WideningFactor = 1.14;  // likewise, of INT8's V above 64 columns
 constexpr double kBiasCopyClocks = 156;  // for each KV tile, if consumers load the bias
-constexpr double kMaskShare = 0.379;  // of one softmax, for each query tile that has a mask
-constexpr double kDiagonalShare = 0.484;  // likewise, for each KV tile that a causal mask cuts
-constexpr double kEpilogueClocksPerColumn = 2.85;  // of a query tile's output
+constexpr double kMaskShare = 0.464;  // of one softmax, for each query tile that has a mask
+constexpr double kDiagonalShare = 0.675;  // likewise, for each KV tile that a causal mask cuts
+constexpr double kEpilogueClocksPerColumn = 1.97;  // of a query tile's output
 constexpr double kTmaRowClocks = 1.16;  // for TMA to move one row of a panel
 constexpr double kTmaShortRowClocks = 1.85;  // likewise, if the head does not fill its panels
 constexpr double kTmaZeroRowClocks = 2.42;  // likewise, to fill it with zeros
 constexpr double kSchedulerKvTileClocks = 625;  // for the tile scheduler to publish one
 constexpr double kSchedulerReadClocks = 385;  // for each of its reads of global memory
-constexpr double kUnevenTailShare = 0.477;  // of a query tile: how unevenly the blocks end
+constexpr double kUnevenTailShare = 0.398;  // of a query tile: how unevenly the blocks end
 // With packed sequences.
-constexpr double kPackedLaunchClocks = 3800;  // to find the first query tile, and end unevenly
-constexpr double kPackedEmptyKvTiles = 0.5;  // of a query tile, which its consumers skip
-constexpr double kPackedKvTileClocks = 108;  // more for each KV tile; other consumers hide them
+constexpr double kPackedLaunchClocks = 4020;  // to find the first query tile, and end unevenly
+constexpr double kPackedEmptyKvTiles = 0.726;  // of a query tile, which its consumers skip
+constexpr double kPackedKvTileClocks = 77.2;  // more for each KV tile; other consumers hide them
 
 }  // namespace fmha::gen
 
@@ -119,7 +119,7 @@ constexpr double kCombineBytesPerMicrosecond = 42000;
 
 namespace fmha::widening {
 
-constexpr double kLaunchMicroseconds = 3;
+constexpr double kLaunchMicroseconds = 1.8;
 
 }  // namespace fmha::widening
 

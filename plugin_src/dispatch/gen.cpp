@@ -32,13 +32,13 @@ int headsPerSection(const Problem& problem, const Device& device) {
 // ends evenly anyway.
 void orderPacked(const Plan& plan, const Problem& problem, Schedule& schedule) {
   constexpr int kMostClasses = 3, kMostSteps = 20;
-  constexpr int kClassedPerBlock = 3;  // pairs of sequence and head
   constexpr double kClassShare = 0.7;  // of the mean length
   const double keys = Workload::of(problem).keys;
   const int runs = ceilDiv(problem.shape.batch, kRun);
   schedule.runs = Divisor::of(runs);
   schedule.classes = std::clamp(kMostSteps / runs, 1, kMostClasses);
-  schedule.classedSequences = ceilDiv<int>(kClassedPerBlock * plan.blocks, problem.shape.heads);
+  schedule.classedSequences =
+      ceilDiv<int>(plan.blocks, problem.shape.heads);  // a head for each block
   schedule.classKeys = Divisor::of(static_cast<int>(keys * kClassShare) + 1);
 }
 

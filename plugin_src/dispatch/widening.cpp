@@ -11,7 +11,7 @@ namespace {
 
 // With fewer, a copy seldom pays, and profiles for decoding had better take no workspace.
 constexpr int kLeastQueries = 128;
-constexpr int kLeastInt8HeadSize = 65;  // narrower heads are widened as fast as they are used
+constexpr int kNarrowInt8HeadSize = 64;  // such a V is widened as fast as it is used
 // Attention multiplies its normalisers by the output's scale, which must not make them vanish.
 constexpr float kWidestOutScale = 0x1p40f;
 
@@ -42,13 +42,13 @@ Places placesOf(const Problem& problem) {
           kvOffsets + joinsSequences(problem) * (shape.batch + 1.0) * sizeof(int32_t)};
 }
 
-// Whatever holds for a problem's largest shapes if it holds for any.
+// If this holds for any of a node's shapes, it holds for the largest.
 bool isWanted(const Problem& problem) {
   const AttentionShape& shape = problem.shape;
   const bool isNarrow = is16Bit(problem.type)
                             ? !is16Bit(problem.kvType)
                             : problem.kvType == DType::kInt8 &&
-                                  std::max(shape.headSize, shape.vHeadSize) >= kLeastInt8HeadSize;
+                                  std::max(shape.headSize, shape.vHeadSize) > kNarrowInt8HeadSize;
   return isNarrow && !problem.latent && !problem.treeMask && shape.outType == problem.type &&
          shape.qLen >= kLeastQueries &&
          std::max(shape.outScale, 1 / shape.outScale) <= kWidestOutScale;

@@ -11,14 +11,14 @@ from trt_fmha_plugin.runtime import support
 from .device import torch
 from .harness import device_sm, needs_hopper, route_name
 from .problems import Problem, cases
-from .refusals import splits_keys
+from .refusals import needs_a_copy, splits_keys
 
 _PAGED, _BIAS_TILES = constant("gen", "kPaged"), constant("gen", "kBiasTiles")
 
 
 def _variants(keep):
     own = [v for v in support.variants() if v.family == "gen" and v.sm == device_sm()]
-    chosen = [v for v in own if keep(v) and not splits_keys(v)]
+    chosen = [v for v in own if keep(v) and not (splits_keys(v) or needs_a_copy(v))]
     return pytest.mark.parametrize("variant", chosen, ids=[variant.name for variant in chosen])
 
 

@@ -15,7 +15,7 @@ from trt_fmha_plugin.runtime import support
 from .device import torch
 from .harness import ROUTES, device_sm, route_name
 from .problems import Problem, cases, mixed
-from .refusals import columns_of, needs_offsets, shares_bias
+from .refusals import columns_of, needs_a_copy, needs_offsets, shares_bias
 
 # isort: split
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -156,6 +156,8 @@ def _kernels():
         if not (native and variant.family in paths and variant.kv_dtype == variant.dtype):
             continue
         if variant.dtype not in ("float16", "bfloat16") or shares_bias(variant):
+            continue
+        if needs_a_copy(variant):
             continue
         splits = [None]
         if variant.family == "decode":

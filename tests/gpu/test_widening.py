@@ -69,6 +69,7 @@ def test_every_kernel_applies_the_scale_of_v(open_route, name, size):
     every=LONG.but(device_scales="q k v out both", sinks=True),
     two=PAGED.but(device_scales="k v"),
     mixed=MIXED.but(device_scales="q out"),
+    many_tiles=Problem(batch=4, heads=12, queries=260, size=128, device_scales="k v"),
     tiny=LONG.but(scales=(1e-12, 1e-9, 1e-15), out_scale=1e15, device_scales="q k v out"),
 )
 def test_scales_on_the_device(open_route, name, problem):

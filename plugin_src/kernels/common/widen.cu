@@ -21,14 +21,14 @@ __device__ __forceinline__ Stored load(const WidenPart& part, int outer, int hea
     return tensor + outer * strides.batch + head * strides.head + token * strides.token;
   };
   const uint8_t* row = rowIn(part.values, part.strides);
-  if constexpr (kFrom != DType::kE2M1) return {__ldcs(reinterpret_cast<const uint2*>(row) + chunk)};
+  if (kFrom != DType::kE2M1) return {__ldcs(reinterpret_cast<const uint2*>(row) + chunk)};
   return {{__ldcs(reinterpret_cast<const uint32_t*>(row) + chunk)},
           __ldg(rowIn(part.blockScales, part.scaleStrides) + chunk * kWidenChunk / kFp4Block)};
 }
 
 template <DType kFrom>
 __device__ __forceinline__ uint4 widen(const Stored& stored, DType to) {
-  uint32_t pairs[4];
+  uint32_t pairs[4] = {};
   float scale = ptx::kE4M3Shortfall;
   if constexpr (kFrom == DType::kE2M1) {
     ptx::widenE4M3(stored.scale, pairs);
@@ -39,7 +39,7 @@ __device__ __forceinline__ uint4 widen(const Stored& stored, DType to) {
     ptx::widenE4M3(stored.words.y, pairs + 2);
   }
   const auto value = [&](int n) -> float {
-    if constexpr (kFrom == DType::kInt8) {
+    if (kFrom == DType::kInt8) {
       return static_cast<int8_t>((n < 4 ? stored.words.x : stored.words.y) >> n % 4 * 8);
     }
     return scale * (kFrom == DType::kE2M1 ? ptx::unpack<DType::kF16>(pairs[n % 4], n / 4)

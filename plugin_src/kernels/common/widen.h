@@ -23,7 +23,7 @@ struct WidenParams {
   AttentionShape shape;
   AttentionBuffers buffers;
   int32_t* kvOffsets;  // for pages beside offsets, whose copies lie end to end; otherwise null
-  Strides copyRows;
+  Strides copyRows;    // of both copies, in rows
   Divisor tiles, heads;
   DType from, to;
 };
