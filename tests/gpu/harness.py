@@ -1,10 +1,10 @@
 """Runs problems through the host, and says compactly what is wrong with a result."""
 
+import contextlib
 import functools
+import gc
 import math
-import os
 import uuid
-from unittest import mock
 
 import pytest
 
@@ -47,10 +47,32 @@ def route_name(path, variant):
     return f"{path}-{_short_name(Form(variant.dtype, variant.kv_dtype))}"
 
 
+@contextlib.contextmanager
+def switches(**values):
+    """Sets TRT_FMHA_ variables.
+
+    `mock.patch.dict` would clear and refill the whole environment, which other threads read.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in values.items():
+            patch.setenv(f"TRT_FMHA_{name}", str(value or ""))
+        yield
+
+
+@contextlib.contextmanager
+def garbage_kept():
+    """Destroying an earlier test's graph would spoil a capture."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def capture(launch):
     """A CUDA graph of what `launch` does, and what it returns."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with garbage_kept(), torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
         try:
             return graph, launch()
@@ -260,10 +282,7 @@ class Route:
 
     def environment(self):
         """Contexts created inside it take this route."""
-        values = {"FAMILY": self.family, "KERNEL": self.kernel, "SM": self.sm, "SPLIT": self.split}
-        return mock.patch.dict(
-            os.environ, {f"TRT_FMHA_{k}": str(v or "") for k, v in values.items()}
-        )
+        return switches(FAMILY=self.family, KERNEL=self.kernel, SM=self.sm, SPLIT=self.split)
 
     def plans(self, spec, inputs):
         shapes, bias = _shapes_and_bias_type(inputs)

@@ -1,8 +1,6 @@
 """FmhaBatchedGemm against float64 on its own quantised inputs, with every kernel and split."""
 
-import os
 import zlib
-from unittest import mock
 
 import pytest
 
@@ -10,7 +8,7 @@ from trt_fmha_plugin.ops.operators import GEMM_BLOCK, GEMM_SCALES
 from trt_fmha_plugin.runtime import support
 
 from .device import torch
-from .harness import Call, device_sm
+from .harness import Call, device_sm, switches
 
 # isort: split
 from tests.gemm_problems import Gemm, random_gemm
@@ -35,7 +33,7 @@ def _routes():
 @pytest.fixture(params=list(_routes()))
 def forced(request):
     kernel, split = request.param
-    with mock.patch.dict(os.environ, TRT_FMHA_KERNEL=kernel, TRT_FMHA_SPLIT=split):
+    with switches(KERNEL=kernel, SPLIT=split):
         yield
 
 
@@ -131,7 +129,7 @@ def test_error_does_not_grow_with_the_depth(values):
         return float((product.run()[0] - wanted).norm() / wanted.norm())
 
     for kernel in KERNELS:
-        with mock.patch.dict(os.environ, TRT_FMHA_KERNEL=kernel.name, TRT_FMHA_SPLIT="1,1"):
+        with switches(KERNEL=kernel.name, SPLIT="1,1"):
             short, long = error(2 * GEMM_BLOCK), error(16384)
         assert long <= 1.25 * short, kernel.name
     print(f"relative error, {values}: {short:.2e} and {long:.2e}")
@@ -175,7 +173,7 @@ def test_same_bits_on_repeat_and_inputs_left_alone(forced):
 @pytest.mark.parametrize("split", ["", "1,2"])
 def test_more_batches_than_a_grid_axis_holds(split):
     kernel = min(KERNELS, key=lambda variant: variant.rows).name if split else ""
-    with mock.patch.dict(os.environ, TRT_FMHA_KERNEL=kernel, TRT_FMHA_SPLIT=split):
+    with switches(KERNEL=kernel, SPLIT=split):
         check(SCALED.but(batch=65536 + 3, m=1, n=2, k=144 if split else 16))
 
 
@@ -201,7 +199,7 @@ def test_one_context_takes_new_shapes_and_addresses():
 
 def test_early_launches_wait_for_their_inputs():
     """The second product reads the FP8 output and the block scales of the first."""
-    with mock.patch.dict(os.environ, TRT_FMHA_PDL="1"):
+    with switches(PDL="1"):
         first = Product(BLOCKS_OUT.but(n=256, k=16384))
         second = Product(BLOCKS.but(k=256))
     second.inputs["a"], second.inputs["a_block_scales"] = first.outputs

@@ -8,7 +8,7 @@ from trt_fmha_plugin import attention, kv_append
 from trt_fmha_plugin.ops.operators import KV_APPEND, KvAppendSpec
 
 from .device import torch
-from .harness import Call
+from .harness import Call, garbage_kept
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 HEADS, PAGE = 3, 8
@@ -93,7 +93,7 @@ def test_dependent_launches_wait_for_their_input(open_route, monkeypatch, family
         monkeypatch.setenv("TRT_FMHA_PDL", early)
         x, caches = first, [cache.clone() for cache in start]
         graph = torch.cuda.CUDAGraph()
-        with route.environment(), torch.cuda.graph(graph):
+        with route.environment(), garbage_kept(), torch.cuda.graph(graph):
             for length in lengths:
                 kv_append(*caches, x, x, length)
                 x = attention(x, *caches, kv_lengths=length, scale=1.0)

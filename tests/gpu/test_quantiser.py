@@ -7,7 +7,7 @@ import pytest
 from trt_fmha_plugin.ops.operators import ATTENTION, AttentionSpec
 
 from .device import POISON, Buffer, torch
-from .harness import Call, device_sm
+from .harness import Call, device_sm, garbage_kept
 
 pytestmark = pytest.mark.skipif(device_sm() != 90, reason="block scales need a Hopper GPU")
 
@@ -179,7 +179,7 @@ def test_a_graph_repeats_its_bits():
     tensors = _tensors(1, 16, 16, 128, 4000, 128, 128)
     tensors["k"] *= torch.randn(tensors["k"].shape).mul(3).exp()
     node, graph = Quantiser(tensors), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with garbage_kept(), torch.cuda.graph(graph):
         node.launch()
     node.launch()
     first = node.written()
