@@ -24,9 +24,10 @@ RIGHT = -np.sort(-MASKS)
 class Encoder(Graph):
     """Hidden states of [B, S, WIDTH] and a mask, or the same with fixed sizes."""
 
-    def __init__(self, shape=("B", "S"), **options):
+    def __init__(self, shape=("B", "S"), mask_name="mask", **options):
         super().__init__(**options)
-        self.x, self.given = self.input("x", [*shape, WIDTH]), self.mask(shape=shape)
+        self.mask_name = mask_name
+        self.x, self.given = self.input("x", [*shape, WIDTH]), self.mask(mask_name, shape)
         self.column = self.Unsqueeze(self.Cast(self.given, to=FLOAT), axes=[2])
         self.is_real = self.Cast(self.column, to=BOOL)
 
@@ -42,7 +43,7 @@ class Encoder(Graph):
         return self.Sub(self.Unsqueeze(steps, axes=[1]), steps)
 
     def padded(self, mask=MASKS):
-        return self.feed(B=len(mask), S=mask.shape[1]) | {"mask": mask}
+        return self.feed(B=len(mask), S=mask.shape[1]) | {self.mask_name: mask}
 
 
 def assert_same(model, report, feed):

@@ -184,9 +184,10 @@ def test_a_causal_model_takes_offsets_with_holes():
     ] * 2
 
 
-def test_a_mask_that_hides_more_than_padding_stays():
-    g = Encoder()
-    other = g.per_key(g.mask("other", dtype=BOOL))
+@pytest.mark.parametrize("name", ["other", "key_mask"])
+def test_a_mask_that_hides_more_than_padding_stays(name):
+    g = Encoder(mask_name="attention_mask")
+    other = g.per_key(g.mask(name, dtype=BOOL))
     model = g.model(g.block(g.x, lambda g, scores: g.Where(other, scores, LOWEST)))
     feed = g.padded(RIGHT)
     report = rewrite(model, unpad=True, strict=True)

@@ -96,8 +96,8 @@ def test_picked_padding_that_sees_unequal_padding_needs_a_promise():
 
 
 class FloatMasked(Encoder):
-    def mask(self, shape):
-        return super().mask(shape=shape, dtype=self.dtype)
+    def mask(self, name, shape):
+        return super().mask(name, shape, self.dtype)
 
     def padded(self):
         return super().padded(MASKS.astype(np.float32))
