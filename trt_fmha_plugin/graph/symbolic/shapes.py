@@ -273,6 +273,11 @@ def _slice(call: Call) -> list[Info]:
     return [dataclasses.replace(info, offsets=known if len(known) == len(dims) else None)]
 
 
+def reaches_end(dim: Poly, stop: Poly) -> bool:
+    """Whether a forward slice with this stop runs to the end of its axis, at every length."""
+    return (stop.size or 0) >= FAR or (stop - dim).never_negative()
+
+
 def _window(call: Call, dim: Poly, start: Poly, stop: Poly, step: int) -> tuple[Poly | None, Poly]:
     """Where a slice starts, if it is contiguous and not empty, and its length."""
     if dim.size is not None and start.size is not None and stop.size is not None:
@@ -281,7 +286,7 @@ def _window(call: Call, dim: Poly, start: Poly, stop: Poly, step: int) -> tuple[
     opaque = ("slice", dim, start, stop, step)
     if step != 1:
         return None, call.lengths.symbol(*opaque)
-    to_end = (stop.size or 0) >= FAR or (stop - dim).never_negative()
+    to_end = reaches_end(dim, stop)
     from_end = [x for x in (start, stop) if x != 0 and (-x).never_negative()]
     # Such a bound counts from the start if it is 0, and a difference of lengths may have any sign.
     may_be_zero = not all(x == -dim or call.lengths.never_negative(-x - 1) for x in from_end)

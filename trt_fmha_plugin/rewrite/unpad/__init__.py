@@ -94,9 +94,10 @@ def _prove(
     nodes = [node for node in analysis.scope.nodes if kind(node) == ATTENTION]
     masks: dict[str, int] = {}
     for node in nodes:
-        if (own := Padding.of(analysis, node)) and masks.setdefault(
-            own.mask, own.value
-        ) != own.value:
+        own = Padding.of(analysis, node)
+        if own is None:
+            continue
+        if masks.setdefault(own.mask, own.value) != own.value:
             reason = f"it hides other values of {own.mask!r} than an earlier block does"
             raise Blocked(node, f"{reason}: give it a mask of its own")
     for mask, value in sorted(masks.items(), key=lambda entry: rank_of_name(entry[0])):

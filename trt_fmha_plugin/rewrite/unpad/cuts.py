@@ -13,7 +13,7 @@ from trt_fmha_plugin.graph.scope import Blocked, Node, arg, kind, result
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.facts import Unknown
 from trt_fmha_plugin.graph.symbolic.poly import ZERO, Poly
-from trt_fmha_plugin.graph.symbolic.shapes import FAR, slice_ranges
+from trt_fmha_plugin.graph.symbolic.shapes import reaches_end, slice_ranges
 
 _PARTS = ("batch", "sequences")
 
@@ -52,8 +52,7 @@ def _cuts(analysis: Analysis, node: Node, mask: str, place: int) -> bool:
     whole = analysis[mask].dims[place]
     for axis, start, stop, _ in slice_ranges(analysis.call(node)):
         dim = analysis[arg(node)].dims[axis]
-        to_end = (stop.size or 0) >= FAR or (stop - dim).never_negative()
-        is_whole = start in (ZERO, -dim) and to_end
+        is_whole = start in (ZERO, -dim) and reaches_end(dim, stop)
         if not is_whole and analysis[result(node)].dims[axis] == whole:
             # Strict lengths go by the names of the inputs' axes.
             before, after = (analysis.strict[x].dims[axis] for x in (arg(node), result(node)))
