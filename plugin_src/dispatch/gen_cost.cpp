@@ -5,6 +5,7 @@
 
 #include "dispatch/cost.h"
 #include "dispatch/kv_splits.h"
+#include "dispatch/widening.h"
 #include "kernels/gen/config.h"
 
 namespace fmha::gen {
@@ -54,7 +55,8 @@ KvTileClocks kvTileClocks(const Tile& tile, const Problem& problem) {
 
 double wideningFactor(const Tile& tile) {
   if (widens(tile)) return tile.kvType == DType::kE2M1 ? kFp4WideningFactor : kFp8WideningFactor;
-  return tile.kvType == DType::kInt8 && tile.vHeadSize > 64 ? kInt8WideningFactor : 1;
+  const bool isWide = tile.vHeadSize > widening::kNarrowInt8HeadSize;
+  return tile.kvType == DType::kInt8 && isWide ? kInt8WideningFactor : 1;
 }
 
 // For the producer's copies of one query tile.

@@ -11,7 +11,6 @@ namespace {
 
 // With fewer, a copy seldom pays, and profiles for decoding had better take no workspace.
 constexpr int kLeastQueries = 128;
-constexpr int kNarrowInt8HeadSize = 64;  // such a V is widened as fast as it is used
 // Attention multiplies its normalisers by the output's scale, which must not make them vanish.
 constexpr float kWidestOutScale = 0x1p40f;
 

@@ -7,6 +7,9 @@
 
 namespace fmha::widening {
 
+// Such a V is widened as fast as it is used. ops/forms.py gives its nodes no room for a copy.
+constexpr int kNarrowInt8HeadSize = 64;
+
 // Whether there is a copy that a context kernel could read, and room for it.
 bool isPossible(const Problem& problem);
 

@@ -21,6 +21,7 @@ from trt_fmha_plugin.ops.operators import (
 
 FP4 = "float4_e2m1fn"
 USUAL_WIDENING_MIB = 256
+_NARROW_INT8_HEAD_SIZE = 64  # as in dispatch/widening.h
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -63,7 +64,8 @@ class Form:
     def with_widening(self, spec: AttentionSpec) -> AttentionSpec:
         """Gives a node the usual room for a 16-bit copy of K and V, if it could use one."""
         is_cache = self.q in HALVES and self.kv not in HALVES
-        is_wide_int8 = self.kv == "int8" and max(spec.head_size, spec.v_head_size) > 64
+        size = max(spec.head_size, spec.v_head_size)
+        is_wide_int8 = self.kv == "int8" and size > _NARROW_INT8_HEAD_SIZE
         if spec.widening_mib or not (is_cache or is_wide_int8):
             return spec
         return dataclasses.replace(spec, widening_mib=USUAL_WIDENING_MIB)

@@ -36,7 +36,8 @@ struct Params {
   Operand operands[3];
   const int32_t* kvLengths;
   float* surveys;  // [pairs, K and V, tiles and their total, the tile's columns]
-  uint32_t *counters, *draws;
+  uint32_t* counters;
+  uint32_t* draws;  // counters + kDraws, a sum for which the kernel has no register
   int32_t pairs, lag;
   Divisor kvHeads;
   // The blocks of a round that are for its own pair, for the earlier one, and both.

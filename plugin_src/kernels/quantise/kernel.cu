@@ -126,12 +126,11 @@ __device__ __forceinline__ void storeV(const Params& params, const Work& work, i
   const auto pack = [](auto x) {
     return uint2{ptx::packE4M3(x(0), x(1), x(2), x(3)), ptx::packE4M3(x(4), x(5), x(6), x(7))};
   };
+  patch.forgetValues();
   if (shared.work.tile * kRows + patch.row < (v.tokens & -kTransposedKeys)) {
-    patch.forgetValues();
     patch.storeTransposed(v, shared.work,
                           [&](int j) { return pack([&](int i) { return at(i, j); }); });
   } else {
-    patch.forgetValues();
     patch.store(v, shared.work, [&](int i) { return pack([&](int j) { return at(i, j); }); });
   }
 }
