@@ -176,6 +176,27 @@ def test_true_positions_are_kept(kind):
     assert kind == "bias" or not promised.unpadding.padded_blocks
 
 
+def test_each_sequence_keeps_its_own_bias():
+    g = Encoder()
+    bias = g.input("bias", ["B", HEADS, "S", "S"])
+    model = g.model(g.block(g.x, lambda g, scores: g.Add(scores, bias)))
+    report = unpadded_alike(model, g.padded(RIGHT), right_padded=True)
+    assert [spec.inputs for spec in specs(report.model)] == [("qkv", "bias", "q_offsets")]
+
+
+@pytest.mark.parametrize("length", [9, 100])
+def test_shorter_sequences_are_packed_first(length):
+    g = Encoder()
+    lengths = g.rng.integers(1, length, 40, endpoint=True)
+    feed = g.padded(g.rng.permuted(np.arange(length) < lengths[:, None], axis=1).astype(np.int64))
+    fused = unpadded_alike(g.model(g.block(g.x)), feed).model
+    [offsets] = [node.input[-1] for node in fused.graph.node if node.op_type == "FmhaAttention"]
+    fused.graph.output.append(helper.make_tensor_value_info(offsets, onnx.TensorProto.INT32, ["n"]))
+    packed = np.diff(CpuSession(expand(fused)).run(read_unpadded(fused).complete(feed))[offsets])
+    assert sorted(packed) == sorted(lengths)
+    assert (np.maximum.accumulate(packed) - packed).max() <= length // 16
+
+
 def test_a_causal_model_takes_offsets_with_holes():
     g = Encoder()
     report = unpadded_alike(g.model(g.block(g.block(g.x, causal), causal)), g.padded())

@@ -27,7 +27,7 @@ from trt_fmha_plugin.graph.unpadded import (
 )
 from trt_fmha_plugin.rewrite.report import Unpadding
 from trt_fmha_plugin.rewrite.tokens.axes import Tokens
-from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION
+from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION, roles_of
 from trt_fmha_plugin.rewrite.unpad import reach
 from trt_fmha_plugin.rewrite.unpad.cuts import check_slices
 from trt_fmha_plugin.rewrite.unpad.indices import Indices
@@ -60,7 +60,10 @@ def unpad(
     tokens, scope = padding.tokens, padding.tokens.analysis.scope
     weights = {id(node): _weight_size(padding, node) for node in scope.nodes}
     build = Builder(scope)
-    indices = Indices(build, padding, found.picks, in_graph=in_graph)
+    # Beside offsets, a bias is still read by the sequence's place in the batch.
+    has_bias = any("bias" in roles_of(node) for node in scope.nodes if kind(node) == ATTENTION)
+    may_sort = not (right_padded and has_bias)
+    indices = Indices(build, padding, found.picks, in_graph=in_graph, may_sort=may_sort)
     packer = Packer(build, padding, found, indices, right_padded)
     packed = {id(node): _elements(tokens.analysis, weight) for node, weight in packer.products}
     if not in_graph:

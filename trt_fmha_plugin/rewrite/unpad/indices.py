@@ -16,6 +16,8 @@ from trt_fmha_plugin.rewrite.unpad.padding import Padding
 from trt_fmha_plugin.rewrite.unpad.picks import Pick
 
 INT32, INT64, BOOL = TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL
+# A true sort would need TopK, which TensorRT limits to 3,840 entries.
+_LENGTH_CLASSES = 16
 
 
 class Indices:
@@ -24,10 +26,19 @@ class Indices:
     They all follow from the mask. Of the input `token_indices` only the length is read, so no
     value in it can lead outside a tensor or change a result. Packed rows past the kept tokens
     repeat padding, and belong to no sequence.
+
+    With `may_sort`, shorter sequences are packed first. The kernels start with the last, so their
+    blocks then end together.
     """
 
     def __init__(
-        self, build: Builder, padding: Padding, picks: Sequence[Pick], *, in_graph: bool
+        self,
+        build: Builder,
+        padding: Padding,
+        picks: Sequence[Pick],
+        *,
+        in_graph: bool,
+        may_sort: bool,
     ) -> None:
         self._build, self._tokens, self._mask = build, padding.tokens, padding.mask
         self._in_graph = in_graph
@@ -48,19 +59,23 @@ class Indices:
 
         grid = build.op("Reshape", self._kept, self._shape)
         counts = build.reduce_sum(grid, 1)
-        self._ends = build.op("CumSum", counts, 0)
-        self._starts = build.unsqueeze(build.op("Sub", self._ends, counts), [1])
-        # For each token, how many kept ones there are up to it.
-        self._running = build.op("Add", build.op("CumSum", grid, 1), self._starts)
+        ends = build.op("CumSum", counts, 0)
+        self._total = build.slice(ends, 0, -1, 2**31 - 1)
+        # [batch + 1]: where each sequence starts among the packed tokens, in their order.
+        self.offsets = build.op("Concat", self._int([0]), ends, axis=0)
+        self._starts = build.unsqueeze(build.op("Sub", ends, counts), [1])
+        within = build.op("CumSum", grid, 1)
+        # For each token, how many kept ones there are up to it: when padded, and when packed.
+        self._unsorted = self._running = build.op("Add", within, self._starts)
+        if may_sort and not in_graph and self._tokens.batch != 1:
+            ranks, ends = self._sorted(counts)
+            self.offsets = build.op("ScatterElements", self.offsets, ranks, ends)
+            self._starts = build.unsqueeze(build.op("Sub", ends, counts), [1])
+            self._running = build.op("Add", within, self._starts)
 
     @property
     def keeps_padding(self) -> bool:
         return bool(self._picked)
-
-    @functools.cached_property
-    def offsets(self) -> str:
-        """[batch + 1]: where each sequence starts among the packed tokens."""
-        return self._build.op("Concat", self._int([0]), self._ends, axis=0)
 
     @functools.cached_property
     def sources(self) -> str:
@@ -71,13 +86,12 @@ class Indices:
             found = build.reshape(build.op("NonZero", build.cast(marks, INT32, BOOL)), [-1])
             last = build.op("Sub", build.dim(self._kept, 0), 1)
             return self._narrow(self._least(found, last))
-        running = build.reshape(self._running, [-1])
-        total = build.slice(self._ends, 0, -1, 2**31 - 1)
+        dropped = build.op("Sub", self._numbers, build.reshape(self._unsorted, [-1]))
         places = build.op(
             "Where",
             build.cast(self._kept, INT32, BOOL),
-            build.op("Sub", running, self._int(1)),
-            build.op("Add", total, build.op("Sub", self._numbers, running)),
+            build.op("Sub", build.reshape(self._running, [-1]), self._int(1)),
+            build.op("Add", self._total, dropped),
         )
         order = build.op("ScatterElements", self._numbers, places, self._numbers)
         count = build.dim(TOKEN_INDICES, 0)
@@ -125,6 +139,21 @@ class Indices:
             factors.append(number)
         return functools.reduce(functools.partial(self._build.op, "Mul"), factors)
 
+    def _sorted(self, counts: str) -> tuple[str, str]:
+        """Each sequence's rank from 1, and the end of its tokens, by a counting sort."""
+        build = self._build
+        scaled = build.op("Mul", counts, self._int(_LENGTH_CLASSES))
+        classes = build.op("Div", scaled, self._narrow(build.op("Add", self.length, 1)))
+        column = self._int([[number] for number in range(_LENGTH_CLASSES)])
+        members = build.cast(build.op("Equal", classes, column), BOOL, INT32)
+        first = build.op("Mul", classes, self._narrow(self.batch))
+        places = build.op("Add", first, self._narrow(build.range(self.batch)))
+
+        def up_to(table: str) -> str:
+            return build.op("Gather", build.op("CumSum", build.reshape(table, [-1]), 0), places)
+
+        return up_to(members), up_to(build.op("Mul", members, counts))
+
     def _checked_mask(self) -> str:
         """The mask, through nodes that fail at run time if another input has more tokens.
 
@@ -155,7 +184,7 @@ class Indices:
         picked = build.op(node.op, build.reshape(grid, shape), *others, **node.attrs)
         return build.reshape(picked, [-1])
 
-    def _int(self, value: int | list[int]) -> str:
+    def _int(self, value: int | list[int] | list[list[int]]) -> str:
         return self._build.constant(value, INT32)
 
     def _narrow(self, name: str) -> str:
