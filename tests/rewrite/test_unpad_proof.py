@@ -194,6 +194,43 @@ def test_two_masks_of_unusual_names_are_refused(name):
     assert "name the one that does attention_mask" in refused_at(g.model(x), "")
 
 
+def outer_product(g):
+    real = g.mask("real", dtype=FLOAT)
+    pairs = g.MatMul(g.Unsqueeze(real, axes=[2]), g.Unsqueeze(real, axes=[1]))
+    return g.Unsqueeze(g.Cast(pairs, to=BOOL), axes=[1])
+
+
+OTHER_PADDING = {
+    "a row": lambda g: g.Unsqueeze(g.mask("real", ("B", 1, "S"), BOOL), axes=[1]),
+    "pairs": lambda g: g.Unsqueeze(g.mask("real", ("B", "S", "S"), BOOL), axes=[1]),
+    "length first": lambda g: g.per_key(g.Transpose(g.mask("real", ("S", "B"), BOOL), perm=[1, 0])),
+    "lengths": lambda g: g.per_key(
+        g.Less(g.Range(0, g.length(g.x, 1), 1), g.input("real", ["B", 1], INT64))
+    ),
+    "an outer product": outer_product,
+}
+
+
+@pytest.mark.parametrize("is_earlier", [False, True])
+@pytest.mark.parametrize("form", OTHER_PADDING)
+def test_the_padding_may_be_another_input_of_any_shape_in_any_block(form, is_earlier):
+    g = Encoder()
+    real = OTHER_PADDING[form](g)
+
+    def hidden(scores):
+        return g.Where(real, scores, LOWEST)
+
+    x = g.block(g.layer(g.x, hidden)) if is_earlier else g.block(g.x, lambda _, s: hidden(s))
+    assert "either of 'mask' and 'real'" in refused_at(g.model(x), "")
+
+
+def test_a_second_tower_has_a_padding_of_its_own():
+    g = Encoder()
+    keys = g.per_key(g.mask("shown", ("B", "T"), BOOL))
+    other = g.layer(g.input("other", ["B", "T", WIDTH]), lambda s: g.Where(keys, s, LOWEST))
+    assert rewrite(g.model(g.block(g.x), other), unpad=True).unpadding.mask == "mask"
+
+
 def test_two_masks_of_usual_names_are_refused():
     g = Graph()
     x = g.input("x", ["B", "S", WIDTH])

@@ -106,10 +106,9 @@ def _prove(
     for mask, value in sorted(masks.items(), key=lambda entry: rank_of_name(entry[0])):
         padding = Padding(Tokens(analysis, *analysis[mask].dims), mask, value)
         check_slices(analysis, mask)
-        for node in nodes:
-            check_name(analysis, node, mask, padding.key_masks(node))
-            if not right_padded:
-                padding.check_any_side(node)
+        check_name(analysis, mask, [(node, padding.key_masks(node)) for node in nodes])
+        for node in () if right_padded else nodes:
+            padding.check_any_side(node)
         if padding.tokens.length != 1 and (found := reach.trace(padding)).loose:
             found.picks = [pick for pick in found.picks if not (right_padded and pick.is_first)]
             if found.picks:

@@ -9,6 +9,7 @@ from trt_fmha_plugin.graph.dataflow import reach
 from trt_fmha_plugin.graph.scope import Blocked, Node, kind
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.graph.symbolic.products import PRODUCTS
+from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION
 
 # From the likeliest to mark the padding that users mean.
 _NAMES = ("^attention_mask$", "pad(?!ded)|^(attention|input)_mask", "mask", "")
@@ -20,33 +21,46 @@ def rank_of_name(name: str) -> int:
 
 
 def sources_of(analysis: Analysis, names: Iterable[str]) -> set[str]:
-    """These tensors, and those from whose values they are computed. A product is no mask."""
+    """These tensors, and those from whose values they are computed. A projection is no mask."""
 
     def before(name: str) -> list[str]:
         source = analysis.scope.producer(name)
-        if source is None or kind(source) in ("Shape", *PRODUCTS):
+        if source is None or kind(source) in ("Shape", ATTENTION):
             return []
-        return [x.name for x in source.inputs]
+        inputs = [x.name for x in source.inputs]
+        is_projection = kind(source) in PRODUCTS and any(analysis[x].weight for x in inputs[:2])
+        return [] if is_projection else inputs
 
     return set(reach(names, before))
 
 
-def check_name(analysis: Analysis, node: Node, mask: str, key_masks: Iterable[str]) -> None:
-    """Raises Blocked if an attention node reads `mask`, but another input may mark the padding."""
-    if mask not in (sources := sources_of(analysis, key_masks)):
-        return
+def check_name(analysis: Analysis, mask: str, blocks: Iterable[tuple[Node, list[str]]]) -> None:
+    """Raises Blocked if an attention node reads `mask`, but another input may mark the padding.
+
+    `blocks` has each attention node over the mask's keys, with the tensors that hide keys from it.
+    """
+    sources = [(node, sources_of(analysis, key_masks)) for node, key_masks in blocks]
     inputs = {value.name for value in analysis.scope.proto.input} - analysis.scope.defaults
-    for name in sorted(inputs - {mask}, key=lambda name: (rank_of_name(name), name)):
-        has_its_shape = analysis[name].shape == analysis[mask].shape
-        if _is_usual(name) and not _is_usual(mask) and (has_its_shape or name in sources):
-            reason = f"{name!r} is not proved to hide its padding"
-            raise Blocked(node, f"{reason}: export it as integers of [batch, length]")
-        # A pattern of queries by keys cannot be the padding, but lengths can.
-        may_mark = has_its_shape or analysis[name].shape == analysis[mask].dims[:1]
-        if may_mark and name in sources and _is_usual(name) == _is_usual(mask):
-            reason = f"either of {mask!r} and {name!r} may mark its padding"
-            remedy = "name the one that does attention_mask, and the other key_mask"
-            raise Blocked(node, f"{reason}: {remedy}")
+    others = sorted(inputs - {mask}, key=lambda name: (rank_of_name(name), name))
+    of_all = set().union(*(own for _, own in sources))
+    for node, own in sources:
+        for name in others if mask in own else ():
+            # A mask of an unusual name must be the only one in all blocks.
+            is_read = name in (own if _is_usual(mask) else of_all)
+            has_its_shape = analysis[name].shape == analysis[mask].shape
+            if _is_usual(name) and not _is_usual(mask) and (has_its_shape or is_read):
+                reason = f"{name!r} is not proved to hide its padding"
+                raise Blocked(node, f"{reason}: export it as integers of [batch, length]")
+            if is_read and _is_usual(name) == _is_usual(mask) and _has_batch(analysis, name, mask):
+                reason = f"either of {mask!r} and {name!r} may mark its padding"
+                more = ", and the other key_mask" if _is_usual(name) else ""
+                raise Blocked(node, f"{reason}: name the one that does attention_mask{more}")
+
+
+def _has_batch(analysis: Analysis, name: str, mask: str) -> bool:
+    """Whether an input may differ between sequences. A pattern of queries by keys does not."""
+    (batch, length), shape = analysis[mask].dims, analysis[name].shape
+    return shape is None or any(x == batch or (x.size is None and x != length) for x in shape)
 
 
 def _is_usual(name: str) -> bool:

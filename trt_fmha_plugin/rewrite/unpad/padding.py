@@ -19,7 +19,7 @@ from trt_fmha_plugin.graph.symbolic.poly import ONE, ZERO, Index, Load, Poly, Sy
 from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.ops.operators import AttentionSpec
 from trt_fmha_plugin.rewrite.tokens.axes import Digit, TokenAxes, Tokens
-from trt_fmha_plugin.rewrite.tokens.nodes import roles_of
+from trt_fmha_plugin.rewrite.tokens.nodes import axes_of, roles_of
 from trt_fmha_plugin.rewrite.unpad.cuts import check_extents
 from trt_fmha_plugin.rewrite.unpad.mask_names import rank_of_name, sources_of
 
@@ -90,8 +90,11 @@ class Padding:
         return masks["bias"] if list(masks) == ["bias"] else None
 
     def key_masks(self, node: Node) -> list[str]:
-        """The tensors that may hide keys from an attention node."""
-        return [name for _, name in _key_masks(self.tokens.analysis, node)]
+        """The tensors that may hide keys from an attention node, if it has as many as the mask."""
+        analysis = self.tokens.analysis
+        holder = next(role for role in roles_of(node) if role in operators.HOLDERS and "k" in role)
+        has_tokens = axes_of(self.tokens, node, holder) is not None
+        return [name for _, name in _key_masks(analysis, node) if has_tokens]
 
     def shows_padding_to_itself(self, node: Node) -> bool:
         """Whether a padded query may have nothing but fills, and so see the padded keys."""
