@@ -53,7 +53,7 @@ def assert_same(model, report, feed):
     feeds = [adapt_feed(feed, model_inputs(fused))]
     assert_accepted(report.model, feeds)
     if "token_indices" in feeds[0]:
-        feeds += [feed | {"token_indices": trt_fmha_plugin.token_indices(feed["mask"], 64)}]
+        feeds += [feed | {"token_indices": trt_fmha_plugin.token_indices(feed[unpadded.mask], 64)}]
     for own in feeds:
         results = session.run(own)
         results = unpadded.aligned(feed, results, expected) if unpadded else results

@@ -177,7 +177,7 @@ def test_true_positions_are_kept(kind):
 
 
 def test_each_sequence_keeps_its_own_bias():
-    g = Encoder()
+    g = Encoder(mask_name="attention_mask")
     bias = g.input("bias", ["B", HEADS, "S", "S"])
     model = g.model(g.block(g.x, lambda g, scores: g.Add(scores, bias)))
     report = unpadded_alike(model, g.padded(RIGHT), right_padded=True)
