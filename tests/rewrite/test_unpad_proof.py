@@ -8,7 +8,7 @@ from trt_fmha_plugin import InputError, expand, rewrite, token_indices
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 
 from .building import BOOL, FLOAT, INT64, LOWEST, Graph
-from .encoders import MASKS, RIGHT, WIDTH, Encoder, assert_same, flat_gather, unpadded_alike
+from .encoders import HEADS, MASKS, RIGHT, WIDTH, Encoder, assert_same, flat_gather, unpadded_alike
 
 END = 2**63 - 1
 
@@ -222,6 +222,40 @@ def test_the_padding_may_be_another_input_of_any_shape_in_any_block(form, is_ear
 
     x = g.block(g.layer(g.x, hidden)) if is_earlier else g.block(g.x, lambda _, s: hidden(s))
     assert "either of 'mask' and 'real'" in refused_at(g.model(x), "")
+
+
+def under_lengths(g):
+    lengths = g.input("real", ["B"], INT64)
+    return g.merge(g.Attention(*(g.split(g.linear(g.x)) for _ in "qkv"), "", "", "", lengths))
+
+
+def under_a_mask_for_each_head(g):
+    real = g.Reshape(g.mask("real", (5 * HEADS, 7, 7), BOOL), [5, HEADS, 7, 7])
+    return g.layer(g.x, lambda scores: g.Where(real, scores, LOWEST))
+
+
+def unfused(g):
+    q, k, v = (g.split(g.linear(g.x)) for _ in "qkv")
+    scores = g.Where(g.per_key(g.mask("real", dtype=BOOL)), g.scores(q, k), LOWEST)
+    weights = g.Softmax(scores, axis=3)
+    return g.merge(g.MatMul(g.Mul(weights, weights), v))
+
+
+@pytest.mark.parametrize(
+    ("earlier", "shape"),
+    [(under_lengths, ("B", "S")), (under_a_mask_for_each_head, (5, 7)), (unfused, ("B", "S"))],
+)
+def test_the_padding_may_be_known_to_another_kind_of_block(earlier, shape):
+    g = Encoder(shape, opset=24)
+    assert "either of 'mask' and 'real'" in refused_at(g.model(g.block(earlier(g))), "")
+
+
+@pytest.mark.parametrize("shape", [("B", "S"), (5, 7), (4, 8)])
+def test_a_pattern_of_queries_by_keys_marks_no_padding(shape):
+    g = Encoder(shape)
+    pattern = g.mask("pattern", (shape[1], shape[1]), BOOL)
+    x = g.block(g.x, lambda _, scores: g.Where(pattern, scores, LOWEST))
+    assert rewrite(g.model(x), unpad=True).unpadding.mask == "mask"
 
 
 def test_a_second_tower_has_a_padding_of_its_own():

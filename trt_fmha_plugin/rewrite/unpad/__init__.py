@@ -33,10 +33,9 @@ from trt_fmha_plugin.rewrite.unpad.cuts import check_slices
 from trt_fmha_plugin.rewrite.unpad.indices import Indices
 from trt_fmha_plugin.rewrite.unpad.mask_names import check_name, rank_of_name
 from trt_fmha_plugin.rewrite.unpad.packing import Memory, Packer
-from trt_fmha_plugin.rewrite.unpad.padding import Padding
+from trt_fmha_plugin.rewrite.unpad.padding import MASK_ROLES, Padding
 from trt_fmha_plugin.rewrite.unpad.picked_padding import check_picked_padding
 
-_MASK_ROLES = (b"key_mask", b"kv_lengths", b"mask_bits", b"bias")
 _NO_MASK = (
     "no fused self-attention in the main graph hides padding by an input of [batch, length]: "
     "export the model with its attention mask, and without past keys"
@@ -91,10 +90,11 @@ def _prove(
 ) -> tuple[Padding, reach.Reach, dict[str, OutputTokens]] | None:
     """The padding, what it reaches, and where the outputs have it. None if there is none."""
     roles = (protos.attributes(n)["inputs"] for n in model.graph.node if protos.is_attention(n))
-    if not any(role in names for names in roles for role in _MASK_ROLES):
+    if not any(role.encode() in names for names in roles for role in MASK_ROLES):
         return None
     analysis = Analysis(Document(model, folder).root)
     nodes = [node for node in analysis.scope.nodes if kind(node) == ATTENTION]
+    blocks = [node for node in analysis.scope.nodes if kind(node) in (ATTENTION, "Softmax")]
     masks: dict[str, int] = {}
     for node in nodes:
         own = Padding.of(analysis, node)
@@ -106,7 +106,7 @@ def _prove(
     for mask, value in sorted(masks.items(), key=lambda entry: rank_of_name(entry[0])):
         padding = Padding(Tokens(analysis, *analysis[mask].dims), mask, value)
         check_slices(analysis, mask)
-        check_name(analysis, mask, [(node, padding.key_masks(node)) for node in nodes])
+        check_name(analysis, mask, [(node, padding.key_masks(node)) for node in blocks])
         for node in () if right_padded else nodes:
             padding.check_any_side(node)
         if padding.tokens.length != 1 and (found := reach.trace(padding)).loose:

@@ -37,7 +37,7 @@ def sources_of(analysis: Analysis, names: Iterable[str]) -> set[str]:
 def check_name(analysis: Analysis, mask: str, blocks: Iterable[tuple[Node, list[str]]]) -> None:
     """Raises Blocked if an attention node reads `mask`, but another input may mark the padding.
 
-    `blocks` has each attention node over the mask's keys, with the tensors that hide keys from it.
+    `blocks` has each attention node or Softmax, with the tensors that may hide the mask's keys.
     """
     sources = [(node, sources_of(analysis, key_masks)) for node, key_masks in blocks]
     inputs = {value.name for value in analysis.scope.proto.input} - analysis.scope.defaults
@@ -60,7 +60,11 @@ def check_name(analysis: Analysis, mask: str, blocks: Iterable[tuple[Node, list[
 def _has_batch(analysis: Analysis, name: str, mask: str) -> bool:
     """Whether an input may differ between sequences. A pattern of queries by keys does not."""
     (batch, length), shape = analysis[mask].dims, analysis[name].shape
-    return shape is None or any(x == batch or (x.size is None and x != length) for x in shape)
+    if shape is None or batch in shape:
+        return True
+    named = (x.substitute(analysis.lengths.namesakes(x, length.symbols)) for x in shape)
+    # A multiple of the batch may hold the heads too.
+    return any(x != length and (x.size is None or x.divide(batch) is not None) for x in named)
 
 
 def _is_usual(name: str) -> bool:

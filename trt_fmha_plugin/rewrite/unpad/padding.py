@@ -23,6 +23,7 @@ from trt_fmha_plugin.rewrite.tokens.nodes import axes_of, roles_of
 from trt_fmha_plugin.rewrite.unpad.cuts import check_extents
 from trt_fmha_plugin.rewrite.unpad.mask_names import rank_of_name, sources_of
 
+MASK_ROLES = ("key_mask", "kv_lengths", "mask_bits", "bias")
 # As in the masks of attention, a fill of this or less hides a score.
 _FILL = -1e4
 _COPIES = (*PERMUTATIONS, "Cast", "Expand")
@@ -90,11 +91,17 @@ class Padding:
         return masks["bias"] if list(masks) == ["bias"] else None
 
     def key_masks(self, node: Node) -> list[str]:
-        """The tensors that may hide keys from an attention node, if it has as many as the mask."""
-        analysis = self.tokens.analysis
-        holder = next(role for role in roles_of(node) if role in operators.HOLDERS and "k" in role)
+        """The tensors that may hide keys from an attention node, if it has as many as the mask.
+
+        An unfused block has its masks in the input of its Softmax.
+        """
+        if kind(node) == "Softmax":
+            scores = self.tokens.analysis[arg(node)].shape or ()
+            return [arg(node)] if len(scores) > 2 and scores[-1] == self.tokens.length else []
+        roles = roles_of(node)
+        holder = next(role for role in roles if role in operators.HOLDERS and "k" in role)
         has_tokens = axes_of(self.tokens, node, holder) is not None
-        return [name for _, name in _key_masks(analysis, node) if has_tokens]
+        return [roles[role] for role in MASK_ROLES if role in roles and has_tokens]
 
     def shows_padding_to_itself(self, node: Node) -> bool:
         """Whether a padded query may have nothing but fills, and so see the padded keys."""
