@@ -42,9 +42,10 @@ double microseconds(const Variant& variant, const Problem& problem, const Device
   const double scores = geometry.warpRows * geometry.warpKeys / kWarpSize;
   const double mmas = geometry.warpKeys * geometry.rowBytes * geometry.warpRows / kBytesPerMma *
                       (1 + 1.0 / geometry.parts) / 2;
-  const double kvTileClocks = mmas * kMmaClocks + kKvTileClocks +
-                              scores * kScoreClocks * (hasExactSum(tile) ? kExactSumFactor : 1) *
-                                  (tile.type == DType::kInt8 ? kInt8Factor : 1);
+  const double factor = (hasExactSum(tile) ? kExactSumFactor : 1) *
+                        (problem.shape.softcap > 0 && !problem.bias ? kSoftcapFactor : 1) *
+                        (tile.type == DType::kInt8 ? kInt8Factor : 1);
+  const double kvTileClocks = mmas * kMmaClocks + kKvTileClocks + scores * kScoreClocks * factor;
   const double endsClocks = kBlockClocks + (tile.options & kPaddingOnly ? 0 : kMaskClocks) +
                             (geometry.splits > 1 ? kMergeClocks : 0);
   const double warpClocks = kvTiles * kvTileClocks + endsClocks;

@@ -7,69 +7,71 @@
 namespace fmha {
 
 // Of the bert and gen families.
-constexpr double kMemoryBytesPerClock = 19.2;  // for each multiprocessor, beside other work
-constexpr double kOverlapExponent = 1.74;  // see jointTime()
-constexpr double kPackedLongestFactor = 2.57;  // on a packed batch's mean length, for its longest
+constexpr double kMemoryBytesPerClock = 17.3;  // for each multiprocessor, beside other work
+constexpr double kOverlapExponent = 1.76;  // see jointTime()
+constexpr double kPackedLongestFactor = 2.73;  // on a packed batch's mean length, for its longest
 
 }  // namespace fmha
 
 namespace fmha::bert {
 
-constexpr double kMmaClocks = 8.76;  // for each mma.sync of a warp
-constexpr double kScoreClocks = 5.02;  // for the softmax of each score of a thread
-constexpr double kExactSumFactor = 3.08;  // on those, with score modification or lse
-constexpr double kInt8Factor = 1.26;  // on those, in INT8
-constexpr double kKvTileClocks = 73.5;  // of a warp's other instructions for each KV tile
-constexpr double kKvTileLatencyClocks = 53.5;  // for each KV tile; other blocks hide them
-constexpr double kBlockClocks = 97.7;  // of a warp's prologue and epilogue
-constexpr double kBlockLatencyClocks = 3330;  // for each block; other blocks hide them
-constexpr double kMaskClocks = 573;  // of a warp, in variants that have every mask
-constexpr double kMergeClocks = 63.6;  // of a warp, where warps split the keys
-constexpr double kLoadBytesPerClock = 68.6;  // into one multiprocessor
+constexpr double kMmaClocks = 8.35;  // for each mma.sync of a warp
+constexpr double kScoreClocks = 2.76;  // for the softmax of each score of a thread
+constexpr double kExactSumFactor = 6.19;  // on those, with score modification or lse
+constexpr double kSoftcapFactor = 0.633;  // on that, with a soft cap and no bias
+constexpr double kInt8Factor = 1.57;  // on those, in INT8
+constexpr double kKvTileClocks = 183;  // of a warp's other instructions for each KV tile
+constexpr double kKvTileLatencyClocks = 42.3;  // for each KV tile; other blocks hide them
+constexpr double kBlockClocks = 76.8;  // of a warp's prologue and epilogue
+constexpr double kBlockLatencyClocks = 3260;  // for each block; other blocks hide them
+constexpr double kMaskClocks = 712;  // of a warp, in variants that have every mask
+constexpr double kMergeClocks = 92.1;  // of a warp, where warps split the keys
+constexpr double kLoadBytesPerClock = 57.8;  // into one multiprocessor
 // With packed sequences.
-constexpr double kPackedKvTileFactor = 0.859;  // on a warp's KV tile
-constexpr double kPackedEndsFactor = 0.204;  // on a warp's prologue and epilogue
-constexpr double kPackedLoadFactor = 1.74;  // on the bytes of the rows that are present
-constexpr double kPackedOverhangShare = 0.75;  // of the longest sequence's further KV tiles
+constexpr double kPackedKvTileFactor = 0.906;  // on a warp's KV tile
+constexpr double kPackedEndsFactor = 0.151;  // on a warp's prologue and epilogue
+constexpr double kPackedLoadFactor = 1.43;  // on the bytes of the rows that are present
+constexpr double kPackedOverhangShare = 0.959;  // of the longest sequence's further KV tiles
 
 }  // namespace fmha::bert
 
 namespace fmha::gen {
 
-constexpr double kLaunchClocks = 7160;
-constexpr double kLaunchClocksPerWarp = 39.3;  // for each consumer warp
-constexpr double kCombineClocks = 6880;  // for the launch that merges KV splits
+constexpr double kLaunchClocks = 7290;
+constexpr double kLaunchClocksPerWarp = 40.5;  // for each consumer warp
+constexpr double kCombineClocks = 5790;  // for the launch that merges KV splits
 // A consumer's KV tile takes a Share of its MMAs and softmax, which overlap, and further Clocks.
-constexpr double kLazyShare = 0.575;  // with lazy rescaling
-constexpr double kLazyKvTileClocks = 66.5;
-constexpr double kExactShare = 0.42;  // with an exact running maximum
-constexpr double kExactKvTileClocks = 318;
-constexpr double kLeastMmaFactor = 1.04;  // on the MMAs alone: a floor for those two
-constexpr double kQkFirstShare = 0.491;  // with lazy rescaling and Q x K before P x V
-constexpr double kQkFirstKvTileClocks = 15.6;
-constexpr double kPromotedKvTileClocks = 534;  // with both products in 8 bits
-constexpr double kScoreModFactor = 1.93;  // on the softmax, with score modification
-constexpr double kTmaBiasFactor = 1.27;  // instead, with a bias that TMA loads
-constexpr double kNoBiasFactor = 1.72;  // instead, in variants that take no bias
-constexpr double kExactSumFactor = 1.35;  // on the softmax, with lazy rescaling and lse
-constexpr double kInt8Factor = 0.88;  // on the softmax, in INT8
-constexpr double kFp8WideningFactor = 1.52;  // on a KV tile of an FP8 cache that the kernel widens
+constexpr double kLazyShare = 0.533;  // with lazy rescaling
+constexpr double kLazyKvTileClocks = 56.8;
+constexpr double kExactShare = 0.255;  // with an exact running maximum
+constexpr double kExactKvTileClocks = 477;
+constexpr double kLeastMmaFactor = 1.02;  // on the MMAs alone: a floor for those two
+constexpr double kQkFirstShare = 0.58;  // with lazy rescaling and Q x K before P x V
+constexpr double kQkFirstKvTileClocks = 13.4;
+constexpr double kPromotedKvTileClocks = 445;  // with both products in 8 bits
+constexpr double kScoreModFactor = 1.83;  // on the softmax, with score modification
+constexpr double kTmaBiasFactor = 1.64;  // instead, with a bias that TMA loads
+constexpr double kSoftcapFactor = 1.48;  // on either, with a soft cap
+constexpr double kNoBiasFactor = 1.79;  // instead, in variants that take no bias
+constexpr double kExactSumFactor = 1.19;  // on the softmax, with lazy rescaling and lse
+constexpr double kInt8Factor = 1.03;  // on the softmax, in INT8
+constexpr double kFp8WideningFactor = 1.49;  // on a KV tile of an FP8 cache that the kernel widens
 constexpr double kFp4WideningFactor = 1.86;  // likewise, of an FP4 cache
-constexpr double kInt8WideningFactor = 1.14;  // likewise, of INT8's V above 64 columns
-constexpr double kBiasCopyClocks = 156;  // for each KV tile, if consumers load the bias
-constexpr double kMaskShare = 0.464;  // of one softmax, for each query tile that has a mask
-constexpr double kDiagonalShare = 0.675;  // likewise, for each KV tile that a causal mask cuts
-constexpr double kEpilogueClocksPerColumn = 1.97;  // of a query tile's output
-constexpr double kTmaRowClocks = 1.16;  // for TMA to move one row of a panel
-constexpr double kTmaShortRowClocks = 1.85;  // likewise, if the head does not fill its panels
-constexpr double kTmaZeroRowClocks = 2.42;  // likewise, to fill it with zeros
-constexpr double kSchedulerKvTileClocks = 625;  // for the tile scheduler to publish one
-constexpr double kSchedulerReadClocks = 385;  // for each of its reads of global memory
-constexpr double kUnevenTailShare = 0.398;  // of a query tile: how unevenly the blocks end
+constexpr double kInt8WideningFactor = 1.16;  // likewise, of INT8's V above 64 columns
+constexpr double kBiasCopyClocks = 502;  // for each KV tile, if consumers load the bias
+constexpr double kMaskShare = 0.356;  // of one softmax, for each query tile that has a mask
+constexpr double kDiagonalShare = 0.762;  // likewise, for each KV tile that a causal mask cuts
+constexpr double kEpilogueClocksPerColumn = 2.5;  // of a query tile's output
+constexpr double kTmaRowClocks = 0.712;  // for TMA to move one row of a panel
+constexpr double kTmaShortRowClocks = 1.83;  // likewise, if the head does not fill its panels
+constexpr double kTmaZeroRowClocks = 2.26;  // likewise, to fill it with zeros
+constexpr double kSchedulerKvTileClocks = 537;  // for the tile scheduler to publish one
+constexpr double kSchedulerReadClocks = 673;  // for each of its reads of global memory
+constexpr double kUnevenTailShare = 0.419;  // of a query tile: how unevenly the blocks end
 // With packed sequences.
-constexpr double kPackedLaunchClocks = 4020;  // to find the first query tile, and end unevenly
-constexpr double kPackedEmptyKvTiles = 0.726;  // of a query tile, which its consumers skip
-constexpr double kPackedKvTileClocks = 77.2;  // more for each KV tile; other consumers hide them
+constexpr double kPackedLaunchClocks = 5380;  // to find the first query tile, and end unevenly
+constexpr double kPackedEmptyKvTiles = 0.801;  // of a query tile, which its consumers skip
+constexpr double kPackedKvTileClocks = 69.2;  // more for each KV tile; other consumers hide them
 
 }  // namespace fmha::gen
 

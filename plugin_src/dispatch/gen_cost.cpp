@@ -32,6 +32,7 @@ KvTileClocks kvTileClocks(const Tile& tile, const Problem& problem) {
   const int valueBytes = sizeOf(isPromoted(tile) ? DType::kE4M3 : DType::kF16);
   const double pv = tile.keys * tile.vHeadSize * valueBytes / kMmaBytesPerClock;
   double factor = tile.options & kBiasTiles ? kTmaBiasFactor : tile.scoreMod ? kScoreModFactor : 1;
+  if (problem.shape.softcap > 0) factor *= kSoftcapFactor;
   if (tile.options & kNoBias) factor = kNoBiasFactor;
   if (tile.options & kExactSum) factor *= kExactSumFactor;
   if (isInt8(tile)) factor *= kInt8Factor;
