@@ -41,6 +41,8 @@ USUAL_BLOCKS = {"q_block": 1, "k_block": 128, "v_block": 1}
 
 # The inputs that hold Q, K and V. Each is named after its parts.
 HOLDERS = names_of(tables.ATTENTION, Kind.Q, Kind.K, Kind.V)
+# Those that may hide padding.
+MASK_ROLES = ("key_mask", "kv_lengths", "mask_bits", "bias")
 SCALES = names_of(tables.ATTENTION, Kind.SCALE)
 BLOCK_SCALES = tuple(name for name in tables.ATTENTION if name.endswith("_block_scales"))
 ATTENTION_INPUTS = tuple(tables.ATTENTION)

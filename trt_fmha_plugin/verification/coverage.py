@@ -20,7 +20,7 @@ from trt_fmha_plugin.graph.element_types import Types
 from trt_fmha_plugin.graph.signature import model_inputs
 from trt_fmha_plugin.graph.taps import READINGS, Taps
 from trt_fmha_plugin.graph.value import Value
-from trt_fmha_plugin.ops.operators import ATTENTION, AttentionSpec
+from trt_fmha_plugin.ops.operators import ATTENTION, MASK_ROLES, AttentionSpec
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 from trt_fmha_plugin.transforms.expand import expand_model
 from trt_fmha_plugin.transforms.expand.operands import Inputs, read_qkv
@@ -34,7 +34,6 @@ ENOUGH_KEYS = 8
 SEVERAL_KEYS = 3
 # If padding hides none of so many, it will hide none of more.
 _MANY_KEYS = 64
-_MASKS = ("key_mask", "kv_lengths", "mask_bits", "bias")
 
 
 class Coverage:
@@ -133,7 +132,7 @@ def _readings(
     inputs = Inputs(builder, node, spec.inputs, types)
     q, k, _ = read_qkv(spec, inputs)
     keys = k.size(2) * inputs["page_table"].size(1) if "page_table" in inputs else k.size(2)
-    sources = {role: masking if role == "bias" else fed for role in _MASKS if role in inputs}
+    sources = {role: masking if role == "bias" else fed for role in MASK_ROLES if role in inputs}
     roles = [role for role, names in sources.items() if inputs[role].name in names]
     masked = keys.cast()
     for visible in (_visible(role, inputs[role], keys) for role in roles):

@@ -25,6 +25,7 @@ from trt_fmha_plugin.graph.unpadded import (
     mark_unpadded,
     read_unpadded,
 )
+from trt_fmha_plugin.ops.operators import MASK_ROLES
 from trt_fmha_plugin.rewrite.report import Unpadding
 from trt_fmha_plugin.rewrite.tokens.axes import Tokens
 from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION, roles_of
@@ -33,7 +34,7 @@ from trt_fmha_plugin.rewrite.unpad.cuts import check_slices
 from trt_fmha_plugin.rewrite.unpad.indices import Indices
 from trt_fmha_plugin.rewrite.unpad.mask_names import check_name, rank_of_name
 from trt_fmha_plugin.rewrite.unpad.packing import Memory, Packer
-from trt_fmha_plugin.rewrite.unpad.padding import MASK_ROLES, Padding
+from trt_fmha_plugin.rewrite.unpad.padding import Padding
 from trt_fmha_plugin.rewrite.unpad.picked_padding import check_picked_padding
 
 _NO_MASK = (

@@ -17,13 +17,12 @@ from trt_fmha_plugin.graph.symbolic.facts import Unknown
 from trt_fmha_plugin.graph.symbolic.indexing import PERMUTATIONS, Element, Indexer, extent
 from trt_fmha_plugin.graph.symbolic.poly import ONE, ZERO, Index, Load, Poly, Symbol, variables_of
 from trt_fmha_plugin.ops import operators
-from trt_fmha_plugin.ops.operators import AttentionSpec
+from trt_fmha_plugin.ops.operators import MASK_ROLES, AttentionSpec
 from trt_fmha_plugin.rewrite.tokens.axes import Digit, TokenAxes, Tokens
 from trt_fmha_plugin.rewrite.tokens.nodes import axes_of, roles_of
 from trt_fmha_plugin.rewrite.unpad.cuts import check_extents
 from trt_fmha_plugin.rewrite.unpad.mask_names import rank_of_name, sources_of
 
-MASK_ROLES = ("key_mask", "kv_lengths", "mask_bits", "bias")
 # As in the masks of attention, a fill of this or less hides a score.
 _FILL = -1e4
 _COPIES = (*PERMUTATIONS, "Cast", "Expand")
