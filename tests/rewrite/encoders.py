@@ -1,6 +1,7 @@
 """Small encoders with a padding mask, and the check that unpadding keeps their results."""
 
 import numpy as np
+from onnx import helper
 
 import trt_fmha_plugin
 from trt_fmha_plugin import expand, rewrite
@@ -66,6 +67,18 @@ def unpadded_alike(model, feed, **options):
     report = rewrite(model, unpad=True, strict=True, **options)
     assert_same(model, report, feed)
     return report
+
+
+def refused_at(model, op, **options):
+    report = rewrite(model, unpad=True, **options)
+    assert report.unpadding.blocking_node.startswith(op)
+    assert report.model == rewrite(model, **options).model
+    return report.unpadding.reason
+
+
+def branch(op, *inputs):
+    output = helper.make_tensor_value_info(op, FLOAT, None)
+    return helper.make_graph([helper.make_node(op, inputs, [op])], op, [], [output])
 
 
 def last_real(g, x):

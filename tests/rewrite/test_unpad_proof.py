@@ -2,22 +2,24 @@
 
 import numpy as np
 import pytest
-from onnx import helper
 
 from trt_fmha_plugin import InputError, expand, rewrite, token_indices
 from trt_fmha_plugin.runtime.model_cpu import CpuSession
 
 from .building import BOOL, FLOAT, INT64, LOWEST, Graph
-from .encoders import HEADS, MASKS, RIGHT, WIDTH, Encoder, assert_same, flat_gather, unpadded_alike
+from .encoders import (
+    MASKS,
+    RIGHT,
+    WIDTH,
+    Encoder,
+    assert_same,
+    branch,
+    flat_gather,
+    refused_at,
+    unpadded_alike,
+)
 
 END = 2**63 - 1
-
-
-def refused_at(model, op, **options):
-    report = rewrite(model, unpad=True, **options)
-    assert report.unpadding.blocking_node.startswith(op)
-    assert report.model == rewrite(model, **options).model
-    return report.unpadding.reason
 
 
 def test_padded_keys_that_an_attention_sees_keep_their_values():
@@ -33,11 +35,6 @@ def test_the_first_sequence_is_not_the_first_token(by_slice):
     x = g.block(g.x)
     first = g.Slice(x, [0], [1], [0]) if by_slice else g.Gather(x, 0, axis=0)
     unpadded_alike(g.model(first), g.padded(RIGHT), right_padded=True)
-
-
-def branch(op, *inputs):
-    output = helper.make_tensor_value_info(op, FLOAT, None)
-    return helper.make_graph([helper.make_node(op, inputs, [op])], op, [], [output])
 
 
 def test_a_body_that_reads_tokens_is_named():
@@ -164,135 +161,6 @@ def test_the_infinite_fill_of_a_real_token_does_not_reach_the_padding(fill):
     unpadded_alike(g.model(g.ReduceMax(weights, axes=[1])), feed)
 
 
-def test_of_two_towers_that_with_the_usual_mask_is_unpadded():
-    g = Encoder()
-    first = g.block(g.x)
-    g.x, g.given = g.input("text", ["B", "T", WIDTH]), g.mask("attention_mask", ["B", "T"])
-    model = g.model(*(g.Gather(x, 0, axis=1) for x in (first, g.block(g.x))))
-    assert rewrite(model, unpad=True).unpadding.mask == "attention_mask"
-
-
-def test_another_mask_does_not_stand_in_for_the_usual_one():
-    g = Encoder()
-    usual = g.per_key(g.mask("attention_mask", dtype=FLOAT))
-    x = g.block(g.x, lambda g, scores: g.Add(scores, g.Mul(g.Sub(1.0, usual), -1e4)))
-    assert not rewrite(g.model(x), unpad=True).unpadding.done
-
-
-def test_nor_does_it_if_a_later_block_has_no_other():
-    g = Encoder()
-    usual = g.per_key(g.mask("attention_mask", dtype=FLOAT))
-    x = g.block(g.x, lambda g, scores: g.Add(scores, g.Mul(g.Sub(1.0, usual), -1e4)))
-    assert "attention_mask" in rewrite(g.model(g.block(x)), unpad=True).unpadding.reason
-
-
-@pytest.mark.parametrize("name", ["attn_mask", "valid", "input_ids"])
-def test_two_masks_of_unusual_names_are_refused(name):
-    g = Encoder()
-    other = g.per_key(g.mask(name, dtype=BOOL))
-    x = g.block(g.x, lambda g, scores: g.Where(other, scores, LOWEST))
-    assert "name the one that does attention_mask" in refused_at(g.model(x), "")
-
-
-def outer_product(g):
-    real = g.mask("real", dtype=FLOAT)
-    pairs = g.MatMul(g.Unsqueeze(real, axes=[2]), g.Unsqueeze(real, axes=[1]))
-    return g.Unsqueeze(g.Cast(pairs, to=BOOL), axes=[1])
-
-
-OTHER_PADDING = {
-    "a row": lambda g: g.Unsqueeze(g.mask("real", ("B", 1, "S"), BOOL), axes=[1]),
-    "pairs": lambda g: g.Unsqueeze(g.mask("real", ("B", "S", "S"), BOOL), axes=[1]),
-    "length first": lambda g: g.per_key(g.Transpose(g.mask("real", ("S", "B"), BOOL), perm=[1, 0])),
-    "lengths": lambda g: g.per_key(
-        g.Less(g.Range(0, g.length(g.x, 1), 1), g.input("real", ["B", 1], INT64))
-    ),
-    "an outer product": outer_product,
-}
-
-
-@pytest.mark.parametrize("is_earlier", [False, True])
-@pytest.mark.parametrize("form", OTHER_PADDING)
-def test_the_padding_may_be_another_input_of_any_shape_in_any_block(form, is_earlier):
-    g = Encoder()
-    real = OTHER_PADDING[form](g)
-
-    def hidden(scores):
-        return g.Where(real, scores, LOWEST)
-
-    x = g.block(g.layer(g.x, hidden)) if is_earlier else g.block(g.x, lambda _, s: hidden(s))
-    assert "either of 'mask' and 'real'" in refused_at(g.model(x), "")
-
-
-def under_lengths(g):
-    lengths = g.input("real", ["B"], INT64)
-    return g.merge(g.Attention(*(g.split(g.linear(g.x)) for _ in "qkv"), "", "", "", lengths))
-
-
-def under_a_mask_for_each_head(g):
-    real = g.Reshape(g.mask("real", (5 * HEADS, 7, 7), BOOL), [5, HEADS, 7, 7])
-    return g.layer(g.x, lambda scores: g.Where(real, scores, LOWEST))
-
-
-def unfused(g):
-    q, k, v = (g.split(g.linear(g.x)) for _ in "qkv")
-    scores = g.Where(g.per_key(g.mask("real", dtype=BOOL)), g.scores(q, k), LOWEST)
-    weights = g.Softmax(scores, axis=3)
-    return g.merge(g.MatMul(g.Mul(weights, weights), v))
-
-
-@pytest.mark.parametrize(
-    ("earlier", "shape"),
-    [(under_lengths, ("B", "S")), (under_a_mask_for_each_head, (5, 7)), (unfused, ("B", "S"))],
-)
-def test_the_padding_may_be_known_to_another_kind_of_block(earlier, shape):
-    g = Encoder(shape, opset=24)
-    assert "either of 'mask' and 'real'" in refused_at(g.model(g.block(earlier(g))), "")
-
-
-@pytest.mark.parametrize("shape", [("B", "S"), (5, 7), (4, 8)])
-def test_a_pattern_of_queries_by_keys_marks_no_padding(shape):
-    g = Encoder(shape)
-    pattern = g.mask("pattern", (shape[1], shape[1]), BOOL)
-    x = g.block(g.x, lambda _, scores: g.Where(pattern, scores, LOWEST))
-    assert rewrite(g.model(x), unpad=True).unpadding.mask == "mask"
-
-
-def test_a_second_tower_has_a_padding_of_its_own():
-    g = Encoder()
-    keys = g.per_key(g.mask("shown", ("B", "T"), BOOL))
-    other = g.layer(g.input("other", ["B", "T", WIDTH]), lambda s: g.Where(keys, s, LOWEST))
-    assert rewrite(g.model(g.block(g.x), other), unpad=True).unpadding.mask == "mask"
-
-
-def test_two_masks_of_usual_names_are_refused():
-    g = Graph()
-    x = g.input("x", ["B", "S", WIDTH])
-    names = ("key_padding_mask", "attention_mask")
-    seen = g.And(*(g.per_key(g.mask(name, dtype=BOOL)) for name in names))
-    assert "either of" in refused_at(g.model(g.layer(x, lambda s: g.Where(seen, s, LOWEST))), "")
-
-
-def test_padded_tokens_are_no_mask():
-    g = Encoder()
-    x = g.Add(g.x, g.Unsqueeze(g.input("padded_ids", ["B", "S"]), axes=[2]))
-    unpadded_alike(g.model(g.block(x)), g.padded())
-
-
-def test_a_usual_mask_outside_attention_is_the_one_that_users_mean():
-    g = Encoder()
-    usual = g.Unsqueeze(g.mask("attention_mask", dtype=FLOAT), axes=[2])
-    assert "attention_mask" in refused_at(g.model(g.Mul(g.block(g.x), usual)), "")
-
-
-def test_a_mask_that_hides_its_ones_too_is_refused():
-    g = Encoder()
-    first = g.block(g.x)
-    keys = g.per_key(g.Equal(g.given, 0))
-    second = g.layer(g.x, lambda scores: g.Where(keys, scores, LOWEST))
-    assert "other values" in refused_at(g.model(g.Add(first, second)), "")
-
-
 @pytest.mark.parametrize("is_scaled", [False, True])
 def test_a_fill_that_cancels_hides_nothing(is_scaled):
     g = Encoder()
@@ -394,14 +262,6 @@ def test_a_model_that_cuts_its_tokens_is_refused(name, shape):
     assert_same(model, report, g.padded(MASKS[1:3]))
 
 
-def test_of_two_masks_the_usual_name_marks_the_padding():
-    g = Graph()
-    x = g.input("x", ["B", "S", WIDTH])
-    seen = g.And(*(g.per_key(g.mask(name, dtype=BOOL)) for name in ("a", "attention_mask")))
-    model = g.model(g.layer(x, lambda scores: g.Where(seen, scores, LOWEST)))
-    assert rewrite(model, unpad=True).unpadding.mask == "attention_mask"
-
-
 @pytest.mark.parametrize("asks_if_any", [True, False])
 def test_a_check_for_overflow(asks_if_any):
     g = Encoder()
@@ -426,3 +286,29 @@ def test_an_assignment_through_the_mask(assigned):
         refused_at(model, "ScatterND")
     else:
         unpadded_alike(model, g.padded())
+
+
+SHAPE_READERS = {
+    "positions": lambda g, c: g.block(g.Add(g.Add(g.x, c), g.Unsqueeze(steps(g, c), axes=[1]))),
+    "a mean": lambda g, c: g.Div(g.block(g.Add(g.x, c)), g.Cast(g.Size(c), to=FLOAT)),
+    "after the block": lambda g, c: g.Div(
+        g.Add(g.block(g.x), c), g.Cast(g.length(g.Add(c, pooled(g)), 1), to=FLOAT)
+    ),
+}
+
+
+def steps(g, x):
+    return g.Cast(g.Range(0, g.length(x, 1), 1), to=FLOAT)
+
+
+def pooled(g):
+    return g.ReduceSum(g.Mul(g.block(g.x), g.column), axes=[1])
+
+
+@pytest.mark.parametrize("sizes", [(5, 7), (5, 1), (1, 7)], ids=str)
+@pytest.mark.parametrize("name", SHAPE_READERS)
+def test_a_tensor_that_broadcasts_keeps_its_own_shape(name, sizes):
+    g = Encoder()
+    style = g.linear(g.input("style", ["C", "T", WIDTH]))
+    model = g.model(SHAPE_READERS[name](g, style))
+    unpadded_alike(model, g.feed(B=5, S=7, C=sizes[0], T=sizes[1]) | {"mask": MASKS})

@@ -39,7 +39,7 @@ from trt_fmha_plugin.rewrite.unpad.picked_padding import check_picked_padding
 
 _NO_MASK = (
     "no fused self-attention in the main graph hides padding by an input of [batch, length]: "
-    "export the model with its attention mask, and without past keys"
+    "export the model with its attention mask, not extended or moved, and without past keys"
 )
 
 

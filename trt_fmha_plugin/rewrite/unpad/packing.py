@@ -105,7 +105,7 @@ class Packer:
         for name, axes in self._rebuilt.items():
             if name in reach.loose and name not in reach.filled:
                 edits[name] = self._unpack(self._packed[name, axes], name, axes)
-        for name in sorted({*self._rebuilt, *reach.late}):
+        for name in sorted({*self._rebuilt, *reach.late} - reach.may_broadcast):
             for reader in self._readers.get(name, ()):
                 with contextlib.suppress(Unknown):
                     edits = self._form(reader, name) | edits

@@ -57,22 +57,28 @@ class Padding:
     def of(cls, analysis: Analysis, node: Node) -> Padding | None:
         """The padding that an attention node hides, if an input of the graph shows it.
 
-        Raises Blocked if the node has only a part of that input's tokens.
+        Raises Blocked if the node has only a part of that input's tokens, or hides several values.
         """
         _equate_lengths(analysis, node)
         if not (entries := list(_mask_entries(analysis, node))):
             _equate_namesakes(analysis, node)
             entries = list(_mask_entries(analysis, node))
-        for load, root in sorted(entries, key=lambda entry: rank_of_name(entry[0].tensor)):
+        for load, _ in sorted(entries, key=lambda entry: rank_of_name(entry[0].tensor)):
             # Exporters cut the mask to the tokens' shape. The unpadded model needs them equal.
             met = [extent(tuple(entry.variables)) for entry in load.index]
             check_extents(analysis, node, load.tensor, met)
             for dim, own in zip(analysis[load.tensor].dims, met, strict=True):
                 analysis.lengths.require(dim, own)
             tokens = Tokens(analysis, *analysis[load.tensor].dims)
-            for value in (0, 1, root):
-                if (padding := cls(tokens, load.tensor, value)).hides(node):
-                    return padding
+            roots = {root for other, root in entries if other.tensor == load.tensor}
+            # A test such as `ids < 100` hides more than its root.
+            values = sorted({0, 1, *roots, *(root + 1 for root in roots if root > 1)})
+            hidden = [value for value in values if cls(tokens, load.tensor, value).hides(node)]
+            if len(hidden) > 1:
+                reason = f"either of {hidden[0]} and {hidden[1]} in {load.tensor!r} may be padding"
+                raise Blocked(node, f"{reason}: give the model an input attention_mask")
+            if hidden:
+                return cls(tokens, load.tensor, hidden[0])
         return None
 
     def hides(self, node: Node) -> bool:
@@ -92,11 +98,13 @@ class Padding:
     def key_masks(self, node: Node) -> list[str]:
         """The tensors that may hide keys from an attention node, if it has as many as the mask.
 
-        An unfused block has its masks in the input of its Softmax.
+        An unfused block has its masks in the input of its Softmax, which may have sinks too.
         """
         if kind(node) == "Softmax":
-            scores = self.tokens.analysis[arg(node)].shape or ()
-            return [arg(node)] if len(scores) > 2 and scores[-1] == self.tokens.length else []
+            if (scores := self.tokens.analysis[arg(node)].shape) is None:
+                return [arg(node)]
+            sinks = (scores[-1] - self.tokens.length).number if len(scores) > 2 else None
+            return [arg(node)] if sinks is not None and sinks >= 0 else []
         roles = roles_of(node)
         holder = next(role for role in roles if role in operators.HOLDERS and "k" in role)
         has_tokens = axes_of(self.tokens, node, holder) is not None

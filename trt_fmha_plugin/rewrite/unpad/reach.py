@@ -21,6 +21,7 @@ from trt_fmha_plugin.graph.symbolic.products import PRODUCTS, Contraction
 from trt_fmha_plugin.ops.operators import HOLDERS
 from trt_fmha_plugin.rewrite.tokens.axes import Digit, TokenAxes, Tokens
 from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION, axes_of, reads_only_form, roles_of
+from trt_fmha_plugin.rewrite.unpad.broadcasts import may_broadcast
 from trt_fmha_plugin.rewrite.unpad.idioms import (
     assigned_where,
     checks_overflow,
@@ -43,6 +44,8 @@ class Reach:
     filled: dict[str, set[TokenAxes]] = field(default_factory=dict)
     # What depends on the values of a loose tensor, and so cannot say which tokens are kept.
     late: set[str] = field(default_factory=set)
+    # Tensors whose shape must be read from themselves: see broadcasts.py.
+    may_broadcast: set[str] = field(default_factory=set)
 
 
 def trace(padding: Padding) -> Reach:
@@ -67,7 +70,7 @@ class _Tracer:
     def __init__(self, padding: Padding) -> None:
         self._padding, self._tokens = padding, padding.tokens
         self._analysis = padding.tokens.analysis
-        self.reach = Reach()
+        self.reach = Reach(may_broadcast=may_broadcast(padding))
         self._loose = self.reach.loose
         # The loose tensors that may be padded again, and so hold anything at padded positions.
         self._opaque: set[str] = set()
@@ -130,6 +133,8 @@ class _Tracer:
 
     def _is_formed(self, name: str) -> bool:
         """Whether a tensor's shape and type are known without computing it."""
+        if name in self.reach.may_broadcast:
+            return False
         with contextlib.suppress(Unknown):
             info = self._analysis[name]
             return bool(info.dtype) and all(map(self._tokens.factors, info.dims))
