@@ -105,6 +105,17 @@ def test_a_small_product_of_one_row_becomes_a_sum(traced, rows):
     assert ("aten.sum" in traced[0].code) == (rows == 1)
 
 
+def test_a_product_of_an_odd_width_is_padded(traced):
+    model = parse("""m (float[2, 2] x) => (float[2, 3] y) <float[2, 3] w = {1, 2, 3, 4, 5, 6}> {
+        y = MatMul(x, w)
+    }""")
+    feed = {"x": np.array([[1, -2], [0, 1]], "f")}
+    result = TorchModel(model, device="cpu").prepare(feed, fused=True).run()["y"]
+    assert result.tolist() == [[-7, -8, -9], [4, 5, 6]]
+    [product] = [node for node in traced[0].graph.nodes if "aten.mm" in str(node.target)]
+    assert product.meta["val"].shape == (2, 8)
+
+
 def test_shape_arithmetic_is_folded(traced):
     model = parse("""m (float[b, s] x) => (float[n] y) {
         shape = Shape(x)

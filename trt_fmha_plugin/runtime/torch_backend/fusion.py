@@ -18,14 +18,14 @@ from trt_fmha_plugin.runtime.torch_backend.plan import REGION, Plan, Step, Value
 
 _Readers = Mapping[Value, Sequence[Step]]
 _VIEWS = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
-# The rows of one merged product, in elements, that keep each part aligned for the tensor cores.
+# The tensor cores want the widths of a product, and of its parts, in multiples of this.
 _ALIGNMENT = 8
 # One row times so few weights takes less time than a launch, so it is fused with its neighbours.
 _MOST_FUSED_WEIGHTS = 2**21
 _FUSED_TYPES = (torch.float16, torch.bfloat16, torch.float32)
-# Inductor's timing of its two tiles is too noisy to choose between them, and the second takes 1.4
-# times as long on a large GELU.
-_COMPILER_OPTIONS: dict[str, Any] = {"triton.autotune_pointwise": False}
+# Inductor's timings are too noisy for these choices. Its second tile takes 1.4 times as long on a
+# large GELU, and padding a product's rows costs a copy of them.
+_COMPILER_OPTIONS: dict[str, Any] = {"triton.autotune_pointwise": False, "shape_padding": False}
 # Equal regions share their code: the layers of a model, and the two sides of a comparison, which
 # the compiler might otherwise tune differently.
 _compiled: dict[Hashable, Callable[..., Any]] = {}
@@ -78,11 +78,21 @@ def _add_biases(steps: Sequence[Step], recorded: Plan) -> list[Step]:
                 if other.constant is not None and other.shape == weight.shape[1:]:
                     [result], bias = after.outputs, other
                     absorbed.add(after)
-            arguments = (step.arguments[0], _constant(weight.constant.T.contiguous()), bias)
-            step = Step("linear", _linear, arguments, (result,))
+            step = _linear_step(step.arguments[0], weight.constant.T, bias, result)
         if step not in absorbed:
             kept.append(step)
     return kept
+
+
+def _linear_step(source: Value, weight: Tensor, bias: Value | None, result: Value) -> Step:
+    """Weights of an odd width, as a vocabulary has, are padded for the tensor cores."""
+    spare = -len(weight) % _ALIGNMENT
+    if not spare:
+        return Step("linear", _linear, (source, _constant(weight.contiguous()), bias), (result,))
+    if bias is not None and bias.constant is not None:
+        bias = _constant(functional.pad(bias.constant, (0, spare)))
+    padded = _constant(functional.pad(weight, (0, 0, 0, spare)).contiguous())
+    return Step("linear", _linear_cut, (source, padded, bias), (result,), {"width": len(weight)})
 
 
 def _merge_products(steps: Sequence[Step], recorded: Plan) -> list[Step]:
@@ -128,6 +138,10 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return (sums if bias is None else sums + bias).to(x.dtype)
     # Only a contiguous input gets its bias from the product's own kernel.
     return functional.linear(x.contiguous() if x.ndim > 2 else x, weight, bias)
+
+
+def _linear_cut(x: Tensor, weight: Tensor, bias: Tensor | None, width: int) -> Tensor:
+    return _linear(x, weight, bias)[..., :width].contiguous()
 
 
 def _linear_parts(
