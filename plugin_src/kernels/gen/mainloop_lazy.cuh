@@ -169,7 +169,9 @@ class LazyMainloop {
   __device__ __forceinline__ void advanceScoresFirst(KvTileState& kvTile, KvTileState& next) {
     if (__builtin_expect(next.is(KvTileState::kPending), false)) next = warp_.awaitKvTile(next);
     prepareScores(warp_, next);
+    warp_.presetScores(scores_);
     warp_.pingPongWait();
+    awaitPreset<0>();
     warp_.startScores(scores_, next);
     // ptxas would undo a plain copy, and then serialise the products.
     const uint32_t zero = next.bits & KvTileState::kNothing;
