@@ -69,6 +69,12 @@ def _source_text(path: Path, seen: set[Path]) -> str:
     )
 
 
+def without_comments(ptx: str) -> str:
+    """Lines of comments and indentation are an eighth of the PTX that the library embeds."""
+    lines = (line.strip() for line in ptx.splitlines())
+    return "".join(f"{line}\n" for line in lines if line and not line.startswith("//"))
+
+
 def _slowdown(report: str, stack_bytes: int) -> str | None:
     """What `ptxas -v` says that costs a kernel speed."""
     frame = max(map(int, re.findall(r"(\d+) bytes stack frame", report)), default=0)
@@ -113,6 +119,8 @@ class Compiler:
                 (folder / _WGMMA_HEADER).write_text(generated)
                 (folder / "kernel.cu").write_text(f'{prelude}#include "{source}"\n', "utf-8")
                 (folder / "kernel.txt").write_text(toolkit.translate(job.arch, folder, what))
+                ptx = folder / "kernel.ptx"
+                ptx.write_text(without_comments(ptx.read_text("utf-8")), "utf-8")
                 for suffix in ("ptx", "cubin", "txt"):  # the report marks the entry as complete
                     os.replace(folder / f"kernel.{suffix}", self._cache / f"{stem}.{suffix}")
         text = report.read_text()
