@@ -46,8 +46,9 @@ KvTileClocks kvTileClocks(const Tile& tile, const Problem& problem) {
     return {softmax, alone, alone / 2};  // two consumers overlap
   }
   if (tile.options & kScoresFirst) {
-    return {softmax, qk + std::max(pv, softmax) + kQkFirstKvTileClocks,
-            std::max(mmas, kQkFirstShare * all)};
+    const double preset = isInt8(tile) ? kPresetClocks : 0;
+    return {softmax, qk + std::max(pv, softmax) + kQkFirstKvTileClocks + preset,
+            std::max(mmas, kQkFirstShare * all) + preset};
   }
   const double shared = tile.options & kLazyRescale ? kLazyShare * all + kLazyKvTileClocks
                                                     : kExactShare * all + kExactKvTileClocks;
