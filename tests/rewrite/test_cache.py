@@ -94,6 +94,11 @@ def counted_in_the_mask(g, x):
     return g.Add(x, g.table(g.Add(g.Slice(counts, vector(g, g.start), [2**62], [1]), 2)))
 
 
+def counted_from_the_end(g, x):
+    start = vector(g, g.Neg(g.length(g.ids, 1)))
+    return g.Add(x, g.table(g.Slice(g.Sub(g.CumSum(g.given, 1), 1), start, [2**62], [1])))
+
+
 def sines_of_all_keys(g, x):
     angles = g.Mul(g.Unsqueeze(g.Cast(g.keys, to=FLOAT), axes=[1]), np.linspace(0.1, 1, WIDTH))
     return g.Add(x, g.Slice(g.Sin(angles), vector(g, g.start), vector(g, g.stop), [0]))
@@ -117,6 +122,7 @@ def tiled_rows(g, x):
     [
         (lambda g, x: g.Add(x, g.table(g.queries)), ROWS),
         (counted_in_the_mask, ROWS - 2),
+        (counted_from_the_end, ROWS),
         (sines_of_all_keys, None),
         (stored_rows, ROWS),
         (tiled_rows, ROWS),
@@ -124,6 +130,43 @@ def tiled_rows(g, x):
 )
 def test_positions_that_the_export_derives(embed, limit):
     assert read_paged(paged_alike(Decoder().whole(embed))).max_length == limit
+
+
+def at_most_one(g):
+    return g.Min(g.length(g.ids, 1), 1)
+
+
+def stored_row(g, x):
+    table = g.Slice(g.rng.standard_normal((ROWS, WIDTH)), [0], vector(g, g.Add(g.start, 1)), [0])
+    return g.Slice(table, vector(g, g.start), [2**62], [0])
+
+
+def cut_row(g, x):
+    ends = vector(g, g.start), vector(g, g.Add(g.start, 1))
+    row = g.Slice(g.rng.standard_normal((ROWS, WIDTH)), *ends, [0])
+    return g.Slice(row, [0], vector(g, g.length(x, 1)), [0])
+
+
+SINGLE_ROWS = {
+    "a slice of a slice": stored_row,
+    "a clamped slice": lambda g, x: g.Slice(x, [0], vector(g, at_most_one(g)), [1]),
+    "a clamped range": lambda g, x: g.table(g.Range(g.start, g.Add(g.start, at_most_one(g)), 1)),
+    "a slice of one row": cut_row,
+}
+
+
+@pytest.mark.parametrize("name", SINGLE_ROWS)
+def test_one_row_that_broadcasts_is_not_taken_for_a_row_of_each_token(name):
+    model = Decoder().whole(lambda g, x: g.Add(x, SINGLE_ROWS[name](g, x)))
+    assert "may broadcast" in rewrite(model, cache="paged").paging.reason
+
+
+def test_three_rows_of_positions_are_refused():
+    def embed(g, x):
+        rows = g.table(g.input("position_ids", [3, "S"], INT64))
+        return g.Add(x, g.ReduceSum(rows, axes=[0]))
+
+    assert "one position for each" in rewrite(Decoder().whole(embed), cache="paged").paging.reason
 
 
 def test_a_window_stays_and_a_linear_bias_becomes_alibi():

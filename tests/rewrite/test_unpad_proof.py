@@ -312,3 +312,27 @@ def test_a_tensor_that_broadcasts_keeps_its_own_shape(name, sizes):
     style = g.linear(g.input("style", ["C", "T", WIDTH]))
     model = g.model(SHAPE_READERS[name](g, style))
     unpadded_alike(model, g.feed(B=5, S=7, C=sizes[0], T=sizes[1]) | {"mask": MASKS})
+
+
+DERIVED = {
+    "a crop": lambda g, c: g.Slice(c, [0], g.Unsqueeze(g.length(g.x, 1), axes=[0]), [1]),
+    "a stride": lambda g, c: g.Slice(g.Concat(c, c, axis=1), [0], [END], [1], [2]),
+}
+
+
+@pytest.mark.parametrize("length", [1, 7])
+@pytest.mark.parametrize("name", DERIVED)
+def test_so_does_one_whose_length_the_graph_computes(name, length):
+    g = Encoder()
+    style = g.linear(DERIVED[name](g, g.input("style", ["B", "T", WIDTH])))
+    model = g.model(SHAPE_READERS["a mean"](g, style))
+    unpadded_alike(model, g.feed(B=5, S=7, T=length) | {"mask": MASKS})
+
+
+@pytest.mark.parametrize("is_clamped", [False, True])
+def test_a_slice_that_may_keep_one_token_is_refused(is_clamped):
+    g = Encoder()
+    style = g.input("style", ["B", "T", WIDTH])
+    stop = g.Min(g.length(g.x, 1), 1) if is_clamped else g.length(style, 1)
+    x = g.block(g.Add(g.x, style))
+    refused_at(g.model(g.Add(x, g.Slice(x, [0], g.Unsqueeze(stop, axes=[0]), [1]))), "Slice")

@@ -51,10 +51,11 @@ class Analysis:
         passes: int = _MAX_PASSES,
         *,
         strict: bool = False,
+        lengths: Lengths | None = None,
     ) -> None:
         self.scope = scope
         self._outer = outer
-        self.lengths: Lengths = Lengths(outer.lengths if outer else None, strict=strict)
+        self.lengths: Lengths = lengths or Lengths(outer.lengths if outer else None, strict=strict)
         self.settle(passes)
 
     def settle(self, passes: int = _MAX_PASSES) -> None:
@@ -82,6 +83,11 @@ class Analysis:
         if self.lengths.strict:
             return self
         return Analysis(self.scope, self._outer and self._outer.strict, strict=True)
+
+    @functools.cached_property
+    def strictest(self) -> Analysis:
+        """For the main graph: strict, and with no guess about the lengths that it computes."""
+        return Analysis(self.scope, lengths=Lengths(strict=True).without_guesses())
 
     def measures_mask(self, name: str) -> bool:
         """Whether a small tensor's values follow from an axis of a mask of scores, which may be 1.

@@ -65,10 +65,13 @@ class Lengths:
     `strict` lengths tell where that may be untrue. There, axes of one name share a symbol, and
     any other input axis may be 1 until a node rules that out. An axis of a mask is either as long
     as the others of its name, or 1.
+
+    Without `guesses`, a broadcast makes no lengths equal, not even those that the graph computes.
     """
 
     def __init__(self, outer: Lengths | None = None, *, strict: bool = False) -> None:
         self.strict: bool = outer.strict if outer else strict
+        self.guesses: bool = outer.guesses if outer else True
         # If strict: the input axes and the lengths that follow from them, with what each follows.
         self._origins: dict[Symbol, tuple[Poly, ...]] = outer._origins if outer else {}
         # The lengths that are broadcast against each other to give a symbol.
@@ -83,8 +86,19 @@ class Lengths:
         self._names: dict[Symbol, str] = outer._names if outer else {}
         # What a body enforces holds only while it runs.
         self.equal: dict[Symbol, Poly] = dict(outer.equal) if outer else {}
+        # Those of them that only a broadcast suggests.
+        self._guessed: set[Symbol] = set()
         # Lengths without which a Softmax has nothing to do.
         self.nonempty: set[Symbol] = set(outer.nonempty) if outer else set()
+
+    def without_guesses(self) -> Lengths:
+        """A copy with the same symbols, in which only the inputs' axes stay equal by a guess."""
+        own = Lengths(strict=self.strict)
+        own.guesses, own.nonempty = False, set(self.nonempty)
+        own._symbols, own._names = dict(self._symbols), dict(self._names)
+        guessed = self._guessed - self._names.keys()
+        own.equal = {symbol: x for symbol, x in self.equal.items() if symbol not in guessed}
+        return own
 
     def never_negative(self, poly: Poly) -> bool:
         """Whether a length is proved to be 0 or more while there is attention to compute."""
@@ -116,7 +130,8 @@ class Lengths:
 
     def sliced(self, dim: Poly, start: Poly, stop: Poly, unclamped: Poly) -> Poly:
         """The length of a slice that the end of its axis may shorten."""
-        if dim.size is not None and self.follows_inputs(unclamped):
+        is_table = self.follows_inputs(unclamped) if self.guesses else dim != 1
+        if dim.size is not None and is_table:
             return unclamped
         origin = ("slice", dim, start, stop)
         # A stop that is data is mostly the last position, which leaves the keys whole.
@@ -125,7 +140,7 @@ class Lengths:
         length = self.symbol(*origin)
         if self.follows_inputs(dim) and set(unclamped.symbols) <= self._origins.keys():
             self._origins[self._symbols[origin]] = (dim, unclamped)
-            if start == 0 and self._at_most(dim) == unclamped:
+            if start == 0 and self.at_most(dim) == unclamped:
                 self._full[self._symbols[origin]] = unclamped
         return length
 
@@ -192,16 +207,19 @@ class Lengths:
             return right if left == 1 else left
         if left.number is not None or right.number is not None:
             return right if left.number is None else left
-        if self._at_most(left) == right or self._at_most(right) == left:
-            return self._at_most(left)
+        if self.at_most(left) == right or self.at_most(right) == left:
+            return self.at_most(left)
         if self.follows_inputs(left) and self.follows_inputs(right):
             if firm := [length for length in (left, right) if not _may_be_one(length)]:
                 self.require(firm[0], firm[-1], constants=False)
                 return self.resolve(firm[0])
             return self._longer(left, right)
-        if self._meets_resampled(left, right) or self._meets_resampled(right, left):
+        is_resampled = self._meets_resampled(left, right) or self._meets_resampled(right, left)
+        if is_resampled or not self.guesses:
             return self._longer(left, right)
+        known = set(self.equal)
         if self.require(left, right, constants=False):
+            self._guessed |= self.equal.keys() - known
             return self.resolve(left)
         return self.symbol("broadcast", left, right)
 
@@ -210,7 +228,7 @@ class Lengths:
         is_free = self.strict and axis.symbol in self._names and axis.symbol not in self.of_masks
         return is_free and not self.resampled.isdisjoint(other.symbols)
 
-    def _at_most(self, length: Poly) -> Poly:
+    def at_most(self, length: Poly) -> Poly:
         """What a length is unless the axis of a mask is 1."""
         return self.resolve(self._full.get(length.symbol, length) if length.symbol else length)
 
@@ -225,8 +243,8 @@ class Lengths:
         length = self.symbol("longer", parts)
         symbol = self._symbols["longer", parts]
         self._origins[symbol] = self.broadcasts[symbol] = parts
-        if self._at_most(left) == self._at_most(right):
-            self._full[symbol] = self._at_most(left)
+        if self.at_most(left) == self.at_most(right):
+            self._full[symbol] = self.at_most(left)
         return length
 
     def broadcast_shapes(self, shapes: Sequence[Shape]) -> Shape:

@@ -17,7 +17,7 @@ from trt_fmha_plugin.graph.scope import Blocked, Document, title
 from trt_fmha_plugin.graph.signature import model_inputs
 from trt_fmha_plugin.graph.symbolic.analysis import Analysis
 from trt_fmha_plugin.ops.inputs import FP8
-from trt_fmha_plugin.rewrite.cache.decoder import NoDecoder, find_decoder
+from trt_fmha_plugin.rewrite.cache.decoder import NoDecoder, find_decoder, may_broadcast
 from trt_fmha_plugin.rewrite.cache.paging import Pager
 from trt_fmha_plugin.rewrite.report import Paging
 
@@ -34,7 +34,12 @@ def page(
             reason=f"it has {found.dtype} pages of {found.page_size}: rewrite the original instead"
         )
     try:
-        pager = Pager(find_decoder(Analysis(Document(model, folder).root)), page_size, steps)
+        decoder = find_decoder(Analysis(Document(model, folder).root))
+        unproved = may_broadcast(decoder.tokens)
+        pager = Pager(decoder, page_size, steps)
+        if unproved:  # only now, as the pager's reasons say more
+            reason = "its length is not proved to be that of the tokens, so it may broadcast"
+            raise Blocked(unproved, f"{reason}: take that length from the input's shape")
     except Blocked as blocked:
         return Paging(blocking_node=title(blocked.node), reason=str(blocked))
     except NoDecoder as error:

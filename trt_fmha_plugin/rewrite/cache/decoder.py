@@ -130,6 +130,21 @@ def find_decoder(analysis: Analysis) -> Decoder:
     return _with_counts(Decoder(tokens, all_keys, past, layers, mask, positions))
 
 
+def may_broadcast(tokens: Tokens) -> Node | None:
+    """The first node whose result was taken to have a row for each token, but may have one."""
+    analysis = tokens.analysis
+    lengths = analysis.lengths.without_guesses()
+    lengths.nonempty.update(tokens.length.symbols)
+    proved = Analysis(analysis.scope, lengths=lengths)
+    met = {ONE, *(lengths.resolve(x) for parts in lengths.broadcasts.values() for x in parts)}
+    for node in analysis.scope.nodes:
+        shapes = (own[result(node)].shape or () for own in (analysis, proved))
+        for dim, own in zip(*shapes, strict=False):
+            if dim in (tokens.batch, tokens.length) and own != lengths.resolve(dim) and own in met:
+                return node
+    return None
+
+
 def _caches(layers: Sequence[Layer]) -> list[Cache]:
     return [cache for layer in layers for cache in layer.caches.values()]
 
@@ -154,7 +169,10 @@ def _positions(analysis: Analysis, layers: Sequence[Layer]) -> str | None:
         if _POSITIONS.search(value.name) and analysis[value.name].dtype in WIDE_INTEGERS
         if not (is_static and analysis[value.name].shape in ((), (ONE,), (batch,)))
     ]
-    if len(named) > 1 or any(len(analysis[name].shape or ()) not in (1, 2) for name in named):
+    shapes = [analysis[name].shape or () for name in named]
+    # M-RoPE has three rows, also for one sequence.
+    has_rows = any(len(x) == 2 and x[0].size is not None and x[0] not in (1, batch) for x in shapes)
+    if len(named) > 1 or has_rows or any(len(shape) not in (1, 2) for shape in shapes):
         raise NoDecoder(f"{', '.join(named)} is not one position for each token")
     return next(iter(named), None)
 

@@ -1,36 +1,66 @@
-"""Finds the tensors whose shape is read, but which may be smaller than the tokens at run time.
+"""Finds the tensors that may be smaller than the tokens at run time, where that matters.
 
-The analysis takes lengths that meet in a broadcast to be equal. The mask's sizes cannot stand in
-for those of a tensor that is given once for all positions, or for all sequences.
+The analysis takes lengths that meet in a broadcast to be equal. That is untrue of a tensor that is
+given once for all positions, or for all sequences.
 """
 
 from __future__ import annotations
 
-from trt_fmha_plugin.graph.scope import arg, kind
-from trt_fmha_plugin.graph.symbolic.poly import Poly, Symbol
+import contextlib
+
+from trt_fmha_plugin.graph.scope import Blocked, Node, arg, kind, result
+from trt_fmha_plugin.graph.symbolic.facts import Unknown
+from trt_fmha_plugin.graph.symbolic.poly import Poly
+from trt_fmha_plugin.graph.symbolic.shapes import reaches_end, slice_ranges
 from trt_fmha_plugin.ops.operators import HOLDERS
 from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION, roles_of
 from trt_fmha_plugin.rewrite.unpad.padding import Padding
 
 
-def may_broadcast(padding: Padding) -> set[str]:
-    """A length is full if it follows the same input axes as one of the mask or of its keys."""
-    strict = padding.tokens.analysis.strict
+class Broadcasts:
+    """A length is full if it is one of the mask or of its keys, or a broadcast of one."""
 
-    def axes_of_lengths(name: str) -> list[set[Symbol]]:
-        lengths = (Poly(symbol) for dim in strict[name].shape or () for symbol in dim.symbols)
-        return [strict.lengths.input_axes(x) for x in lengths if strict.lengths.follows_inputs(x)]
+    def __init__(self, padding: Padding) -> None:
+        self._tokens, self._proved = padding.tokens, padding.tokens.analysis.strictest
+        self._nodes = self._proved.scope.nodes
+        names = [padding.mask]
+        for node in self._nodes:
+            if kind(node) == ATTENTION and padding.hides(node):
+                names += [
+                    x for role, x in roles_of(node).items() if role in HOLDERS and "k" in role
+                ]
+        dims = (dim for name in names for dim in self._proved[name].shape or ())
+        self._full = {self._parts(Poly(symbol)) for dim in dims for symbol in dim.symbols}
 
-    full = axes_of_lengths(padding.mask)
-    for node in strict.scope.nodes:
-        if kind(node) == ATTENTION and padding.hides(node):
-            keys = (
-                name for role, name in roles_of(node).items() if role in HOLDERS and "k" in role
-            )
-            full += axes_of_lengths(next(keys))
-    measured = {arg(node) for node in strict.scope.nodes if kind(node) in ("Shape", "Size")}
-    return {
-        name
-        for name in measured
-        if not all(any(map(own.issuperset, full)) for own in axes_of_lengths(name))
-    }
+    def measured(self) -> set[str]:
+        """The tensors whose shape is read, and for which the mask's sizes cannot stand in."""
+        names = {arg(node) for node in self._nodes if kind(node) in ("Shape", "Size")}
+        shapes = {name: self._proved[name].shape for name in names}
+        return {name for name, x in shapes.items() if x is None or not all(map(self._is_full, x))}
+
+    def check_slices(self) -> None:
+        """Raises Blocked at a Slice that was taken to keep all tokens, but may keep one."""
+        for node in self._nodes:
+            with contextlib.suppress(Unknown):
+                if kind(node) == "Slice" and self._may_cut(node):
+                    reason = "it may keep only a part of the tokens"
+                    raise Blocked(node, f"{reason}: cut the inputs before the model")
+
+    def _may_cut(self, node: Node) -> bool:
+        tokens, proved = self._tokens, self._proved
+        before, after = (tokens.analysis[name].dims for name in (arg(node), result(node)))
+        for axis, start, stop, _ in slice_ranges(proved.call(node)):
+            if before[axis] == after[axis] and before[axis] in (tokens.batch, tokens.length):
+                ends = [start, *[stop] * (not reaches_end(proved[arg(node)].dims[axis], stop))]
+                if not all(map(self._is_full, ends)):
+                    return True
+        return False
+
+    def _is_full(self, length: Poly) -> bool:
+        parts = (self._parts(Poly(symbol)) for symbol in length.symbols)
+        return all(any(map(own.issuperset, self._full)) for own in parts)
+
+    def _parts(self, length: Poly) -> frozenset[Poly]:
+        lengths = self._proved.lengths
+        parts = lengths.broadcasts.get(length.symbols[0], (length,))
+        return frozenset(map(lengths.at_most, parts))

@@ -98,13 +98,14 @@ class Padding:
     def key_masks(self, node: Node) -> list[str]:
         """The tensors that may hide keys from an attention node, if it has as many as the mask.
 
-        An unfused block has its masks in the input of its Softmax, which may have sinks too.
+        An unfused block has its masks in the input of its Softmax, which may have a sink too.
         """
         if kind(node) == "Softmax":
             if (scores := self.tokens.analysis[arg(node)].shape) is None:
                 return [arg(node)]
-            sinks = (scores[-1] - self.tokens.length).number if len(scores) > 2 else None
-            return [arg(node)] if sinks is not None and sinks >= 0 else []
+            return (
+                [arg(node)] if len(scores) > 2 and scores[-1] - self.tokens.length in (0, 1) else []
+            )
         roles = roles_of(node)
         holder = next(role for role in roles if role in operators.HOLDERS and "k" in role)
         has_tokens = axes_of(self.tokens, node, holder) is not None

@@ -21,7 +21,7 @@ from trt_fmha_plugin.graph.symbolic.products import PRODUCTS, Contraction
 from trt_fmha_plugin.ops.operators import HOLDERS
 from trt_fmha_plugin.rewrite.tokens.axes import Digit, TokenAxes, Tokens
 from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION, axes_of, reads_only_form, roles_of
-from trt_fmha_plugin.rewrite.unpad.broadcasts import may_broadcast
+from trt_fmha_plugin.rewrite.unpad.broadcasts import Broadcasts
 from trt_fmha_plugin.rewrite.unpad.idioms import (
     assigned_where,
     checks_overflow,
@@ -70,7 +70,9 @@ class _Tracer:
     def __init__(self, padding: Padding) -> None:
         self._padding, self._tokens = padding, padding.tokens
         self._analysis = padding.tokens.analysis
-        self.reach = Reach(may_broadcast=may_broadcast(padding))
+        broadcasts = Broadcasts(padding)
+        broadcasts.check_slices()
+        self.reach = Reach(may_broadcast=broadcasts.measured())
         self._loose = self.reach.loose
         # The loose tensors that may be padded again, and so hold anything at padded positions.
         self._opaque: set[str] = set()
