@@ -69,7 +69,7 @@ def _source_text(path: Path, seen: set[Path]) -> str:
     )
 
 
-def without_comments(ptx: str) -> str:
+def _without_comments(ptx: str) -> str:
     """Lines of comments and indentation are an eighth of the PTX that the library embeds."""
     lines = (line.strip() for line in ptx.splitlines())
     return "".join(f"{line}\n" for line in lines if line and not line.startswith("//"))
@@ -120,7 +120,7 @@ class Compiler:
                 (folder / "kernel.cu").write_text(f'{prelude}#include "{source}"\n', "utf-8")
                 (folder / "kernel.txt").write_text(toolkit.translate(job.arch, folder, what))
                 ptx = folder / "kernel.ptx"
-                ptx.write_text(without_comments(ptx.read_text("utf-8")), "utf-8")
+                ptx.write_text(_without_comments(ptx.read_text("utf-8")), "utf-8")
                 for suffix in ("ptx", "cubin", "txt"):  # the report marks the entry as complete
                     os.replace(folder / f"kernel.{suffix}", self._cache / f"{stem}.{suffix}")
         text = report.read_text()

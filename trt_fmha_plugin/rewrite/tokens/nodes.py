@@ -20,6 +20,11 @@ def roles_of(node: Node) -> dict[str, str]:
     return {role: arg(node, place) for place, role in enumerate(names)}
 
 
+def key_holder(node: Node) -> str:
+    """The role of an attention node's input that holds K."""
+    return next(role for role in roles_of(node) if role in operators.HOLDERS and "k" in role)
+
+
 def axes_of(tokens: Tokens, node: Node, holder: str) -> TokenAxes | None:
     """Those of an attention node's input with Q, K or V, or of "out", if it holds our tokens."""
     spec = AttentionSpec.from_attributes(node.attrs)

@@ -12,8 +12,7 @@ from trt_fmha_plugin.graph.scope import Blocked, Node, arg, kind, result
 from trt_fmha_plugin.graph.symbolic.facts import Unknown
 from trt_fmha_plugin.graph.symbolic.poly import Poly
 from trt_fmha_plugin.graph.symbolic.shapes import reaches_end, slice_ranges
-from trt_fmha_plugin.ops.operators import HOLDERS
-from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION, roles_of
+from trt_fmha_plugin.rewrite.tokens.nodes import ATTENTION, key_holder, roles_of
 from trt_fmha_plugin.rewrite.unpad.padding import Padding
 
 
@@ -23,12 +22,8 @@ class Broadcasts:
     def __init__(self, padding: Padding) -> None:
         self._tokens, self._proved = padding.tokens, padding.tokens.analysis.strictest
         self._nodes = self._proved.scope.nodes
-        names = [padding.mask]
-        for node in self._nodes:
-            if kind(node) == ATTENTION and padding.hides(node):
-                names += [
-                    x for role, x in roles_of(node).items() if role in HOLDERS and "k" in role
-                ]
+        blocks = (node for node in self._nodes if kind(node) == ATTENTION and padding.hides(node))
+        names = [padding.mask, *(roles_of(node)[key_holder(node)] for node in blocks)]
         dims = (dim for name in names for dim in self._proved[name].shape or ())
         self._full = {self._parts(Poly(symbol)) for dim in dims for symbol in dim.symbols}
 
@@ -51,8 +46,8 @@ class Broadcasts:
         before, after = (tokens.analysis[name].dims for name in (arg(node), result(node)))
         for axis, start, stop, _ in slice_ranges(proved.call(node)):
             if before[axis] == after[axis] and before[axis] in (tokens.batch, tokens.length):
-                ends = [start, *[stop] * (not reaches_end(proved[arg(node)].dims[axis], stop))]
-                if not all(map(self._is_full, ends)):
+                to_end = reaches_end(proved[arg(node)].dims[axis], stop)
+                if not (self._is_full(start) and (to_end or self._is_full(stop))):
                     return True
         return False
 

@@ -19,7 +19,7 @@ from trt_fmha_plugin.graph.symbolic.poly import ONE, ZERO, Index, Load, Poly, Sy
 from trt_fmha_plugin.ops import operators
 from trt_fmha_plugin.ops.operators import MASK_ROLES, AttentionSpec
 from trt_fmha_plugin.rewrite.tokens.axes import Digit, TokenAxes, Tokens
-from trt_fmha_plugin.rewrite.tokens.nodes import axes_of, roles_of
+from trt_fmha_plugin.rewrite.tokens.nodes import axes_of, key_holder, roles_of
 from trt_fmha_plugin.rewrite.unpad.cuts import check_extents
 from trt_fmha_plugin.rewrite.unpad.mask_names import rank_of_name, sources_of
 
@@ -103,12 +103,10 @@ class Padding:
         if kind(node) == "Softmax":
             if (scores := self.tokens.analysis[arg(node)].shape) is None:
                 return [arg(node)]
-            return (
-                [arg(node)] if len(scores) > 2 and scores[-1] - self.tokens.length in (0, 1) else []
-            )
+            has_tokens = len(scores) > 2 and scores[-1] - self.tokens.length in (0, 1)
+            return [arg(node)] if has_tokens else []
         roles = roles_of(node)
-        holder = next(role for role in roles if role in operators.HOLDERS and "k" in role)
-        has_tokens = axes_of(self.tokens, node, holder) is not None
+        has_tokens = axes_of(self.tokens, node, key_holder(node)) is not None
         return [roles[role] for role in MASK_ROLES if role in roles and has_tokens]
 
     def shows_padding_to_itself(self, node: Node) -> bool:
@@ -306,7 +304,7 @@ def _entry(tokens: Tokens) -> Index:
 def _equate_lengths(analysis: Analysis, node: Node) -> None:
     """Tells the analysis that an attention node's masks and bias meet its sequences and keys."""
     spec, roles = AttentionSpec.from_attributes(node.attrs), roles_of(node)
-    holder = next(role for role in roles if role in operators.HOLDERS and "k" in role)
+    holder = key_holder(node)
     [(heads, size), *others] = spec.stored_parts_of(holder)
     fixed = {"p": 1 + len(others), "h": heads, "d": size}
     names = [name for _, name in _key_masks(analysis, node)]
